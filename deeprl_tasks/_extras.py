@@ -1,0 +1,44 @@
+"""Optional dependencies: importing them, and saying how to get those that are missing."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from deeprl_tasks.errors import MissingDependency
+
+# The packages behind each extra. Naming them works however this library was installed.
+_PACKAGES = {
+    "atari": "ale-py",
+    "box2d": "box2d pygame-ce",
+    "classic": "pygame-ce",
+    "mujoco": "mujoco imageio packaging",
+    "pettingzoo": "pettingzoo",
+    "plot": "matplotlib",
+    "ray": "ray",
+    "remote": "dm-env dm-env-rpc grpcio",
+    "rllib": '"ray[rllib]"',
+    "roboschool": "pybullet pybullet-envs-gymnasium",
+    "sb3": "stable-baselines3",
+    "unity": "dm-env dm-env-rpc grpcio docker",
+    "video": "av pygame-ce",
+}
+
+
+def install_command(extra: str) -> str:
+    return f"pip install {_PACKAGES[extra]}"
+
+
+def missing_command(extra: str, *modules: str) -> str | None:
+    """The command that installs ``extra``, or None if its top-level ``modules`` are there. Imports none."""
+    return None if all(find_spec(module) for module in modules) else install_command(extra)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import ``module``, which the extra named ``extra`` provides."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingDependency(
+            f"This needs the module {error.name or module!r}, which is not installed. "
+            f"Run `{install_command(extra)}`, or install deeprl_tasks[{extra}]."
+        ) from error

@@ -1,0 +1,1 @@
+"""Episode files: writing them, reading them, and what is drawn from them."""

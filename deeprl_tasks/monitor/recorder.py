@@ -1,0 +1,87 @@
+"""Adds up a task's episodes and reports each finished one: to a file, or to the pool that runs the task."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
+
+_pooled: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
+
+
+def as_reward(reward: Any) -> float:
+    """``reward`` as a float. An array of one number passes."""
+    if isinstance(reward, float | int | np.floating | np.integer):
+        return float(reward)
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"Expected one number as the reward, but found {reward!r}.")
+    return float(array.item())
+
+
+def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
+    """The return and length in ``info["episode"]``, if that holds episode statistics."""
+    episode = info.get("episode")
+    if isinstance(episode, Mapping) and "r" in episode and "l" in episode:
+        return as_reward(episode["r"]), int(np.asarray(episode["l"]).item())
+    return None
+
+
+class EpisodeRecorder:
+    """The statistics of one task's running episode.
+
+    Alone, it writes finished episodes to a file in ``log_dir``, if there is one. Made inside
+    ``pooled_recorders``, it only keeps them in ``unclaimed``, and the pool's parent writes the rows.
+    """
+
+    def __init__(self, name: str, log_dir: LogDir = None) -> None:
+        self.name = name
+        self.folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+        self.total = 0.0
+        self.length = 0
+        self.unclaimed: list[dict[str, Any]] = []
+        self._started = time.monotonic()
+        pool = _pooled.get()
+        self._in_pool = pool is not None
+        self._file = None
+        if pool is not None:
+            pool.append(self)
+        elif self.folder is not None:
+            self._file = EpisodeFile(self.folder, name)
+
+    def begin(self) -> None:
+        """Start an episode. One that was under way is dropped."""
+        self.total = 0.0
+        self.length = 0
+
+    def add(self, reward: Any) -> None:
+        """Count one step."""
+        self.total += reward if type(reward) is float else as_reward(reward)
+        self.length += 1
+
+    def finish(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        """Report the episode, and return ``info`` with its ``episode``. One that is already there wins."""
+        total, length = reported_episode(info) or (self.total, self.length)
+        episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
+        if self._in_pool:
+            self.unclaimed.append(episode)
+        elif self._file is not None:
+            self._file.write([total], [length])
+        self.begin()
+        return {"episode": episode, **info}
+
+
+@contextmanager
+def pooled_recorders() -> Iterator[list[EpisodeRecorder]]:
+    """Collect the recorders made in this block, and keep them from writing files."""
+    recorders: list[EpisodeRecorder] = []
+    token = _pooled.set(recorders)
+    try:
+        yield recorders
+    finally:
+        _pooled.reset(token)

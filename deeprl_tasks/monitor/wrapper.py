@@ -1,0 +1,52 @@
+"""The wrappers that ``BaseTask.set_monitor`` puts around an env. Each keeps the env's own interface."""
+
+from typing import Any
+
+import gymnasium
+
+from deeprl_tasks.monitor.recorder import EpisodeRecorder
+
+
+class _Recording:
+    env: Any
+    recorder: EpisodeRecorder
+    # Set from an episode's end to the next reset, so that steps past the end log no second row.
+    _finished = False
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.recorder.begin()
+        self._finished = False
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.recorder.add(result[1])
+        if (result[2] or (len(result) == 5 and result[3])) and not self._finished:
+            self._finished = True
+            return (*result[:-1], self.recorder.finish(result[-1] or {}))
+        return result
+
+
+class Monitor(_Recording, gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records the episodes of a Gymnasium env."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], recorder: EpisodeRecorder) -> None:
+        gymnasium.Wrapper.__init__(self, env)
+        self.recorder = recorder
+
+
+class OldGymMonitor(_Recording):
+    """Records the episodes of any other env, and forwards attributes as old Gym's wrappers do."""
+
+    def __init__(self, env: Any, recorder: EpisodeRecorder) -> None:
+        self.env = env
+        self.recorder = recorder
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+
+def monitored(env: Any, recorder: EpisodeRecorder) -> Any:
+    return Monitor(env, recorder) if isinstance(env, gymnasium.Env) else OldGymMonitor(env, recorder)

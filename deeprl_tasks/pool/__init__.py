@@ -1,0 +1,1 @@
+"""The pool: ParallelizedTask -> supervisor -> transport -> batch -> tasks."""

@@ -1,0 +1,5 @@
+"""Videos and episode results of a pool."""
+
+
+class PoolRecording:
+    """The part of ``ParallelizedTask`` that records."""

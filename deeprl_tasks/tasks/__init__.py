@@ -1,0 +1,1 @@
+"""Tasks: the base class, the registry of names, and one module or package per family."""

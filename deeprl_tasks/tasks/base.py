@@ -1,0 +1,234 @@
+"""The class that every task derives from."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+
+from deeprl_tasks._checks import whole_number
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward
+from deeprl_tasks.monitor.wrapper import monitored
+from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.recording import Recording
+from deeprl_tasks.tasks.spaces import Space, copy_of, dims_of, fits_dims, gymnasium_space
+
+if TYPE_CHECKING:
+    from deeprl_tasks.tasks.kernel import Kernel
+
+TRUNCATED = "TimeLimit.truncated"
+
+Info: TypeAlias = dict[str, Any]
+Options: TypeAlias = Mapping[str, Any] | None
+Transition: TypeAlias = tuple[Any, float, bool, Info]
+
+T = TypeVar("T")
+
+
+class _derived(Generic[T]):
+    """An attribute that is worked out on each read, until a subclass assigns its own value."""
+
+    def __init__(self, derive: Callable[[Any], T]) -> None:
+        self._derive = derive
+        self.__doc__ = derive.__doc__
+
+    def __get__(self, task: Any, owner: type | None = None) -> T:
+        return self if task is None else self._derive(task)  # type: ignore[return-value]
+
+    if TYPE_CHECKING:
+
+        def __set__(self, task: Any, value: T) -> None: ...
+
+
+class BaseTask(Recording):
+    """An environment with a four-value ``step``.
+
+    A subclass calls ``BaseTask.__init__(self)`` and sets ``name``, ``env``, ``state_dim`` and
+    ``action_dim``. ``env`` is a Gymnasium or an old Gym env; a task without one overrides ``reset``
+    and ``step``.
+    """
+
+    name: str = "task"
+    env: Any = None
+    #: True for tasks that wait on something outside, such as a server. A pool gives each a process.
+    waits: bool = False
+
+    _next_seed: int | None = None
+    _next_options: Options = None
+
+    def __init__(self) -> None:
+        if self.name is BaseTask.name:
+            self.name = type(self).__name__
+        self.reset_info: Info = {}
+        self._converted_spaces: dict[str, tuple[Any, Space | None]] = {}
+
+    @_derived
+    def observation_space(self) -> Any:
+        """The env's, if it fits ``state_dim``; else None."""
+        return self._env_space_fitting("observation_space", "state_dim")
+
+    @_derived
+    def action_space(self) -> Any:
+        """The env's, if it fits ``action_dim``; else None."""
+        return self._env_space_fitting("action_space", "action_dim")
+
+    @_derived
+    def state_dim(self) -> Any:
+        """An int for a vector or a Discrete state, else the shape; a dict of these for a Dict space."""
+        return dims_of(gymnasium_space(self.observation_space))
+
+    @_derived
+    def action_dim(self) -> Any:
+        """The number of discrete actions, or the length of the action vector."""
+        return dims_of(gymnasium_space(self.action_space))
+
+    @_derived
+    def max_steps(self) -> int | None:
+        """The time limit of an episode, if there is one."""
+        return envs.time_limit(self.env)
+
+    @property
+    def game_continues(self) -> bool:
+        """After ``done``: whether only a life was lost, so that an unseeded reset goes on with the game."""
+        return any(not layer.was_real_done for layer in self._life_layers())
+
+    def abandon_game(self) -> None:
+        """Make the next reset start a new game, even after a lost life."""
+        for layer in self._life_layers():
+            layer.was_real_done = True
+
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Any:
+        """Start an episode and return its first state. The env's info is left in ``reset_info``."""
+        if seed is not None:
+            self._next_seed = whole_number("seed", seed)
+            self.seed(self._next_seed)
+        seed, self._next_seed = self._next_seed, None
+        if options is None:
+            options = self._next_options
+        self._next_options = None
+        state, info = self._restart(seed, options)
+        self.reset_info = dict(info)
+        return copy_of(state)
+
+    def step(self, action: Any) -> Transition:
+        """Return ``(state, reward, done, info)``. At an episode's end, the caller resets."""
+        state, reward, done, info = self._advance(self._checked(action))
+        return copy_of(state), as_reward(reward), bool(done), dict(info or {})
+
+    def seed(self, random_seed: int) -> None:
+        """Seed the next reset, and ``sample_action``."""
+        self._next_seed = whole_number("seed", random_seed)
+        if isinstance(self.action_space, spaces.Space):
+            # Offset, so that sampled actions are not the env's own random numbers.
+            self.action_space.seed(self._next_seed + 2**32)
+        if self.env is not None and not envs.accepts(self.reset, "seed"):
+            # Such a `reset` may go straight to the env and never come by ours.
+            envs.seed_generator(self.env, self._next_seed)
+
+    def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
+        """``env``, wrapped so that its episodes are logged in ``log_dir``; unchanged if that is None."""
+        return env if log_dir is None else monitored(env, EpisodeRecorder(self.name, log_dir))
+
+    def sample_action(self) -> Any:
+        """A random action."""
+        if self.action_space is None:
+            raise TypeError(f"{self.name} has no action space to sample from. Set its `action_space`.")
+        return self.action_space.sample()
+
+    def render(self) -> Any:
+        """The current frame, as an RGB array."""
+        return envs.render_env(self._required_env("render"))
+
+    def get_state(self) -> Any:
+        """Optional: all that ``set_state`` needs to put the task back where it is now."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_state and set_state.")
+
+    def set_state(self, state: Any) -> None:
+        """Optional: go back to where ``get_state`` was called."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_state and set_state.")
+
+    def close(self) -> None:
+        """Release the env."""
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    # The families' hooks. A pool checks and copies whole batches, so it calls `_advance` directly.
+
+    def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
+        if seed is not None:
+            self.abandon_game()
+        return envs.reset_env(self._required_env("reset"), seed, options)
+
+    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+        result = self.env.step(action)
+        if len(result) == 5:
+            state, reward, terminated, truncated, info = result
+            if terminated or truncated:
+                return state, reward, True, {**(info or {}), TRUNCATED: not terminated}
+            return state, reward, False, info
+        state, reward, done, info = result
+        return state, reward, done, {TRUNCATED: False, **(info or {})} if done else info
+
+    def _kernel_factory(self) -> "Callable[..., Kernel] | None":
+        """What builds a compiled batch for this task as it is now. A batch needs the same from all."""
+        return None
+
+    def _checked(self, action: Any) -> Any:
+        """``action`` in the form that a pool would hand over."""
+        # A subclass's `step` has already turned its own action into the env's.
+        overridden = type(self).step is not BaseTask.step and self.env is not None
+        space = self._env_space("action_space") if overridden else self.action_space
+        if isinstance(space, spaces.Discrete):
+            return _discrete_action(action, space)
+        if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f":
+            array = np.array(action)
+            if array.shape != space.shape and not (array.size == 1 and space.shape == (1,)):
+                raise ValueError(f"Expected an action of shape {space.shape}, but found {array.shape}.")
+            return (array if array.dtype.kind == "f" else array.astype(space.dtype)).reshape(space.shape)
+        return action
+
+    def _required_env(self, method: str) -> Any:
+        if self.env is None:
+            raise NotImplementedError(f"{type(self).__name__} has no `env`, so it must define `{method}`.")
+        return self.env
+
+    def _env_space(self, attribute: str) -> Space | None:
+        space = getattr(self.env, attribute, None)
+        if space is None or isinstance(space, spaces.Space):
+            return space
+        # Kept, because a space holds the generator that `sample_action` draws from.
+        if self._converted_spaces.get(attribute, (None,))[0] is not space:
+            self._converted_spaces[attribute] = (space, gymnasium_space(space))
+        return self._converted_spaces[attribute][1]
+
+    def _env_space_fitting(self, attribute: str, dims_attribute: str) -> Space | None:
+        space = self._env_space(attribute)
+        dims = vars(self).get(dims_attribute, getattr(type(self), dims_attribute))
+        if space is None or isinstance(dims, _derived | property) or fits_dims(space, dims):
+            return space
+        return None
+
+    def _life_layers(self) -> list[Any]:
+        # Episodic-life wrappers, from Baselines on, keep this flag.
+        return [layer for layer in envs.layers(self.env) if "was_real_done" in getattr(layer, "__dict__", ())]
+
+
+def _discrete_action(action: Any, space: "spaces.Discrete[Any]") -> int:
+    first, last = int(space.start), int(space.start + space.n) - 1
+    if type(action) is not int:
+        array = np.asarray(action)
+        if array.size == 1 and array.dtype.kind in "biuf" and float(array.item()).is_integer():
+            action = int(array.item())
+    if type(action) is not int or not first <= action <= last:
+        raise ValueError(f"Expected an integer from {first} to {last} as the action, but found {action!r}.")
+    return action

@@ -1,0 +1,97 @@
+"""One way to reset, seed, render and look into an env, be it Gymnasium's or any generation of Gym's."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from gymnasium.utils import seeding
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """``env`` and everything that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        inner = getattr(env, "__dict__", {}).get("env")
+        env = inner if inner is not env and hasattr(inner, "step") else None
+
+
+def innermost(env: Any) -> Any:
+    *_, last = layers(env)
+    return last
+
+
+def accepts(function: Callable[..., Any], keyword: str, *, by_name: bool = False) -> bool:
+    """Whether ``function`` takes ``keyword``. With ``by_name``, ``**kwargs`` does not count."""
+    names, takes_any = _keywords(function)
+    return keyword in names or (takes_any and not by_name)
+
+
+def _keywords(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    if inspect.ismethod(function):
+        return _method_keywords(function.__func__)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # compiled functions may have no signature
+        return frozenset(), False
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return (
+        frozenset(parameter.name for parameter in parameters if parameter.kind in named),
+        any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
+    )
+
+
+_method_keywords = lru_cache(maxsize=256)(_keywords)
+
+
+def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """Reset ``env`` and return its state and info."""
+    arguments: dict[str, Any] = {} if options is None else {"options": options}
+    if seed is not None:
+        if _seeds_in_reset(env):
+            arguments["seed"] = seed
+        else:
+            seed_generator(env, seed)
+    result = env.reset(**arguments)
+    if type(result) is tuple and len(result) == 2 and isinstance(result[1], dict):
+        # An old env whose state is a Tuple ending in a Dict looks the same as (state, info).
+        if type(getattr(env, "observation_space", None)).__name__ != "Tuple" or _seeds_in_reset(env):
+            return result[0], result[1]
+    return result, {}
+
+
+def _seeds_in_reset(env: Any) -> bool:
+    *wrappers, core = layers(env)
+    return accepts(core.reset, "seed", by_name=hasattr(core, "seed")) and all(
+        accepts(wrapper.reset, "seed") for wrapper in wrappers
+    )
+
+
+def seed_generator(env: Any, seed: int) -> None:
+    """Seed ``env`` now, without a reset."""
+    for layer in layers(env):
+        if callable(getattr(layer, "seed", None)):
+            layer.seed(seed)
+            return
+    if hasattr(layer, "np_random"):
+        layer.np_random = seeding.np_random(seed)[0]
+
+
+def time_limit(env: Any) -> int | None:
+    limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env)]
+    return min((int(limit) for limit in limits if limit is not None), default=None)
+
+
+def render_env(env: Any) -> Any:
+    """An RGB frame of ``env``, also if it was made without a render mode."""
+    core = innermost(env)
+    if accepts(core.render, "mode", by_name=True):
+        return env.render(mode="rgb_array")
+    modes = getattr(core, "metadata", {}).get("render_modes", ())
+    if getattr(core, "render_mode", None) is not None or "rgb_array" not in modes:
+        return env.render()
+    core.render_mode = "rgb_array"
+    try:
+        return env.render()
+    finally:
+        core.render_mode = None
