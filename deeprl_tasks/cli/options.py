@@ -1,0 +1,121 @@
+"""What the commands share: ``NAME key=value`` arguments, ``--json`` and the progress display."""
+
+import ast
+import json
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_SECONDS_BETWEEN_LINES = 5.0
+
+#: Gives a command the parameter ``as_json``.
+json_option = click.option("--json", "as_json", is_flag=True, help="Put only JSON on stdout.")
+
+
+def split_arguments(arguments: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
+    """``NAME... key=value...`` as the names and the task options."""
+    names: list[str] = []
+    options: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            names.append(argument)
+        elif not key.isidentifier():
+            raise click.UsageError(f"Expected key=value, such as frame_skip=4, but found {argument!r}.")
+        elif key in options:
+            raise click.UsageError(f"The option {key} is given twice. Keep one.")
+        else:
+            options[key] = _typed(text)
+    return names, options
+
+
+def one_task(arguments: Iterable[str]) -> tuple[str, dict[str, Any]]:
+    """``NAME key=value...`` as the name and the task options."""
+    names, options = split_arguments(arguments)
+    if len(names) != 1:
+        found = ", ".join(map(repr, names)) or "none"
+        raise click.UsageError(f"Expected one task name, such as CartPole-v1, but found {found}.")
+    return names[0], options
+
+
+def _typed(text: str) -> Any:
+    """The Python literal that ``text`` spells, or else the text itself."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if "#" in text and text[0] not in "'\"[({":  # Python would drop the rest as a comment
+        return text
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the parser warns of text such as "1or"
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def print_json(report: Any) -> None:
+    """Print ``report`` as strict JSON. Numpy values become plain ones, and NaN and infinity null."""
+    click.echo(json.dumps(_plain(report), indent=2, default=str))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def progress(title: str, total: float | None) -> Iterator[Callable[..., None]]:
+    """Show progress on stderr: a bar on a terminal, else a line every few seconds.
+
+    Yields ``update(done, note="")``, which is cheap enough to call in every step. Only that call draws,
+    so no thread disturbs a timing or a fork.
+    """
+    on_terminal = sys.stderr.isatty()
+    interval = 0.1 if on_terminal else _SECONDS_BETWEEN_LINES
+    due = time.monotonic() + interval
+
+    with (_bar if on_terminal else _lines)(title, total) as draw:
+
+        def update(done: float, note: str = "") -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                draw(done, note)
+                due = time.monotonic() + interval
+
+        yield update
+
+
+@contextmanager
+def _bar(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        row = bar.add_task(title, total=total, note="")
+        yield lambda done, note: bar.update(row, completed=done, note=note, refresh=True)
+
+
+@contextmanager
+def _lines(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
+    out_of = "" if total is None else f" of {total:,.0f}"
+    yield lambda done, note: click.echo(f"{title}: {done:,.0f}{out_of}  {note}".rstrip(), err=True)
