@@ -29,6 +29,11 @@ def text_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
 
 
+def plain_text(cell: str) -> str:
+    """The text that ``text_cell`` was given."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
+
+
 class EpisodeFile:
     """One new episode file.
 

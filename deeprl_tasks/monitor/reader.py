@@ -1,0 +1,180 @@
+"""Finds episode files and reads one: ours, Stable-Baselines3's or OpenAI Baselines'."""
+
+import codecs
+import csv
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks._notices import notice
+from deeprl_tasks.monitor.rows import CORE, DELIMITERS, Columns, Layout, no_rows, read_json_rows, read_rows
+from deeprl_tasks.monitor.writer import FORMAT_VERSION
+
+UNKNOWN_GAME = "unknown"
+
+# Early versions of Baselines wrote one JSON object per line.
+_SUFFIXES = ("monitor.csv", "monitor.json")
+# How far down the column names may stand, below a title that someone added.
+_MOST_HEADER_LINES = 20
+_LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
+
+
+class Resumes(NamedTuple):
+    """A file goes on after the first ``rows`` of ``file``, from ``t`` seconds after that one's start."""
+
+    file: str
+    rows: int
+    t: float
+
+
+@dataclass(frozen=True)
+class Log:
+    """One episode file. ``times`` count from ``t_start``, which is None if the file has lost it."""
+
+    path: Path
+    game: str
+    t_start: float | None
+    resumes: Resumes | None
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    times: NDArray[np.float64]
+    columns: Columns
+
+
+def episode_files(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if _is_episode_file(name)]
+
+
+def folders_with_logs(root: Path) -> Iterator[Path]:
+    """``root`` and the folders below it, linked ones too, as far as they hold episode files."""
+    seen = set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        visible = (name for name in subfolders if not name.startswith("."))
+        # Real folders first, so that a run keeps its name beside a link such as `latest`.
+        subfolders[:] = sorted(visible, key=lambda name: (Path(folder, name).is_symlink(), name))
+        if any(map(_is_episode_file, files)):
+            yield Path(folder)
+
+
+def _is_episode_file(name: str) -> bool:
+    # macOS and Excel leave companions with these prefixes.
+    return name.lower().endswith(_SUFFIXES) and not name.startswith((".", "~$"))
+
+
+def read_log(path: Path) -> Log:
+    """Read one file. What cannot be read is a ``ValueError`` that names the file and the cause."""
+    try:
+        header, columns = _parse(path, _as_utf8(path.read_bytes()))
+        t_start, resumes = _start_in(header), _resumes_in(header)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    if (np.diff(columns["t"]) < 0).any():
+        notice(
+            f"The times in {path} go backwards: its rows were sorted, or a second run was appended. "
+            "They are read in the order of their times."
+        )
+        order = np.argsort(columns["t"], kind="stable")
+        columns = {name: values[order] for name, values in columns.items()}
+    returns, lengths, times = (columns.pop(name) for name in CORE)
+    # Stable-Baselines3 writes "None" for an env that has no id.
+    game = UNKNOWN_GAME if header.get("env_id") in (None, "None", "") else str(header["env_id"])
+    return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns)
+
+
+def _as_utf8(data: bytes) -> bytes:
+    if data.startswith(b"PK\x03\x04"):
+        raise ValueError("it is a spreadsheet's own file or an archive. Save it as CSV.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16").encode()
+    # A machine that lost power may leave zeros at the end of a file.
+    data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0\x1a")
+    if not data.isascii():
+        try:
+            # Incremental, because a torn row may end in half a character.
+            return codecs.getincrementaldecoder("utf-8")().decode(data).encode()
+        except UnicodeDecodeError:
+            return data.decode("cp1252", errors="replace").encode()
+    return data
+
+
+def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
+    header: dict[str, Any] = {}
+    stray = None
+    for number, match in zip(range(1, _MOST_HEADER_LINES + 1), _LINE.finditer(data), strict=False):
+        line = match[1].decode().strip()
+        if layout := _layout_in(line, number):
+            return header, read_rows(path, data[match.end() :], layout)
+        if not match[2] and stray is None and (line.startswith("#") or "r,l,t".startswith(line)):
+            return header, no_rows()  # the writer has not got further yet
+        if re.match(r"""["']?#?\s*\{""", line) and not header:
+            header = _header_in(line)
+            _check_version(header)
+            if line.startswith("{") and path.suffix == ".json":
+                return header, read_json_rows(path, data[match.end() :])
+        elif stray is None and line.strip(DELIMITERS):
+            stray = f"line {number} is {line[:60]!r}"
+    raise ValueError(f"expected a line with the column names r, l and t, but {stray or 'found none'}.")
+
+
+def _layout_in(line: str, number: int) -> Layout | None:
+    for delimiter in DELIMITERS:
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
+        names = [
+            cell.lower() if cell.lower() in CORE and cell.lower() not in cells else cell for cell in cells
+        ]
+        if set(CORE) <= set(names):
+            return Layout(names, delimiter, number + 1)
+    return None
+
+
+def _header_in(line: str) -> dict[str, Any]:
+    # A spreadsheet splits the line into cells at its commas, quotes them, and pads it with empty ones.
+    rejoined = (",".join(next(csv.reader([line], delimiter=delimiter))) for delimiter in DELIMITERS)
+    for text in (line, *rejoined):
+        try:
+            return dict(json.loads(text[text.index("{") : text.rindex("}") + 1]))
+        except ValueError:
+            continue
+    raise ValueError(f"expected # and a JSON object as its header, but found {line[:200]!r}.")
+
+
+def _check_version(header: dict[str, Any]) -> None:
+    version = header.get("format")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format {version}, and this deeprl_tasks reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def _start_in(header: dict[str, Any]) -> float | None:
+    t_start = header.get("t_start")
+    if t_start is not None and not _is_number(t_start):
+        raise ValueError(f"expected seconds since 1970 as t_start, but found {t_start!r}.")
+    return t_start
+
+
+def _resumes_in(header: dict[str, Any]) -> Resumes | None:
+    match header.get("resumes"):
+        case None:
+            return None
+        case {"file": str(file), "rows": int(rows), "t": t} if rows >= 0 and _is_number(t):
+            return Resumes(file, rows, t)
+        case other:
+            raise ValueError(f'expected a file, rows and t under "resumes", but found {other!r}.')
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
