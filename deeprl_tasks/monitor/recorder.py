@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
+
+# How many finished episodes a lone task remembers.
+RECENT_EPISODES = 10_000
 
 _pooled: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
 
@@ -45,6 +49,8 @@ class EpisodeRecorder:
         self.total = 0.0
         self.length = 0
         self.unclaimed: list[dict[str, Any]] = []
+        #: Outside a pool: the return, length and time of the latest episodes.
+        self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
         self._started = time.monotonic()
         pool = _pooled.get()
         self._in_pool = pool is not None
@@ -70,10 +76,37 @@ class EpisodeRecorder:
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
         if self._in_pool:
             self.unclaimed.append(episode)
-        elif self._file is not None:
-            self._file.write([total], [length])
+        else:
+            self.recent.append((total, length, episode["t"]))
+            if self._file is not None:
+                self._file.write([total], [length])
         self.begin()
         return {"episode": episode, **info}
+
+
+class Tally:
+    """The episodes of a lone task that has no recorder. Unlike one, it leaves infos and files alone."""
+
+    def __init__(self) -> None:
+        self.total = 0.0
+        self.length = 0
+        self.steps = 0
+        self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
+        self._started = time.monotonic()
+        # None until the first `begin`: a subclass's own `reset` may never tell us.
+        self._ended: bool | None = None
+
+    def begin(self) -> None:
+        self.total, self.length, self._ended = 0.0, 0, False
+
+    def finish(self, info: Mapping[str, Any]) -> None:
+        """Steps past an episode's end make no second one."""
+        if not self._ended:
+            total, length = reported_episode(info) or (self.total, self.length)
+            self.recent.append((total, length, time.monotonic() - self._started))
+        self.total, self.length = 0.0, 0
+        if self._ended is not None:
+            self._ended = True
 
 
 @contextmanager

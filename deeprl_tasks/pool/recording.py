@@ -1,5 +1,40 @@
 """Videos and episode results of a pool."""
 
+import os
+from typing import TYPE_CHECKING, Any
 
-class PoolRecording:
-    """The part of ``ParallelizedTask`` that records."""
+import numpy as np
+
+from deeprl_tasks.monitor.records import Records
+from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
+
+
+class PoolRecording(Records):
+    """The part of ``ParallelizedTask`` that records. Each task encodes its videos in its own process."""
+
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int: ...
+        def call(self, name: str, /, *args: Any, ids: Any = None, **kwargs: Any) -> list[Any]: ...
+        def call_lasting(self, name: str, /, *args: Any, ids: Any = None, **kwargs: Any) -> list[Any]: ...
+
+    def record_video(
+        self, folder: str | os.PathLike[str], episodes: Episodes = "all", *, ids: Any = None
+    ) -> None:
+        """From the next step on, write an MP4 of each chosen episode of the tasks ``ids`` to ``folder``.
+
+        ``episodes`` is "all", n for every n-th, or "cubic" for 0, 1, 8, 27 ... 1000 and every 1000th after.
+        Each task counts its own.
+        """
+        episodes = checked_episodes(episodes)
+        # The pool checks `ids` here, so that a bad one leaves no task recording.
+        self.call("__repr__", ids=ids)
+        series = Series.create(folder)
+        self._video_series += (series,)
+        indices = np.arange(len(self))
+        for index in np.atleast_1d(indices if ids is None else indices[ids]).tolist():
+            self.call_lasting("_film", *series, episodes, index, ids=[index])
+
+    def stop_recording(self) -> None:
+        """Finish the videos that are under way, and record no more. ``close`` does this too."""
+        self.call_lasting("stop_recording")

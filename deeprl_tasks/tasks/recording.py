@@ -1,5 +1,165 @@
 """Videos and episode results of one task."""
 
+import functools
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
-class Recording:
+from deeprl_tasks._notices import notice
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, Tally, as_reward
+from deeprl_tasks.monitor.records import Records
+from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
+from deeprl_tasks.tasks import envs
+
+if TYPE_CHECKING:
+    from deeprl_tasks.tasks.base import BaseTask
+
+_DEFAULT_FPS = 30.0
+_FPS_KEYS = ("render_fps", "video.frames_per_second")
+
+
+class Recording(Records):
     """The part of ``BaseTask`` that records."""
+
+    _filming: "_Filming | None" = None
+
+    def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
+        """From the next step on, write an MP4 of each chosen episode to ``folder``.
+
+        ``episodes`` is "all", n for every n-th, or "cubic" for 0, 1, 8, 27 ... 1000 and every 1000th after.
+        """
+        episodes = checked_episodes(episodes)
+        self._film(*Series.create(folder), episodes)
+
+    def stop_recording(self) -> None:
+        """Finish the video that is under way, and record no more. ``close`` does this too."""
+        filming, self._filming = self._filming, None
+        if filming is not None:
+            filming.stop()
+
+    def _film(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
+        """Takes plain data, since a pool sends it to its workers."""
+        self.stop_recording()
+        task, series = cast("BaseTask", self), Series(folder, tag)
+        self._filming = _Filming(task, Camera(series, episodes, task.name, index, _frame_rate(task)))
+        self._video_series += (series,)
+
+    @functools.cached_property
+    def _episode_tally(self) -> Tally:
+        return Tally()
+
+    def _count_reset(self, seed: int | None) -> None:
+        tally = self._episode_tally
+        if not (tally.length and seed is None and cast("BaseTask", self).game_continues):
+            tally.begin()
+
+    def _count_step(self, reward: float, done: bool, info: Mapping[str, Any]) -> None:
+        tally = self._episode_tally
+        tally.total += reward
+        tally.length += 1
+        tally.steps += 1
+        if done and not cast("BaseTask", self).game_continues:
+            tally.finish(info)
+
+    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
+        task = cast("BaseTask", self)
+        # A monitor also sees the steps of a subclass that goes straight to its env.
+        held = (value for owner in (task, *envs.layers(task.env)) for value in _attributes(owner).values())
+        recorder = next(
+            (value for value in held if isinstance(value, EpisodeRecorder) and value.recent), None
+        )
+        recent = (recorder or self._episode_tally).recent
+        if not recent and not self._episode_tally.steps and _has_own_step(task):
+            notice(
+                f"{type(task).__name__}.step does not call BaseTask.step, so its episodes are counted only "
+                "under set_monitor with a log_dir, while recording, or in a pool."
+            )
+        returns, lengths, times = ([episode[field] for episode in recent] for field in range(3))
+        return returns, cast("list[int]", lengths), times, [task.name] * len(recent)
+
+
+class _Filming:
+    """Stands in for a task's ``step``, ``reset`` and ``close`` on the instance, until it is stopped.
+
+    So it sees what the caller sees, whatever a subclass overrides, and other tasks pay nothing.
+    """
+
+    def __init__(self, task: "BaseTask", camera: Camera) -> None:
+        self._task, self._camera = task, camera
+        self._passing = False
+        # A script that never closes its task still gets its last video.
+        self._finish = weakref.finalize(task, camera.finish_video)
+        hooks: dict[str, Callable[..., Any]] = {"step": self._step, "reset": self._reset}
+        self._replaced = {name: vars(task).get(name) for name in (*hooks, "close")}
+        self._stand_ins = {name: self._stand_in(getattr(task, name), hook) for name, hook in hooks.items()}
+        self._stand_ins["close"] = self._stand_in(task.close, self._close)
+        vars(task).update(self._stand_ins)
+
+    def stop(self) -> None:
+        attributes = vars(self._task)
+        for name, stand_in in self._stand_ins.items():
+            # One that somebody has wrapped since must stay. It passes calls on.
+            if attributes.get(name) is stand_in:
+                del attributes[name]
+                if self._replaced[name] is not None:
+                    attributes[name] = self._replaced[name]
+        self._finish()
+
+    def _stand_in(self, method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)  # callers read from the signature whether `reset` takes a seed
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            # A `reset` that takes steps, or a `step` that resets, is one call to the viewer.
+            if self._passing or self._task._filming is not self:
+                return method(*args, **kwargs)
+            self._passing = True
+            try:
+                return hook(method, *args, **kwargs)
+            finally:
+                self._passing = False
+
+        return stand_in
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        task = self._task
+        self._camera.before_step(task.render)
+        counted = task._episode_tally.steps
+        result = _, reward, done, info = step(*args, **kwargs)
+        if isinstance(done, Mapping):  # several agents
+            done = done["__all__"]
+        elif task._episode_tally.steps == counted:
+            task._count_step(as_reward(reward), bool(done), info or {})
+        self._camera.after_step(task.render)
+        if done and not task.game_continues:
+            self._camera.next_episode()
+        return result
+
+    def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        task = self._task
+        if not (task.game_continues and kwargs.get("seed") is None and task._next_seed is None):
+            self._camera.next_episode()
+            task._episode_tally.begin()
+        return reset(*args, **kwargs)
+
+    def _close(self, close: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._task.stop_recording()
+        finally:
+            close(*args, **kwargs)
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return getattr(owner, "__dict__", {})
+
+
+def _has_own_step(task: "BaseTask") -> bool:
+    return sum("step" in vars(ancestor) for ancestor in type(task).__mro__) > 1
+
+
+def _frame_rate(task: "BaseTask") -> float:
+    for owner in (task, *envs.layers(task.env)):
+        metadata = getattr(owner, "metadata", None)
+        for key in _FPS_KEYS:
+            if isinstance(metadata, Mapping) and metadata.get(key):
+                return float(metadata[key])
+    return _DEFAULT_FPS

@@ -1,0 +1,68 @@
+"""Streams frames into an H.264 MP4 file that browsers play."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks._extras import require
+
+# FFmpeg's number for the matrix by which it converts RGB. Untold, players guess one from the frame's size.
+_BT601 = 6
+
+
+class Encoder:
+    """Writes to ``draft``, and moves that to ``path`` once it is a whole video."""
+
+    def __init__(self, path: Path, draft: Path, first_frame: Any, fps: float) -> None:
+        self._av = require("av", "video")
+        self._path, self._draft = path, draft
+        self._frames = 0
+        height, width, _ = _even_rgb(first_frame).shape
+        # With its index at the front, a browser starts the video before it has all of it.
+        self._container = self._av.open(str(draft), "w", format="mp4", options={"movflags": "+faststart"})
+        self._stream = self._container.add_stream(
+            "libx264",
+            rate=Fraction(fps).limit_denominator(1001),
+            options={"preset": "veryfast", "crf": "20"},
+        )
+        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
+        self._stream.codec_context.colorspace = _BT601
+        self._stream.codec_context.thread_count = 1  # the other cores are stepping tasks
+        self._container.start_encoding()
+        self.add(first_frame)
+
+    def add(self, frame: Any) -> None:
+        """Append a frame. One of another size than the first is scaled."""
+        picture = self._av.VideoFrame.from_ndarray(_even_rgb(frame), format="rgb24")
+        picture.pts = self._frames
+        self._container.mux(self._stream.encode(picture))
+        self._frames += 1
+
+    def finish(self) -> None:
+        try:
+            with self._container:
+                self._container.mux(self._stream.encode())
+            self._draft.replace(self._path)
+        finally:
+            self._draft.unlink(missing_ok=True)
+
+
+def _even_rgb(frame: Any) -> NDArray[np.uint8]:
+    """``frame`` as RGB with even sides, which the colour format that browsers play requires."""
+    pixels = np.asarray(frame)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        found = f"{pixels.dtype} of shape {pixels.shape}" if pixels.ndim else f"{frame!r:.60}"
+        raise ValueError(
+            f"To record a video, render() must return uint8 of shape (height, width, 3), but gave {found}. "
+            'Make the env with render_mode="rgb_array", or define `render` on the task.'
+        )
+    pixels = pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+    height, width, _ = pixels.shape
+    if height % 2 or width % 2:
+        pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+    return np.ascontiguousarray(pixels)

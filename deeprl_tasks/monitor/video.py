@@ -1,0 +1,120 @@
+"""Which episodes become videos, what their files are called, and finding those again.
+
+Each call of ``record_video`` draws a tag that is part of its files' names. So the folder itself is the list
+of a task's or a pool's videos, whatever has become of the process that wrote them.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from deeprl_tasks._checks import whole_number
+from deeprl_tasks._extras import require
+from deeprl_tasks.monitor.encoder import Encoder
+from deeprl_tasks.monitor.writer import safe_name
+
+Episodes: TypeAlias = Literal["all", "cubic"] | int
+
+# From here on, cube numbers would be too far apart.
+_LAST_CUBE = 1000
+
+
+def checked_episodes(episodes: Any) -> Episodes:
+    if not isinstance(episodes, str):
+        return whole_number("episodes", episodes, 1)
+    if episodes not in ("all", "cubic"):
+        raise ValueError(f"episodes must be 'all', 'cubic' or n for every n-th, but is {episodes!r}.")
+    return "cubic" if episodes == "cubic" else "all"
+
+
+def is_chosen(episode: int, episodes: Episodes) -> bool:
+    if isinstance(episodes, int):
+        return episode % episodes == 0
+    return episodes == "all" or (
+        round(episode ** (1 / 3)) ** 3 == episode if episode < _LAST_CUBE else episode % _LAST_CUBE == 0
+    )
+
+
+class VideoFile(NamedTuple):
+    task: int | None
+    episode: int
+    path: Path
+    #: The process that is writing it, or was when it died. None for a finished video.
+    writer: int | None
+
+
+class Series(NamedTuple):
+    """The videos from one call of ``record_video``."""
+
+    folder: str
+    tag: str
+
+    @classmethod
+    def create(cls, folder: str | os.PathLike[str]) -> "Series":
+        require("av", "video")
+        directory = Path(folder).expanduser().absolute()
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            problem = f"Cannot write videos to {directory} ({error.strerror})"
+            raise OSError(error.errno, f"{problem}. Give a folder that you can write to.") from error
+        return cls(str(directory), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}")
+
+    def encoder(self, name: str, task: int | None, episode: int, first_frame: Any, fps: float) -> Encoder:
+        stem = f"{safe_name(name)}-{self.tag}{'' if task is None else f'-task{task}'}-episode{episode:06}"
+        folder = Path(self.folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        return Encoder(folder / f"{stem}.mp4", folder / f".{stem}.{os.getpid()}.part", first_frame, fps)
+
+    def files(self) -> list[VideoFile]:
+        """Videos and drafts, by task and episode."""
+        pattern = re.compile(rf".*-{self.tag}(?:-task(\d+))?-episode(\d+)\.(?:mp4|(\d+)\.part)")
+        files = [
+            VideoFile(int(match[1]) if match[1] else None, int(match[2]), path, int(match[3] or 0) or None)
+            for path in Path(self.folder).glob("*")
+            if (match := pattern.fullmatch(path.name))
+        ]
+        return sorted(files, key=lambda file: (file.task or 0, file.episode))
+
+
+class Camera:
+    """Films the chosen episodes of one task. ``task`` is its index in a pool."""
+
+    def __init__(self, series: Series, episodes: Episodes, name: str, task: int | None, fps: float) -> None:
+        self._series, self._episodes, self._name, self._task, self._fps = series, episodes, name, task, fps
+        self._encoder: Encoder | None = None
+        self._under_way = False
+        self._episode = 0
+        # A task that a pool has rebuilt goes on from its predecessor's last file.
+        for file in series.files():
+            if file.task == task:
+                self._episode = file.episode if file.writer else file.episode + 1
+                if file.writer:
+                    file.path.unlink(missing_ok=True)
+
+    def before_step(self, render: Callable[[], Any]) -> None:
+        """An episode counts from its first step, so a reset that no step follows leaves no file."""
+        if not self._under_way:
+            if is_chosen(self._episode, self._episodes):
+                self._encoder = self._series.encoder(
+                    self._name, self._task, self._episode, render(), self._fps
+                )
+            self._under_way = True
+            self._episode += 1
+
+    def after_step(self, render: Callable[[], Any]) -> None:
+        if self._encoder is not None:
+            self._encoder.add(render())
+
+    def finish_video(self) -> None:
+        """Steps that follow are not filmed, until ``next_episode``."""
+        encoder, self._encoder = self._encoder, None
+        if encoder is not None:
+            encoder.finish()
+
+    def next_episode(self) -> None:
+        self._under_way = False
+        self.finish_video()
