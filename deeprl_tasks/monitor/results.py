@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from deeprl_tasks.monitor.lineage import unbroken_run
-from deeprl_tasks.monitor.reader import UNKNOWN_GAME, episode_files, folders_with_logs, read_log
+from deeprl_tasks.monitor.reader import UNKNOWN_GAME, Log, episode_files, folders_with_logs, read_log
 
 
 class Results:
@@ -84,7 +84,14 @@ def load_results(log_dir: str | os.PathLike[str]) -> Results:
 
     A resumed run reads as if it had never stopped.
     """
-    parts = unbroken_run([read_log(path) for path in _files_in(Path(log_dir).expanduser())])
+    return merged(read_folder(Path(log_dir).expanduser()))
+
+
+def read_folder(log_dir: Path) -> list[Log]:
+    return unbroken_run([read_log(path) for path in _files_in(log_dir)])
+
+
+def merged(parts: list[Log]) -> Results:
     parts = [part for part in parts if len(part.returns)]
     if not parts:
         return Results([], [])

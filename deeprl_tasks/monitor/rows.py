@@ -132,7 +132,7 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
     if frame.shape[1] != len(layout.names):
         return None
     columns = {name: frame[index].to_numpy() for index, name in enumerate(layout.names)}
-    if not (_is_length(columns["l"]) & np.isfinite(columns["t"])).all():
+    if not all(np.all(_fits(name, columns[name])) for name in CORE):
         return None
     for name in (layout.names[index] for index in extra):
         if columns[name].dtype == object:
@@ -144,8 +144,11 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
     return columns
 
 
-def _is_length(value: Any) -> Any:
-    return (value >= 0) & (value < 2**53) & (value == np.floor(value))
+def _fits(name: str, value: Any) -> Any:
+    """Whether a number, or each in an array, can stand in the column ``name``."""
+    if name == "l":
+        return (value >= 0) & (value < 2**53) & (value == np.floor(value))
+    return name == "r" or abs(value) < math.inf
 
 
 def _read_carefully(body: bytes, layout: Layout) -> Columns:
@@ -157,7 +160,7 @@ def _read_carefully(body: bytes, layout: Layout) -> Columns:
         values = []
         for line, cell in zip(rows, cells[name], strict=True):
             value = _number(cell, mark)
-            if value is None or not {"l": _is_length, "t": math.isfinite}.get(name, lambda _: True)(value):
+            if value is None or not _fits(name, value):
                 raise ValueError(
                     f"expected {_MEANINGS[name]} in column {name} of line {line}, but found {cell!r}. "
                     "Correct or delete that line."

@@ -109,12 +109,7 @@ class Camera:
         if self._encoder is not None:
             self._encoder.add(render())
 
-    def finish_video(self) -> None:
-        """Steps that follow are not filmed, until ``next_episode``."""
-        encoder, self._encoder = self._encoder, None
+    def end_episode(self) -> None:
+        encoder, self._encoder, self._under_way = self._encoder, None, False
         if encoder is not None:
             encoder.finish()
-
-    def next_episode(self) -> None:
-        self._under_way = False
-        self.finish_video()

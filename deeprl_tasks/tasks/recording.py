@@ -89,7 +89,7 @@ class _Filming:
         self._task, self._camera = task, camera
         self._passing = False
         # A script that never closes its task still gets its last video.
-        self._finish = weakref.finalize(task, camera.finish_video)
+        self._finish = weakref.finalize(task, camera.end_episode)
         hooks: dict[str, Callable[..., Any]] = {"step": self._step, "reset": self._reset}
         self._replaced = {name: vars(task).get(name) for name in (*hooks, "close")}
         self._stand_ins = {name: self._stand_in(getattr(task, name), hook) for name, hook in hooks.items()}
@@ -131,13 +131,13 @@ class _Filming:
             task._count_step(as_reward(reward), bool(done), info or {})
         self._camera.after_step(task.render)
         if done and not task.game_continues:
-            self._camera.next_episode()
+            self._camera.end_episode()
         return result
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         task = self._task
         if not (task.game_continues and kwargs.get("seed") is None and task._next_seed is None):
-            self._camera.next_episode()
+            self._camera.end_episode()
             task._episode_tally.begin()
         return reset(*args, **kwargs)
 
