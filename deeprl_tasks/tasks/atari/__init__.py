@@ -1,0 +1,31 @@
+"""Atari 2600 games on ale-py.
+
+tasks -> env -> emulator -> ALE
+          |
+          +---> frames -> kernel
+"""
+
+from typing import Any
+
+from deeprl_tasks._extras import missing_command
+from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.tasks.atari import names
+from deeprl_tasks.tasks.atari.tasks import PixelAtari, RamAtari
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.family import Family
+
+__all__ = ["FAMILY", "PixelAtari", "RamAtari"]
+
+
+def _build(name: str, log_dir: LogDir, **options: Any) -> BaseTask:
+    kind = RamAtari if names.parse(name).ram else PixelAtari
+    return kind(name, log_dir=log_dir, **options)
+
+
+FAMILY = Family(
+    title="Atari",
+    names=names.listed_names,
+    claims=names.claims,
+    build=_build,
+    missing=lambda: missing_command("atari", "ale_py"),
+)
