@@ -36,8 +36,6 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Frame, dict[str, Any]]:
-        if options:
-            raise ValueError(f"Procgen takes its options when it is built, but reset got {options!r}.")
         super().reset(seed=seed)
         engine = self._open_engine()
         if seed is not None:
