@@ -136,7 +136,7 @@ def _layout_in(line: str, number: int) -> Layout | None:
             cell.lower() if cell.lower() in CORE and cell.lower() not in cells else cell for cell in cells
         ]
         if set(CORE) <= set(names):
-            return Layout(names, delimiter, number + 1)
+            return Layout(names, delimiter, number + 1, spaced=f"{delimiter} " in line)
     return None
 
 

@@ -72,6 +72,8 @@ class Results:
     def __getitem__(self, episodes: slice | ArrayLike) -> "Results":
         """Some of the episodes, by a slice, a mask or indices."""
         rows: Any = episodes if isinstance(episodes, slice) else np.atleast_1d(episodes)
+        if not isinstance(rows, slice) and not rows.size:
+            rows = slice(0)  # numpy makes floats of an empty list
         columns = {name: values[rows] for name, values in self.columns.items()}
         return Results(self.returns[rows], self.lengths[rows], self.times[rows], self.games[rows], columns)
 

@@ -37,6 +37,8 @@ class Layout(NamedTuple):
     names: list[str]
     delimiter: str
     first_line: int
+    #: Whether a space follows each delimiter, as in a file that was typed.
+    spaced: bool
 
 
 def no_rows() -> Columns:
@@ -122,6 +124,7 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
         frame = pandas.read_csv(
             io.BytesIO(body),
             header=None,
+            skipinitialspace=layout.spaced,
             dtype=dict.fromkeys(core, np.float64),
             keep_default_na=False,
             na_values={core[0]: ["nan"]} | {index: ["", "nan"] for index in extra},
@@ -174,7 +177,7 @@ def _numbered_rows(body: bytes, layout: Layout) -> dict[int, list[str]]:
     """The rows that hold anything, by line number, with one cell for each column."""
     # Baselines on Windows ends its rows with "\r\r\n".
     text = io.StringIO(body.decode().replace("\r\r\n", "\n"), newline="")
-    reader = csv.reader(text, delimiter=layout.delimiter)
+    reader = csv.reader(text, delimiter=layout.delimiter, skipinitialspace=layout.spaced)
     width, rows = len(layout.names), {}
     for row in reader:
         line = layout.first_line + reader.line_num - 1

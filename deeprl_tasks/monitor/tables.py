@@ -79,6 +79,8 @@ def _score(run: Run, step: int, column: str, window: int) -> tuple[float | None,
         return None, f"{status}left out: ends at step {run.steps:,}"
     if not episodes:
         return None, f"{status}left out: no episode by step {step:,}"
+    if column != "r" and math.isnan(score):
+        return None, f"{status}left out: no {column} in its last {window} episodes"
     return float(score), status and f"{status}counted"
 
 
