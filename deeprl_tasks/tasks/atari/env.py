@@ -45,8 +45,9 @@ class AtariEnv(gymnasium.Env[Any, Any]):
     ) -> None:
         self.ale = emulator.ale
         self.metadata = {**self.metadata, "render_fps": 60 / rules.frame_skip}
-        #: The first counts the game; any others only log it as well.
-        self.recorders = [recorder]
+        self.recorder = recorder
+        #: These log the games that `recorder` has counted in other folders too.
+        self.other_recorders: list[EpisodeRecorder] = []
         #: False after a lost life, when a reset goes on with the game. Episodic-life wrappers use this name.
         self.was_real_done = True
 
@@ -128,7 +129,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
             "view": self._view.get_state(),
             "generator": self.np_random.bit_generator.state,
             "progress": (self._started, self._over, self.was_real_done, self._lives),
-            "episode": (self.recorders[0].total, self.recorders[0].length),
+            "episode": (self.recorder.total, self.recorder.length),
         }
 
     def set_game(self, game: dict[str, Any]) -> None:
@@ -138,7 +139,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         self._view.set_state(game["view"])
         self.np_random.bit_generator.state = game["generator"]
         self._started, self._over, self.was_real_done, self._lives = game["progress"]
-        self.recorders[0].total, self.recorders[0].length = game["episode"]
+        self.recorder.total, self.recorder.length = game["episode"]
 
     def _seed(self, seed: int | None) -> None:
         # The two streams of ale-py's own env, so that a seed means the same no-ops and sticky actions.
@@ -155,7 +156,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
             if over:
                 self._emulator.new_game()
         self._started, self._over, self._lives = True, False, self.ale.lives()
-        self.recorders[0].begin()
+        self.recorder.begin()
         if self._dataset is not None:
             self._dataset.save_frame(blend=False)
 
@@ -169,13 +170,13 @@ class AtariEnv(gymnasium.Env[Any, Any]):
             return 0.0
         points, self._over = self._emulator.play(self._buttons[action], self._rules.frame_skip)
         reward = float(points)
-        self.recorders[0].add(reward)
+        self.recorder.add(reward)
         if self._dataset is not None:
             self._dataset.saved_actions.append(int(action))
             self._dataset.save_frame(self._blend)
         if self._over:
             ending: Info = {}
-            for recorder in self.recorders:
+            for recorder in (self.recorder, *self.other_recorders):
                 ending = recorder.finish(ending)
             info.update(ending)
         return reward

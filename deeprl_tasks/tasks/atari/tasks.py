@@ -77,7 +77,7 @@ class _Atari(BaseTask):
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
         """Log whole, unclipped games in ``log_dir`` too. A wrapper around ``env`` would see only lives."""
         if log_dir is not None:
-            self._game.recorders.append(EpisodeRecorder(self.name, log_dir))
+            self._game.other_recorders.append(EpisodeRecorder(self.name, log_dir))
         return env
 
     def get_state(self) -> dict[str, Any]:

@@ -1,0 +1,110 @@
+import os
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+
+from deeprl_tasks import PixelAtari, RamAtari
+from tests.tasks.atari.playing import plain_env, play_to_done, random_actions
+
+
+def small_grey(frame, size=(84, 84)):
+    return cv2.resize(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), size[::-1], interpolation=cv2.INTER_AREA)
+
+
+@pytest.mark.parametrize("size", [(84, 84), (110, 84), (105, 80), (210, 160), (42, 42), (13, 159), (1, 1)])
+def test_any_size_is_opencvs_area_resize(size):
+    task = PixelAtari("Riverraid", frame_size=size, dataset=True)
+    assert task.state_dim == task.reset().shape == (4, *size)
+    for action in random_actions(task, 60):
+        state = task.step(action)[0]
+        expected = small_grey(task.dataset_env.saved_obs[-1], size)
+        assert np.abs(state[-1].astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_history_is_oldest_first_in_every_layout(length):
+    plain = PixelAtari("Pong", history_length=length)
+    last = PixelAtari("Pong", history_length=length, channels_last=True)
+    scaled = PixelAtari("Pong", history_length=length, scale_states=True)
+    assert (plain.state_dim, last.state_dim) == ((length, 84, 84), (84, 84, length))
+    states = [plain.reset(), last.reset(), scaled.reset()]
+    frames = [states[0][0]] * length
+    for action in random_actions(plain, 30):
+        assert np.array_equal(states[0], frames[-length:])
+        assert np.array_equal(states[1], np.stack(frames[-length:], axis=-1))
+        assert np.array_equal(states[2], states[0].astype(np.float32) / 255)
+        assert all(map(lambda task, state: state in task.observation_space, (plain, last, scaled), states))
+        states = [task.step(action)[0] for task in (plain, last, scaled)]
+        frames.append(states[0][-1])
+    assert len({frame.tobytes() for frame in frames}) > 10
+
+
+def test_a_wrapper_may_keep_or_change_what_the_env_returns():
+    task, twin = PixelAtari("Pong"), PixelAtari("Pong")
+    task.env.reset(seed=0)[0][:] = 0
+    twin.reset()
+    assert np.array_equal(task.env.step(0)[0], twin.step(0)[0])
+
+
+@pytest.mark.parametrize("max_frames", [101, 102, 103, 104])
+def test_the_last_frame_is_from_the_last_two_screens_wherever_the_game_ends(max_frames):
+    env = plain_env("Freeway", max_num_frames_per_episode=max_frames)
+    env.reset(seed=0)
+    screens = []
+    while not env.unwrapped.ale.game_over():
+        screens.append(env.step(0)[0])
+    task = PixelAtari("Freeway", noop_max=0, max_frames=max_frames)
+    task.reset()
+    expected = small_grey(np.maximum(*screens[-2:]))
+    assert np.abs(play_to_done(task)[0][-1].astype(int) - expected).max() <= 1
+    assert np.array_equal(task.render(), screens[-1])
+
+
+def test_dataset_has_full_frames_and_actions():
+    env = plain_env("AirRaid")
+    screens = [env.reset(seed=0)[0]] + [env.step(action)[0] for action in np.repeat([1, 2, 3, 0], 4)]
+    task = PixelAtari("AirRaid", dataset=True, noop_max=0)
+    task.reset()
+    task.step(3)
+    task.step(0)
+    frames, actions = task.dataset_env.get_saved()
+    assert actions == [1, 2, 3, 0]
+    expected = [screens[0], *(np.maximum(screens[last - 1], screens[last]) for last in (4, 8, 12, 16))]
+    assert np.array_equal(frames, expected)
+    assert frames[0].shape == (250, 160, 3)
+
+    task.dataset_env.clear_saved()
+    task.step(4)
+    assert (len(frames), len(task.dataset_env.saved_obs), task.dataset_env.saved_actions) == (5, 1, [4])
+
+
+def test_ram_is_128_bytes_and_renders():
+    task = RamAtari("Pong", seed=1)
+    state = task.reset()
+    assert (task.state_dim, task.action_dim, state.dtype) == (128, 6, np.uint8)
+    assert task.render().shape == (210, 160, 3)
+    assert np.array_equal(RamAtari("Pong", seed=1, scale_states=True).reset(), state.astype(np.float32) / 255)
+
+
+def run_pong(**variables):
+    script = "from deeprl_tasks import PixelAtari; print(PixelAtari('Pong').reset().sum())"
+    environment = {**os.environ, **variables}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+
+
+def test_the_kernel_is_cached_and_nothing_reaches_the_terminal(tmp_path):
+    result = run_pong(NUMBA_CACHE_DIR=str(tmp_path))
+    assert (result.stdout, result.stderr) == (f"{PixelAtari('Pong').reset().sum()}\n", "")
+    assert list(tmp_path.rglob("*update_frame*.nbc"))
+
+
+def test_the_kernel_runs_with_nowhere_to_cache(tmp_path):
+    (tmp_path / "file").touch()
+    result = run_pong(
+        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
+        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
+    )
+    assert (result.stdout, result.stderr) == (f"{PixelAtari('Pong').reset().sum()}\n", "")
