@@ -3,11 +3,11 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from deeprl_tasks._notices import notice
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, Tally, as_reward
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, Tally, as_reward, reported_episode
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
 from deeprl_tasks.tasks import envs
@@ -64,12 +64,9 @@ class Recording(Records):
 
     def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
         task = cast("BaseTask", self)
-        # A monitor also sees the steps of a subclass that goes straight to its env.
-        held = (value for owner in (task, *envs.layers(task.env)) for value in _attributes(owner).values())
-        recorder = next(
-            (value for value in held if isinstance(value, EpisodeRecorder) and value.recent), None
-        )
-        recent = (recorder or self._episode_tally).recent
+        # A recorder also sees steps that go straight to the env, and games that end inside a reset.
+        recorders = (recorder.recent for recorder in _recorders(task) if recorder.recent)
+        recent = next(recorders, self._episode_tally.recent)
         if not recent and not self._episode_tally.steps and _has_own_step(task):
             notice(
                 f"{type(task).__name__}.step does not call BaseTask.step, so its episodes are counted only "
@@ -139,7 +136,10 @@ class _Filming:
         if not (task.game_continues and kwargs.get("seed") is None and task._next_seed is None):
             self._camera.end_episode()
             task._episode_tally.begin()
-        return reset(*args, **kwargs)
+        state = reset(*args, **kwargs)
+        if reported_episode(task.reset_info):  # the game ended in the steps that follow a lost life
+            self._camera.end_episode()
+        return state
 
     def _close(self, close: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -148,8 +148,12 @@ class _Filming:
             close(*args, **kwargs)
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
-    return getattr(owner, "__dict__", {})
+def _recorders(task: "BaseTask") -> Iterator[EpisodeRecorder]:
+    for owner in (task, *envs.layers(task.env)):
+        for value in getattr(owner, "__dict__", {}).values():
+            first = value[0] if type(value) is list and value else value
+            if isinstance(first, EpisodeRecorder):
+                yield first
 
 
 def _has_own_step(task: "BaseTask") -> bool:
