@@ -1,5 +1,7 @@
 """The classic control tasks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,25 @@ from gymnasium import spaces
 from deeprl_tasks._checks import whole_number
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.tasks.classic.stack import PHYSICS_OF_CLASS, stack_of
+from deeprl_tasks.tasks.classic.trial import tried_kernel
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym_ids import ids_in, package_of
 from deeprl_tasks.tasks.gym_task import GymTask
+from deeprl_tasks.tasks.kernel import Kernel
+
+_FACTORIES = {physics: partial(tried_kernel, physics) for physics in PHYSICS_OF_CLASS.values()}
 
 
-class ClassicalControl(GymTask):
+class _ClassicTask(GymTask):
+    _doubles_actions = False
+
+    def _kernel_factory(self) -> Callable[..., Kernel] | None:
+        stack = stack_of(self)
+        return None if stack is None else _FACTORIES[stack.physics]
+
+
+class ClassicalControl(_ClassicTask):
     """CartPole, MountainCar, Acrobot and their kin. ``max_steps=None`` keeps the env's own time limit."""
 
     def __init__(
@@ -28,8 +43,10 @@ class ClassicalControl(GymTask):
         super().__init__(name, log_dir, **make_kwargs)
 
 
-class Pendulum(GymTask):
+class Pendulum(_ClassicTask):
     """Pendulum-v1 with actions in [-1, 1], which are doubled and clipped to the env's [-2, 2]."""
+
+    _doubles_actions = True
 
     def __init__(self, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__("Pendulum-v1", log_dir, **make_kwargs)

@@ -1,0 +1,294 @@
+"""The kernel on its own, through the interface that a pool uses."""
+
+import functools
+import logging
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv, acrobot
+
+from deeprl_tasks import ClassicalControl, GymTask, _notices, make
+from deeprl_tasks.tasks.classic import stepper
+from deeprl_tasks.tasks.kernel import Outputs
+from tests.tasks.classic.oracle import (
+    CONTINUOUS,
+    DISCRETE,
+    NAMES,
+    WIDE_STARTS,
+    Oracle,
+    build,
+    draw_actions,
+    same_bits,
+)
+
+PRECISIONS = [np.float16, np.float32, np.float64]
+
+
+def kernel_for(tasks):
+    states = np.array([task.reset(seed=row) for row, task in enumerate(tasks)])
+    count = len(tasks)
+    outputs = Outputs(states, np.zeros(count), np.zeros(count, bool), states.copy(), np.zeros((count, 3)))
+    return tasks[0]._kernel_factory()(tasks, outputs), outputs
+
+
+class Pair:
+    """A kernel beside Gymnasium's envs."""
+
+    def __init__(self, name, count=3, limit=40, options=None, attributes=(), **arguments):
+        self.name = name
+        self.tasks = [build(name, limit, **arguments) for _ in range(count)]
+        self.oracles = [Oracle(name, limit, **arguments) for _ in range(count)]
+        self.kernel, self.outputs = kernel_for(self.tasks)
+        self.generator = np.random.default_rng(0)
+        for row, (task, oracle) in enumerate(zip(self.tasks, self.oracles, strict=True)):
+            oracle.reset(seed=row)
+            oracle.options = options
+            for core in (task.env.unwrapped, oracle.core):
+                vars(core).update(attributes)
+            assert self.kernel.load(row, options)
+
+    def play(self, steps, *dtypes):
+        for step in range(steps):
+            dtype = dtypes[step % len(dtypes)] if dtypes else np.float32
+            self.step(draw_actions(self.generator, self.name, len(self.tasks), dtype))
+        self.check_tasks()
+
+    def step(self, actions, autoreset=True):
+        any_done = self.kernel.step(None, actions, autoreset)
+        assert any_done == self.outputs.dones.any()
+        for row, oracle in enumerate(self.oracles):
+            state, reward, end = oracle.step(actions[row], autoreset)
+            assert same_bits(self.outputs.states[row], state)
+            assert same_bits(self.outputs.rewards[row], reward)
+            assert self.outputs.dones[row] == (end is not None)
+            if end is not None:
+                assert same_bits(self.outputs.terminal_states[row], end[0])
+                assert tuple(self.outputs.ends[row]) == end[1:]
+
+    def check_tasks(self):
+        for row, (task, oracle) in enumerate(zip(self.tasks, self.oracles, strict=True)):
+            self.kernel.store(row)
+            core = task.env.unwrapped
+            assert type(core.state) is type(oracle.core.state)
+            assert same_bits(core.state, oracle.core.state)
+            assert core.np_random.bit_generator.state == oracle.core.np_random.bit_generator.state
+            assert task.env.get_wrapper_attr("_elapsed_steps") == oracle.env._elapsed_steps
+            for name in ("last_u", "steps_beyond_terminated"):
+                assert repr(getattr(core, name, None)) == repr(getattr(oracle.core, name, None))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, int) for name in DISCRETE), *((name, dtype) for name in CONTINUOUS for dtype in PRECISIONS)],
+)
+def test_episodes_equal_gymnasiums_bit_for_bit(name, dtype, wide):
+    pair = Pair(name, limit=30, options=WIDE_STARTS[name]) if wide else Pair(name, limit=500)
+    pair.play(1100, dtype)
+    assert all(len(oracle.episodes) >= 2 for oracle in pair.oracles)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_task_is_as_if_it_had_taken_every_step(name):
+    pair = Pair(name, limit=7, options=WIDE_STARTS[name])
+    for _ in range(40):
+        pair.play(1, PRECISIONS[pair.generator.integers(3)])
+        assert pair.kernel.load(1, WIDE_STARTS[name])
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_extreme_actions(name, dtype):
+    pair = Pair(name, count=1)
+    tiny = np.finfo(dtype).smallest_subnormal
+    for action in (0.0, -0.0, tiny, -300 * tiny, 1e-3, 1, -1, 2, 1.0005, 60000, -math.inf, math.inf):
+        pair.step(np.array([[action]], dtype))
+    pair.kernel.step(None, np.array([[math.nan]], dtype), True)
+    assert np.isnan(pair.outputs.states).all()
+    assert np.isnan(pair.oracles[0].step(np.array([math.nan], dtype))[0]).all()
+
+
+ATTRIBUTES = {
+    "CartPole-v1": "gravity masspole total_mass length polemass_length force_mag tau x_threshold "
+    "theta_threshold_radians",
+    "MountainCar-v0": "min_position max_position max_speed goal_position force gravity",
+    "MountainCarContinuous-v0": "min_action max_action min_position max_position max_speed goal_position power",
+    "Pendulum-v1": "g m l dt max_speed max_torque",
+    "Acrobot-v1": "dt LINK_LENGTH_1 LINK_MASS_1 LINK_MASS_2 LINK_COM_POS_1 LINK_COM_POS_2 LINK_MOI "
+    "MAX_VEL_1 MAX_VEL_2",
+}
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+@pytest.mark.parametrize("seed", range(3))
+def test_changed_numbers_are_honoured(name, seed):
+    core, generator = Oracle(name, 1).core, np.random.default_rng(seed)
+    attributes = {key: getattr(core, key) * generator.uniform(0.3, 1.3) for key in ATTRIBUTES[name].split()}
+    Pair(name, limit=20, options=WIDE_STARTS[name], attributes=attributes).play(300, *PRECISIONS)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "attributes"),
+    [
+        ("CartPole-v1", {"sutton_barto_reward": True}, {}),
+        ("CartPole-v1", {}, {"kinematics_integrator": "semi-implicit", "gravity": np.float64(3.7)}),
+        ("CartPole-v1", {}, {"state": (0.1, 0, 0.0, np.float64(0.2))}),
+        ("Pendulum-v1", {"g": 9.81, "render_mode": "rgb_array"}, {"m": 2, "max_torque": 1}),
+        ("MountainCar-v0", {"goal_velocity": 0.002}, {}),
+        ("MountainCarContinuous-v0", {"goal_velocity": 0.002}, {"max_speed": 0.004}),
+        ("Acrobot-v1", {}, {"book_or_nips": "nips", "torque_noise_max": 0.4, "AVAIL_TORQUE": (-2, 0.5, 3)}),
+    ],
+)
+def test_variants_are_honoured(name, arguments, attributes):
+    Pair(name, options=WIDE_STARTS[name], attributes=attributes, **arguments).play(400, *PRECISIONS)
+
+
+def test_without_autoreset_a_task_stays_where_it_fell():
+    pair = Pair("CartPole-v1", count=1)
+    while not pair.outputs.dones[0]:
+        pair.step(np.array([1]), autoreset=False)
+    pair.check_tasks()
+    assert pair.tasks[0].env.unwrapped.steps_beyond_terminated == 0
+
+
+def test_storing_keeps_what_the_kernel_has_not_touched():
+    pair = Pair("CartPole-v1", count=2)
+    pair.play(1)
+    pair.tasks[0].env.unwrapped.state = state = [0.0, 0.0, 0.0, 0.0]
+    pair.kernel.step([1], np.array([0]), True)
+    pair.kernel.store(0)
+    assert pair.tasks[0].env.unwrapped.state is state
+
+
+def test_a_monitor_carries_on_from_the_kernels_counts(tmp_path):
+    task = build("Pendulum-v1", 5, tmp_path)
+    kernel, outputs = kernel_for([task])
+    assert kernel.load(0, None)
+    total = 0.0
+    for _ in range(4):
+        kernel.step(None, np.zeros((1, 1)), True)
+        total += outputs.rewards[0]
+    kernel.store(0)
+    _, reward, _, info = task.step(np.zeros(1))
+    assert (info["episode"]["r"], info["episode"]["l"]) == (total + reward, 5)
+
+
+def test_an_env_without_a_time_limit_plays_on():
+    task = ClassicalControl(PendulumEnv(), None)
+    kernel, _ = kernel_for([task])
+    assert kernel.load(0, None)
+    assert not any(kernel.step(None, np.zeros((1, 1)), True) for _ in range(300))
+
+
+def test_rows_outside_the_batch_are_an_error():
+    with pytest.raises(IndexError):
+        Pair("CartPole-v1").kernel.step([3], np.array([0]), True)
+
+
+def on_core(**attributes):
+    return lambda task: vars(task.env.unwrapped).update(attributes)
+
+
+class SteeperCartPole(CartPoleEnv):
+    pass
+
+
+def replace_env(task, env):
+    env.reset(seed=0)
+    task.env = env
+
+
+CHANGES = {
+    "wrapped": lambda task: replace_env(task, gymnasium.wrappers.ClipReward(task.env, 0, 0.5)),
+    "subclassed env": lambda task: replace_env(task, SteeperCartPole()),
+    "another env": lambda task: replace_env(task, PendulumEnv()),
+    "task's step": lambda task: setattr(task, "step", task.step),
+    "task's reset": lambda task: setattr(task, "reset", task.reset),
+    "wrapper's step": lambda task: setattr(task.env, "step", task.env.step),
+    "core's reset": on_core(reset=print),
+    "window": on_core(render_mode="human"),
+    "float32 number": on_core(gravity=np.float32(9.8)),
+    "array for a number": on_core(gravity=np.array([9.8])),
+    "float32 state": on_core(state=np.zeros(4, np.float32)),
+    "short state": on_core(state=np.zeros(3)),
+    "no state": on_core(state=None),
+    "other generator": on_core(_np_random=np.random.Generator(np.random.PCG64DXSM(0))),
+    "seed for the next reset": lambda task: task.seed(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_the_kernel_would_miss_is_refused(change):
+    pair = Pair("CartPole-v1", count=2)
+    CHANGES[change](pair.tasks[0])
+    assert not pair.kernel.load(0, None)
+    assert pair.kernel.load(1, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "options"),
+    [
+        ("CartPole-v1", {}, {"low": 1, "high": 0}),
+        ("CartPole-v1", {}, {"low": "a little"}),
+        ("CartPole-v1", {}, {"high": math.inf}),
+        ("Pendulum-v1", {}, {"x_init": -1}),
+        ("Pendulum-v1", {"l": 0}, None),
+        ("Pendulum-v1", {"m": np.float64(1)}, None),
+        ("Pendulum-v1", {"state": [0.0, 0.0]}, None),
+        ("MountainCarContinuous-v0", {"power": np.float64(0.001)}, None),
+        ("Acrobot-v1", {"AVAIL_TORQUE": [0.0, 1.0]}, None),
+    ],
+)
+def test_values_that_are_errors_or_change_the_precision_are_refused(name, attributes, options):
+    pair = Pair(name, count=1)
+    on_core(**attributes)(pair.tasks[0])
+    assert not pair.kernel.load(0, options)
+
+
+def test_a_generator_that_two_tasks_share_is_refused():
+    pair = Pair("CartPole-v1", count=2)
+    first, second = (task.env.unwrapped for task in pair.tasks)
+    second.np_random = first.np_random
+    assert not pair.kernel.load(1, None)
+    second.np_random = np.random.default_rng(1)
+    assert pair.kernel.load(1, None)
+
+
+def test_only_untouched_built_in_tasks_offer_a_kernel(monkeypatch):
+    class Mine(ClassicalControl):
+        pass
+
+    assert make("CartPole-v1")._kernel_factory() is ClassicalControl()._kernel_factory() is not None
+    assert make("Acrobot-v1")._kernel_factory() is not ClassicalControl()._kernel_factory()
+    assert Mine()._kernel_factory() is None
+    assert GymTask("CartPole-v1")._kernel_factory() is None
+    assert ClassicalControl("FrozenLake-v1")._kernel_factory() is None
+    assert ClassicalControl(render_mode="rgb_array_list")._kernel_factory() is None
+
+    step = CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", functools.wraps(step)(lambda env, action: step(env, action)))
+    assert ClassicalControl()._kernel_factory() is None
+
+
+def broken_compiler(*arguments):
+    raise ImportError("Numba needs an older NumPy")
+
+
+@pytest.mark.parametrize(
+    ("target", "attribute", "value", "reason"),
+    [
+        (acrobot, "cos", lambda x: np.nextafter(np.cos(x), 2, dtype=np.asarray(x).dtype), "Gymnasium"),
+        (np, "sin", lambda x, sin=np.sin: sin(x) * (1 + 2**-52), "sine"),
+        (stepper, "machine_code", broken_compiler, "older NumPy"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, reason, monkeypatch, caplog):
+    monkeypatch.setattr(_notices, "_given", set())
+    monkeypatch.setattr(target, attribute, value)
+    with caplog.at_level(logging.WARNING):
+        kernel, _ = kernel_for([make("Acrobot-v1")])
+    assert not kernel.load(0, None)
+    assert reason in caplog.text
