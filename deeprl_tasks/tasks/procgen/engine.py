@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import sys
 import weakref
 from ctypes import c_char, c_char_p, c_int, c_void_p
 from functools import cache
@@ -149,4 +150,8 @@ def load() -> tuple[ctypes.CDLL, str]:
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    return library, str(found.assets)
+    assets = str(found.assets)
+    if sys.platform == "linux" and not assets.isascii():
+        # The engine garbles such a path, and exits when it finds no pictures there.
+        assets = f"/proc/self/fd/{os.open(assets, os.O_RDONLY)}"
+    return library, assets

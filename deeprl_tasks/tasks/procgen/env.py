@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from numpy.typing import NDArray
 
+from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.tasks.procgen.engine import FRAME_SHAPE, GIVE_UP, PICTURE_SHAPE, Engine, with_time_limit
 from deeprl_tasks.tasks.procgen.games import COMBOS, INT32_MAX, Settings
 
@@ -21,13 +22,15 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
     render_mode = "rgb_array"
 
-    def __init__(self, settings: Settings, seed: int | None, render_human: bool) -> None:
+    def __init__(self, settings: Settings, render_human: bool, recorder: EpisodeRecorder) -> None:
         self.observation_space = spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = spaces.Discrete(len(COMBOS))
         self.settings = settings
+        # Counted here and not in a wrapper, so that a restored game also has its return so far.
+        self.recorder = recorder
         self._render_human = render_human
         self._time_limit = settings.time_limit
-        self._engine: Engine | None = Engine(settings, _engine_seed(seed))
+        self._engine: Engine | None = Engine(settings, _engine_seed(None))
         self._frame: Frame = self._engine.frame.copy()
         self._level_steps = 0
         # Between episodes, the engine already stands at the start of the next one.
@@ -45,6 +48,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
             engine.step(GIVE_UP)
             while not engine.first[0]:  # with sequential levels, that step may have won a level instead
                 engine.step(GIVE_UP)
+        self.recorder.begin()
         self._playing = True
         self._level_steps = 0
         self._frame = engine.frame.copy()
@@ -58,21 +62,22 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         at_limit = self._level_steps >= self._time_limit
         last_frame = self._frame_if_cut_short(engine, action) if at_limit else None
         engine.step(action)
-        done, won = engine.first[0], engine.prev_level_complete[0]
-        truncated = done and not won and last_frame is not None
-        if won:
-            self._level_steps = 0
-        if done:
-            self._playing = False
-            self._frame = (self._frame if last_frame is None else last_frame).copy()
-        else:
-            self._frame = engine.frame.copy()
+        reward, won = engine.reward[0], engine.prev_level_complete[0]
+        self.recorder.add(reward)
         info = {
             "level_seed": engine.level_seed[0],
             "prev_level_seed": engine.prev_level_seed[0],
             "prev_level_complete": won,
         }
-        return self._frame, engine.reward[0], done and not truncated, truncated, self._with_picture(info)
+        if won:
+            self._level_steps = 0
+        if not engine.first[0]:
+            self._frame = engine.frame.copy()
+            return self._frame, reward, False, False, self._with_picture(info)
+        self._playing = False
+        truncated = last_frame is not None and not won
+        self._frame = (self._frame if last_frame is None else last_frame).copy()
+        return self._frame, reward, not truncated, truncated, self._with_picture(self.recorder.finish(info))
 
     def render(self) -> Any:
         engine = self._open_engine()
@@ -95,6 +100,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
             "frame": self._frame.copy(),
             "level_steps": self._level_steps,
             "playing": self._playing,
+            "episode": (self.recorder.total, self.recorder.length),
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -114,6 +120,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         self._frame = np.array(state["frame"], np.uint8)
         self._level_steps = state["level_steps"]
         self._playing = state["playing"]
+        self.recorder.total, self.recorder.length = state["episode"]
 
     def _frame_if_cut_short(self, engine: Engine, action: int) -> Frame | None:
         """The frame after a level's last allowed step, or None if that step ends the level anyway.

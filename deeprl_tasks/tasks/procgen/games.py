@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from deeprl_tasks._checks import one_of, whole_number
+from deeprl_tasks._checks import one_of
 from deeprl_tasks.errors import UnknownTask
 
 INT32_MAX = 2**31 - 1
@@ -96,18 +96,10 @@ class Settings:
         one_of("game", self.game, GAMES)
         one_of(f"distribution_mode for {self.game}", self.distribution_mode, GAMES[self.game].modes)
         for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool:
-                value = switch(field.name, value)
-            elif field.type is int:
-                value = whole_number(field.name, value)
-            object.__setattr__(self, field.name, field.type(value))  # type: ignore[operator]
-        for name, value in (
-            ("start_level + num_levels", self.start_level + self.num_levels),
-            ("debug_mode", self.debug_mode),
-        ):
-            if value > INT32_MAX:
-                raise ValueError(f"{name} must be at most {INT32_MAX}, but is {value}.")
+            if field.type is not str:
+                check = switch if field.type is bool else _count
+                object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
+        _count("start_level + num_levels", self.start_level + self.num_levels)
         if self.distribution_mode == "exploration" and (self.num_levels or self.start_level):
             raise ValueError(
                 "Exploration mode plays one fixed level, so it takes neither num_levels nor start_level. "
@@ -134,3 +126,9 @@ def switch(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise ValueError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 <= value <= INT32_MAX:
+        raise ValueError(f"{name} must be an integer from 0 to {INT32_MAX}, but is {value!r}.")
+    return int(value)

@@ -112,7 +112,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
         lock = (folder / "procgen.lock").open("a")
     except OSError as error:
         raise InstallError(
-            f"Cannot write to {folder} ({error.strerror}). Set XDG_CACHE_HOME to a folder that you can write to."
+            f"Cannot write to {folder} ({error.strerror}). Set XDG_CACHE_HOME to a writable folder."
         ) from error
     with lock:
         with suppress(OSError):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deeprl_tasks._checks import one_of, whole_number
+from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.family import Family
@@ -41,16 +42,19 @@ class Procgen(BaseTask):
         seed = None if seed is None else whole_number("seed", seed)
         self.name = f"procgen-{settings.game}"
         self.max_steps = None if settings.use_sequential_levels else settings.time_limit
-        self._game = ProcgenEnv(settings, seed, switch("render_human", render_human))
-        self.env = self.set_monitor(self._game, log_dir)
+        render_human = switch("render_human", render_human)
+        self.env = self._game = ProcgenEnv(settings, render_human, EpisodeRecorder(self.name, log_dir))
         if seed is not None:
             self.seed(seed)
 
     def get_state(self) -> dict[str, Any]:
-        return self._game.get_state()
+        """The game as it is now, as plain data."""
+        return {**self._game.get_state(), "next_seed": self._next_seed}
 
     def set_state(self, state: Any) -> None:
+        """Go to where ``get_state`` was called, on this task or on one with the same game and options."""
         self._game.set_state(state)
+        self._next_seed = state.get("next_seed")
 
     @staticmethod
     def keys_to_action(keys: Iterable[str]) -> int:

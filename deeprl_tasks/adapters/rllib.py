@@ -1,0 +1,123 @@
+"""Tasks for RLlib: all games as the agents of one env, or one game per worker, and their returns."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from deeprl_tasks._extras import require
+from deeprl_tasks._notices import notice
+from deeprl_tasks.adapters import _agents
+from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.tasks.multi import ALL, ByLabel, MultiTask, TaskFn
+
+MultiAgentEnv: Any = require("ray.rllib.env.multi_agent_env", "rllib").MultiAgentEnv
+RLlibCallback: Any = require("ray.rllib.callbacks.callbacks", "rllib").RLlibCallback
+
+_PLAYER = "player"
+_EPISODES_AVERAGED = 100
+
+
+def to_rllib(multi: MultiTask) -> Any:
+    """``multi`` as an RLlib ``MultiAgentEnv``. Closing that closes ``multi``."""
+    return _MultiAgentEnv(multi)
+
+
+def rllib_game_per_worker(task_fns: Sequence[TaskFn], log_dir: LogDir = None) -> Callable[[Any], Any]:
+    """An env creator for ``ray.tune.register_env``: the first worker plays the first task, and so on in turn.
+
+    An episode is a whole game. Workers share one policy, so the tasks need the same spaces.
+    """
+    if isinstance(task_fns, str) or not isinstance(task_fns, Sequence):
+        raise TypeError(f"Expected a list of tasks, such as ['Pong', 'Breakout'], but found {task_fns!r}.")
+    if not task_fns:
+        raise ValueError("Expected at least one task, but the list is empty.")
+    return partial(_worker_env, tuple(task_fns), log_dir)
+
+
+class RLlibGameReturns(RLlibCallback):  # type: ignore[misc]
+    """Logs ``game_return_mean`` and ``game_len_mean`` by task name, over each game's last 100 episodes."""
+
+    def on_episode_end(
+        self, *, episode: Any, metrics_logger: Any, prev_episode_chunks: Any = None, **_: Any
+    ) -> None:
+        # An agent may have finished in an earlier sampling round than the whole episode.
+        last_infos = {
+            agent: part.get_infos(-1)
+            for chunk in (*(prev_episode_chunks or ()), episode)
+            for agent, part in getattr(chunk, "agent_episodes", {_PLAYER: chunk}).items()
+            if part.is_done
+        }
+        for info in last_infos.values():
+            if "game" in info and (reported := reported_episode(info)):
+                for metric, value in zip(("game_return_mean", "game_len_mean"), reported, strict=True):
+                    key = (metric, info["game"])
+                    metrics_logger.log_value(key, value, reduce="mean", window=_EPISODES_AVERAGED)
+
+
+class _MultiAgentEnv(MultiAgentEnv):  # type: ignore[misc]
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self, multi: MultiTask) -> None:
+        self.observation_spaces, self.action_spaces = _agents.spaces_of(multi)
+        self.possible_agents = list(multi.tasks)
+        self.agents = list(multi.tasks)
+        self._multi = multi
+        super().__init__()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[ByLabel, ByLabel]:
+        states = self._multi.reset(seed=seed, options=options)
+        self.agents = list(states)
+        return states, self._multi.reset_info
+
+    def step(self, action_dict: ByLabel) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel, ByLabel]:
+        states, rewards, terminated, truncated, infos = _agents.step(self._multi, action_dict)
+        # RLlib wants an agent listed for as long as a step's dicts mention it.
+        self.agents = list(states)
+        over = not self._multi.agents
+        # RLlib passes a termination of all on to each agent, which would stop one that was only cut short
+        # from bootstrapping.
+        truncated[ALL] = over and any(truncated.values())
+        terminated[ALL] = over and not truncated[ALL]
+        return states, rewards, terminated, truncated, infos
+
+    def render(self) -> Any:
+        return self._multi.render()
+
+    def close(self) -> None:
+        self._multi.close()
+
+
+def _worker_env(task_fns: Sequence[TaskFn], log_dir: LogDir, env_config: Any) -> "_OneGame":
+    workers = max(env_config.num_workers or 0, 1)
+    if workers < len(task_fns):
+        notice(f"RLlib has workers for only {workers} of the {len(task_fns)} games. Raise num_env_runners.")
+    # Remote workers count from 1. Number 0 is the driver, which samples only when it is alone.
+    turn = max(env_config.worker_index - 1, 0)
+    return _OneGame(MultiTask({_PLAYER: task_fns[turn % len(task_fns)]}, log_dir))
+
+
+class _OneGame(gymnasium.Env[Any, Any]):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self, multi: MultiTask) -> None:
+        self.observation_space, self.action_space = (spaces[_PLAYER] for spaces in _agents.spaces_of(multi))
+        self._multi = multi
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        super().reset(seed=seed)
+        return self._multi.reset(seed=seed, options=options)[_PLAYER], self._multi.reset_info[_PLAYER]
+
+    def step(self, action: Any) -> Any:
+        return tuple(part[_PLAYER] for part in _agents.step(self._multi, {_PLAYER: action}))
+
+    def render(self) -> Any:
+        return self._multi.render()
+
+    def close(self) -> None:
+        self._multi.close()

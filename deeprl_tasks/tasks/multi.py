@@ -1,0 +1,183 @@
+"""Independent tasks as the agents of one environment."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+
+from deeprl_tasks._checks import whole_number
+from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, Transition
+from deeprl_tasks.tasks.registry import build_task, takes_log_dir
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+ALL = "__all__"
+
+TaskFn: TypeAlias = str | Callable[..., Any]
+ByLabel: TypeAlias = dict[Any, Any]
+
+
+class MultiTask(BaseTask):
+    """One agent per task, each with its own spaces. An episode is one whole game of each.
+
+    States, actions, spaces and dims are dicts by label. A task is a callable or a name, as in a pool.
+    """
+
+    def __init__(self, task_fns: Mapping[Any, TaskFn], log_dir: LogDir = None) -> None:
+        super().__init__()
+        _check_task_fns(task_fns)
+        self._players: dict[Hashable, _Player] = {}
+        with ExitStack() as built:
+            for label, task_fn in task_fns.items():
+                self._players[label] = _Player(task_fn, log_dir)
+                built.callback(self._players[label].task.close)
+            self._closers = built.pop_all()
+        #: The tasks by label.
+        self.tasks = MappingProxyType({label: player.task for label, player in self._players.items()})
+        #: The labels of the agents that are still playing.
+        self.agents: list[Any] = []
+        self.state_dim = {label: task.state_dim for label, task in self.tasks.items()}
+        self.action_dim = {label: task.action_dim for label, task in self.tasks.items()}
+        self.observation_space = self._joined("observation_space")
+        self.action_space = self._joined("action_space")
+        limits = [task.max_steps for task in self.tasks.values()]
+        self.max_steps = None if None in limits else max(filter(None, limits), default=None)
+
+    def seed(self, random_seed: int) -> None:
+        """Seed the next reset, and ``sample_action``. Each agent gets a stream of its own."""
+        streams = np.random.SeedSequence(whole_number("seed", random_seed)).spawn(len(self._players))
+        for player, stream in zip(self._players.values(), streams, strict=True):
+            player.seed(int(stream.generate_state(1)[0]) % 2**31)  # some simulators take only an int32
+
+    def reset(self, *, seed: int | None = None, options: Options = None) -> ByLabel:
+        """Start a new game for every agent. Each task gets the same ``options``."""
+        if seed is not None:
+            self.seed(seed)
+        self.agents = []
+        states = {label: player.start(options) for label, player in self._players.items()}
+        self.reset_info = {label: dict(task.reset_info) for label, task in self.tasks.items()}  # type: ignore[misc]
+        self.agents = list(self._players)
+        return states
+
+    def step(self, action: Mapping[Any, Any]) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel]:  # type: ignore[override]
+        """Return the states, rewards, dones and infos of the agents that were playing.
+
+        ``dones["__all__"]`` is true once every game has ended. Actions for finished agents are ignored.
+        """
+        actions = self._checked(action)
+        # If a task raises, the others are out of step, so only a reset may follow.
+        self.agents = []
+        results = {label: self._players[label].step(each) for label, each in actions.items()}
+        states, rewards, dones, infos = (
+            {label: result[field] for label, result in results.items()} for field in range(4)
+        )
+        self.agents = [label for label, done in dones.items() if not done]
+        return states, rewards, {**dones, ALL: not self.agents}, infos
+
+    def sample_action(self) -> ByLabel:
+        """A random action for each agent that is still playing."""
+        return {label: self.tasks[label].sample_action() for label in self.agents}
+
+    def render(self) -> Any:
+        """The tasks' frames side by side."""
+        frames = [task.render() for task in self.tasks.values()]
+        height = max(len(frame) for frame in frames)
+        return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
+
+    def close(self) -> None:
+        """Close every task, even if one of them fails to."""
+        self._closers.close()
+
+    def _checked(self, action: Any) -> ByLabel:
+        if not self.agents:
+            raise ResetNeeded("No agent is playing. Call reset() before step().")
+        if not isinstance(action, Mapping):
+            raise TypeError(
+                f"Expected a dict with an action for each of {self.agents}, but found {action!r}."
+            )
+        if not self._players.keys() >= action.keys() >= set(self.agents):
+            raise ValueError(f"Expected an action for each of {self.agents}, but found {list(action)}.")
+        checked = {}
+        for label in self.agents:
+            try:
+                checked[label] = self._players[label].checked(action[label])
+            except ValueError as error:
+                raise ValueError(f"Agent {label!r}: {error}") from None
+        return checked
+
+    def _joined(self, attribute: str) -> spaces.Dict | None:
+        parts = [(label, gymnasium_space(getattr(task, attribute))) for label, task in self.tasks.items()]
+        return None if any(part is None for _, part in parts) else spaces.Dict(parts)  # type: ignore[arg-type]
+
+    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
+        recorders = [player.recorder for player in self._players.values()]
+        rows = [(*episode, recorder.name) for recorder in recorders for episode in recorder.recent]
+        rows = sorted(rows, key=lambda row: row[2])[-RECENT_EPISODES:]
+        returns, lengths, times, names = ([row[field] for row in rows] for field in range(4))
+        return returns, lengths, times, names  # type: ignore[return-value]
+
+
+class _Player:
+    """One task, played in whole games."""
+
+    def __init__(self, task_fn: TaskFn, log_dir: LogDir) -> None:
+        logs_itself = callable(task_fn) and takes_log_dir(task_fn)
+        self.task = build_task(task_fn, log_dir if logs_itself else None)
+        self.recorder = EpisodeRecorder(safe_name(self.task.name), None if logs_itself else log_dir)
+        self._seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self.task.seed(seed)
+
+    def start(self, options: Options) -> Any:
+        # A subclass's `reset` may take either keyword, or neither.
+        arguments: dict[str, Any] = {}
+        if self._seed is not None and envs.accepts(self.task.reset, "seed"):
+            arguments["seed"] = self._seed
+        if options and envs.accepts(self.task.reset, "options"):
+            arguments["options"] = copy.deepcopy(options)
+        self._seed = None
+        self.task.abandon_game()
+        self.recorder.begin()
+        return self.task.reset(**arguments)
+
+    def checked(self, action: Any) -> Any:
+        """Only a task's own ``step`` knows what it takes, if it has one."""
+        return self.task._checked(action) if type(self.task).step is BaseTask.step else action
+
+    def step(self, action: Any) -> Transition:
+        state, reward, done, info = self.task.step(action)
+        reward, info = as_reward(reward), dict(info or {})
+        self.recorder.add(reward)
+        if done and self.task.game_continues:
+            resumed = self.task.reset()
+            if not reported_episode(self.task.reset_info):
+                info.pop(TRUNCATED, None)
+                return resumed, reward, False, info
+            info["episode"] = self.task.reset_info["episode"]  # the game ended in the reset's own steps
+        if done:
+            info = {TRUNCATED: False, "game": self.recorder.name, **self.recorder.finish(info)}
+        return state, reward, bool(done), info
+
+
+def _check_task_fns(task_fns: Any) -> None:
+    example = "such as {'pole': 'CartPole-v1'}"
+    if not isinstance(task_fns, Mapping):
+        raise TypeError(f"Expected a dict from labels to tasks, {example}, but found {task_fns!r}.")
+    if not task_fns:
+        raise ValueError(f"Expected at least one task, {example}, but the dict is empty.")
+    if ALL in task_fns:
+        raise ValueError(f"{ALL!r} marks the end of all games in `dones`. Give that task another label.")
+    for label, task_fn in task_fns.items():
+        if not (isinstance(task_fn, str) or callable(task_fn)):
+            raise TypeError(
+                f"Expected a task's name or a function that builds one for {label!r}, but found {task_fn!r}."
+            )
