@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import click
@@ -70,3 +71,19 @@ def test_progress_is_a_bar_on_a_terminal(capsys, monkeypatch):
     assert not out
     assert "[red]Pong" in err
     assert "%" in err
+
+
+def test_nothing_printed_by_tasks_reaches_stdout():
+    script = """
+import ctypes, subprocess
+from deeprl_tasks.cli.options import stdout_to_stderr
+print("before")
+with stdout_to_stderr():
+    print("python")
+    ctypes.CDLL(None).puts(b"native")
+    subprocess.run(["echo", "child"])
+print("after")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["before", "after"]
+    assert sorted(result.stderr.split()) == ["child", "native", "python"]

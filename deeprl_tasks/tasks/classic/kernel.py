@@ -66,6 +66,11 @@ class ClassicKernel:
         pending = task._next_seed is not None or task._next_options is not None
         if stack is None or stack.physics is not self._physics or pending:
             return False
+        if stack.monitor is not None:
+            recorder = stack.monitor.recorder
+            if not recorder._in_pool:  # it writes a file of its own
+                return False
+            self.returns[row], self.lengths[row] = recorder.total, recorder.length
         try:
             self._bodies[row] = self._physics.read(stack.core, options)
             self._episodes[row] = (

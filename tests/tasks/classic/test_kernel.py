@@ -10,6 +10,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv, acrobot
 
 from deeprl_tasks import ClassicalControl, GymTask, _notices, make
+from deeprl_tasks.monitor.recorder import pooled_recorders
 from deeprl_tasks.tasks.classic import stepper
 from deeprl_tasks.tasks.kernel import Outputs
 from tests.tasks.classic.oracle import (
@@ -115,7 +116,8 @@ ATTRIBUTES = {
     "CartPole-v1": "gravity masspole total_mass length polemass_length force_mag tau x_threshold "
     "theta_threshold_radians",
     "MountainCar-v0": "min_position max_position max_speed goal_position force gravity",
-    "MountainCarContinuous-v0": "min_action max_action min_position max_position max_speed goal_position power",
+    "MountainCarContinuous-v0": "min_action max_action min_position max_position max_speed power "
+    "goal_position",
     "Pendulum-v1": "g m l dt max_speed max_torque",
     "Acrobot-v1": "dt LINK_LENGTH_1 LINK_MASS_1 LINK_MASS_2 LINK_COM_POS_1 LINK_COM_POS_2 LINK_MOI "
     "MAX_VEL_1 MAX_VEL_2",
@@ -164,16 +166,22 @@ def test_storing_keeps_what_the_kernel_has_not_touched():
 
 
 def test_a_monitor_carries_on_from_the_kernels_counts(tmp_path):
-    task = build("Pendulum-v1", 5, tmp_path)
+    with pooled_recorders():
+        task = build("Pendulum-v1", 5, tmp_path)
     kernel, outputs = kernel_for([task])
+    total = task.step(np.zeros(1))[1]
     assert kernel.load(0, None)
-    total = 0.0
-    for _ in range(4):
+    for _ in range(3):
         kernel.step(None, np.zeros((1, 1)), True)
         total += outputs.rewards[0]
     kernel.store(0)
     _, reward, _, info = task.step(np.zeros(1))
     assert (info["episode"]["r"], info["episode"]["l"]) == (total + reward, 5)
+
+
+def test_a_monitor_that_writes_its_own_file_is_refused(tmp_path):
+    kernel, _ = kernel_for([build("CartPole-v1", 5, tmp_path)])
+    assert not kernel.load(0, None)
 
 
 def test_an_env_without_a_time_limit_plays_on():

@@ -1,0 +1,154 @@
+"""The command: reads the arguments, starts the contenders, races them and reports."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import click
+import loky
+
+from deeprl_tasks.cli.bench import report
+from deeprl_tasks.cli.bench.peers import MOST_PROCESSES, PEERS
+from deeprl_tasks.cli.bench.pools import pool_contenders
+from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
+from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
+
+
+def _list_of(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], list[Any]]:
+    """An option's callback that takes items separated by commas, from one or more uses of the option."""
+
+    def callback(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Any]:
+        return list(dict.fromkeys(convert(item.strip()) for text in texts for item in text.split(",")))
+
+    return callback
+
+
+def _choice(*choices: str) -> Callable[[str], Any]:
+    return click.Choice(choices, case_sensitive=False)
+
+
+def _process_count(text: str) -> int | None:
+    if text != "auto" and not text.isdecimal():
+        raise click.BadParameter(f"Expected counts or auto, such as 0,2,auto, but found {text!r}.")
+    return None if text == "auto" else int(text)
+
+
+@click.command("bench")
+@click.argument("arguments", nargs=-1, metavar="NAME [KEY=VALUE]...")
+@click.option("-n", "--tasks", type=click.IntRange(1), default=8, show_default=True, help="How many tasks.")
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="PEERS",
+    callback=_list_of(_choice(*PEERS, "none")),
+    help=f"Any of {', '.join(PEERS)}, with commas; or none.  [default: all that can run the task]",
+)
+@click.option(
+    "--processes",
+    multiple=True,
+    default=["auto"],
+    metavar="COUNTS",
+    callback=_list_of(_process_count),
+    help="Race a pool for each count, such as 0,1,2.  [default: auto]",
+)
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    default=["process"],
+    metavar="BACKENDS",
+    callback=_list_of(_choice("process", "ray")),
+    help="Race a pool on each back end: process, ray or process,ray.  [default: process]",
+)
+@click.option("--no-kernels", is_flag=True, help="Have the pool step plain Python envs.")
+@click.option("--log-dir", type=click.Path(file_okay=False), help="Have the pool write episode files here.")
+@click.option(
+    "--rollout", type=click.IntRange(1), metavar="STEPS", help="Also race rollouts of this many steps."
+)
+@click.option(
+    "--window",
+    type=click.FloatRange(0, min_open=True),
+    default=0.2,
+    show_default=True,
+    metavar="SECONDS",
+    help="The length of a turn.",
+)
+@click.option("--rounds", type=click.IntRange(1), default=11, show_default=True, help="Turns for each.")
+@json_option
+def command(
+    arguments: Sequence[str],
+    tasks: int,
+    against: list[str],
+    processes: list[int | None],
+    backends: list[str],
+    no_kernels: bool,
+    log_dir: str | None,
+    rollout: int | None,
+    window: float,
+    rounds: int,
+    as_json: bool,
+) -> None:
+    """Race the pool against other ways to step the same tasks.
+
+    Contenders take turns in short windows, with the same pre-drawn actions. For example:
+
+    \b
+      deeprl-tasks bench Pong -n 8
+      deeprl-tasks bench CartPole-v1 --against envpool --processes 0,1,2
+    """
+    name, options = one_task(arguments)
+    if not math.isfinite(window):
+        raise click.BadParameter(f"Expected a number of seconds, but found {window}.", param_hint="--window")
+    if "none" in against and len(against) > 1:
+        raise click.BadParameter("Expected either peers or none, but found both.", param_hint="--against")
+    if "log_dir" in options:
+        raise click.UsageError("Give the folder as --log-dir, so that only the pool writes to it.")
+
+    with stdout_to_stderr(), ExitStack() as stack:
+        work = Work.of(name, options, tasks, loky.cpu_count())
+        # Peers first: some fork, and their children must not hold the pool's pipes.
+        peers, absent = _start_peers(work, against, stack)
+        pools: list[Contender] = []
+        for backend in backends:
+            for count in processes:
+                label = ("pool" if backend == "process" else backend) + (
+                    "" if count is None else f"({count})"
+                )
+                settings = {"backend": backend, "processes": count, "kernels": not no_kernels}
+                pools += pool_contenders(work, stack, label, rollout, log_dir=log_dir, **settings)
+        contenders = [*pools, *peers]
+        try:
+            with progress("Rounds", rounds) as update:
+                race(contenders, window, rounds, update)
+        except CannotRun as error:
+            raise click.ClickException(f"A peer failed in mid-race: {error}.") from error
+
+    results = report.summary(work, window, contenders, absent)
+    if as_json:
+        print_json(results)
+    else:
+        report.print_table(results, {key: peer.title for key, peer in PEERS.items()})
+
+
+def _start_peers(work: Work, asked: list[str], stack: ExitStack) -> tuple[list[Contender], dict[str, str]]:
+    """The peers that have started, and why each of the others has not."""
+    started, absent = [], {}
+    for key, peer in PEERS.items():
+        if asked and key not in asked:
+            continue
+        try:
+            if peer.process_per_task and work.count > MOST_PROCESSES and not asked:
+                raise CannotRun(f"it would start {work.count:,} processes; `--against {key}` insists")
+            with ExitStack() as resources:
+                window, setup = peer.start(work, resources)
+                window(0)
+                stack.push(resources.pop_all())
+            started.append(Contender(key, window, setup))
+        except Exception as error:  # another library may fail in any way on a task that it was not made for
+            reason = str(error) if isinstance(error, CannotRun) else f"{type(error).__name__}: {error}"
+            if asked:
+                raise click.ClickException(f"Cannot race against {peer.title}: {reason}.") from error
+            absent[key] = reason
+    return started, absent

@@ -1,0 +1,64 @@
+"""Our own contenders: one pool for each layout asked for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+import click
+import numpy as np
+
+from deeprl_tasks.cli.bench.race import Contender, Window, counted, windows_of
+from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.registry import make
+
+
+def pool_contenders(
+    work: Work, stack: ExitStack, name: str, rollout_steps: int | None, **settings: Any
+) -> Iterator[Contender]:
+    """A pool that steps and, with ``rollout_steps``, the same pool rolling out."""
+    task_fn = partial(make, work.name, **work.options)
+    try:
+        pool = stack.enter_context(ParallelizedTask(task_fn, work.count, seed=0, **settings))
+    except UnknownTask:
+        raise
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    pool.reset()
+    pool.step(work.batches[0])
+
+    path = "+".join(sorted(set(pool.paths)))
+    processes = len(set(pool.pids) - {os.getpid(), None})
+    layout = {"backend": settings["backend"], "path": path, "processes": processes}
+    setup = f"{path} path, {counted(processes, 'process', 'processes') if processes else 'in the caller'}"
+    yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout)
+    if rollout_steps is not None:
+        window = _rollout_windows(pool, work, rollout_steps)
+        yield Contender(f"{name} rollout", window, f"{setup}, {rollout_steps:,} steps a call", layout)
+
+
+def _rollout_windows(pool: Any, work: Work, steps: int) -> Window:
+    if not isinstance(work.batches[0], np.ndarray):
+        raise click.UsageError(f"--rollout needs actions that are arrays, not {work.action_space}.")
+    upcoming = cycle(work.batches)
+    scripts = [np.stack(list(islice(upcoming, steps))) for _ in range(len(work.batches) // steps + 1)]
+    return windows_of(lambda script: pool.rollout(_replay(script), steps), scripts, steps * work.count)
+
+
+def _replay(script: Any) -> Any:
+    """A policy that plays the rows of ``script``, so that its episodes are like the other contenders'."""
+    step = -1
+
+    # A closure travels by value, so workers need not import the command line.
+    def policy(states: Any) -> Any:
+        nonlocal step
+        step += 1
+        while isinstance(states, dict | tuple):
+            states = next(iter(states.values())) if isinstance(states, dict) else states[0]
+        return script[step % len(script), : len(states)]
+
+    return policy

@@ -1,0 +1,83 @@
+"""Timing contenders in turns. A machine's speed drifts, so only ratios within a round mean much."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+#: Works for about the given seconds, and returns the task steps per second.
+Window: TypeAlias = Callable[[float], float]
+
+# Long enough for the last contender's polling workers and spinning threads to go to sleep.
+_PAUSE = 0.01
+_WARM_UP_SHARE = 0.1
+
+
+class CannotRun(Exception):
+    """A peer is not installed, or has nothing that does the same work."""
+
+
+@dataclass
+class Contender:
+    name: str
+    window: Window
+    #: How it was set up, in a few words.
+    setup: str
+    #: For a pool: its back end, path and number of processes.
+    layout: dict[str, Any] | None = None
+    #: Steps per second in each round.
+    rates: list[float] = field(default_factory=list)
+
+
+class Spread(NamedTuple):
+    """The median of the rounds, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Any) -> "Spread":
+        return cls(*np.percentile(values, [50, 25, 75]).tolist())
+
+
+def windows_of(step: Callable[[Any], object], batches: Iterable[Any], steps_per_call: int) -> Window:
+    """Windows that call ``step(batch)``, going round ``batches``."""
+    upcoming = cycle(batches)
+
+    def window(seconds: float) -> float:
+        clock = time.perf_counter
+        calls = 0
+        start = clock()
+        deadline = start + seconds
+        for batch in upcoming:
+            step(batch)
+            calls += 1
+            if clock() >= deadline:
+                break
+        return calls * steps_per_call / (clock() - start)
+
+    return window
+
+
+def race(contenders: Sequence[Contender], seconds: float, rounds: int, update: Callable[..., None]) -> None:
+    """Fill in each contender's ``rates``. The order changes, so that none always follows the same one."""
+    shuffler = random.Random(0)
+    for finished in range(rounds):
+        for contender in shuffler.sample(contenders, len(contenders)):
+            update(finished, contender.name)
+            time.sleep(_PAUSE)
+            contender.window(seconds * _WARM_UP_SHARE)
+            contender.rates.append(contender.window(seconds))
+
+
+def ratio(contender: Contender, other: Contender) -> Spread:
+    return Spread.of(np.divide(contender.rates, other.rates))
+
+
+def counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"

@@ -1,0 +1,63 @@
+"""A race's results, as data and as a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from deeprl_tasks.cli.bench.race import Contender, Spread, counted, ratio
+from deeprl_tasks.cli.bench.work import Work
+
+
+def summary(work: Work, window: float, contenders: Sequence[Contender], absent: Mapping[str, str]) -> Any:
+    pools = [contender for contender in contenders if contender.layout]
+    return {
+        "task": work.name,
+        "options": work.options,
+        "tasks": work.count,
+        "cores": work.cores,
+        "window": window,
+        "rounds": len(contenders[0].rates),
+        "contenders": {
+            contender.name: {
+                "setup": contender.setup,
+                **(contender.layout or {}),
+                "steps_per_second": Spread.of(contender.rates)._asdict(),
+                "rates": contender.rates,
+            }
+            for contender in contenders
+        },
+        "ratios": {
+            pool.name: {other.name: ratio(pool, other)._asdict() for other in contenders if other is not pool}
+            for pool in pools
+        },
+        "absent": dict(absent),
+    }
+
+
+def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
+    """Print a ``summary``. ``titles`` are the long names of the peers."""
+    task = " ".join([results["task"], *(f"{key}={value}" for key, value in results["options"].items())])
+    sizes = ", ".join(counted(results[f"{noun}s"], noun, f"{noun}s") for noun in ("task", "core", "round"))
+    click.echo(f"{task}: {sizes} of {results['window']:g} s\n")
+    rows = [["", "", "steps/s", *(f"{pool} / this" for pool in results["ratios"])]]
+    for name, contender in results["contenders"].items():
+        speed = f"{contender['steps_per_second']['median']:,.0f}"
+        ratios = [_ratio_text(column.get(name)) for column in results["ratios"].values()]
+        rows.append([titles.get(name, name), contender["setup"], speed, *ratios])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if index < 2 else '>'}{widths[index]}}" for index, cell in enumerate(row))
+        click.echo("   ".join(cells).rstrip())
+    if len(rows) > 2:
+        click.echo("\nRatios are medians over the rounds, with quartiles. Above 1, the pool is faster.")
+    for name, reason in results["absent"].items():
+        click.echo(f"Without {titles[name]}: {reason}.")
+
+
+def _ratio_text(spread: Mapping[str, float] | None) -> str:
+    if spread is None:
+        return ""
+    decimals = 2 if spread["median"] < 10 else 1
+    median, low, high = (f"{spread[key]:.{decimals}f}" for key in ("median", "low", "high"))
+    return f"{median}x ({low}-{high})"

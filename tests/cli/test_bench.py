@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from deeprl_tasks import load_results
+from deeprl_tasks.cli import main
+from deeprl_tasks.cli.bench import engines, loops, race
+from deeprl_tasks.cli.bench.work import Work
+
+BRIEF = ["--window", "0.02", "--rounds", "2"]
+
+
+def bench(*arguments):
+    """In a process of its own, since peers fork."""
+    command = [sys.executable, "-m", "deeprl_tasks", "bench", *BRIEF, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def results(*arguments):
+    finished = bench(*arguments, "--json")
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+def bench_here(*arguments):
+    return CliRunner().invoke(main, ["bench", *BRIEF, *map(str, arguments)])
+
+
+def test_cartpole_meets_every_peer_that_can_play_it():
+    report = results("CartPole-v1", "max_steps=50", "-n", 3, "--processes", "0,2")
+    contenders = report["contenders"]
+    peers = {"limit", "gymnasium", "sb3", "loop", "numpy", "envpool"}
+    assert set(contenders) == {"pool(0)", "pool(2)", *peers}
+    assert set(report["absent"]) == {"bare", "ale"}
+    assert [(contenders[pool]["path"], contenders[pool]["processes"]) for pool in report["ratios"]] == [
+        ("kernel", 0),
+        ("kernel", 2),
+    ]
+    assert all(len(each["rates"]) == 2 and min(each["rates"]) > 0 for each in contenders.values())
+    by_round = np.divide(contenders["pool(2)"]["rates"], contenders["loop"]["rates"])
+    assert report["ratios"]["pool(2)"]["loop"]["median"] == pytest.approx(np.median(by_round))
+
+
+def test_atari_meets_the_native_pools_and_the_bare_emulator():
+    report = results("Breakout", "frame_size=64", "-n", 2, "--processes", 0, "--against", "envpool,ale,bare")
+    assert set(report["ratios"]["pool(0)"]) == {"envpool", "ale", "bare"}
+
+
+def test_procgen_meets_its_bare_engine():
+    report = results("procgen:coinrun", "-n", 2, "--processes", 0, "--against", "bare,limit")
+    assert set(report["ratios"]["pool(0)"]) == {"bare", "limit"}
+
+
+def test_atari_peers_get_the_tasks_pipeline():
+    options = {"frame_skip": 3, "history_length": 2, "clip_rewards": True, "max_frames": 900, "noop_max": 5}
+    work = Work.of("ALE/MsPacman-v5", options, 2, 2)
+    shared = {"stack_num": 2, "noop_max": 5, "episodic_life": True, "repeat_action_probability": 0.25}
+    task_id, envpool = engines.envpool_atari(work)
+    assert task_id == "MsPacman-v5"
+    assert (
+        envpool.items() >= {**shared, "frame_skip": 3, "reward_clip": True, "max_episode_steps": 300}.items()
+    )
+    ale = {**shared, "game": "ms_pacman", "frameskip": 3, "max_num_frames_per_episode": 900}
+    assert engines.ale_arguments(work).items() >= ale.items()
+
+
+def test_many_tasks_do_not_start_a_process_each():
+    report = results("Pendulum-v1", "g=5.0", "-n", 65, "--processes", 0)
+    assert set(report["contenders"]) == {"pool(0)", "limit", "loop"}
+    assert "65 processes" in report["absent"]["gymnasium"]
+    assert "option g" in report["absent"]["envpool"]
+
+
+def test_the_table_names_the_path_and_the_processes(tmp_path):
+    result = bench_here(
+        "CartPole-v1", "--no-kernels", "--processes", "0,1", "--against", "loop", "--log-dir", tmp_path
+    )
+    assert result.exit_code == 0, result.output
+    for expected in ("plain path, in the caller", "plain path, 1 process", "plain loop", "pool(1) / this"):
+        assert expected in result.stdout
+    assert len(load_results(tmp_path).returns) > 0
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_rollouts_race_beside_steps(name):
+    result = bench_here(name, "-n", 3, "--processes", 2, "--rollout", 16, "--against", "none", "--json")
+    assert result.exit_code == 0, result.output
+    assert set(json.loads(result.stdout)["ratios"]["pool(2) rollout"]) == {"pool(2)"}
+
+
+def test_what_a_task_prints_stays_out_of_the_json(tmp_path, monkeypatch):
+    source = "import os, gymnasium\ndef build():\n os.write(1, b'hi')\n return gymnasium.make('Blackjack-v1')"
+    (tmp_path / "chatty.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    report = results("chatty:build", "-n", 2, "--processes", 1, "--against", "limit,gymnasium")
+    assert report["contenders"]["pool(1)"]["path"] == "plain"
+
+
+def test_a_peer_that_was_asked_for_must_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    for peer, reason in (("envpool", "pip install envpool"), ("ale", "only Atari")):
+        result = bench_here("CartPole-v1", "--against", peer)
+        assert result.exit_code == 1
+        assert reason in result.output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["CartPol-v1"],
+        ["CartPole-v1", "Acrobot-v1"],
+        ["CartPole-v1", "colour=red"],
+        ["CartPole-v1", "log_dir=here"],
+        ["CartPole-v1", "-n", "0"],
+        ["CartPole-v1", "--against", "nobody"],
+        ["CartPole-v1", "--against", "none,loop"],
+        ["CartPole-v1", "--processes", "1,-1"],
+        ["CartPole-v1", "--backend", "threads"],
+        ["CartPole-v1", "--window", "nan"],
+    ],
+)
+def test_wrong_usage(arguments):
+    assert bench_here(*arguments).exit_code == 2
+
+
+def test_ratios_are_taken_within_rounds():
+    pool, peer = (race.Contender(name, None, "") for name in "ab")
+    pool.rates, peer.rates = [10, 200, 30, 80, 50], [5, 200, 10, 20, 10]
+    assert race.ratio(pool, peer) == (3, 2, 4)
+
+
+def test_a_window_counts_the_steps_of_all_tasks(monkeypatch):
+    taken = []
+    monkeypatch.setattr(race.time, "perf_counter", lambda: len(taken) / 4)
+    window = race.windows_of(taken.append, "abc", steps_per_call=8)
+    assert (window(1), window(0.5)) == (32, 32)
+    assert "".join(taken) == "abcabc"
+
+
+def test_the_limit_shares_out_every_task_once():
+    for count, cores in ((7, 3), (2, 4)):
+        shares = [range(count)[share] for share in Work.of("CartPole-v1", {}, count, cores).shares()]
+        assert len(shares) == min(count, cores)
+        assert sorted(task for share in shares for task in share) == list(range(count))
+
+
+def test_the_limit_sleeps_between_windows_and_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(loops, "START_METHOD", "spawn")
+    before = set(psutil.Process().children())
+    with ExitStack() as stack:
+        window, _ = loops.limit(Work.of("CartPole-v1", {}, 2, 2), stack)
+        assert window(0.01) > 0
+        started = set(psutil.Process().children()) - before
+        children = [child for child in started if "spawn_main" in " ".join(child.cmdline())]
+        assert len(children) == 2
+        used = sum(sum(child.cpu_times()[:2]) for child in children)
+        time.sleep(0.3)
+        assert sum(sum(child.cpu_times()[:2]) for child in children) - used < 0.05
+    assert not any(child.is_running() for child in children)
