@@ -59,7 +59,7 @@ class FrameStack:
             _grey_table(palette),
             *_area_taps(screen_width, width),
             *_area_taps(screen_height, height),
-            np.zeros((screen_height, 2, screen_width // 8), np.uint64),
+            np.zeros((2, screen_height * screen_width // 8), np.uint64),
             np.zeros((screen_height, width), np.float32),
             self._frame,
         )
