@@ -15,6 +15,7 @@ from gymnasium.wrappers import TimeLimit
 from deeprl_tasks._notices import notice
 from deeprl_tasks.tasks import envs
 from deeprl_tasks.tasks.classic.kernel import ClassicKernel
+from deeprl_tasks.tasks.classic.physics import pendulum
 from deeprl_tasks.tasks.classic.physics.model import Physics
 from deeprl_tasks.tasks.gym_task import GymTask
 from deeprl_tasks.tasks.kernel import Outputs
@@ -40,12 +41,22 @@ def tried_kernel(physics: Physics, tasks: Sequence[Any], outputs: Outputs) -> Cl
 
 
 def _fault(physics: Physics, task: Any) -> str | None:
-    # A sine that differs only now and then could slip through a short play.
+    # Functions that differ only now and then could slip through a short play.
+    if physics is pendulum.PHYSICS and not _widens_squares_exactly():
+        return "numpy's power function here is not the C library's"
     angles = np.linspace(-10, 10, 1001)
     for ours, theirs in ((math.sin, np.sin), (math.cos, np.cos)):
         if list(map(ours, angles.tolist())) != theirs(angles).tolist():
             return "numpy's sine and cosine here are not the C library's"
     return None if _plays_alike(physics, task) else "the installed Gymnasium computes something else"
+
+
+def _widens_squares_exactly() -> bool:
+    """numpy 1 squares a float32 torque as a float64, and with AVX-512 misses one in 250 by a bit."""
+    torques = np.linspace(-2, 2, 4000, dtype=np.float32)
+    if (torques[0] ** 2).dtype == np.float32:
+        return True
+    return all(torque**2 == float(torque) ** 2 for torque in torques)
 
 
 def _plays_alike(physics: Physics, task: Any) -> bool:

@@ -2,8 +2,10 @@
 
 import gymnasium
 import numpy as np
+import pytest
 
 from deeprl_tasks import ClassicalControl, Pendulum
+from deeprl_tasks.tasks.classic import trial
 
 # The Pendulum class, which doubles its actions.
 DOUBLED = "Pendulum"
@@ -23,6 +25,8 @@ WIDE_STARTS = {
 
 
 def build(name, limit, log_dir=None, **arguments):
+    if name.startswith("Pendulum") and not trial._widens_squares_exactly():
+        pytest.skip("Pendulum has no kernel under numpy 1 with AVX-512")
     if name == DOUBLED:
         return Pendulum(log_dir, max_episode_steps=limit, **arguments)
     return ClassicalControl(name, limit, log_dir, **arguments)

@@ -7,7 +7,7 @@ import math
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv, acrobot
+from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv, acrobot
 
 from deeprl_tasks import ClassicalControl, GymTask, _notices, make
 from deeprl_tasks.monitor.recorder import pooled_recorders
@@ -185,10 +185,10 @@ def test_a_monitor_that_writes_its_own_file_is_refused(tmp_path):
 
 
 def test_an_env_without_a_time_limit_plays_on():
-    task = ClassicalControl(PendulumEnv(), None)
+    task = ClassicalControl(MountainCarEnv(), None)
     kernel, _ = kernel_for([task])
     assert kernel.load(0, None)
-    assert not any(kernel.step(None, np.zeros((1, 1)), True) for _ in range(300))
+    assert not any(kernel.step(None, np.array([1]), True) for _ in range(300))
 
 
 def test_rows_outside_the_batch_are_an_error():
