@@ -1,0 +1,101 @@
+"""A task as a ``dm_env.Environment``."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from deeprl_tasks._extras import require
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
+from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+dm_env: Any = require("dm_env", "remote")
+specs: Any = require("dm_env.specs", "remote")
+
+if TYPE_CHECKING:
+    Environment = object
+else:
+    Environment = dm_env.Environment
+
+
+def to_dm_env(task: BaseTask) -> Any:
+    """``task`` as a ``dm_env.Environment``, which has it as ``task`` and the latest info as ``info``.
+
+    The last step's discount is 0 if the episode terminated, and 1 if it was cut short.
+    """
+    if not isinstance(task, BaseTask):
+        raise TypeError(f"Expected one task, such as make('CartPole-v1'), but found {task!r}.")
+    return _TaskEnvironment(task)
+
+
+class _TaskEnvironment(Environment):
+    def __init__(self, task: BaseTask) -> None:
+        self.task = task
+        self.info: Info = {}
+        self._observation_spec = _spec(gymnasium_space(task.observation_space), "observation")
+        self._action_spec = _spec(gymnasium_space(task.action_space), "action")
+        self._running = False
+
+    def reset(self) -> Any:
+        state = self.task.reset()
+        self.info, self._running = self.task.reset_info, True
+        return dm_env.restart(_conformed(state, self._observation_spec))
+
+    def step(self, action: Any) -> Any:
+        if not self._running:
+            return self.reset()
+        state, reward, done, self.info = self.task.step(_plain(action, self._action_spec))
+        self._running = not done
+        terminated = done and not self.info.get(TRUNCATED)
+        discount = 0.0 if terminated else float(self.info.get("discount", 1.0))
+        kind = dm_env.StepType.LAST if done else dm_env.StepType.MID
+        return dm_env.TimeStep(kind, float(reward), discount, _conformed(state, self._observation_spec))
+
+    def observation_spec(self) -> Any:
+        return self._observation_spec
+
+    def action_spec(self) -> Any:
+        return self._action_spec
+
+    def close(self) -> None:
+        self.task.close()
+
+
+def _spec(space: Any, name: str) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _spec(part, f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_spec(part, f"{name}.{index}") for index, part in enumerate(space))
+    if isinstance(space, spaces.Text):
+        return specs.StringArray((), name=name)
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return specs.DiscreteArray(int(space.n), space.dtype, name)
+    bounds = array_bounds(space)
+    if bounds is None:
+        raise TypeError(
+            f"dm_env describes only arrays of a fixed shape and text, but the {name} space is {space}. "
+            "Give the task a Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of them."
+        )
+    if all(np.isinf(side).all() for side in bounds):
+        return specs.Array(space.shape, space.dtype, name)
+    return specs.BoundedArray(space.shape, space.dtype, *map(compact, bounds), name)
+
+
+def _conformed(state: Any, spec: Any) -> Any:
+    """Specs insist on dtypes and containers, which envs are loose about."""
+    if isinstance(spec, dict):
+        return {key: _conformed(state[key], part) for key, part in spec.items()}
+    if isinstance(spec, tuple):
+        return tuple(map(_conformed, state, spec))
+    return np.asarray(state, spec.dtype).reshape(spec.shape)
+
+
+def _plain(action: Any, spec: Any) -> Any:
+    """dm_env's agents send text and single integers as arrays."""
+    if isinstance(spec, dict):
+        return {key: _plain(action[key], part) for key, part in spec.items()}
+    if isinstance(spec, tuple):
+        return tuple(_plain(item, part) for item, part in zip(action, spec, strict=True))
+    is_single = isinstance(spec, specs.StringArray | specs.DiscreteArray)
+    return action.item() if is_single and isinstance(action, np.ndarray) and action.size == 1 else action

@@ -1,0 +1,85 @@
+"""The gRPC server: where it listens, whom it lets in, and how it stops."""
+
+import hmac
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from deeprl_tasks._extras import require
+from deeprl_tasks.server.catalogue import Catalogue
+from deeprl_tasks.server.offers import Terms
+from deeprl_tasks.server.session import Session
+from deeprl_tasks.server.world import Limits
+from deeprl_tasks.server.worlds import Worlds
+from deeprl_tasks.tasks.rpc.protocol import METHOD, SERVICE
+
+grpc: Any = require("grpc", "remote")
+
+
+class Server:
+    """Takes its port at once, and answers from ``start`` on. ``tls`` is a PEM key and certificate chain."""
+
+    def __init__(
+        self, host: str, port: int, limits: Limits, tls: tuple[bytes, bytes] | None, token: str | None
+    ) -> None:
+        self._limits = limits
+        self._authorization = None if token is None else f"Bearer {token}".encode()
+        handler = {METHOD: grpc.stream_stream_rpc_method_handler(self._process)}
+        self._grpc = grpc.server(
+            ThreadPoolExecutor(limits.clients),
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, handler)],
+            options=_options(limits),
+            maximum_concurrent_rpcs=limits.clients,
+        )
+        if ":" in host and not host.startswith("["):
+            host = f"[{host}]"
+        try:
+            if tls is None:
+                port = self._grpc.add_insecure_port(f"{host}:{port}")
+            else:
+                port = self._grpc.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([tls]))
+        except RuntimeError:
+            raise OSError(
+                f"Cannot listen on {host}:{port}. Choose a port that is free, on an address of this machine."
+            ) from None
+        self.address = f"{host}:{port}"
+        self._worlds = Worlds(limits)
+
+    def start(self, names: Sequence[str], terms: Terms, log_dir: str | None) -> None:
+        """Raises a ``Refusal`` if one of the tasks cannot be built."""
+        self._catalogue = Catalogue(names, terms, log_dir, self._worlds, self._limits.envs)
+        self._grpc.start()
+
+    def close(self) -> None:
+        # Streams last as long as their clients do, so there is nothing to wait for.
+        stopped = self._grpc.stop(0)
+        self._worlds.close()
+        stopped.wait()
+
+    def _process(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        if not self._is_authorized(context):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
+        session = Session(self._catalogue, self._worlds)
+        # This thread may be waiting for a hung env when its client goes, and gRPC's own must not block.
+        context.add_callback(lambda: threading.Thread(target=session.end).start())
+        try:
+            yield from map(session.answer, requests)
+        finally:
+            session.end()
+
+    def _is_authorized(self, context: Any) -> bool:
+        given = dict(context.invocation_metadata()).get("authorization", "")
+        return self._authorization is None or hmac.compare_digest(given.encode(), self._authorization)
+
+
+def _options(limits: Limits) -> list[tuple[str, int]]:
+    half = max(round(limits.keepalive * 500), 1)  # milliseconds until a ping, and then for its answer
+    return [
+        ("grpc.so_reuseport", 0),  # or a second server would silently take half the clients
+        ("grpc.max_receive_message_length", limits.message_bytes),
+        ("grpc.keepalive_time_ms", half),
+        ("grpc.keepalive_timeout_ms", half),
+        ("grpc.http2.ping_timeout_ms", half),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]

@@ -1,0 +1,103 @@
+"""A connection to ``deeprl-tasks serve``: one world, and the extension's calls."""
+
+import math
+import os
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.tasks.rpc import values
+from deeprl_tasks.tasks.rpc.addresses import checked_token, host_of, is_loopback
+from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, PATIENCE, Connection, grpc
+from deeprl_tasks.tasks.rpc.protocol import pb, tensors, unwrapped, wrapped
+
+
+class Client:
+    def __init__(
+        self, address: str, tls: bool | str | os.PathLike[str], token: str | None, timeout: float | None
+    ) -> None:
+        if token is not None and not tls and not is_loopback(host_of(address)):
+            raise ValueError(
+                f"Without TLS, anybody on the way to {address} could read the token. Pass tls=True, or "
+                "tls= with the path of the server's certificate."
+            )
+        token = None if token is None else checked_token(token)
+        self._connection = Connection(address, timeout, _credentials(tls), token)
+        self._encode = values.encoder()
+        self._world: str | None = None
+        self._message_limit = math.inf
+
+    @property
+    def usable(self) -> bool:
+        return self._connection.usable
+
+    def offers(self) -> dict[str, Any]:
+        """What the server has. As the first request, this also waits for it briefly."""
+        extension = pb.EnvironmentRequest.FromString(self._request({"call": "list"})).extension
+        fields = {"type_url": extension.type_url, "value": extension.value}
+        try:
+            answer = self._connection.send_first("extension", None, lambda spent: spent > PATIENCE, **fields)
+        except (RuntimeError, ValueError) as error:
+            if not self.usable:
+                raise
+            raise RuntimeError(f"{error} If that is not `deeprl-tasks serve`, use Unity(address=).") from None
+        offers: dict[str, Any] = values.decode(unwrapped(answer))
+        return offers
+
+    def enter(self, name: str, options: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
+        """Create a world and join it. Returns its description."""
+        settings = {key: _setting(key, value) for key, value in {**options, "name": name}.items()}
+        served = name in self.offers()
+        try:
+            self._world = self._connection.send("create_world", timeout, settings=settings).world_name
+        except ValueError as error:
+            raise (error if served else UnknownTask(error)) from None
+        self._connection.send("join_world", world_name=self._world)
+        description: dict[str, Any] = self.call("describe")
+        self._message_limit = description["max_message_bytes"]
+        return description
+
+    def call(self, name: str, /, **arguments: Any) -> Any:
+        arguments["call"] = name
+        return values.decode(unwrapped(self._connection.exchange("extension", self._request(arguments))))
+
+    def close(self) -> None:
+        """The server would free the world anyway, but after this its place is free for certain."""
+        try:
+            if self._world is not None:
+                with suppress(OSError, RuntimeError, ValueError):
+                    self._connection.send("leave_world", CLOSE_TIMEOUT)
+                    self._connection.send("destroy_world", CLOSE_TIMEOUT, world_name=self._world)
+        finally:
+            self._connection.close()
+
+    def _request(self, call: dict[str, Any]) -> bytes:
+        request = wrapped(pb.EnvironmentRequest, self._encode(call))
+        if len(request) > self._message_limit:  # the server would end the stream, and the world with it
+            raise ValueError(
+                f"The server takes requests of up to {self._message_limit} bytes, but this one has "
+                f"{len(request)}. Its operator can raise --max-message-mib."
+            )
+        return request
+
+
+def _setting(key: str, value: Any) -> Any:
+    try:
+        return pb.Tensor() if value is None else tensors.pack_tensor(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{key} must be a number, a bool, a string or None, but is {value!r:.80}.") from None
+
+
+def _credentials(tls: bool | str | os.PathLike[str]) -> Any:
+    if not tls or tls is True:
+        return grpc.ssl_channel_credentials() if tls else None
+    path = Path(tls).expanduser()
+    certificates = path.read_bytes()
+    try:  # gRPC would only say that it cannot connect
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        raise ValueError(f"Expected a PEM certificate in {path}, but found none.") from None
+    return grpc.ssl_channel_credentials(certificates)
