@@ -29,9 +29,8 @@ class Emulator:
         self, rom: str, stickiness: float, max_frames: int | None, mode: int | None, difficulty: int | None
     ) -> None:
         ale_py = require("ale_py", "atari")
-        ale_py.ALEInterface.setLoggerMode(
-            ale_py.LoggerMode.Error
-        )  # first, or the constructor prints a banner
+        # First, or the constructor prints a banner.
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
         ale.setInt("max_num_frames_per_episode", min(max_frames or 0, 2**31 - 1))
@@ -111,7 +110,7 @@ class Emulator:
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.switch_on(0)
+        self.switch_on(seed=0)  # which is all that a state from before the first game needs
         self._twister.setstate((random.Random.VERSION, tuple(state["twister"].tolist()), None))
         if "before_game" not in state:
             return

@@ -22,17 +22,16 @@ _MAX_FALSE_STARTS = 20
 class Rules:
     frame_skip: int
     noop_max: int
-    reward_scale: float
     episode_life: bool
     full_action_space: bool
-    clip_rewards: bool
     scale_states: bool
+    clip_rewards: bool
+    reward_scale: float
 
 
 class AtariEnv(gymnasium.Env[Any, Any]):
     """All that is usually a chain of wrappers, in one layer."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 60}  # noqa: RUF012
     render_mode = "rgb_array"
 
     def __init__(
@@ -44,9 +43,9 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         dataset: Dataset | None,
     ) -> None:
         self.ale = emulator.ale
-        self.metadata = {**self.metadata, "render_fps": 60 / rules.frame_skip}
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 / rules.frame_skip}
         self.recorder = recorder
-        #: These log the games that `recorder` has counted in other folders too.
+        #: Each logs the games that `recorder` counts, in a folder of its own.
         self.other_recorders: list[EpisodeRecorder] = []
         #: False after a lost life, when a reset goes on with the game. Episodic-life wrappers use this name.
         self.was_real_done = True

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -51,7 +51,7 @@ class _Atari(BaseTask):
         difficulty: int | None,
     ) -> None:
         super().__init__()
-        game = names.parse(name)
+        game, rules = names.parse(name), _checked_rules(rules)
         self.name = safe_name(name)
         if seed is not None:
             seed = whole_number("seed", seed)
@@ -133,16 +133,9 @@ class PixelAtari(_Atari):
         self._history_length = whole_number("history_length", history_length, minimum=1)
         self._channels_last = _flag("channels_last", channels_last)
         self._keeps_dataset = _flag("dataset", dataset)
-        rules = _rules(
-            game,
-            frame_skip,
-            whole_number("noop_max", noop_max),
-            episode_life=episode_life,
-            full_action_space=full_action_space,
-            clip_rewards=clip_rewards,
-            scale_rewards=scale_rewards,
-            scale_states=scale_states,
-        )
+        rewards = _reward_rules(game, clip_rewards, scale_rewards)
+        noop_max = whole_number("noop_max", noop_max)
+        rules = Rules(frame_skip, noop_max, episode_life, full_action_space, scale_states, *rewards)
         super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
 
     def _views(self, emulator: Emulator) -> tuple[FrameStack, Dataset | None]:
@@ -173,35 +166,34 @@ class RamAtari(_Atari):
         mode: int | None = None,
         difficulty: int | None = None,
     ) -> None:
-        rules = _rules(
-            names.parse(name),
-            frame_skip,
-            whole_number("no_op", no_op),
-            episode_life=episode_life,
-            full_action_space=full_action_space,
-            clip_rewards=clip_rewards,
-            scale_rewards=scale_rewards,
-            scale_states=scale_states,
-        )
+        rewards = _reward_rules(names.parse(name), clip_rewards, scale_rewards)
+        no_op = whole_number("no_op", no_op)
+        rules = Rules(frame_skip, no_op, episode_life, full_action_space, scale_states, *rewards)
         super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
 
     def _views(self, emulator: Emulator) -> tuple[Ram, None]:
         return Ram(emulator), None
 
 
-def _rules(game: names.Game, frame_skip: int, noop_max: int, **flags: bool) -> Rules:
-    flags = {flag: _flag(flag, value) for flag, value in flags.items()}
-    reward_scale = 1.0
-    if flags.pop("scale_rewards"):
-        if flags["clip_rewards"]:
-            raise ValueError("clip_rewards keeps only the sign, which undoes scale_rewards. Choose one.")
-        if game.title not in _Atari.REFERENCE_RETURNS:
-            raise ValueError(
-                f"scale_rewards needs a reference return, and {game.title} has none. These have one: "
-                f"{', '.join(_Atari.REFERENCE_RETURNS)}. For others, normalize the rewards yourself."
-            )
-        reward_scale = 100 / _Atari.REFERENCE_RETURNS[game.title]
-    return Rules(whole_number("frame_skip", frame_skip, minimum=1), noop_max, reward_scale, **flags)
+def _reward_rules(game: names.Game, clip_rewards: bool, scale_rewards: bool) -> tuple[bool, float]:
+    """Whether rewards are clipped, and otherwise their factor."""
+    clip_rewards = _flag("clip_rewards", clip_rewards)
+    if not _flag("scale_rewards", scale_rewards):
+        return clip_rewards, 1.0
+    if clip_rewards:
+        raise ValueError("clip_rewards keeps only the sign, which undoes scale_rewards. Choose one.")
+    if game.title not in _Atari.REFERENCE_RETURNS:
+        raise ValueError(
+            f"scale_rewards needs a reference return, and {game.title} has none. These have one: "
+            f"{', '.join(_Atari.REFERENCE_RETURNS)}. For others, normalize the rewards yourself."
+        )
+    return False, 100 / _Atari.REFERENCE_RETURNS[game.title]
+
+
+def _checked_rules(rules: Rules) -> Rules:
+    flags = ("episode_life", "full_action_space", "scale_states")
+    plain: dict[str, Any] = {flag: _flag(flag, getattr(rules, flag)) for flag in flags}
+    return replace(rules, frame_skip=whole_number("frame_skip", rules.frame_skip, minimum=1), **plain)
 
 
 def _flag(name: str, value: Any) -> bool:
