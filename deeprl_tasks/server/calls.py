@@ -9,7 +9,8 @@ from gymnasium import spaces
 from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.server.served import Served
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.envelope import wrapped
+from deeprl_tasks.tasks.rpc.protocol import codes
 from deeprl_tasks.tasks.rpc.spaces import described
 
 
@@ -33,13 +34,13 @@ class Calls:
             "delete_video": served.videos.delete,
         }
 
-    def answer(self, extension: Any) -> bytes:
-        arguments = values.decode(unwrapped(extension))
+    def answer(self, payload: bytes) -> bytes:
+        arguments = values.decode(payload)
         name = arguments.pop("call", None) if type(arguments) is dict else None
         if type(name) is not str or name not in self._calls:
             expected = f"a map whose 'call' is one of {', '.join(self._calls)}"
             raise Refusal(codes.UNIMPLEMENTED, f"Expected {expected}, but found the call {name!r:.80}.")
-        return wrapped(pb.EnvironmentResponse, self._encode(self._calls[name](**arguments)))
+        return wrapped(self._encode(self._calls[name](**arguments)))
 
     def _describe(self) -> dict[str, Any]:
         served, task = self._served, self._task

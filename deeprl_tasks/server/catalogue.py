@@ -11,7 +11,8 @@ from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.envelope import unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.protocol import codes
 
 
 class Catalogue:
@@ -48,7 +49,7 @@ class Catalogue:
     def _family_class(self, name: str) -> str | None:
         brief = {"options": dict(self._terms.fixed), "seed": None, "log_dir": None, "offers": {}}
         world = self._worlds.create(name, self, brief)
-        response = world.ask_or_raise(wrapped(pb.EnvironmentRequest, values.encoder()({"call": "describe"})))
+        response = world.ask_or_raise(wrapped(values.encoder()({"call": "describe"})))
         self._worlds.destroy(world.name)
         family_class: str | None = values.decode(unwrapped(response.extension))["class"]
         return family_class

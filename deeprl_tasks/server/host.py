@@ -13,6 +13,7 @@ from deeprl_tasks.server.refusals import Refusal, parsed_request, serialised_res
 from deeprl_tasks.server.served import Served
 from deeprl_tasks.server.stepping import Stepping
 from deeprl_tasks.tasks.rpc import values
+from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped
 from deeprl_tasks.tasks.rpc.protocol import codes
 
 _CODES: list[tuple[Any, int]] = [
@@ -54,10 +55,12 @@ def _serve(requests: IO[bytes], responses: IO[bytes]) -> None:
 
 def _answer(message: bytes, stepping: Stepping, calls: Calls) -> bytes:
     try:
+        if payload := peeled(message):
+            return calls.answer(payload)
         request = parsed_request(message)
         match request.WhichOneof("payload"):
             case "extension":
-                return calls.answer(request.extension)
+                return calls.answer(unwrapped(request.extension))
             case "step":
                 return stepping.step(request.step)
             case "reset":

@@ -77,6 +77,8 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
     half = max(round(limits.keepalive * 500), 1)  # milliseconds until a ping, and then for its answer
     return [
         ("grpc.so_reuseport", 0),  # or a second server would silently take half the clients
+        ("grpc.enable_channelz", 0),
+        ("grpc.http2.bdp_probe", 0),  # requests are small, so measuring the bandwidth only costs pings
         ("grpc.max_receive_message_length", limits.message_bytes),
         ("grpc.keepalive_time_ms", half),
         ("grpc.keepalive_timeout_ms", half),

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.tasks.rpc.protocol import codes, tensors
 
@@ -104,6 +106,8 @@ def checked_seed(seed: Any) -> int | None:
 
 
 def _admits(choice: Any, value: Any) -> bool:
+    if isinstance(value, np.generic):
+        value = value.item()
     if not isinstance(choice, dict):
         kinds = (int, float) if type(choice) is float else (type(choice),)
         return type(value) in kinds and bool(value == choice)

@@ -7,7 +7,8 @@ from deeprl_tasks.server.refusals import Refusal, parsed_request, serialised_res
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.envelope import unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.protocol import codes, pb
 
 # A request's first byte says which kind it is.
 _RELAYED = [pb.EnvironmentRequest(**{kind: {}}).SerializeToString()[:1] for kind in ("step", "extension")]
@@ -49,7 +50,7 @@ class Session:
             case _ if self._joined is not None:
                 return self._joined.ask(message)
             case "extension" if _asks_for_list(request.extension):
-                return wrapped(pb.EnvironmentResponse, values.encoder()(self._catalogue.offers))
+                return wrapped(values.encoder()(self._catalogue.offers))
             case _:
                 raise Refusal(codes.FAILED_PRECONDITION, f"Join a world before this {kind} request.")
         return serialised_response(**{kind: {}})

@@ -27,9 +27,8 @@ class Videos:
         episodes = checked_episodes(episodes)
         self.stop()
         self._task.delete_videos()
-        self._series = Series.create(self._folder)
-        self._task._video_series += (self._series,)
-        self._task._film(*self._series, episodes)
+        self._task.record_video(self._folder, episodes)
+        self._series = self._task._video_series[-1]
         self._recording = True
 
     def stop(self) -> None:

@@ -12,7 +12,8 @@ from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.addresses import checked_token, host_of, is_loopback
 from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, PATIENCE, Connection, grpc
-from deeprl_tasks.tasks.rpc.protocol import pb, tensors, unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped, wrapped
+from deeprl_tasks.tasks.rpc.protocol import pb, tensors
 
 
 class Client:
@@ -47,7 +48,7 @@ class Client:
         offers: dict[str, Any] = values.decode(unwrapped(answer))
         return offers
 
-    def enter(self, name: str, options: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
+    def enter(self, name: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         """Create a world and join it. Returns its description."""
         settings = {key: _setting(key, value) for key, value in {**options, "name": name}.items()}
         served = name in self.offers()
@@ -62,7 +63,8 @@ class Client:
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         arguments["call"] = name
-        return values.decode(unwrapped(self._connection.exchange("extension", self._request(arguments))))
+        answer = self._connection.exchange("extension", self._request(arguments))
+        return values.decode(peeled(answer) or unwrapped(self._connection.opened("extension", answer)))
 
     def close(self) -> None:
         """The server would free the world anyway, but after this its place is free for certain."""
@@ -75,7 +77,7 @@ class Client:
             self._connection.close()
 
     def _request(self, call: dict[str, Any]) -> bytes:
-        request = wrapped(pb.EnvironmentRequest, self._encode(call))
+        request = wrapped(self._encode(call))
         if len(request) > self._message_limit:  # the server would end the stream, and the world with it
             raise ValueError(
                 f"The server takes requests of up to {self._message_limit} bytes, but this one has "

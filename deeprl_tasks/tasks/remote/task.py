@@ -1,5 +1,6 @@
 """A task that a server runs."""
 
+import math
 import os
 import weakref
 from contextlib import closing
@@ -47,7 +48,7 @@ class RemoteTask(BaseTask):
         if not isinstance(name, str):
             raise TypeError(f"Expected a task's name, such as 'CartPole-v1', but found {name!r}.")
         seed = None if seed is None else whole_number("seed", seed)
-        start_timeout = seconds("start_timeout", start_timeout)
+        start_timeout = seconds("start_timeout", start_timeout) or math.inf
         self.address = address
         self._client = Client(address, tls, token, seconds("timeout", timeout))
         self._release = weakref.finalize(self, self._client.close)

@@ -44,6 +44,7 @@ class Connection:
             # A shared subchannel would carry its back-off over to the next attempt.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
+            ("grpc.enable_channelz", 0),
         ]
         self._pid = os.getpid()
         self._channel: Any = None
@@ -54,11 +55,15 @@ class Connection:
         return self._ended is None and self._pid == os.getpid()
 
     def send(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Any:
-        """Send the request called ``kind``, such as "join_world", and return the server's response."""
-        return self.exchange(kind, pb.EnvironmentRequest(**{kind: fields}).SerializeToString(), timeout)
+        """Send the request called ``kind``, such as "join_world", and return the server's response.
 
-    def exchange(self, kind: str, request: bytes, timeout: float | None = None) -> Any:
-        """``send``, for a request that is already serialised."""
+        ``timeout`` replaces the connection's own for this request.
+        """
+        request = pb.EnvironmentRequest(**{kind: fields}).SerializeToString()
+        return self.opened(kind, self.exchange(kind, request, timeout))
+
+    def exchange(self, kind: str, request: bytes, timeout: float | None = None) -> bytes:
+        """The serialised answer to a serialised request."""
         if not self.usable:
             reason = self._ended or "it does not survive a fork. Build the task in the process that uses it"
             raise ConnectionError(f"The connection to {self.address} is closed: {reason}.")
@@ -68,7 +73,7 @@ class Connection:
         self._watchdog.arm(timeout)
         try:
             self._requests.put(request)
-            answer = next(self._responses)
+            answer: bytes = next(self._responses)
         except (grpc.RpcError, StopIteration) as error:
             failure = self._stream_failure(error, kind, timeout)
             self.close(f"an earlier request failed. {failure}".rstrip("."))
@@ -78,6 +83,10 @@ class Connection:
             self.close("a request was interrupted. Build the task again")
             raise
         self._watchdog.disarm()
+        return answer
+
+    def opened(self, kind: str, answer: bytes) -> Any:
+        """The response in a serialised answer, unless that is a refusal."""
         response = pb.EnvironmentResponse.FromString(answer)
         found = response.WhichOneof("payload")
         if found == kind:
@@ -94,11 +103,13 @@ class Connection:
 
         A channel that looks ready proves nothing: a container's port accepts before its player does.
         """
-        started, limit = time.monotonic(), timeout or math.inf
+        started, limit = time.monotonic(), timeout or self._timeout
         waited = 0.0
         while True:
             try:
                 return self.send(kind, limit - waited, **fields)
+            except TimeoutError:
+                raise self._too_late(kind, limit) from None
             except ConnectionError as error:
                 time.sleep(_RETRY_PAUSE)
                 waited = time.monotonic() - started
@@ -128,15 +139,18 @@ class Connection:
 
     def _stream_failure(self, error: Any, kind: str, timeout: float) -> Exception:
         if self._watchdog.expired:
-            return TimeoutError(f"{self.address} did not answer a {kind} request within {timeout:.1f} s.")
+            return self._too_late(kind, timeout)
         if isinstance(error, StopIteration):
-            return ConnectionError(f"{self.address} ended the stream without answering a {kind} request.")
+            return ConnectionError(f"{self.address} ended the stream without answering the {kind} request.")
         code, details = error.code(), _readable(error.details() or "").rstrip(".")
         if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return PermissionError(f"{self.address} refused the connection: {details}.")
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
             return RuntimeError(f"{self.address} is at one of its limits: {details}.")
         return ConnectionError(f"No answer from {self.address} ({code.name}: {details}).")
+
+    def _too_late(self, kind: str, timeout: float) -> TimeoutError:
+        return TimeoutError(f"{self.address} did not answer the {kind} request within {timeout:.1f} s.")
 
     def _refusal(self, status: Any) -> Exception:
         kind = ValueError if status.code in CALLERS_FAULTS else RuntimeError

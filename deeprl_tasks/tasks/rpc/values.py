@@ -15,6 +15,7 @@ from deeprl_tasks._extras import require
 
 _msgpack: Any = require("msgpack", "remote")
 
+_SUBCLASSED: tuple[Any, ...] = (float, list, bytes)
 _ARRAY_KINDS = "biufcSU"
 _DTYPE = re.compile(rf"[<>|][{_ARRAY_KINDS}]\d{{1,8}}")
 
@@ -50,7 +51,7 @@ def _tagged(value: Any) -> Any:
         return {"$set": list(value)}
     if isinstance(value, str):
         return str.__str__(value)
-    for kind in (float, list, bytes):
+    for kind in _SUBCLASSED:
         if isinstance(value, kind):
             return kind(value)
     return _tagged(np.asarray(value)) if hasattr(value, "__array__") else repr(value)

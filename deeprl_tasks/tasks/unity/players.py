@@ -53,6 +53,7 @@ class Process:
     def __init__(self, program: Path, timescale: str, keeper: Keeper, stack: ExitStack) -> None:
         port = _claim_port(stack)
         self.address = f"{_LOOPBACK}:{port}"
+        self._keeper = keeper
         self._output = b""
         self._process = subprocess.Popen(
             [program, "-force-gfx-direct", "-noaudio", "--Port", str(port), "--TimeScale", timescale],
@@ -68,8 +69,9 @@ class Process:
         self._reader.start()
 
     def ending(self) -> str | None:
-        status = self._process.poll()
-        return None if status is None else ending(status)
+        if self._process.returncode is None and self._process.poll() is not None:
+            self._end_group()  # now, because its id is free to be given to another process
+        return None if self._process.returncode is None else ending(self._process.returncode)
 
     def output(self) -> bytes:
         self._reader.join(0.2)
@@ -81,13 +83,18 @@ class Process:
                 self._output = (self._output + chunk)[-_OUTPUT_BYTES:]
 
     def _stop(self) -> None:
-        self._process.terminate()
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_EXIT)
-        finally:
-            kill_group(self._process.pid)
-            self._process.wait()
+        if self.ending() is None:
+            try:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_SECONDS_TO_EXIT)
+            finally:
+                self._end_group()
+
+    def _end_group(self) -> None:
+        kill_group(self._process.pid)
+        self._process.wait()
+        self._keeper.release("processes", self._process.pid)
 
 
 def _claim_port(stack: ExitStack) -> int:

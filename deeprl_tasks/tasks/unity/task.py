@@ -77,7 +77,7 @@ class Unity(BaseTask):
             self.address = str(address) if player is None else player.address
             world = World(self.address, player, keeper, timeout)
             stack.callback(world.close)
-            specs = world.enter(create, join, start_timeout)
+            specs = world.enter(create, join, start_timeout or np.inf)
             bounds = _checked_bounds(bounds, specs)
             actions = Actions(specs.actions, bounds)
             states = Observations(specs.observations, observations, bounds, flip_images)

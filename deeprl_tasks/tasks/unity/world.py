@@ -26,7 +26,7 @@ class World:
         self._name: str | None = None
         self.specs: Any = None
 
-    def enter(self, create: Mapping[str, Any], join: Mapping[str, Any], timeout: float | None) -> Any:
+    def enter(self, create: Mapping[str, Any], join: Mapping[str, Any], timeout: float) -> Any:
         """Wait for the server, create the world and join it. Returns its specs."""
         try:
             created = self._connection.send_first("create_world", timeout, self._hopeless, settings=create)
