@@ -97,7 +97,7 @@ def _worker_env(task_fns: Sequence[TaskFn], log_dir: LogDir, env_config: Any) ->
     if workers < len(task_fns):
         notice(f"RLlib has workers for only {workers} of the {len(task_fns)} games. Raise num_env_runners.")
     # Remote workers count from 1. Number 0 is the driver, which samples only when it is alone.
-    turn = max(env_config.worker_index - 1, 0)
+    turn = max((env_config.worker_index or 0) - 1, 0)
     return _OneGame(MultiTask({_PLAYER: task_fns[turn % len(task_fns)]}, log_dir))
 
 

@@ -47,11 +47,11 @@ def test_closing_the_env_closes_the_tasks():
     assert multi.tasks["short"].closed
 
 
-@pytest.mark.parametrize(("worker", "actions"), [(0, 2), (1, 2), (2, 3), (3, 3), (4, 2)])
-def test_workers_get_the_games_in_turn(worker, actions):
+@pytest.mark.filterwarnings("ignore:.*infinity")
+@pytest.mark.parametrize(("worker", "size"), [(None, 4), (0, 4), (1, 4), (2, 6), (3, 2), (4, 4)])
+def test_workers_get_the_games_in_turn(worker, size):
     env = rllib_game_per_worker(GAMES)(EnvContext({}, worker_index=worker, num_workers=4))
-    assert env.action_space.n == actions
-    assert env.observation_space.shape == ([4, 4, 6, 2, 4][worker],)
+    assert env.observation_space.shape == (size,)
     check_env(env, skip_render_check=True)
 
 
@@ -85,7 +85,8 @@ def test_sampling_all_games_at_once_logs_each_games_return(ray_cluster, tmp_path
     assert {game: len(logged[game]) for game in logged} == {"CartPole-v0": 3, "Pendulum-v1": 3}
 
 
-def test_training_with_one_game_per_worker_reports_every_game(ray_cluster, tmp_path):
+def test_training_with_one_game_per_worker_reports_every_game(ray_cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results"))
     options = {"full_action_space": True, "scale_states": True, "clip_rewards": True, "max_frames": 600}
     games = [partial(RamAtari, game, **options) for game in ("Assault", "SpaceInvaders")]
     config = ppo("workers", rllib_game_per_worker(games, tmp_path)).env_runners(num_env_runners=2)

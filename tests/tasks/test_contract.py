@@ -23,6 +23,8 @@ from deeprl_tasks import (
 from tests.tasks import stand_ins
 from tests.tasks.contract import TaskContract
 
+HEADLESS_GL = next((name.lower() for name in ("OSMesa", "EGL") if find_library(name)), None)
+
 
 def factory(family, *args, **kwargs):
     return staticmethod(partial(family, *args, **kwargs))
@@ -57,7 +59,7 @@ class TestMuJoCo(TaskContract):
     make_task = factory(GymTask, "Hopper-v5")
     state_dim, action_dim = 11, 3
 
-    @pytest.mark.skipif(not find_library("OSMesa"), reason="MuJoCo draws with OpenGL; install libosmesa6")
+    @pytest.mark.skipif(not HEADLESS_GL, reason="MuJoCo draws with OpenGL: install libosmesa6 or libegl1")
     def test_render_gives_an_rgb_frame_and_changes_nothing(self, pytestconfig):
         # MuJoCo chooses its OpenGL library once, on import.
         code = (
@@ -65,7 +67,7 @@ class TestMuJoCo(TaskContract):
             "with family.make_task() as task:\n"
             "    TaskContract().test_render_gives_an_rgb_frame_and_changes_nothing(task)"
         )
-        environment = {**os.environ, "MUJOCO_GL": "osmesa", "PYOPENGL_PLATFORM": "osmesa"}
+        environment = {**os.environ, "MUJOCO_GL": HEADLESS_GL, "PYOPENGL_PLATFORM": HEADLESS_GL}
         subprocess.run([sys.executable, "-c", code], env=environment, cwd=pytestconfig.rootpath, check=True)
 
 
