@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import click
-import loky
 
 from deeprl_tasks.cli.bench import report
 from deeprl_tasks.cli.bench.peers import MOST_PROCESSES, PEERS
@@ -14,6 +13,7 @@ from deeprl_tasks.cli.bench.pools import pool_contenders
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
+from deeprl_tasks.pool.cores import usable_cores
 
 
 def _list_of(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], list[Any]]:
@@ -105,9 +105,13 @@ def command(
         raise click.BadParameter("Expected either peers or none, but found both.", param_hint="--against")
     if "log_dir" in options:
         raise click.UsageError("Give the folder as --log-dir, so that only the pool writes to it.")
+    try:
+        cores = usable_cores()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
 
     with stdout_to_stderr(), ExitStack() as stack:
-        work = Work.of(name, options, tasks, loky.cpu_count())
+        work = Work.of(name, options, tasks, cores)
         # Peers first: some fork, and their children must not hold the pool's pipes.
         peers, absent = _start_peers(work, against, stack)
         pools: list[Contender] = []

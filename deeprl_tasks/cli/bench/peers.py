@@ -1,7 +1,11 @@
 """The table of peers, and those that are other libraries' vector envs."""
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -43,12 +47,24 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
     vec_env = _library("stable_baselines3.common.vec_env", "stable-baselines3")
-    vector = vec_env.SubprocVecEnv([work.env_fn] * work.count, start_method=loops.START_METHOD)
+    env_fn = partial(_ending_with_parent, work.env_fn)
+    vector = vec_env.SubprocVecEnv([env_fn] * work.count, start_method=loops.START_METHOD)
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
     vector.seed(0)
     vector.reset()
     setup = counted(work.count, "process", "processes")
     return windows_of(vector.step, work.action_lists(), work.count), setup
+
+
+def _ending_with_parent(env_fn: Callable[[], Any]) -> Any:
+    """Forked SB3 workers hold each other's pipes open, so they would outlive a killed parent."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+    return env_fn()
 
 
 def _terminate(processes: list[Any]) -> None:
