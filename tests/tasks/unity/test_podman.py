@@ -34,7 +34,8 @@ events_logger = "none"
 """
 # Prints every file that the player has loaded once it is imported.
 FILES_IN_USE = """
-import runpy, sys, encodings.idna, locale
+import runpy, sys
+import grpc._server, locale, shutil  # these are imported only once it runs
 runpy.run_path(sys.argv[1])
 print(*(getattr(module, "__file__", None) or "" for module in list(sys.modules.values())), sep="\\n")
 """
@@ -75,12 +76,12 @@ def podman():
             [*command, "import", *changes, f"{folder}/image.tar", IMAGE], env=environment, check=True
         )
         with subprocess.Popen([*command, "system", "service", "--time=0", host], env=environment) as service:
+            enter = ["nsenter", f"--net=/proc/{service.pid}/ns/net"]
             try:
                 eventually(Path(folder, "socket").exists)
                 engine = docker.APIClient(host, version="1.41")
-                yield engine, ["nsenter", f"--net=/proc/{service.pid}/ns/net"], environment
+                yield engine, enter, environment
             finally:
-                enter = ["nsenter", f"--net=/proc/{service.pid}/ns/net"]
                 subprocess.run([*enter, *command[1:], "rm", "--all", "--force", "--time=0"], env=environment)
                 service.terminate()
 
