@@ -15,11 +15,11 @@ _PACKAGES = {
     "pettingzoo": "pettingzoo",
     "plot": "matplotlib",
     "ray": "ray",
-    "remote": "dm-env dm-env-rpc grpcio",
+    "remote": "dm-env dm-env-rpc grpcio msgpack",
     "rllib": '"ray[rllib]"',
     "roboschool": "pybullet pybullet-envs-gymnasium",
     "sb3": "stable-baselines3",
-    "unity": "dm-env dm-env-rpc grpcio docker",
+    "unity": "dm-env dm-env-rpc grpcio msgpack docker",
     "video": "av pygame-ce",
 }
 

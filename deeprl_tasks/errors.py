@@ -23,3 +23,11 @@ class UnknownTask(ValueError):
 
 class MissingDependency(ImportError):
     """A simulator or an optional library is not installed. The message has the command that installs it."""
+
+
+class NotReady(RuntimeError, ValueError):
+    """The pool cannot do this now: it is closed, or a task is pending or needs a reset. Nothing has moved."""
+
+
+class SnapshotError(TaskError, ValueError):
+    """A snapshot cannot be made or loaded. ``index`` is the task at fault, or None if it is the whole."""

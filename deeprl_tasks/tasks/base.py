@@ -54,8 +54,15 @@ class BaseTask(Recording):
     #: True for tasks that wait on something outside, such as a server. A pool gives each a process.
     waits: bool = False
 
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _next_seed: int | None = None
     _next_options: Options = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        # Lets a snapshot tell that it is being loaded into a task with other options.
+        task._arguments = (args, kwargs)
+        return task
 
     def __init__(self) -> None:
         if self.name is BaseTask.name:
@@ -107,6 +114,7 @@ class BaseTask(Recording):
         if options is None:
             options = self._next_options
         self._next_options = None
+        self._count_reset(seed)
         state, info = self._restart(seed, options)
         self.reset_info = dict(info)
         return copy_of(state)
@@ -114,7 +122,9 @@ class BaseTask(Recording):
     def step(self, action: Any) -> Transition:
         """Return ``(state, reward, done, info)``. At an episode's end, the caller resets."""
         state, reward, done, info = self._advance(self._checked(action))
-        return copy_of(state), as_reward(reward), bool(done), dict(info or {})
+        reward, done, info = as_reward(reward), bool(done), dict(info or {})
+        self._count_step(reward, done, info)
+        return copy_of(state), reward, done, info
 
     def seed(self, random_seed: int) -> None:
         """Seed the next reset, and ``sample_action``."""

@@ -53,11 +53,12 @@ def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> 
         else:
             seed_generator(env, seed)
     result = env.reset(**arguments)
-    if type(result) is tuple and len(result) == 2 and isinstance(result[1], dict):
-        # An old env whose state is a Tuple ending in a Dict looks the same as (state, info).
-        if type(getattr(env, "observation_space", None)).__name__ != "Tuple" or _seeds_in_reset(env):
-            return result[0], result[1]
-    return result, {}
+    if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
+        return result, {}
+    # An old env's state looks like (state, info) if its space is a Tuple that ends in a Dict.
+    if type(getattr(env, "observation_space", None)).__name__ == "Tuple" and not _seeds_in_reset(env):
+        return result, {}
+    return result[0], result[1]
 
 
 def _seeds_in_reset(env: Any) -> bool:

@@ -1,8 +1,8 @@
 """From a name, or from whatever a user's function returns, to a task."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
-from importlib.util import find_spec as find_module
 from typing import Any
 
 import gymnasium
@@ -35,10 +35,7 @@ _TOY_TEXT = Family(
 def families() -> Iterator[Family]:
     yield from (_MUJOCO, _TOY_TEXT)
     for module in _FAMILY_MODULES:
-        if find_module(f"{__package__}.{module}") and hasattr(
-            import_module(f"{__package__}.{module}"), "FAMILY"
-        ):
-            yield import_module(f"{__package__}.{module}").FAMILY
+        yield import_module(f"{__package__}.{module}").FAMILY
 
 
 def make(name: str, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
@@ -73,12 +70,25 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, **kwar
     """Build a task from a name or a callable, with a monitor if there is a ``log_dir``."""
     if isinstance(task_fn, str):
         return make(task_fn, log_dir, **kwargs)
-    if envs.accepts(task_fn, "log_dir"):
+    if takes_log_dir(task_fn):
         return as_task(task_fn(log_dir=log_dir, **kwargs))
     task = as_task(task_fn(**kwargs))
     if task.env is not None:
         task.env = task.set_monitor(task.env, log_dir)
     return task
+
+
+def takes_log_dir(task_fn: Callable[..., Any]) -> bool:
+    # `gymnasium.make` takes any keyword, but only to hand it to the env.
+    if isinstance(task_fn, partial) and (task_fn.func is gymnasium.make or task_fn.keywords.get("log_dir")):
+        return False
+    return envs.accepts(task_fn, "log_dir")
+
+
+def task_keywords(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> dict[str, Any]:
+    """What a pool passes to ``task_fn``."""
+    keywords: dict[str, Any] = {"log_dir": log_dir} if takes_log_dir(task_fn) else {}
+    return {**keywords, "rank": rank} if envs.accepts(task_fn, "rank", by_name=True) else keywords
 
 
 def as_task(built: Any) -> BaseTask:

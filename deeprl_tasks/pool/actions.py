@@ -1,0 +1,100 @@
+"""Checks the caller's actions, before any task moves."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.layout import Layout, Leaf
+from deeprl_tasks.tasks.spaces import Space
+
+#: One action per task: the rows of an array if the space is flat, else the items of a list.
+Actions: TypeAlias = NDArray[Any] | list[Any]
+
+_INT64 = np.dtype(np.int64)
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))
+# Up to this many numbers, Python's min and max beat numpy's.
+_FEW = 48
+
+
+class ActionChecker:
+    """Turns a batch of actions into ``Actions`` that share no memory with it."""
+
+    def __init__(self, space: Space | None) -> None:
+        self.layout = Layout(spaces.Space() if space is None else space)
+        self._choices = None
+        if isinstance(space, spaces.Discrete):
+            self._choices = (int(space.start), int(space.start) + int(space.n) - 1)
+
+    def __call__(self, actions: Any, count: int) -> Actions:
+        if self._choices and type(actions) is np.ndarray and actions.dtype == _INT64:
+            # The usual case, without the general check's calls into numpy.
+            if actions.shape == (count,) and 0 < count <= _FEW:
+                numbers = actions.tolist()
+                if self._choices[0] <= min(numbers) and max(numbers) <= self._choices[1]:
+                    return actions.copy()
+        layout = self.layout
+        if not layout.nested:
+            return self._column(layout.leaves[0], actions, count)
+        if isinstance(actions, Mapping if isinstance(layout.space, spaces.Dict) else tuple):
+            columns = layout.split(actions, "actions")
+        else:
+            rows = [layout.split(action, "each action") for action in _listed(actions, count)]
+            columns = [[row[position] for row in rows] for position in range(len(layout.leaves))]
+        checked = [
+            self._column(leaf, column, count) for leaf, column in zip(layout.leaves, columns, strict=True)
+        ]
+        each = [one_per_task(column) for column in checked]
+        return [layout.join([column[row] for column in each]) for row in range(count)]
+
+    def _column(self, leaf: Leaf, actions: Any, count: int) -> Actions:
+        if leaf.loose:
+            return copy.deepcopy(_listed(actions, count))
+        array = leaf.numbers(actions, "actions", count)
+        if leaf.dtype.kind == "f":
+            return array.copy() if array.dtype in _FLOATS else array.astype(leaf.dtype)
+        space = leaf.space
+        dtype = _INT64 if isinstance(space, spaces.Discrete) else leaf.dtype
+        array = array.copy() if array.dtype == dtype else leaf.cast(array, "actions", dtype)
+        if isinstance(space, spaces.Discrete):
+            if count and (array.min() < space.start or array.max() - space.start >= space.n):
+                _refuse_outside(leaf, array, space.start, space.n)
+        elif isinstance(space, spaces.MultiDiscrete):
+            _refuse_outside(leaf, array, space.start, space.nvec)
+        elif isinstance(space, spaces.MultiBinary):
+            _refuse_outside(leaf, array, 0, 2)
+        return array
+
+
+def one_per_task(actions: Actions) -> list[Any]:
+    """The action that each task gets. It may keep or change it without touching ``actions``."""
+    if isinstance(actions, list):
+        return copy.deepcopy(actions)
+    if actions.ndim == 1 and actions.dtype == _INT64:
+        return actions.tolist()  # type: ignore[no-any-return]
+    return list(actions.copy())
+
+
+def take(actions: Actions, positions: list[int]) -> Actions:
+    return [actions[position] for position in positions] if isinstance(actions, list) else actions[positions]
+
+
+def _listed(actions: Any, count: int) -> list[Any]:
+    if isinstance(actions, str | bytes | Mapping) or not hasattr(actions, "__len__"):
+        raise TypeError(f"Expected a sequence of {count} actions, one per task, but found {actions!r}.")
+    if len(actions) != count:
+        raise ValueError(f"Expected {count} actions, one per task, but found {len(actions)}.")
+    return list(actions)
+
+
+def _refuse_outside(leaf: Leaf, array: NDArray[Any], start: Any, choices: Any) -> None:
+    outside = (array < start) | (array - start >= choices)
+    if outside.any():
+        position = int(outside.nonzero()[0][0])
+        raise ValueError(
+            f"Expected actions{leaf.path} within {leaf.space}, that is from {start} to {start + choices - 1}, "
+            f"but action {position} is {array[position]}."
+        )

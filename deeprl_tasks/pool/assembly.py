@@ -1,0 +1,117 @@
+"""Builds a pool's tasks in their workers, at the start and again after a failure."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gymnasium import spaces
+
+from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.crew import Crew, Shard
+from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.placement import Placement
+from deeprl_tasks.pool.protocol import Access, Command, Reply, Request
+from deeprl_tasks.pool.roster import Roster
+from deeprl_tasks.tasks.spaces import Space
+
+
+class Assembly:
+    def __init__(self, crew: Crew, roster: Roster) -> None:
+        self._crew = crew
+        self._roster = roster
+        #: None until the states' layout is known.
+        self.buffers: Buffers | None = None
+
+    def start(self, placement: Placement, one_kernel: bool) -> None:
+        """Build every task. Each worker builds one first, because what they are decides the layout."""
+        crew, roster = self._crew, self._roster
+        guess = placement.first_guess(crew.transport)
+        crew.arrange(guess)
+        self._build({shard: shard.tasks[:1] for shard in crew.shards})
+        crew.arrange(placement.settle(guess, roster.specs.values(), one_kernel))
+        roster.specs = {
+            task: specs for task, specs in roster.specs.items() if crew.shard_of(task).tasks[0] == task
+        }
+        missing = {shard: [task for task in shard.tasks if task not in roster.specs] for shard in crew.shards}
+        self._build({shard: tasks for shard, tasks in missing.items() if tasks})
+        self._check_spaces()
+
+    def attach(self, space: Space) -> Buffers:
+        """Allocate buffers for states of ``space``, and have every worker write to them."""
+        crew = self._crew
+        self.buffers = crew.transport.allocate(Layout(space), len(self._roster.tasks))
+        self._raise_any(
+            crew.ask_each(dict.fromkeys(crew.shards, self._attach_request(self.buffers))).values()
+        )
+        return self.buffers
+
+    def rebuild(self, shard: Shard, tasks: Sequence[int]) -> list[Failure]:
+        """Construct ``tasks`` anew; all of the shard's if its worker is gone."""
+        requests = [self._specs_request(shard, tasks, new_worker=not shard.worker.alive)]
+        if not shard.worker.alive:
+            self._crew.replace_worker(shard)
+            requests += [self._attach_request(self.buffers)] if self.buffers else []
+        for request in requests:
+            if failures := self._crew.ask(shard, request).failures:
+                if len(tasks) == len(shard.tasks) and len(requests) > 1:
+                    shard.worker.kill()  # half set up; the next attempt starts over
+                return failures
+        return []
+
+    def reapply(self, shard: Shard, changes: dict[int, list[Access]]) -> list[Failure]:
+        """Give rebuilt tasks their attribute values and lasting calls."""
+        wanted = {task: each for task, each in changes.items() if each}
+        return self._crew.ask(shard, (Command.REAPPLY, wanted)).failures if wanted else []
+
+    def _build(self, shares: dict[Shard, Any]) -> None:
+        requests = {
+            shard: self._specs_request(shard, tasks, new_worker=tasks[0] == shard.tasks[0])
+            for shard, tasks in shares.items()
+        }
+        replies = self._crew.ask_each(requests).values()
+        self._raise_any(replies)
+        known: dict[bytes, Any] = {}  # most tasks are alike, and spaces are slow to load and to compare
+        for reply in replies:
+            for task, pickled in reply.value.items():
+                if pickled not in known:
+                    known[pickled] = pickling.load(pickled)
+                self._roster.specs[task] = known[pickled]
+
+    def _specs_request(self, shard: Shard, tasks: Sequence[int], new_worker: bool) -> Request:
+        return (
+            Command.SPECS,
+            list(tasks),
+            self._roster.seeds.for_globals(shard.tasks[0]) if new_worker else None,
+        )
+
+    def _attach_request(self, buffers: Buffers) -> Request:
+        roster = self._roster
+        return Command.ATTACH, pickling.dump_code(buffers.layout.space), len(roster.tasks), roster.autoreset
+
+    def _raise_any(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            for failure in reply.failures:
+                raise failure.error(self._roster.name_of(failure.index))
+
+    def _check_spaces(self) -> None:
+        specs = self._roster.specs
+        first = specs[0]
+        for task in self._roster.tasks:
+            for field in ("observation_space", "action_space") if specs[task] is not first else ():
+                expected, found = getattr(first, field), getattr(specs[task], field)
+                if not _alike(expected, found):
+                    choices = isinstance(expected, spaces.Discrete) and field == "action_space"
+                    remedy = (
+                        "For Atari games, pass full_action_space=True. Otherwise wrap" if choices else "Wrap"
+                    )
+                    raise ValueError(
+                        f"All tasks of a pool need the same {field}, but task 0 ({first.name}) has {expected} "
+                        f"and task {task} ({specs[task].name}) has {found}. "
+                        f"{remedy} the envs so that they agree, or use one pool for each."
+                    )
+
+
+def _alike(one: Space | None, other: Space | None) -> bool:
+    # A user's own kind of space often defines no equality.
+    return type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)

@@ -1,0 +1,164 @@
+"""Steps and resets the tasks of one process, and writes their results into the buffers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.monitor.recorder import as_reward
+from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.actions import Actions, one_per_task
+from deeprl_tasks.pool.buffers import Buffers, Columns
+from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.protocol import NONE_DONE, RUNNING, SOME_DONE, TICK, Progress, Reply
+from deeprl_tasks.pool.slot import Slot
+from deeprl_tasks.tasks.base import TRUNCATED, Info
+
+_STEPS_BETWEEN_COMPACTIONS = 256
+
+
+class Batch:
+    """Loops over any tasks. One task's failure is noted in the reply, and the others go on."""
+
+    path = "plain"
+
+    def __init__(
+        self, slots: dict[int, Slot], buffers: Buffers, progress: Progress, check_finite: bool
+    ) -> None:
+        self.slots = slots
+        self.buffers = buffers
+        self.autoreset = True
+        self._progress = progress
+        self._check_finite = check_finite
+        self._steps = 0
+        # A state of exactly this form is copied with no further check.
+        leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
+        self._form = leaf and (leaf.shape, leaf.dtype)
+
+    @contextmanager
+    def opened(self, tasks: Sequence[int]) -> Iterator[None]:
+        """Within this block the caller may read, change or replace these tasks."""
+        try:
+            yield
+        finally:
+            for task in tasks:
+                if task in self.slots:
+                    self.slots[task].bind()
+
+    def step(self, tasks: Sequence[int] | None, actions: Actions) -> Reply:
+        """Step ``tasks``, or all if None. This loop is the pool's hot path."""
+        slots = self.slots.values() if tasks is None else [self.slots[task] for task in tasks]
+        buffers, progress, form = self.buffers, self._progress, self._form
+        rewards, dones = buffers.rewards, buffers.dones
+        states = buffers.states[0] if form else None
+        reply = None
+        infos: dict[int, Any] = {}
+        given = one_per_task(actions)
+        kept = given if given and type(given[0]) is int else actions
+        for slot, action, recorded in zip(slots, given, kept):  # noqa: B905 (`strict` costs time here)
+            task = progress[RUNNING] = slot.index
+            try:
+                state, reward, done, info = slot.step(action)
+                slot.journal.actions.append(recorded)
+                if type(reward) is not float:
+                    reward = as_reward(reward)
+                if self._check_finite and not math.isfinite(reward):
+                    raise ValueError(f"Expected a finite reward, but found {reward}.")
+                slot.total += reward
+                slot.length += 1
+                rewards[task] = reward
+                if done:
+                    reply = reply or Reply()
+                    self._end(slot, state, info or {}, infos, reply)
+                    continue
+                dones[task] = False
+                if info:
+                    infos[task] = info
+                if states is not None and type(state) is np.ndarray and (state.shape, state.dtype) == form:
+                    states[task] = state
+                else:
+                    buffers.write(buffers.states, task, state, self._check_finite)
+            except BaseException as error:
+                reply = reply or Reply()
+                reply.failures.append(Failure.caught(task, "step", error))
+
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_COMPACTIONS == 0:
+            for slot in self.slots.values():
+                slot.journal.compact()
+        if infos:
+            reply = reply or Reply()
+            reply.infos = _dump_infos(infos, reply)
+        if not form and (cells := buffers.loose_cells(slot.index for slot in slots)):
+            reply = reply or Reply()
+            reply.cells = cells
+        if reply is None:
+            return NONE_DONE
+        return SOME_DONE if reply == SOME_DONE else reply
+
+    def write(self, columns: Columns, task: int, state: Any) -> None:
+        if self._form and type(state) is np.ndarray and (state.shape, state.dtype) == self._form:
+            columns[0][task] = state
+        else:
+            self.buffers.write(columns, task, state, self._check_finite)
+
+    def _end(self, slot: Slot, state: Any, info: Info, infos: dict[int, Any], reply: Reply) -> None:
+        task, buffers = slot.index, self.buffers
+        reply.any_done = buffers.dones[task] = True
+        # Both are copied before the reset, which may reuse the env's arrays.
+        self.write(buffers.terminal_states, task, state)
+        if len(info) > (TRUNCATED in info):
+            infos[task] = _dump_info(info)
+        cut_short = bool(info.get(TRUNCATED))
+        episode = slot.end_episode(info)
+        if self.autoreset:
+            self._progress[TICK] += 1
+            try:
+                state = slot.reset()
+            except BaseException as error:
+                reply.failures.append(Failure.caught(task, "reset", error))
+                return
+            note_reset(slot, reply)
+            if episode is None and reply.stray_episodes and reply.stray_episodes[-1][0] == task:
+                episode = reply.stray_episodes.pop()[1:]  # the game ended while going on after a lost life
+        self.write(buffers.states, task, state)
+        buffers.ends[task] = (*(episode or (0.0, 0)), cut_short)
+
+
+def note_reset(slot: Slot, reply: Reply) -> None:
+    """Add to ``reply`` what the parent must know of a reset, beside the state."""
+    reset_info = getattr(slot.task, "reset_info", None)
+    if reset_info or slot.had_reset_info:
+        reply.reset_infos[slot.index] = _dump_info(reset_info or {})
+        slot.had_reset_info = bool(reset_info)
+    if slot.recorders:
+        reply.stray_episodes += [(slot.index, *episode) for episode in slot.claim_episodes()]
+
+
+def _dump_infos(infos: dict[int, Any], reply: Reply) -> bytes:
+    try:
+        return pickling.dump_data(infos)
+    except Exception:
+        for task, info in list(infos.items()):
+            try:
+                _dump_info(info)
+            except Exception as error:
+                reply.failures.append(Failure.caught(task, "step", error))
+                del infos[task]
+        return pickling.dump_data(infos)
+
+
+def _dump_info(info: Info) -> bytes:
+    try:
+        return pickling.dump_data(info)
+    except Exception:
+        for key, value in info.items():
+            try:
+                pickling.dump_data(value)
+            except Exception as error:
+                raise TypeError(
+                    f"info[{key!r}] cannot be pickled ({error}). Leave it out, or convert it to plain data."
+                ) from error
+        raise

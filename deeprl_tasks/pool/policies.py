@@ -1,0 +1,99 @@
+"""A policy on its way to the workers, and how it is run there."""
+
+import io
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+_GENERATORS: dict[type, Callable[[int], Any]] = {
+    np.random.Generator: np.random.default_rng,
+    np.random.RandomState: np.random.RandomState,
+    random.Random: random.Random,
+}
+
+
+class PolicyOutput(NamedTuple):
+    """What a policy returns if it has more than actions: ``extras`` are arrays with a row per task."""
+
+    actions: Any
+    extras: Mapping[str, Any]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
+
+    def persistent_id(self, value: Any) -> tuple[int, int] | None:
+        kind = type(value)
+        if kind not in _GENERATORS or value is np.random.mtrand._rand or value is random._inst:  # type: ignore[attr-defined]
+            return (-1, kind is random.Random) if kind in _GENERATORS else None
+        return list(_GENERATORS).index(kind), id(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, seed: int) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._seeds = random.Random(seed)
+        self._made: dict[int, Any] = {}
+
+    def persistent_load(self, name: tuple[int, int]) -> Any:
+        kind, key = name
+        if kind < 0:  # `from random import choice` binds the global generator, and means this process's
+            return random._inst if key else np.random.mtrand._rand  # type: ignore[attr-defined]
+        if key not in self._made:
+            self._made[key] = list(_GENERATORS.values())[kind](self._seeds.getrandbits(32))
+        return self._made[key]
+
+
+def dump_policy(policy: Any) -> bytes:
+    if not callable(policy):
+        raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(policy)
+    except Exception as error:
+        raise TypeError(
+            f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled."
+        ) from error
+    return stream.getvalue()
+
+
+def load_policy(pickled: bytes, seed: int, seed_torch: bool) -> Callable[[Any], Any]:
+    """The policy as a function on numpy arrays, with generators of its own that start from ``seed``."""
+    policy: Callable[[Any], Any] = _Unpickler(pickled, seed).load()
+    if (torch := sys.modules.get("torch")) is None:
+        return policy
+    if seed_torch:
+        torch.manual_seed(seed)
+    parameter = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+
+    def as_tensor(array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        floats = parameter is not None and array.dtype.kind == "f"
+        return torch.as_tensor(
+            array, dtype=parameter.dtype if floats else None, device=getattr(parameter, "device", None)
+        )  # type: ignore[union-attr]
+
+    def as_array(value: Any) -> Any:
+        return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
+
+    def without_gradients(states: Any) -> Any:
+        with torch.no_grad():
+            return _each(
+                as_array, policy(_each(as_tensor, states) if isinstance(policy, torch.nn.Module) else states)
+            )
+
+    return without_gradients
+
+
+def _each(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, PolicyOutput):
+        return PolicyOutput(_each(convert, value.actions), _each(convert, value.extras))
+    if isinstance(value, Mapping):
+        return {key: _each(convert, part) for key, part in value.items()}
+    return tuple(_each(convert, part) for part in value) if type(value) is tuple else convert(value)

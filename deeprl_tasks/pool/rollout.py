@@ -1,0 +1,154 @@
+"""The parent's side of a rollout: it sends the policy out, and joins what the workers bring back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.actions import ActionChecker
+from deeprl_tasks.pool.buffers import batch_of
+from deeprl_tasks.pool.crew import Shard
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.policies import dump_policy, load_policy
+from deeprl_tasks.pool.protocol import Command
+from deeprl_tasks.pool.supervisor import Supervisor
+from deeprl_tasks.pool.trajectory import RolloutOrder, Trajectory
+from deeprl_tasks.tasks.kernel import CUT_SHORT
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """``steps`` steps of ``n`` tasks. ``states[t]`` is what the policy saw when it chose ``actions[t]``."""
+
+    #: These five, and each of `extras`, start with the axes (steps, n).
+    states: Any
+    actions: Any
+    rewards: NDArray[np.float64]
+    dones: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    extras: dict[str, NDArray[Any]]
+    #: The states after the last step, one per task.
+    next_states: Any
+    #: A batch with the last state of each `done`, in the order of ``dones.nonzero()``.
+    terminal_observations: Any
+    #: The episodes that ended: each has ``r``, ``l`` and ``t``, and its ``step`` and ``task``.
+    episodes: list[dict[str, Any]]
+
+
+def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], Any], steps: int) -> Rollout:
+    roster, crew = supervisor.roster, supervisor.crew
+    if not roster.autoreset:
+        raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
+    pickled = dump_policy(policy)
+    with supervisor.calling(roster.tasks, to_step=True):
+        roster.rollouts += 1
+        orders = {
+            shard: RolloutOrder(
+                pickled,
+                steps,
+                roster.seeds.for_policy(shard.tasks[0], roster.rollouts),
+                supervisor.ledger.keywords,
+            )
+            for shard in crew.shards
+        }
+        sound = [shard for shard in crew.shards if roster.restarted.isdisjoint(shard.tasks)]
+        replies = supervisor.run({shard: (shard.tasks, (Command.ROLLOUT, orders[shard])) for shard in sound})
+        played = {
+            shard: reply.value for shard, reply in zip(sound, replies, strict=True) if not reply.failures
+        }
+        parts = [
+            played.get(shard) or _step_through(supervisor, checker, shard, orders[shard])
+            for shard in crew.shards
+        ]
+        counted = np.repeat(
+            [shard not in played for shard in crew.shards], [len(shard.tasks) for shard in crew.shards]
+        )
+        return _join(supervisor, checker.layout, parts, counted)
+
+
+def _step_through(
+    supervisor: Supervisor, checker: ActionChecker, shard: Shard, order: RolloutOrder
+) -> Trajectory:
+    """After a failure, play a shard's part step by step from here, so that ``on_failure`` applies to each."""
+    delivery, tasks = supervisor.delivery, shard.tasks
+    layout = delivery.buffers.layout
+    policy = load_policy(order.policy, order.seed, seed_torch=False)
+    trajectory = Trajectory.empty(layout, order.steps, len(tasks))
+    for step in range(order.steps):
+        columns = delivery.last_seen(tasks)
+        for kept, column in zip(trajectory.states, columns, strict=True):
+            kept[step] = column
+        actions = trajectory.act(policy, checker, batch_of(layout, columns), len(tasks))
+        _, trajectory.rewards[step], dones, _ = supervisor.step_within_call(actions, list(tasks))
+        if dones.any():
+            trajectory.note_ends(step, delivery.buffers, shard.rows)
+    trajectory.pack()
+    return trajectory
+
+
+def _join(
+    supervisor: Supervisor, action_layout: Layout, parts: Sequence[Trajectory], counted: NDArray[Any]
+) -> Rollout:
+    """Put the workers' parts side by side, and log the episodes of the tasks that are not ``counted`` yet."""
+    delivery, now = supervisor.delivery, supervisor.ledger.elapsed
+    layout = delivery.buffers.layout
+    dones = _side_by_side([part.dones for part in parts])
+    steps, tasks = dones.nonzero()
+    # The parts list their ends one worker after another; this puts them in the order of time.
+    order = np.argsort(np.concatenate([part.dones.nonzero()[0] for part in parts]), kind="stable")
+    ends = np.concatenate([np.zeros((0, 3)), *(ends for part in parts for ends in part.ends)])[order]
+    terminal_states = [
+        np.concatenate([column[:0], *(each[leaf] for part in parts for each in part.terminal_states)])[order]
+        for leaf, column in enumerate(delivery.buffers.terminal_states)
+    ]
+    if (new := (~counted[tasks]).nonzero()[0]).size:
+        infos = []
+        if supervisor.ledger.keywords:
+            listed = [info for part in parts for info in part.infos or [{}] * int(part.dones.sum())]
+            infos = [listed[position] for position in order[new]]
+        delivery.count(tasks[new], ends[new], now, infos)
+    truncated = np.zeros_like(dones)
+    truncated[steps, tasks] = ends[:, CUT_SHORT]
+    return Rollout(
+        states=batch_of(
+            layout, [_side_by_side(columns) for columns in zip(*(p.states for p in parts), strict=True)]
+        ),
+        actions=_joined_actions(action_layout, [part.actions for part in parts]),
+        rewards=_side_by_side([part.rewards for part in parts]),
+        dones=dones,
+        truncated=truncated,
+        extras={key: _side_by_side([part.extras[key] for part in parts]) for key in parts[0].extras},
+        next_states=delivery.states(list(supervisor.roster.tasks)),
+        terminal_observations=batch_of(layout, terminal_states),
+        episodes=[
+            {"r": total, "l": int(length), "t": round(now, 6), "step": step, "task": task}
+            for (total, length, _), step, task in zip(
+                ends.tolist(), steps.tolist(), tasks.tolist(), strict=True
+            )
+            if length
+        ],
+    )
+
+
+def _side_by_side(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(arrays, axis=1)
+
+
+def _joined_actions(layout: Layout, parts: Sequence[Any]) -> Any:
+    if layout.flat:
+        return _side_by_side(parts)
+    steps = [
+        [layout.split(action, "actions") for actions in step for action in actions]
+        for step in zip(*parts, strict=True)
+    ]
+    columns: list[Any] = []
+    for position, leaf in enumerate(layout.leaves):
+        column = tuple(tuple(action[position] for action in step) for step in steps)
+        numeric = not leaf.loose or all(
+            isinstance(action, int | float | np.generic | np.ndarray) for action in column[0]
+        )
+        columns.append(np.array(column) if numeric else column)
+    return layout.join(columns)

@@ -1,0 +1,161 @@
+"""One task inside a batch: building it, resetting it, reaching into it, and counting its episodes."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+from deeprl_tasks._notices import notice
+from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.journal import Journal
+from deeprl_tasks.pool.protocol import RECORDING_CALLS, Access, TaskSpecs
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import BaseTask, Info, Options
+from deeprl_tasks.tasks.identity import identity_of
+from deeprl_tasks.tasks.registry import as_task, make, task_keywords
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+_ABSENT = object()
+# BaseTask has only defaults for these, so an env's own come first.
+_YIELDING = ("max_steps", "get_state", "set_state")
+
+
+class Slot:
+    """Task number ``index`` of a pool."""
+
+    step: Callable[[Any], tuple[Any, Any, Any, Info]]
+
+    def __init__(self, index: int, task_fn: Any, log_dir: LogDir) -> None:
+        self.index = index
+        self.options: Options = None
+        self.started = False
+        self.total = 0.0
+        self.length = 0
+        #: Whether the parent may hold a reset info of this task that is not empty.
+        self.had_reset_info = True
+
+        keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
+        with pooled_recorders() as self.recorders:
+            self.task = make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**keywords))
+        # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
+        self.identity = identity_of(self.task)
+        self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]
+        if log_dir is not None and not ("log_dir" in keywords and self._folders):
+            self._folders.append(os.path.abspath(os.path.expanduser(log_dir)))
+        self.journal = Journal(self.task)
+        self.bind()
+
+    def specs(self) -> TaskSpecs:
+        task = self.task
+        return TaskSpecs(
+            safe_name(task.name),
+            task.state_dim,
+            task.action_dim,
+            gymnasium_space(task.observation_space),
+            gymnasium_space(task.action_space),
+            tuple(dict.fromkeys(self._folders)),
+            task.waits,
+            task._kernel_factory() is not None,
+        )
+
+    def bind(self) -> None:
+        """Look up how to step the task. Needed again after anything that may have changed it."""
+        task = self.task
+        plain = getattr(task.step, "__func__", None) is BaseTask.step
+        self.step = task._advance if plain else task.step
+        self.journal.inspect()
+
+    def reset(self, seed: int | None = None, new_game: bool = False) -> Any:
+        """Reset the task, whichever of ``seed`` and ``reset`` its class overrides and however."""
+        task = self.task
+        if new_game or seed is not None:
+            task.abandon_game()
+        goes_on = self.length > 0 and task.game_continues
+        if not goes_on:
+            self.total, self.length = 0.0, 0
+        self.journal.before_reset(seed, self.options, goes_on)
+        arguments: dict[str, Any] = {}
+        if seed is not None:
+            task.seed(seed)
+            if envs.accepts(task.reset, "seed"):
+                arguments["seed"] = seed
+        if self.options is not None:
+            options = copy.deepcopy(self.options)  # envs are known to pop from them
+            if envs.accepts(task.reset, "options"):
+                arguments["options"] = options
+            else:
+                task._next_options = options
+        state = task.reset(**arguments)
+        if task._next_options is not None:
+            task._next_options = None
+            raise TypeError(f"{type(task).__name__}.reset takes no options. Give it an `options` parameter.")
+        self.started = True
+        return state
+
+    def end_episode(self, info: Info) -> tuple[float, int] | None:
+        """At ``done``: the return and length of the episode, or None if only a life was lost."""
+        if "episode" in info and (reported := reported_episode(info)):
+            if self.recorders:
+                self._claim_last()
+        elif not (self.recorders and (reported := self._claim_last())):
+            if self.task.game_continues:
+                return None
+            reported = (self.total, self.length)
+        self.total, self.length = 0.0, 0
+        return reported
+
+    def claim_episodes(self) -> list[tuple[float, int]]:
+        """Episodes that the task's monitor finished at no ``done``, such as inside a reset."""
+        episodes = self.recorders[-1].unclaimed[:] if self.recorders else []
+        for recorder in self.recorders:
+            recorder.unclaimed.clear()
+        return [(episode["r"], episode["l"]) for episode in episodes]
+
+    def _claim_last(self) -> tuple[float, int] | None:
+        # With monitors around monitors, the outermost one speaks for all.
+        unclaimed = self.recorders[-1].unclaimed
+        return reported_episode({"episode": unclaimed.pop()}) if unclaimed else None
+
+    def access(self, access: Access) -> Any:
+        """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
+        result = None
+        if access.kind == "set":
+            setattr(self._owner(access.name), access.name, pickling.load(access.payload))
+        else:
+            result = self._lookup(access.name)
+        if access.kind == "call":
+            args, kwargs = pickling.load(access.payload)
+            if callable(result) or args or kwargs:
+                result = result(*args, **kwargs)
+        if access.lasting and access.name not in RECORDING_CALLS:
+            self.journal.changed(access)
+        return result
+
+    def _holders(self, name: str) -> list[Any]:
+        layers = list(envs.layers(self.task.env))
+        if name in _YIELDING and inspect.getattr_static(self.task, name) is vars(BaseTask)[name]:
+            return [*layers, self.task]
+        return [self.task, *layers]
+
+    def _lookup(self, name: str) -> Any:
+        for holder in self._holders(name):
+            if (value := getattr(holder, name, _ABSENT)) is not _ABSENT:
+                return value
+        raise AttributeError(f"Neither the task nor any layer of its env has {name!r}.")
+
+    def _owner(self, name: str) -> Any:
+        read_only = None
+        for holder in self._holders(name):
+            # A static lookup, because old Gym's wrappers pretend to have all that they wrap.
+            found = inspect.getattr_static(holder, name, _ABSENT)
+            if isinstance(found, property) and found.fset is None:
+                read_only = holder
+            elif found is not _ABSENT:
+                return holder
+        if read_only is not None:
+            return read_only
+        notice(f"Neither {self.task.name} nor its env has {name!r}, so set_attr adds it to the task.")
+        return self.task

@@ -1,0 +1,69 @@
+"""Memory that a parent shares with its workers. It has no name on disk, so it cannot outlive them."""
+
+import mmap
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def anonymous_file() -> int:
+    """A descriptor of a new, empty file that vanishes with its last user."""
+    if hasattr(os, "memfd_create"):
+        with suppress(OSError):  # some sandboxes forbid it
+            return os.memfd_create("deeprl_tasks")  # not bounded by the size of /dev/shm
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class SharedMemory:
+    """Made empty, so that workers can inherit it before anyone knows the size."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = anonymous_file() if descriptor is None else descriptor
+        self._map: mmap.mmap | None = None
+
+    def reserve(self, size: int) -> mmap.mmap:
+        """Get all ``size`` bytes now. A page that is found missing later would be a SIGBUS."""
+        available = _available_bytes()
+        try:
+            if size > available:
+                raise OSError(f"only {available / 2**20:,.0f} MiB are available")
+            os.ftruncate(self.descriptor, size)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.descriptor, 0, size)
+            else:
+                for offset in range(0, size, 1 << 20):
+                    os.write(self.descriptor, bytes(min(1 << 20, size - offset)))
+            return self.open()
+        except OSError as error:
+            raise MemoryError(
+                f"The pool needs {size / 2**20:,.1f} MiB of shared memory for its states, and cannot get it: "
+                f"{error}. Use fewer tasks or smaller states."
+            ) from error
+
+    def open(self) -> mmap.mmap:
+        self._map = mmap.mmap(self.descriptor, 0)
+        return self._map
+
+    def close(self) -> None:
+        if self._map is not None:
+            with suppress(BufferError):  # the caller still has views; the last of them frees it
+                self._map.close()
+            self._map = None
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def _available_bytes() -> int:
+    limits = [psutil.virtual_memory().available]
+    for path in _CGROUP_LIMITS if sys.platform == "linux" else ():
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -1,0 +1,199 @@
+"""Workers as local subprocesses: commands go through pipes, and results through shared memory."""
+
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from deeprl_tasks.errors import WorkerDied
+from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Blueprint, Command, Reply, Request
+from deeprl_tasks.pool.transports import child, wire
+from deeprl_tasks.pool.transports.base import CHECK_SECONDS, StallClock, Transport, Worker
+from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair, wait_for_any
+from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
+from deeprl_tasks.pool.transports.process import Guardian, WorkerProcess, describe_exit, signals_held
+
+_SPIN_SECONDS = float(os.environ.get("PSPIN", 300e-6))
+
+
+class PipeWorker(Worker):
+    def __init__(self, transport: "PipeTransport", first_task: int, entry: int) -> None:
+        self.first_task = first_task
+        self.entry = entry
+        self._guardian = transport.guardian
+        self._progress = child.progress_entry(transport.progress_map, entry)
+        self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
+        self._limit: float | None = None
+        self._clock = StallClock()
+        self._requests = 0
+        self._loss: Reply | None = None
+        # A clean interpreter gets the blueprint along with its first request.
+        self._setup = None if transport.forks else transport.blueprint
+        with ExitStack() as on_failure, ExitStack() as always:
+            near, far = open_pair()
+            always.callback(close_handles, far)
+            self.channel = Channel(near)
+            on_failure.callback(self.channel.close)
+            self._crash_file = anonymous_file()
+            on_failure.callback(os.close, self._crash_file)
+            # Copies, because a forked child closes the handles of every pool, this one's included.
+            files = [os.dup(transport.states.descriptor), os.dup(transport.progress.descriptor)]
+            files.append(os.dup(self._crash_file))
+            for descriptor in files:
+                always.callback(os.close, descriptor)
+            transport.workers.append(self)
+            on_failure.callback(transport.workers.remove, self)
+            inherited = child.Inheritance(far, files[0], files[1], files[2], entry)
+            self._process = WorkerProcess(inherited, transport.blueprint if transport.forks else None)
+            self.pid = self._process.pid
+            self._guardian.tell("+", self._process)
+            on_failure.pop_all()
+
+    def submit(self, request: Request, limit: float | None) -> None:
+        if self._setup is not None:
+            request, self._setup = (Command.SETUP, self._setup, request), None
+        message = wire.encode_request(request)
+        self._limit = limit
+        self._requests += 1
+        self.torn = self.busy = True
+        try:
+            self.channel.send(message, self._is_well)
+        except OSError:
+            self._died()
+        self.torn = False
+
+    def receive(self, block: bool) -> Reply | None:
+        channel = self.channel
+        while channel.wait(_SPIN_SECONDS, CHECK_SECONDS) if block else channel.readable(0):
+            self.torn = True
+            try:
+                message = channel.read()
+            except EOFError:
+                self._died()
+                break
+            if message is not None:
+                self.busy = self.torn = False
+                return wire.decode_reply(message)
+            self.torn = False
+        if self._is_well():
+            return None
+        self.busy = self.torn = False
+        return self._loss
+
+    def kill(self, grace: float = 0.0) -> None:
+        if self.alive:
+            self._process.wait(grace)
+            self._process.kill()
+            self._guardian.tell("-", self._process)
+            self.let_go()
+
+    def let_go(self) -> None:
+        """Close this process's handles to the worker, and leave the worker alone."""
+        if self.alive:
+            self.alive = False
+            self.channel.close()
+            self._progress.release()
+            os.close(self._crash_file)
+
+    def _is_well(self) -> bool:
+        if not self.alive:
+            return False
+        # The pipe alone does not tell: a process that the task started may hold its other end.
+        if self._process.poll() is not None and not self.channel.readable(0):
+            self._died()
+        elif self._limit is not None:
+            running, tick = self._progress
+            if self._clock.overdue(self._limit, running, tick, self._requests, self.channel.traffic):
+                self._loss = self.timeout(running, self._limit, self._stack())
+                self.kill()
+        return self.alive
+
+    def _died(self) -> None:
+        if self.alive:
+            how = describe_exit(self._process.wait(0.5))
+            self._loss = self.loss(WorkerDied, self._progress[RUNNING], how, self._crash_report())
+            self.kill()
+        elif self._loss is None:
+            self._loss = self.loss(WorkerDied, IDLE, "was let go")
+
+    def _stack(self) -> str:
+        """Where the worker is now. It writes that from a signal handler, so also from native code."""
+        if child.STACK_SIGNAL is None:
+            return ""
+        self._process.send_signal(child.STACK_SIGNAL)
+        report = ""
+        for _ in range(15):
+            time.sleep(0.02)
+            earlier, report = report, self._crash_report()
+            if report and report == earlier:
+                break
+        return report
+
+    def _crash_report(self) -> str:
+        if hasattr(os, "pread"):  # leaves the offset, which the worker shares, where it is
+            return os.pread(self._crash_file, 1 << 16, 0).decode(errors="replace")
+        os.lseek(self._crash_file, 0, os.SEEK_SET)
+        return os.read(self._crash_file, 1 << 16).decode(errors="replace")
+
+
+class PipeTransport(Transport):
+    """With ``forks``, workers are forks of the caller; otherwise ``blueprint`` must have been packed."""
+
+    def __init__(self, blueprint: Blueprint, most_workers: int, forks: bool) -> None:
+        self.blueprint = blueprint
+        self.forks = forks
+        self.workers: list[PipeWorker] = []
+        self._most_workers = most_workers
+        with ExitStack() as on_failure:
+            self.states = SharedMemory()
+            on_failure.callback(self.states.close)
+            self.progress = SharedMemory()
+            on_failure.callback(self.progress.close)
+            self.progress_map = self.progress.reserve(most_workers * child.PROGRESS_BYTES)
+            with signals_held():
+                self.guardian = Guardian()
+            on_failure.pop_all()
+        _open_transports.add(self)
+
+    def launch(self, first_task: int) -> Worker:
+        self.workers = [worker for worker in self.workers if worker.alive]
+        entry = min(set(range(self._most_workers)) - {worker.entry for worker in self.workers})
+        with signals_held():
+            return PipeWorker(self, first_task, entry)
+
+    def allocate(self, layout: Layout, count: int) -> Buffers:
+        return Buffers(layout, count, self.states.reserve(Buffers.size(layout, count)))
+
+    def wait(self, workers: Sequence[Worker]) -> None:
+        wait_for_any([worker.channel for worker in workers if isinstance(worker, PipeWorker)], CHECK_SECONDS)
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+        self.guardian.close()
+        self.let_go()
+
+    def let_go(self) -> None:
+        _open_transports.discard(self)
+        for worker in self.workers:
+            worker.let_go()
+        self.guardian.let_go()
+        self.states.close()
+        self.progress.close()
+
+
+_open_transports: "weakref.WeakSet[PipeTransport]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A fork of the parent, such as a DataLoader's worker, must not keep a pool's pipes open."""
+    for transport in list(_open_transports):
+        with suppress(OSError):
+            transport.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

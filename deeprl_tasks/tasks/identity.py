@@ -1,0 +1,82 @@
+"""What a task is, so that a snapshot can tell when it is being loaded into another."""
+
+import inspect
+import os
+import sys
+from typing import Any
+
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+# These do not change how a task plays. `name` is compared in its resolved form, and a pool gives the seeds.
+_INCIDENTAL = (
+    "self",
+    "name",
+    "env_or_id",
+    "log_dir",
+    "seed",
+    "render_mode",
+    "disable_env_checker",
+    "address",
+)
+_SIMULATORS = ("ale_py", "Box2D", "gym", "gymnasium", "mujoco", "numpy")
+
+
+def identity_of(task: BaseTask) -> dict[str, Any]:
+    """The task's name, layers and options. Only tasks that agree in these can share a snapshot."""
+    layers = [
+        layer
+        for layer in envs.layers(task.env)
+        if not type(layer).__module__.startswith("deeprl_tasks.monitor")
+    ]
+    made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
+    options = {**(made_with or {}), **_arguments(task)}
+    options.pop("max_steps", None)  # the time limit says it, however it was spelt
+    return {
+        "name": str(task.name),
+        "layers": [type(layer).__name__ for layer in layers if type(layer).__name__ != "PassiveEnvChecker"],
+        "actions": _form(gymnasium_space(task.action_space)),
+        "time limit": envs.time_limit(task.env),
+        **{key: value for key, value in options.items() if key not in _INCIDENTAL and _comparable(value)},
+    }
+
+
+def versions_of(task: BaseTask) -> dict[str, str]:
+    """The versions of the libraries that the task may run on."""
+    packages = {type(layer).__module__.partition(".")[0] for layer in envs.layers(task.env)}
+    modules = {name: sys.modules.get(name) for name in sorted({*packages, *_SIMULATORS})}
+    return {
+        name: str(vars(module)["__version__"])
+        for name, module in modules.items()
+        if module and "__version__" in vars(module)
+    }
+
+
+def version_changes(saved: dict[str, str], task: BaseTask) -> str:
+    """A remark on the versions that differ from ``saved``, to end a message with; or nothing."""
+    current = versions_of(task)
+    changes = [
+        f"{name} from {was} to {current[name]}"
+        for name, was in saved.items()
+        if current.get(name, was) != was
+    ]
+    return f". Since the snapshot, these have changed: {', '.join(changes)}" if changes else ""
+
+
+def _arguments(task: BaseTask) -> dict[str, Any]:
+    # A user's own class may well take arguments that differ from run to run.
+    if not type(task).__module__.startswith("deeprl_tasks."):
+        return {}
+    args, kwargs = task._arguments
+    bound = inspect.signature(type(task).__init__).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return {**bound.kwargs, **bound.arguments}
+
+
+def _comparable(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float) or (type(value) is str and os.sep not in value)
+
+
+def _form(space: Any) -> str:
+    return f"{type(space).__name__}({getattr(space, 'n', getattr(space, 'shape', None))})"
