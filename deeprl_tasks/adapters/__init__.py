@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _HOMES = {
+    "RLlibGameReturns": "rllib",
+    "rllib_game_per_worker": "rllib",
     "to_dm_env": "dm_env",
     "to_gymnasium": "gymnasium",
     "to_pettingzoo": "pettingzoo",

@@ -13,7 +13,7 @@ from deeprl_tasks._checks import whole_number
 from deeprl_tasks._notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool import pickling, rollout, snapshots
+from deeprl_tasks.pool import pickling, rollout
 from deeprl_tasks.pool.actions import ActionChecker
 from deeprl_tasks.pool.buffers import state_of
 from deeprl_tasks.pool.delivery import StepResult
@@ -24,6 +24,8 @@ from deeprl_tasks.pool.sampling import ActionSampler
 from deeprl_tasks.pool.seeds import task_seeds
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.shipping import CannotShip
+from deeprl_tasks.pool.snapshots import files
+from deeprl_tasks.pool.snapshots import pool as snapshots
 from deeprl_tasks.pool.supervisor import Supervisor
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.tasks.base import Info, Options
@@ -161,7 +163,7 @@ class ParallelizedTask(PoolRecording):
         self._supervisor.send(self._checked(actions, len(tasks)), tasks)
 
     def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
-        """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids, and their results."""
+        """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results."""
         if min_ready is not None:
             min_ready = whole_number("min_ready", min_ready, minimum=1)
         tasks, result = self._supervisor.recv(min_ready)
@@ -203,7 +205,7 @@ class ParallelizedTask(PoolRecording):
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint."""
-        return snapshots.state_dict(self._supervisor, self._sampler)
+        return files.seal(snapshots.take(self._supervisor, self._sampler))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
         """Go back to a snapshot, and return the tasks' states.
@@ -211,15 +213,16 @@ class ParallelizedTask(PoolRecording):
         A task that does not come back exactly is an error that leaves the pool as it was; with
         ``strict=False`` it starts anew, and its entry of ``reset_infos`` has ``restarted``.
         """
-        return snapshots.load_state_dict(self._supervisor, self._sampler, state, strict)
+        return snapshots.load(self._supervisor, self._sampler, files.unseal(state, "The state_dict"), strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot. Killed at any moment, this leaves the old file or the new one."""
-        snapshots.write(path, self.state_dict())
+        files.write(path, self.state_dict())
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
         """``load_state_dict`` from a file that ``save`` wrote."""
-        return self.load_state_dict(snapshots.read(path), strict)
+        snapshot = files.unseal(files.read(path), os.fspath(path))
+        return snapshots.load(self._supervisor, self._sampler, snapshot, strict)
 
     def close(self) -> None:
         """Close every task, and end the workers and whatever they started. Takes a few seconds at most."""

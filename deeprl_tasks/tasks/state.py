@@ -92,7 +92,7 @@ class TaskState:
 
     def generators(self) -> list[tuple[int, str, Any]]:
         return [
-            (position, name, _generator_state(getattr(self._parts[position], name)))
+            (position, name, generator_state(getattr(self._parts[position], name)))
             for position, name in self._generators
         ]
 
@@ -107,7 +107,7 @@ class TaskState:
                     _write(self._parts[position], path, values[path])
         for position, name, generator in state["generators"]:
             part = self._parts[position]
-            setattr(part, name, _restored_generator(getattr(part, name, None), generator))
+            setattr(part, name, restored_generator(getattr(part, name, None), generator))
 
     def settings(self) -> dict[str, Any]:
         """The numbers that a known env runs on, such as its gravity. A native state does not hold them."""
@@ -173,13 +173,13 @@ def _resolve(part: Any, path: str) -> tuple[Any, str]:
     return (getattr(part, inner) if inner else part), name
 
 
-def _generator_state(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.getstate()
 
 
-def _restored_generator(current: Any, state: Any) -> Any:
+def restored_generator(current: Any, state: Any) -> Any:
     """``current`` in this state, since others may hold it too; or a new generator if there is none yet."""
     if isinstance(state, dict):
         kinds = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)

@@ -1,0 +1,1 @@
+"""Snapshots of a whole pool: taking and loading them, their encoding, and their files."""
