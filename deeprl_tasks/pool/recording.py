@@ -1,9 +1,8 @@
 """Videos and episode results of a pool."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
@@ -14,8 +13,7 @@ class PoolRecording(Records):
 
     if TYPE_CHECKING:
 
-        def __len__(self) -> int: ...
-        def call(self, name: str, /, *args: Any, ids: Any = None, **kwargs: Any) -> list[Any]: ...
+        def _tasks(self, ids: Any) -> Sequence[int]: ...
         def call_lasting(self, name: str, /, *args: Any, ids: Any = None, **kwargs: Any) -> list[Any]: ...
 
     def record_video(
@@ -27,12 +25,10 @@ class PoolRecording(Records):
         Each task counts its own.
         """
         episodes = checked_episodes(episodes)
-        # The pool checks `ids` here, so that a bad one leaves no task recording.
-        self.call("__repr__", ids=ids)
+        indices = self._tasks(ids)
         series = Series.create(folder)
         self._video_series += (series,)
-        indices = np.arange(len(self))
-        for index in np.atleast_1d(indices if ids is None else indices[ids]).tolist():
+        for index in indices:
             self.call_lasting("_film", *series, episodes, index, ids=[index])
 
     def stop_recording(self) -> None:
