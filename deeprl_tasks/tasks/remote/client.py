@@ -31,10 +31,6 @@ class Client:
         self._world: str | None = None
         self._message_limit = math.inf
 
-    @property
-    def usable(self) -> bool:
-        return self._connection.usable
-
     def offers(self) -> dict[str, Any]:
         """What the server has. As the first request, this also waits for it briefly."""
         extension = pb.EnvironmentRequest.FromString(self._request({"call": "list"})).extension
@@ -42,7 +38,7 @@ class Client:
         try:
             answer = self._connection.send_first("extension", None, lambda spent: spent > PATIENCE, **fields)
         except (RuntimeError, ValueError) as error:
-            if not self.usable:
+            if not self._connection.usable:
                 raise
             raise RuntimeError(f"{error} If that is not `deeprl-tasks serve`, use Unity(address=).") from None
         offers: dict[str, Any] = values.decode(unwrapped(answer))

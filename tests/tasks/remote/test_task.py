@@ -165,7 +165,11 @@ def test_a_pool_records_and_restarts_remote_tasks(server, tmp_path):
     assert [frames_in(path) for path in tasks.video_paths()] == [4, 4]
 
 
-def test_an_interrupted_step_never_answers_the_next(server):
+def test_an_interrupted_step_never_answers_the_next(server, request):
+    # A shell starts background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def interrupt():
         eventually(lambda: list(server.folder.glob("hanging-*")))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

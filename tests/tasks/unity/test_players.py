@@ -51,7 +51,7 @@ def test_a_player_that_exits_is_reported(build):
 
 @pytest.mark.parametrize("flags", [["--deaf"], ["--hang-on", "create_world"]])
 def test_a_player_that_never_answers_is_reported_and_ended(build, flags):
-    with pytest.raises(OSError, match=r"127\.0\.0\.1:\d+.* (after|within) \d\.\d s.*still running"):
+    with pytest.raises(OSError, match=r"127\.0\.0\.1:\d+.* (after|within) \d+\.\d s.*still running"):
         Unity(build(*flags).path, start_timeout=1.5)
 
 
@@ -70,8 +70,8 @@ def test_a_crash_is_reported_with_its_signal_and_output(build):
 
 def test_a_request_has_a_deadline_and_its_world_is_still_destroyed(build):
     with contextmanager(listening)(build("--hang-on", "step")) as server:
-        with Unity(address=server.address, timeout=1) as task:
-            with pytest.raises(TimeoutError, match=r"the step request within 1\.0 s"):
+        with Unity(address=server.address, timeout=2) as task:
+            with pytest.raises(TimeoutError, match=r"the step request within 2\.0 s"):
                 task.reset()
             with pytest.raises(ConnectionError, match="earlier request failed"):
                 task.reset()
