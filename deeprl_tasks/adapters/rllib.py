@@ -2,23 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import gymnasium
 
-from deeprl_tasks._extras import require
+from deeprl_tasks._extras import install_command
 from deeprl_tasks._notices import notice
 from deeprl_tasks.adapters import _agents
+from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.multi import ALL, ByLabel, MultiTask, TaskFn
 
-MultiAgentEnv: Any = require("ray.rllib.env.multi_agent_env", "rllib").MultiAgentEnv
-RLlibCallback: Any = require("ray.rllib.callbacks.callbacks", "rllib").RLlibCallback
-
 _PLAYER = "player"
 _EPISODES_AVERAGED = 100
+
+
+def _rllib_class(module: str, name: str) -> Any:
+    """RLlib's class, or one that says how to install it. RLlib is mostly absent, as it pins Gymnasium."""
+    try:
+        return getattr(import_module(module), name)
+    except ImportError as error:  # plain Ray has RLlib's modules, but not what they need
+        problem = f"This needs RLlib. Run `{install_command('rllib')}`. Importing it failed with: {error}"
+
+    def refuse(self: object) -> None:
+        raise MissingDependency(problem)
+
+    return type(name, (), {"__init__": refuse})
+
+
+MultiAgentEnv = _rllib_class("ray.rllib.env.multi_agent_env", "MultiAgentEnv")
+RLlibCallback = _rllib_class("ray.rllib.callbacks.callbacks", "RLlibCallback")
 
 
 def to_rllib(multi: MultiTask) -> Any:
@@ -38,7 +54,7 @@ def rllib_game_per_worker(task_fns: Sequence[TaskFn], log_dir: LogDir = None) ->
     return partial(_worker_env, tuple(task_fns), log_dir)
 
 
-class RLlibGameReturns(RLlibCallback):  # type: ignore[misc]
+class RLlibGameReturns(RLlibCallback):  # type: ignore[misc, valid-type]
     """Logs ``game_return_mean`` and ``game_len_mean`` by task name, over each game's last 100 episodes."""
 
     def on_episode_end(
@@ -58,7 +74,7 @@ class RLlibGameReturns(RLlibCallback):  # type: ignore[misc]
                     metrics_logger.log_value(key, value, reduce="mean", window=_EPISODES_AVERAGED)
 
 
-class _MultiAgentEnv(MultiAgentEnv):  # type: ignore[misc]
+class _MultiAgentEnv(MultiAgentEnv):  # type: ignore[misc, valid-type]
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     render_mode = "rgb_array"
 

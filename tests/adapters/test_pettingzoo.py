@@ -48,4 +48,4 @@ def test_anything_but_a_multi_task_with_spaces_is_refused():
     with pytest.raises(TypeError, match="Expected a MultiTask"):
         to_pettingzoo(make("CartPole-v1"))
     with pytest.raises(TypeError, match="'bare' lacks"):
-        to_pettingzoo(MultiTask({"bare": BaseTask}))
+        to_pettingzoo(MultiTask({"bare": lambda: BaseTask()}))
