@@ -17,10 +17,12 @@ RECENT_EPISODES = 10_000
 
 _pooled: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
 
+_NUMBERS = (float, int, np.floating, np.integer)
+
 
 def as_reward(reward: Any) -> float:
     """``reward`` as a float. An array of one number passes."""
-    if isinstance(reward, float | int | np.floating | np.integer):
+    if isinstance(reward, _NUMBERS):
         return float(reward)
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":

@@ -17,6 +17,7 @@ from deeprl_tasks.pool.slot import Slot
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 
 _STEPS_BETWEEN_COMPACTIONS = 256
+_ARRAY = np.ndarray
 
 
 class Batch:
@@ -33,9 +34,12 @@ class Batch:
         self._progress = progress
         self._check_finite = check_finite
         self._steps = 0
+        # Setting one number is twice as fast through these as through numpy.
+        self._rewards: Any = buffers.rewards.data
+        self._dones: Any = buffers.dones.data
         # A state of exactly this form is copied with no further check.
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
-        self._form = leaf and (leaf.shape, leaf.dtype)
+        self._shape, self._dtype = (leaf.shape, leaf.dtype) if leaf else (None, None)
 
     @contextmanager
     def opened(self, tasks: Sequence[int]) -> Iterator[None]:
@@ -50,9 +54,8 @@ class Batch:
     def step(self, tasks: Sequence[int] | None, actions: Actions) -> Reply:
         """Step ``tasks``, or all if None. This loop is the pool's hot path."""
         slots = self.slots.values() if tasks is None else [self.slots[task] for task in tasks]
-        buffers, progress, form = self.buffers, self._progress, self._form
-        rewards, dones = buffers.rewards, buffers.dones
-        states = buffers.states[0] if form else None
+        buffers, progress, shape, dtype = self.buffers, self._progress, self._shape, self._dtype
+        states, rewards, dones = buffers.states[0], self._rewards, self._dones
         reply = None
         infos: dict[int, Any] = {}
         given = one_per_task(actions)
@@ -76,7 +79,7 @@ class Batch:
                 dones[task] = False
                 if info:
                     infos[task] = info
-                if states is not None and type(state) is np.ndarray and (state.shape, state.dtype) == form:
+                if type(state) is _ARRAY and state.dtype is dtype and state.shape == shape:
                     states[task] = state
                 else:
                     buffers.write(buffers.states, task, state, self._check_finite)
@@ -91,7 +94,7 @@ class Batch:
         if infos:
             reply = reply or Reply()
             reply.infos = _dump_infos(infos, reply)
-        if not form and (cells := buffers.loose_cells(slot.index for slot in slots)):
+        if dtype is None and (cells := buffers.loose_cells(slot.index for slot in slots)):
             reply = reply or Reply()
             reply.cells = cells
         if reply is None:
@@ -99,7 +102,7 @@ class Batch:
         return SOME_DONE if reply == SOME_DONE else reply
 
     def write(self, columns: Columns, task: int, state: Any) -> None:
-        if self._form and type(state) is np.ndarray and (state.shape, state.dtype) == self._form:
+        if type(state) is _ARRAY and state.dtype is self._dtype and state.shape == self._shape:
             columns[0][task] = state
         else:
             self.buffers.write(columns, task, state, self._check_finite)

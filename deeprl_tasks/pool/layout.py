@@ -27,7 +27,8 @@ class Leaf:
     @classmethod
     def of(cls, path: str, space: Space) -> "Leaf":
         if isinstance(space, _FIXED_SIZE):
-            return cls(path, space, False, tuple(space.shape or ()), np.dtype(space.dtype))
+            # An unpickled dtype is a copy, which numpy compares and assigns much more slowly than its own.
+            return cls(path, space, False, tuple(space.shape or ()), np.dtype(np.dtype(space.dtype).str))
         return cls(path, space, True, (), np.dtype(object))
 
     def numbers(self, value: Any, what: str, count: int | None = None) -> NDArray[Any]:

@@ -65,10 +65,15 @@ def dump_policy(policy: Any) -> bytes:
 def load_policy(pickled: bytes, seed: int, seed_torch: bool) -> Callable[[Any], Any]:
     """The policy as a function on numpy arrays, with generators of its own that start from ``seed``."""
     policy: Callable[[Any], Any] = _Unpickler(pickled, seed).load()
+    if seed_torch and (torch := sys.modules.get("torch")):
+        torch.manual_seed(seed)
+    return on_arrays(policy)
+
+
+def on_arrays(policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """``policy`` as a function from numpy arrays to numpy arrays, even if it works in torch."""
     if (torch := sys.modules.get("torch")) is None:
         return policy
-    if seed_torch:
-        torch.manual_seed(seed)
     parameter = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
 
     def as_tensor(array: Any) -> Any:

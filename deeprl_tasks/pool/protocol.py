@@ -30,6 +30,7 @@ class Command(IntEnum):
     COMMIT = 12
     RESUME = 13
     ROLLOUT = 14
+    ACT = 15
 
 
 #: A command, followed by its arguments.

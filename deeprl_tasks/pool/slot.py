@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deeprl_tasks._notices import notice
+from deeprl_tasks._resets import reset_task
 from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.pool import pickling
@@ -63,13 +64,11 @@ class Slot:
 
     def bind(self) -> None:
         """Look up how to step the task. Needed again after anything that may have changed it."""
-        task = self.task
-        plain = getattr(task.step, "__func__", None) is BaseTask.step
-        self.step = task._advance if plain else task.step
+        self.step = self.task._fastest_step()
         self.journal.inspect()
 
     def reset(self, seed: int | None = None, new_game: bool = False) -> Any:
-        """Reset the task, whichever of ``seed`` and ``reset`` its class overrides and however."""
+        """Reset the task. Unless ``new_game``, one that has lost a life goes on with its game."""
         task = self.task
         if new_game or seed is not None:
             task.abandon_game()
@@ -77,21 +76,10 @@ class Slot:
         if not goes_on:
             self.total, self.length = 0.0, 0
         self.journal.before_reset(seed, self.options, goes_on)
-        arguments: dict[str, Any] = {}
-        if seed is not None:
-            task.seed(seed)
-            if envs.accepts(task.reset, "seed"):
-                arguments["seed"] = seed
-        if self.options is not None:
-            options = copy.deepcopy(self.options)  # envs are known to pop from them
-            if envs.accepts(task.reset, "options"):
-                arguments["options"] = options
-            else:
-                task._next_options = options
-        state = task.reset(**arguments)
-        if task._next_options is not None:
-            task._next_options = None
-            raise TypeError(f"{type(task).__name__}.reset takes no options. Give it an `options` parameter.")
+        if seed is None and self.options is None:
+            state = task.reset()
+        else:
+            state = reset_task(task, seed, copy.deepcopy(self.options))  # envs are known to pop from them
         self.started = True
         return state
 

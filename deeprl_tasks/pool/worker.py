@@ -15,8 +15,10 @@ from deeprl_tasks.pool.buffers import Buffers, Columns, state_of
 from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.kernel_batch import KernelBatch, shared_kernel_factory
 from deeprl_tasks.pool.layout import Layout, space_like
+from deeprl_tasks.pool.policies import load_policy
 from deeprl_tasks.pool.protocol import (
     IDLE,
+    LOADING,
     RUNNING,
     TICK,
     Access,
@@ -244,6 +246,18 @@ class ProcessWrapper:
 
     def _rollout(self, order: RolloutOrder) -> Trajectory | None:
         return play(self._batch, self._progress, self._reply, order, self._own_process)
+
+    def _act(self, order: RolloutOrder | None, batches: Sequence[Any]) -> Any:
+        """The policy's output for the last of these batches of states. With ``order``, it starts anew."""
+        output = None
+        with self._running(min(self._slots), "the rollout's policy"):
+            if order is not None:
+                self._progress[TICK] = LOADING
+                self._policy = load_policy(order.policy, order.seed, self._own_process)
+            for states in batches:
+                self._progress[TICK] += 1
+                output = self._policy(states)
+        return output
 
     def _exit(self) -> None:
         self._commit([])

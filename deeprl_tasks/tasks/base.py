@@ -17,7 +17,7 @@ from deeprl_tasks.tasks.spaces import Space, copy_of, dims_of, fits_dims, gymnas
 if TYPE_CHECKING:
     from deeprl_tasks.tasks.kernel import Kernel
 
-TRUNCATED = "TimeLimit.truncated"
+TRUNCATED = envs.TRUNCATED
 
 Info: TypeAlias = dict[str, Any]
 Options: TypeAlias = Mapping[str, Any] | None
@@ -188,6 +188,18 @@ class BaseTask(Recording):
             return state, reward, False, info
         state, reward, done, info = result
         return state, reward, done, {TRUNCATED: False, **(info or {})} if done else info
+
+    def _fastest_step(self) -> Callable[[Any], tuple[Any, Any, Any, Info]]:
+        """What a pool calls to step the task as it is now, with an action that has been checked."""
+        if getattr(self.step, "__func__", None) is not BaseTask.step:
+            return self.step
+        own_reset = getattr(self.reset, "__func__", None) is not BaseTask.reset  # may replace the env
+        if own_reset or self.env is None or self._converts_actions():
+            return self._advance
+        return envs.shortcut_step(self.env) or self._advance
+
+    def _converts_actions(self) -> bool:
+        return type(self)._advance is not BaseTask._advance
 
     def _kernel_factory(self) -> "Callable[..., Kernel] | None":
         """What builds a compiled batch for this task as it is now. A batch needs the same from all."""

@@ -29,6 +29,9 @@ class Box2D(GymTask):
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
         return GymTask._advance(self, np.clip(action, -1, 1) if self._continuous else action)
 
+    def _converts_actions(self) -> bool:
+        return self._continuous
+
 
 class Box2DContinuous(Box2D):
     """The same as ``Box2D``, for envs with continuous actions."""

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.utils import seeding
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
+
+TRUNCATED = "TimeLimit.truncated"
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -56,7 +60,7 @@ def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> 
     if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
         return result, {}
     # An old env's state looks like (state, info) if its space is a Tuple that ends in a Dict.
-    if type(getattr(env, "observation_space", None)).__name__ == "Tuple" and not _seeds_in_reset(env):
+    if not isinstance(env, Env) and type(getattr(env, "observation_space", None)).__name__ == "Tuple" and not _seeds_in_reset(env):
         return result, {}
     return result[0], result[1]
 
@@ -76,6 +80,28 @@ def seed_generator(env: Any, seed: int) -> None:
             return
     if hasattr(layer, "np_random"):
         layer.np_random = seeding.np_random(seed)[0]
+
+
+def shortcut_step(env: Any) -> Callable[[Any], tuple[Any, Any, bool, dict[str, Any]]] | None:
+    """A four-value ``step`` for an env that has been reset and has just the wrappers of ``gymnasium.make``.
+
+    It keeps the time limit's count itself, which saves four Python calls: a fifth of a CartPole step.
+    """
+    *wrappers, core = layers(env)
+    if [type(wrapper) for wrapper in wrappers] != [TimeLimit, OrderEnforcing]:
+        return None
+    if any("step" in vars(layer) for layer in (*wrappers, core)):
+        return None
+    core_step = core.step
+
+    def step(action: Any) -> tuple[Any, Any, bool, dict[str, Any]]:
+        state, reward, terminated, truncated, info = core_step(action)
+        env._elapsed_steps = steps = env._elapsed_steps + 1
+        if terminated or truncated or steps >= env._max_episode_steps:
+            return state, reward, True, {**(info or {}), TRUNCATED: not terminated}
+        return state, reward, False, info
+
+    return step
 
 
 def time_limit(env: Any) -> int | None:

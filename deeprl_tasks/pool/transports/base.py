@@ -96,6 +96,12 @@ class Transport(ABC):
     def wait(self, workers: Sequence[Worker]) -> None:
         """Sleep until one of these busy workers may have a reply, and at most ``CHECK_SECONDS``."""
 
+    def kill(self, workers: Sequence[Worker], grace: float = 0.0) -> None:
+        """End these workers, after ``grace`` seconds in all for them to end by themselves."""
+        deadline = time.monotonic() + grace
+        for worker in workers:
+            worker.kill(max(0.0, deadline - time.monotonic()))
+
     @abstractmethod
     def close(self) -> None:
         """Kill the workers that are left, and free everything."""

@@ -14,7 +14,7 @@ from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.base import CHECK_SECONDS, StallClock, Transport, Worker
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair, wait_for_any
 from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
-from deeprl_tasks.pool.transports.process import Guardian, WorkerProcess, describe_exit, signals_held
+from deeprl_tasks.pool.transports.process import Guardian, WorkerProcess, describe_exit, kill_together, signals_held
 
 _SPIN_SECONDS = float(os.environ.get("PSPIN", 300e-6))
 
@@ -39,6 +39,9 @@ class PipeWorker(Worker):
             on_failure.callback(self.channel.close)
             self._crash_file = anonymous_file()
             on_failure.callback(os.close, self._crash_file)
+            # With a reader always left, a write to a dead worker cannot raise SIGPIPE in the caller.
+            self._spare_readers = [os.dup(far[0])] if far[0] != far[1] else []
+            on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
             files = [os.dup(transport.states.descriptor), os.dup(transport.progress.descriptor)]
             files.append(os.dup(self._crash_file))
@@ -97,6 +100,7 @@ class PipeWorker(Worker):
             self.channel.close()
             self._progress.release()
             os.close(self._crash_file)
+            close_handles(self._spare_readers)
 
     def _is_well(self) -> bool:
         if not self.alive:
@@ -159,6 +163,8 @@ class PipeTransport(Transport):
         _open_transports.add(self)
 
     def launch(self, first_task: int) -> Worker:
+        # An interrupt may have kept an earlier worker for these tasks from reaching the supervisor.
+        self.kill([worker for worker in self.workers if worker.first_task == first_task])
         self.workers = [worker for worker in self.workers if worker.alive]
         entry = min(set(range(self._most_workers)) - {worker.entry for worker in self.workers})
         with signals_held():
@@ -170,9 +176,12 @@ class PipeTransport(Transport):
     def wait(self, workers: Sequence[Worker]) -> None:
         wait_for_any([worker.channel for worker in workers if isinstance(worker, PipeWorker)], CHECK_SECONDS)
 
+    def kill(self, workers: Sequence[Worker], grace: float = 0.0) -> None:
+        kill_together([each._process for each in self.workers if each.alive and each in workers], grace)
+        super().kill(workers)
+
     def close(self) -> None:
-        for worker in self.workers:
-            worker.kill()
+        self.kill(self.workers)
         self.guardian.close()
         self.let_go()
 
