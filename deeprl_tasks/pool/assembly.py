@@ -37,27 +37,26 @@ class Assembly:
         self._build({shard: tasks for shard, tasks in missing.items() if tasks})
         self._check_spaces()
 
-    def attach(self, space: Space) -> Buffers:
-        """Allocate buffers for states of ``space``, and have every worker write to them."""
-        crew = self._crew
-        self.buffers = crew.transport.allocate(Layout(space), len(self._roster.tasks))
-        self._raise_any(
-            crew.ask_each(dict.fromkeys(crew.shards, self._attach_request(self.buffers))).values()
-        )
+    def allocate(self, space: Space) -> Buffers:
+        self.buffers = self._crew.transport.allocate(Layout(space), len(self._roster.tasks))
         return self.buffers
 
+    def attach(self, buffers: Buffers) -> None:
+        """Have every worker write to ``buffers``."""
+        requests = dict.fromkeys(self._crew.shards, self._attach_request(buffers))
+        self._raise_any(self._crew.ask_each(requests).values())
+
     def rebuild(self, shard: Shard, tasks: Sequence[int]) -> list[Failure]:
-        """Construct ``tasks`` anew; all of the shard's if its worker is gone."""
-        requests = [self._specs_request(shard, tasks, new_worker=not shard.worker.alive)]
+        """Construct ``tasks`` anew; all of the shard's if its worker is gone or was never wholly set up."""
         if not shard.worker.alive:
             self._crew.replace_worker(shard)
-            requests += [self._attach_request(self.buffers)] if self.buffers else []
-        for request in requests:
-            if failures := self._crew.ask(shard, request).failures:
-                if len(tasks) == len(shard.tasks) and len(requests) > 1:
-                    shard.worker.kill()  # half set up; the next attempt starts over
-                return failures
-        return []
+        request = self._specs_request(shard, shard.tasks if shard.new else tasks, shard.new)
+        failures = self._crew.ask(shard, request).failures
+        if shard.new and self.buffers and not failures:
+            failures = self._crew.ask(shard, self._attach_request(self.buffers)).failures
+        if not failures:
+            shard.new = False
+        return failures
 
     def reapply(self, shard: Shard, changes: dict[int, list[Access]]) -> list[Failure]:
         """Give rebuilt tasks their attribute values and lasting calls."""
@@ -106,8 +105,8 @@ class Assembly:
                         "For Atari games, pass full_action_space=True. Otherwise wrap" if choices else "Wrap"
                     )
                     raise ValueError(
-                        f"All tasks of a pool need the same {field}, but task 0 ({first.name}) has {expected} "
-                        f"and task {task} ({specs[task].name}) has {found}. "
+                        f"All tasks of a pool need the same {field}, but task 0 ({first.name}) has "
+                        f"{expected} and task {task} ({specs[task].name}) has {found}. "
                         f"{remedy} the envs so that they agree, or use one pool for each."
                     )
 

@@ -1,5 +1,6 @@
 """What ``on_failure="resume"`` rebuilds from: a recent snapshot of each task, and the requests since."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from deeprl_tasks.pool import pickling
@@ -25,17 +26,20 @@ class Checkpoints:
         self._saved: dict[int, bytes] = {}
         self._logs: dict[Shard, list[LoggedRequest]] = {}
         self._due: set[Shard] = set()
+        #: How many workers in a row were lost while each task was being saved.
+        self._crashes: Counter[int] = Counter()
         #: Each task's state after its last logged request. A dying worker may overwrite the buffers' own.
         self._states: Columns = []
 
     def note(self, shard: Shard, tasks: Sequence[int], request: Request) -> None:
         """Log a request that ``tasks`` have carried out."""
         command, buffers = request[0], self._assembly.buffers
-        if command == Command.ACCESS and (not request[2].lasting or request[2].name in RECORDING_CALLS):
-            # It is not repeated, as it may reach outside the task. A new checkpoint has what it changed.
-            if request[2].kind == "call" and request[2].name != "render":
-                self._due.add(shard)
-            return
+        if command == Command.ACCESS:
+            access = request[2]
+            if access.kind == "get" or access.name in ("render", *RECORDING_CALLS):
+                return
+            if not access.lasting:
+                self._due.add(shard)  # so that it need not be repeated, as it may reach outside the task
         log = self._logs.setdefault(shard, [])
         rewards = buffers.rewards.take(tasks) if buffers and command == Command.STEP else None
         log.append(LoggedRequest(tasks, request, shard.tasks, self._roster.autoreset, rewards))
@@ -52,6 +56,10 @@ class Checkpoints:
             self._due.add(shard)
         self.keep_states(shard.tasks)
 
+    def outdate(self) -> None:
+        """Have every shard saved soon, since tasks may have carried out requests that were never logged."""
+        self._due.update(self._crew.shards)
+
     def keep_states(self, tasks: Sequence[int]) -> None:
         if buffers := self._assembly.buffers:
             self._states = self._states or [column.copy() for column in buffers.states]
@@ -63,12 +71,18 @@ class Checkpoints:
         """Snapshot an idle shard if it is time. Returns the failure if its worker is lost meanwhile."""
         if shard not in self._due or self._assembly.buffers is None:
             return []
-        reply = self._crew.ask(shard, (Command.SNAPSHOT, shard.tasks))
+        unsaved = {
+            task: "saving its state ends its worker" for task in shard.tasks if self._crashes[task] > 1
+        }
+        tasks = [task for task in shard.tasks if task not in unsaved]
+        reply = self._crew.ask(shard, (Command.SNAPSHOT, tasks))
         if not shard.worker.alive:
+            self._crashes.update(failure.index for failure in reply.failures if failure.was_running)
             return reply.failures
-        for failure in reply.failures:
-            reply.value[failure.index] = pickling.dump_data({"unsaved": f"it {failure.problem}"})
-        self.adopt(shard, reply.value)
+        for task in self._crashes.keys() & tasks:
+            del self._crashes[task]
+        unsaved.update({failure.index: f"it {failure.problem}" for failure in reply.failures})
+        self.adopt(shard, reply.value | {task: _unsaved(reason) for task, reason in unsaved.items()})
         return []
 
     def adopt(self, shard: Shard, saved: dict[int, bytes]) -> None:
@@ -84,6 +98,7 @@ class Checkpoints:
         self._logs[shard] = [entry for entry in log if entry.tasks]
         for task in tasks:
             self._saved.pop(task, None)
+            self._crashes.pop(task, None)
             for change in self._roster.changes[task]:
                 self.note(shard, [task], (Command.ACCESS, [task], change))
 
@@ -91,5 +106,14 @@ class Checkpoints:
         """Bring just-built tasks to where they were. Returns failures, and why some came back different."""
         saved = {task: self._saved.get(task) for task in tasks}
         expected = [column[shard.rows] for column in self._states]
+        # A finished step may be waiting for delivery, and the new worker's reply blanks its terminal states.
+        terminal = self._assembly.buffers.terminal_states if self._assembly.buffers else []
+        loose = [(column, column.copy()) for column in terminal if column.dtype.hasobject]
         reply = self._crew.ask(shard, (Command.RESUME, saved, self._logs.get(shard, []), expected))
+        for column, kept in loose:
+            column[:] = kept
         return reply.failures, reply.value or {}
+
+
+def _unsaved(reason: str) -> bytes:
+    return pickling.dump_data({"unsaved": reason})

@@ -29,6 +29,8 @@ class Shard:
         self.tasks = tasks
         self.rows = slice(tasks.start, tasks.stop)
         self.worker = worker
+        #: Whether the worker is a replacement that has yet to build its tasks and open the buffers.
+        self.new = False
         self.queue: deque[Job] = deque()
         self.in_flight: Job | None = None
 
@@ -41,12 +43,13 @@ class Job:
     tasks: Sequence[int]
     request: Request
     reply: Reply | None = None
-    #: Tasks that have failed in earlier attempts at this job.
+    #: How many attempts at this job have failed, and which tasks were running then.
+    setbacks: int = 0
     culprits: set[int] = field(default_factory=set)
 
 
 class Crew:
-    """``absorb`` sees every reply that counts, as it arrives."""
+    """``absorb`` is given the replies that no job is made for, as they arrive."""
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Crew:
         self._shard_of: list[Shard] = []
         self._timeout = timeout
         self._start_timeout = start_timeout
-        self._absorb = absorb
+        self.absorb = absorb
 
     def arrange(self, shares: Sequence[range]) -> None:
         """Give each share a worker. One that already holds a share's first task keeps it."""
@@ -74,6 +77,7 @@ class Crew:
 
     def replace_worker(self, shard: Shard) -> None:
         shard.worker.kill()
+        shard.new = True
         shard.worker = self.transport.launch(shard.tasks.start)
 
     def shard_of(self, task: int) -> Shard:
@@ -103,14 +107,14 @@ class Crew:
             replies.append(reply)
         for reply in replies:
             if reply.reset_infos or reply.cells or reply.stray_episodes or reply.notices:
-                self._absorb(reply)
+                self.absorb(reply)
         return replies
 
     def submit(self, job: Job) -> None:
         job.shard.queue.append(job)
         self._advance(job.shard)
 
-    def collect(self, block: bool, handle: Callable[[Job], None]) -> None:
+    def collect(self, block: bool, handle: Callable[[Job, Reply], None]) -> None:
         """Pass each finished job to ``handle``, while its shard is idle. ``block`` waits for at least one."""
         while True:
             busy = [(shard, shard.in_flight) for shard in self.shards if shard.in_flight]
@@ -119,8 +123,7 @@ class Crew:
                 job.reply = job.reply or shard.worker.receive(block and len(busy) == 1)
                 if job.reply is not None:
                     finished, shard.in_flight = True, None
-                    self._absorb(job.reply)
-                    handle(job)
+                    handle(job, job.reply)
                     self._advance(shard)
             if finished or not block or not busy:
                 return
@@ -141,7 +144,7 @@ class Crew:
             for shard in waiting:
                 if (reply := shard.worker.receive(False)) is not None:
                     replies[shard] = reply
-                    self._absorb(reply)
+                    self.absorb(reply)
                     if reply.failures:
                         return replies
         return replies

@@ -65,12 +65,13 @@ class Failure:
         if state["cause"] is None:
             return
         pickled, summary = state["cause"]
+        in_worker = WorkerTraceback(f"\n{self.trace}")
         try:
-            cause = pickling.load(pickled)
+            self.cause = pickling.load(pickled)
+            BaseException.__setattr__(self.cause, "__cause__", in_worker)  # refuses all but an exception
         except Exception:
-            cause = None
-        self.cause = cause if isinstance(cause, BaseException) else UnpicklableError(summary)
-        self.cause.__cause__ = WorkerTraceback(f"\n{self.trace}")
+            self.cause = UnpicklableError(summary)
+            self.cause.__cause__ = in_worker
 
 
 def _summary(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """What follows a task's failure: an error, a restart, or a resumption, as ``on_failure`` says."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from deeprl_tasks._notices import logger
 from deeprl_tasks.pool.assembly import Assembly
@@ -10,13 +10,16 @@ from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Command
 from deeprl_tasks.pool.roster import Roster
 
+#: How often something is tried whose failures may be chance, and for which no task is charged a restart.
+ATTEMPTS = 4
+
 _RESET_ADVICE = "Call reset() to go on; it replaces lost workers."
 
 
 class Recovery:
     def __init__(self, crew: Crew, roster: Roster, assembly: Assembly, mode: str, max_restarts: int) -> None:
-        self.mode = mode
         self.checkpoints = Checkpoints(crew, roster, assembly) if mode == "resume" else None
+        self._raises = mode == "raise"
         self._crew = crew
         self._roster = roster
         self._assembly = assembly
@@ -26,31 +29,30 @@ class Recovery:
         #: Tasks whose failure was raised. One gets rebuilt if a reset alone does not cure it.
         self._suspects: set[int] = set()
 
-    def recover(self, shard: Shard, failures: Sequence[Failure], may_resume: bool) -> list[int]:
-        """Rebuild what ``failures`` took, or raise. Returns those tasks; see ``Roster.restarted``."""
-        fatal = [failure for failure in failures if self.mode == "raise" or not failure.recoverable]
-        if fatal:
+    def recover(
+        self, shard: Shard, failures: Sequence[Failure], affected: Collection[int], may_resume: bool
+    ) -> None:
+        """Rebuild the ``affected`` tasks of an idle shard, or raise. See ``Roster.restarted``."""
+        roster = self._roster
+        if fatal := [failure for failure in failures if self._raises or not failure.recoverable]:
             self._suspects.update(failure.index for failure in fatal)
-            raise fatal[0].error(self._roster.name_of(fatal[0].index), _RESET_ADVICE)
-        affected = self._affected(shard, failures)
-        lost = set(affected)
-        if self.checkpoints is not None:
-            # A task that fails twice in one place would do so for ever.
-            hopeless = set() if may_resume else {failure.index for failure in failures}
-            hopeful = [task for task in affected if task not in hopeless]
-            lost = hopeless | self._resume(self.checkpoints, shard, failures, hopeful)
+            raise fatal[0].error(roster.name_of(fatal[0].index), _RESET_ADVICE)
+        hopeless = set() if may_resume else {failure.index for failure in failures}
+        lost = self._resume(shard, set(affected) - hopeless, hopeless)
+        for failure in failures:
+            if failure.index not in lost:
+                logger.warning("%s Resumed it where it was.", failure.headline(roster.name_of(failure.index)))
         if lost:
-            affected = sorted({*affected, *self._restart(shard, failures, lost)})
-        return affected
+            self._restart(shard, [failure for failure in failures if failure.index in lost], lost)
 
     def second_chance(self, shard: Shard, failures: Sequence[Failure]) -> bool:
         """Rebuild tasks that failed before and cannot even be reset now. Returns whether it did."""
         tasks = {failure.index for failure in failures}
-        if not shard.worker.alive or not tasks <= self._suspects:
+        if not self._raises or not shard.worker.alive or not tasks <= self._suspects:
             return False
         self._suspects -= tasks
         self.damaged |= tasks
-        self.mend()
+        self._mend(shard)
         return True
 
     def cured(self, tasks: Sequence[int]) -> None:
@@ -59,13 +61,12 @@ class Recovery:
     def mend(self) -> None:
         """Replace lost workers and rebuild damaged tasks, with every shard idle. They still need a reset."""
         for shard in self._crew.shards:
-            if shard.in_flight is None:
-                self.damaged.update(self._affected(shard, ()))
-                for failure in self._rebuild(shard):
-                    raise failure.error(self._roster.name_of(failure.index))
+            self._mend(shard)
 
-    def _affected(self, shard: Shard, failures: Sequence[Failure]) -> list[int]:
-        return sorted({failure.index for failure in failures}) if shard.worker.alive else list(shard.tasks)
+    def _mend(self, shard: Shard) -> None:
+        self.damaged.update(_gone(shard))
+        for failure in self._rebuild(shard):
+            raise failure.error(self._roster.name_of(failure.index))
 
     def _rebuild(self, shard: Shard) -> list[Failure]:
         """Build the shard's damaged tasks anew, with their changes, and owe each a fresh seed."""
@@ -77,14 +78,13 @@ class Recovery:
         changes = {task: self._roster.changes[task] for task in tasks}
         failures = self._assembly.rebuild(shard, tasks) or self._assembly.reapply(shard, changes)
         if not failures:
-            self.damaged.difference_update(tasks)
             if self.checkpoints is not None:
                 self.checkpoints.start_anew(shard, tasks)
+            self.damaged.difference_update(tasks)
         return failures
 
-    def _restart(self, shard: Shard, failures: Sequence[Failure], tasks: set[int]) -> set[int]:
+    def _restart(self, shard: Shard, failures: Sequence[Failure], tasks: set[int]) -> None:
         roster = self._roster
-        failures = [failure for failure in failures if failure.index in tasks]
         while True:
             self.damaged.update(tasks)
             for failure in failures:
@@ -93,8 +93,8 @@ class Recovery:
             failures = self._rebuild(shard) or self._begin(shard, playing if roster.autoreset else [])
             if not failures:
                 roster.restarted.update(playing)
-                return tasks
-            tasks = tasks | set(self._affected(shard, failures))
+                return
+            tasks = self._resume(shard, _gone(shard) - tasks, tasks)
 
     def _begin(self, shard: Shard, tasks: list[int]) -> list[Failure]:
         roster = self._roster
@@ -114,7 +114,6 @@ class Recovery:
         roster, task = self._roster, failure.index
         strikes = roster.strikes.pop(task, 0)
         if strikes >= self._max_restarts:
-            self._suspects.add(task)
             raise failure.error(
                 roster.name_of(task),
                 f"Giving up: it was restarted {strikes} times without finishing an episode "
@@ -130,39 +129,39 @@ class Recovery:
             failure.trace and f"\n{failure.trace.rstrip()}",
         )
 
-    def _resume(
-        self, checkpoints: Checkpoints, shard: Shard, failures: Sequence[Failure], tasks: list[int]
-    ) -> set[int]:
-        """Bring ``tasks`` back to where they were. Returns those that need a restart instead."""
-        roster = self._roster
-        if not tasks:
-            return set()
-        for _ in range(self._max_restarts + 1):
-            rebuilt = tasks if shard.worker.alive else list(shard.tasks)
-            self.damaged.update(rebuilt)
-            setbacks = self._assembly.rebuild(shard, rebuilt)
-            if not setbacks:
-                setbacks, reasons = checkpoints.restore(shard, tasks)
+    def _resume(self, shard: Shard, tasks: set[int], hopeless: set[int]) -> set[int]:
+        """Bring ``tasks`` back to where they were. Returns those that need a restart, and ``hopeless``."""
+        if self.checkpoints is None or not tasks:
+            return tasks | hopeless
+        for _ in range(ATTEMPTS):
+            self.damaged.update(tasks, _gone(shard))
+            setbacks, reasons = self._bring_back(self.checkpoints, shard, sorted(tasks))
             if not setbacks:
                 break
-            # Another failure on the way back. The worker's other tasks may be gone now too.
-            if not shard.worker.alive:
-                tasks = [task for task in shard.tasks if task in tasks or task not in rebuilt]
+            tasks = tasks | _gone(shard) - hopeless
         else:
-            return set(tasks)
-        resumed = [task for task in tasks if task not in reasons]
-        filming = {
-            task: [change for change in roster.changes[task] if change.name in RECORDING_CALLS]
-            for task in resumed
-        }
-        if self._assembly.reapply(shard, filming):
-            return set(self._affected(shard, ()) or tasks)
-        self.damaged.difference_update(resumed)
-        for failure in failures:
-            if failure.index in resumed:
-                logger.warning("%s Resumed it where it was.", failure.headline(roster.name_of(failure.index)))
+            setback = setbacks[0].headline(self._roster.name_of(setbacks[0].index))
+            reasons = dict.fromkeys(sorted(tasks), f"{ATTEMPTS} attempts failed. {setback}")
+        self.damaged -= tasks - reasons.keys()
         for task, reason in reasons.items():
-            logger.warning(
-                "Task %d (%s) cannot be resumed, and is restarted: %s", task, roster.name_of(task), reason
-            )
-        return set(reasons)
+            name = self._roster.name_of(task)
+            logger.warning("Task %d (%s) cannot be resumed, and is restarted: %s", task, name, reason)
+        return hopeless | reasons.keys()
+
+    def _bring_back(
+        self, checkpoints: Checkpoints, shard: Shard, tasks: list[int]
+    ) -> tuple[list[Failure], dict[int, str]]:
+        """One attempt. Returns failures, and why some tasks came back different."""
+        if failures := self._assembly.rebuild(shard, tasks):
+            return failures, {}
+        failures, reasons = checkpoints.restore(shard, tasks)
+        filming = {
+            task: [change for change in self._roster.changes[task] if change.name in RECORDING_CALLS]
+            for task in tasks
+            if task not in reasons
+        }
+        return failures or self._assembly.reapply(shard, filming), reasons
+
+
+def _gone(shard: Shard) -> set[int]:
+    return set() if shard.worker.alive else set(shard.tasks)

@@ -11,11 +11,14 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.actions import ActionChecker
 from deeprl_tasks.pool.buffers import batch_of
 from deeprl_tasks.pool.crew import Shard
+from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.layout import Layout
-from deeprl_tasks.pool.policies import dump_policy, load_policy
+from deeprl_tasks.pool.policies import dump_policy
 from deeprl_tasks.pool.protocol import Command
+from deeprl_tasks.pool.recovery import ATTEMPTS
 from deeprl_tasks.pool.supervisor import Supervisor
 from deeprl_tasks.pool.trajectory import RolloutOrder, Trajectory
+from deeprl_tasks.pool.transports.base import Worker
 from deeprl_tasks.tasks.kernel import CUT_SHORT
 
 
@@ -23,12 +26,14 @@ from deeprl_tasks.tasks.kernel import CUT_SHORT
 class Rollout:
     """``steps`` steps of ``n`` tasks. ``states[t]`` is what the policy saw when it chose ``actions[t]``."""
 
-    #: These five, and each of `extras`, start with the axes (steps, n).
+    #: These six, and each of `extras`, start with the axes (steps, n).
     states: Any
     actions: Any
     rewards: NDArray[np.float64]
     dones: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
+    #: Where an end is a restart after a failure, as ``info["restarted"]`` says after a step.
+    restarted: NDArray[np.bool_]
     extras: dict[str, NDArray[Any]]
     #: The states after the last step, one per task.
     next_states: Any
@@ -59,38 +64,77 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
         played = {
             shard: reply.value for shard, reply in zip(sound, replies, strict=True) if not reply.failures
         }
+        restarted = np.zeros((steps, len(roster.tasks)), bool)
         parts = [
-            played.get(shard) or _step_through(supervisor, checker, shard, orders[shard])
+            played.get(shard) or _step_through(supervisor, checker, shard, orders[shard], restarted)
             for shard in crew.shards
         ]
         counted = np.repeat(
             [shard not in played for shard in crew.shards], [len(shard.tasks) for shard in crew.shards]
         )
-        return _join(supervisor, checker.layout, parts, counted)
+        rollout = _join(supervisor, checker.layout, parts, counted, restarted)
+        # Only now, since a task that is lost over this may be restarted, which overwrites its state.
+        for shard in crew.shards:
+            supervisor.dispatcher.checkpoint(shard)
+        return rollout
+
+
+class _RemotePolicy:
+    """A policy that a shard's worker runs step by step. Here it could hang or crash the caller."""
+
+    def __init__(self, supervisor: Supervisor, shard: Shard, order: RolloutOrder) -> None:
+        self._supervisor = supervisor
+        self._shard = shard
+        self._order = order
+        self._host: Worker | None = None
+        self._seen: list[Any] = []
+
+    def output_for(self, states: Any) -> Any:
+        supervisor, shard = self._supervisor, self._shard
+        self._seen.append(states)
+        for _ in range(ATTEMPTS):
+            # In a new worker it sees the earlier states again, which brings back its generators and memory.
+            order, batches = (None, [states]) if shard.worker is self._host else (self._order, self._seen)
+            self._host = shard.worker
+            (reply,) = supervisor.run({shard: (shard.tasks, (Command.ACT, order, batches))})
+            if not any(failure.lost for failure in reply.failures):
+                break
+        supervisor.raise_any([reply])
+        return reply.value
 
 
 def _step_through(
-    supervisor: Supervisor, checker: ActionChecker, shard: Shard, order: RolloutOrder
+    supervisor: Supervisor, checker: ActionChecker, shard: Shard, order: RolloutOrder, restarted: NDArray[Any]
 ) -> Trajectory:
     """After a failure, play a shard's part step by step from here, so that ``on_failure`` applies to each."""
     delivery, tasks = supervisor.delivery, shard.tasks
     layout = delivery.buffers.layout
-    policy = load_policy(order.policy, order.seed, seed_torch=False)
+    policy = _RemotePolicy(supervisor, shard, order)
     trajectory = Trajectory.empty(layout, order.steps, len(tasks))
     for step in range(order.steps):
         columns = delivery.last_seen(tasks)
         for kept, column in zip(trajectory.states, columns, strict=True):
             kept[step] = column
-        actions = trajectory.act(policy, checker, batch_of(layout, columns), len(tasks))
-        _, trajectory.rewards[step], dones, _ = supervisor.step_within_call(actions, list(tasks))
+        output = policy.output_for(batch_of(layout, columns))
+        try:
+            actions = trajectory.act(lambda given: given, checker, output, len(tasks))
+        except (TypeError, ValueError) as error:
+            failure = Failure.caught(tasks[0], "the rollout's policy", error)
+            raise failure.error(supervisor.roster.name_of(tasks[0])) from error
+        _, trajectory.rewards[step], dones, infos = supervisor.step_within_call(actions, list(tasks))
         if dones.any():
             trajectory.note_ends(step, delivery.buffers, shard.rows)
+            restarted[step, shard.rows] = [info.get("restarted") is True for info in infos]
     trajectory.pack()
     return trajectory
 
 
 def _join(
-    supervisor: Supervisor, action_layout: Layout, parts: Sequence[Trajectory], counted: NDArray[Any]
+    supervisor: Supervisor,
+    action_layout: Layout,
+    parts: Sequence[Trajectory],
+    counted: NDArray[Any],
+    restarted: NDArray[Any],
 ) -> Rollout:
     """Put the workers' parts side by side, and log the episodes of the tasks that are not ``counted`` yet."""
     delivery, now = supervisor.delivery, supervisor.ledger.elapsed
@@ -120,6 +164,7 @@ def _join(
         rewards=_side_by_side([part.rewards for part in parts]),
         dones=dones,
         truncated=truncated,
+        restarted=restarted,
         extras={key: _side_by_side([part.extras[key] for part in parts]) for key in parts[0].extras},
         next_states=delivery.states(list(supervisor.roster.tasks)),
         terminal_observations=batch_of(layout, terminal_states),

@@ -9,14 +9,27 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
+
+if sys.platform == "linux":
+    import resource
 
 #: Time for idle workers to notice by themselves, and to close their tasks.
 _GRACE_SECONDS = 2.5
 _TERM_SECONDS = 0.5
+# Linux has not enforced this limit since version 2.4, so its value is free to carry a mark.
+_RLIMIT_LOCKS = 10
+
+
+def brand(pid: int, mark: str) -> None:
+    """Put ``mark`` where it also reaches a descendant that is forked, or given an environment of its own."""
+    if sys.platform == "linux":
+        with suppress(OSError, ValueError):
+            resource.prlimit(pid, _RLIMIT_LOCKS, (_number(mark), resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
 def sweep(workers: dict[int, str]) -> None:
-    """End these workers, their process groups, and every process with a worker's mark in its environment."""
+    """End these workers, their process groups, and every process that has a worker's mark."""
     if sys.platform == "win32":
         for pid in workers:
             os.system(f"taskkill /F /T /PID {pid} >NUL 2>&1")
@@ -43,18 +56,28 @@ def _signal(pids: list[int], number: int) -> bool:
 
 def _marked(workers: dict[int, str]) -> list[int]:
     """Finds the descendants that left the process group, as daemons do. Needs Linux's /proc."""
-    marks = [f"{mark}=".encode() for mark in workers.values()]
     found = []
-    for name in os.listdir("/proc") if sys.platform == "linux" and marks else ():
-        if name.isdigit():
-            try:
-                with open(f"/proc/{name}/environ", "rb", buffering=0) as file:
-                    environment = file.read()
-            except OSError:
-                continue
-            if any(mark in environment for mark in marks):
-                found.append(int(name))
+    if sys.platform == "linux" and workers:
+        variables = [f"{mark}=".encode() for mark in workers.values()]
+        numbers = set(map(_number, workers.values()))
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                environment = file.read()
+                # A pool inside a task brands its own workers anew, but passes the variable on.
+                if any(variable in environment for variable in variables) or (
+                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and not _is_zombie(pid)
+                ):
+                    found.append(pid)
     return found
+
+
+def _number(mark: str) -> int:
+    return int(mark.rpartition("_")[2], 16)
+
+
+def _is_zombie(pid: int) -> bool:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] == b"Z"
 
 
 def _read_roster(parent: int) -> dict[int, str]:

@@ -9,7 +9,12 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For cgroups of version 2 and of version 1: the file with the limit, and the statistics of what the kernel
+# cannot take back, as it can the file cache.
+_CGROUPS = {
+    Path("/sys/fs/cgroup/memory.max"): ("anon", "shmem"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"): ("total_rss", "total_shmem"),
+}
 
 
 def anonymous_file() -> int:
@@ -62,8 +67,10 @@ class SharedMemory:
 
 
 def _available_bytes() -> int:
-    limits = [psutil.virtual_memory().available]
-    for path in _CGROUP_LIMITS if sys.platform == "linux" else ():
+    available = [psutil.virtual_memory().available]
+    for limit, held in _CGROUPS.items() if sys.platform == "linux" else ():
         with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+            lines = limit.with_name("memory.stat").read_text().splitlines()
+            used = sum(int(size) for name, size in map(str.split, lines) if name in held)
+            available.append(int(limit.read_text()) - used)
+    return int(max(0, min(available)))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from deeprl_tasks.pool.transports import channel, child, guardian
 
 CAN_FORK = hasattr(os, "fork")
 
+_DYING_SECONDS = 1.0
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _OTHERS = ("NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -34,7 +35,8 @@ class WorkerProcess:
 
     def __init__(self, inherited: child.Inheritance, fork_with: Blueprint | None) -> None:
         #: An environment variable that all its descendants inherit.
-        self.mark = f"DEEPRL_TASKS_WORKER_{os.urandom(8).hex()}"
+        self.mark = f"DEEPRL_TASKS_WORKER_{os.urandom(7).hex()}"
+        self.ended = False
         self._status: int | None = None
         self._popen = None
         variables = {**thread_caps(), self.mark: "1"}
@@ -43,6 +45,7 @@ class WorkerProcess:
             self.pid = self._popen.pid
         else:
             self.pid = _fork(inherited, variables, fork_with)
+        guardian.brand(self.pid, self.mark)
 
     def poll(self) -> int | None:
         """The exit code, the negated signal, or None while it runs."""
@@ -69,12 +72,28 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """End it now, with everything that it started."""
-        if sys.platform != "win32":
-            self.send_signal(signal.SIGKILL)
-            self.wait(1.0)
-        elif self.poll() is not None:
-            return  # Windows reuses ids at once
-        guardian.sweep({self.pid: self.mark})
+        kill_together([self])
+
+
+def kill_together(processes: Sequence[WorkerProcess], grace: float = 0.0) -> None:
+    """End these workers and all that they started, after ``grace`` seconds for them to end by themselves."""
+    processes = [process for process in processes if not process.ended]
+    _wait_for_all(processes, grace)
+    if sys.platform == "win32":  # it reuses ids at once
+        guardian.sweep({process.pid: process.mark for process in processes if process.poll() is None})
+    else:
+        for process in processes:
+            process.send_signal(signal.SIGKILL)
+        _wait_for_all(processes, _DYING_SECONDS)
+        guardian.sweep({process.pid: process.mark for process in processes})
+    for process in processes:
+        process.ended = True
+
+
+def _wait_for_all(processes: Sequence[WorkerProcess], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.wait(deadline - time.monotonic())
 
 
 def describe_exit(status: int | None) -> str:
@@ -131,6 +150,7 @@ def _own_group() -> dict[str, Any]:
 
 def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
     files = [inherited.states, inherited.progress, inherited.crash_file]
+    passing: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
 
