@@ -1,6 +1,5 @@
 """What a task is, so that a snapshot can tell when it is being loaded into another."""
 
-import inspect
 import os
 import sys
 from typing import Any
@@ -11,7 +10,6 @@ from deeprl_tasks.tasks.spaces import gymnasium_space
 
 # These do not change how a task plays. `name` is compared in its resolved form, and a pool gives the seeds.
 _INCIDENTAL = (
-    "self",
     "name",
     "env_or_id",
     "log_dir",
@@ -31,7 +29,7 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
         if not type(layer).__module__.startswith("deeprl_tasks.monitor")
     ]
     made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
-    options = {**(made_with or {}), **_arguments(task)}
+    options = {**(made_with or {}), **task._arguments}
     options.pop("max_steps", None)  # the time limit says it, however it was spelt
     return {
         "name": str(task.name),
@@ -62,16 +60,6 @@ def version_changes(saved: dict[str, str], task: BaseTask) -> str:
         if current.get(name, was) != was
     ]
     return f". Since the snapshot, these have changed: {', '.join(changes)}" if changes else ""
-
-
-def _arguments(task: BaseTask) -> dict[str, Any]:
-    # A user's own class may well take arguments that differ from run to run.
-    if not type(task).__module__.startswith("deeprl_tasks."):
-        return {}
-    args, kwargs = task._arguments
-    bound = inspect.signature(type(task).__init__).bind(None, *args, **kwargs)
-    bound.apply_defaults()
-    return {**bound.kwargs, **bound.arguments}
 
 
 def _comparable(value: Any) -> bool:
