@@ -1,0 +1,42 @@
+"""Kinds of values on the command line: counts, time limits and lists of tasks."""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import click
+
+from deeprl_tasks.cli.options import split_arguments
+
+_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def count(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
+    """An option's callback that reads a whole number above 0, also as 500k, 1M or 1e6."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmb]?)", re.sub(r"[_,](?=\d{3})", "", text.lower()))
+    number = Decimal(match[1]) * _FACTORS[match[2]] if match else Decimal(0)
+    if number < 1 or number != int(number):
+        raise click.BadParameter(f"expected a count such as 500000, 500k or 1e6, but found {text!r}.")
+    return int(number)
+
+
+def time_limit(_context: click.Context, _option: click.Parameter, seconds: float | None) -> float | None:
+    """An option's callback. ``click.FloatRange`` would let NaN through."""
+    if seconds is not None and not 0 < seconds < float("inf"):
+        raise click.BadParameter(f"expected a number of seconds above 0, but found {seconds:g}.")
+    return seconds
+
+
+def some_tasks(arguments: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
+    """``NAME... key=value...`` as one or more different names, and the options of all."""
+    names, options = split_arguments(arguments)
+    if not names:
+        raise click.UsageError("Expected a task's name, such as CartPole-v1. `deeprl-tasks list` shows them.")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise click.UsageError(f"The task {twice} is given twice. Keep one.")
+    if "log_dir" in options:
+        raise click.UsageError("log_dir is not a task option here. `deeprl-tasks run` takes it as --log-dir.")
+    return names, options

@@ -1,0 +1,119 @@
+"""``deeprl-tasks check``: smoke tests of tasks, with an exit status for CI."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+
+import click
+
+from deeprl_tasks.cli._policy import import_policy, policy_option
+from deeprl_tasks.cli._values import count, some_tasks, time_limit
+from deeprl_tasks.cli.options import json_option, print_json, stdout_to_stderr
+from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.tasks.registry import make
+from deeprl_tasks.testing._checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Examination, Outcome
+
+_COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
+
+
+def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> list[str]:
+    return [click.Choice(SKIPPABLE)(item.strip()) for text in texts for item in text.split(",")]
+
+
+@click.command("check", short_help="Verify that tasks build, repeat and work in a pool.")
+@click.argument("arguments", nargs=-1, metavar="NAME... [KEY=VALUE]...")
+@policy_option
+@click.option("--resume", is_flag=True, help="Also check that a snapshot brings the task back exactly.")
+@click.option(
+    "--skip",
+    multiple=True,
+    metavar="CHECKS",
+    callback=_checks,
+    help=f"Any of {', '.join(SKIPPABLE)}, with commas.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    callback=time_limit,
+    help="The time limit for a build, a step or the first episode.",
+)
+@click.option(
+    "--max-steps",
+    default=str(DEFAULT_MAX_STEPS),
+    show_default=True,
+    metavar="N",
+    callback=count,
+    help="How long to wait for the first episode's end.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="S", help="[default: 0]")
+@json_option
+def command(
+    arguments: Sequence[str],
+    policy: str | None,
+    resume: bool,
+    skip: list[str],
+    timeout: float,
+    max_steps: int,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Verify that each NAME builds, steps, keeps to its spaces, repeats under a seed, ends episodes and
+    behaves the same in a worker.
+
+    KEY=VALUE arguments are options of the tasks. The exit status is 1 if a check fails.
+
+    \b
+      deeprl-tasks check CartPole-v1 Pong
+      deeprl-tasks check my_tasks:maze size=9 --policy agent:act --resume
+    """
+    names, options = some_tasks(arguments)
+    with stdout_to_stderr():
+        act = None if policy is None else import_policy(policy)
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+    unknown: list[str] = []
+    for name in names:
+        if not as_json:
+            click.secho(name, bold=True)
+        task_fn = partial(make, name, **options) if options else name
+        for outcome in _outcomes(Examination(task_fn, act, timeout, max_steps, skip, resume, seed), unknown):
+            outcomes[name].append(outcome)
+            if not as_json:
+                click.echo(_line(outcome))
+
+    failed = [name for name in names if any(outcome.status == "failed" for outcome in outcomes[name])]
+    if as_json:
+        tasks = [
+            {"name": name, "passed": name not in failed, "checks": [*map(asdict, outcomes[name])]}
+            for name in names
+        ]
+        print_json({"passed": not failed, "tasks": tasks})
+    else:
+        click.echo(f"Failed: {', '.join(failed)}." if failed else "No check failed.")
+    if failed:
+        raise SystemExit(2 if unknown else 1)
+
+
+def _outcomes(examination: Examination, unknown: list[str]) -> Iterator[Outcome]:
+    """The outcomes, with the task's own prints kept off stdout. A wrong name is added to ``unknown``."""
+    with closing(examination.outcomes()) as outcomes:
+        while True:
+            try:
+                with stdout_to_stderr():
+                    outcome = next(outcomes, None)
+            except UnknownTask as error:
+                unknown.append(examination.name)
+                outcome = Outcome("build", "failed", str(error), 0.0)
+            if outcome is None:
+                return
+            yield outcome
+
+
+def _line(outcome: Outcome) -> str:
+    first, _, rest = outcome.detail.partition("\n")
+    status = click.style(f"{outcome.status:<7}", _COLOURS[outcome.status])
+    return f"  {status} {outcome.check:<8}  {first}\n{textwrap.indent(rest, ' ' * 20)}".rstrip()

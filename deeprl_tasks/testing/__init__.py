@@ -1,0 +1,48 @@
+"""Smoke tests for a task, be it built in or your own.
+
+checks -> players -> probe -> the task, alone in a worker that can be stopped
+   |         +-----> the task, in an ordinary pool
+   +-> moments (comparing)    probe -> conformance (spaces)
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from deeprl_tasks.testing._checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, Examination, Outcome
+
+__all__ = ["CheckFailed", "Outcome", "check_task"]
+
+
+class CheckFailed(AssertionError):
+    """A task has failed some checks. The message has the causes, and ``outcomes`` has every check."""
+
+    def __init__(self, message: str, outcomes: dict[str, Outcome] | None = None) -> None:
+        super().__init__(message)
+        self.outcomes = outcomes or {}
+
+
+def check_task(
+    task_fn: str | Callable[..., Any],
+    *,
+    policy: Callable[[Any], Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    max_steps: int = DEFAULT_MAX_STEPS,
+    skip: str | Iterable[str] = (),
+    resume: bool = False,
+    seed: int = 0,
+) -> dict[str, Outcome]:
+    """Check that a task builds, steps, keeps to its spaces, repeats, ends episodes and works in a pool.
+
+    ``task_fn`` is a name or a function, as for a pool. Actions come from ``policy``, or else are random
+    and legal. A build or a step that takes ``timeout`` seconds is stopped, and an episode must end within
+    that time and ``max_steps``. ``skip`` names any of "spaces", "seed", "episodes" and "worker".
+    ``resume`` adds a check of snapshots. Raises ``CheckFailed``, or returns each check's outcome by name.
+    """
+    __tracebackhide__ = True
+    examination = Examination(task_fn, policy, timeout, max_steps, skip, resume, seed)
+    outcomes = {outcome.check: outcome for outcome in examination.outcomes()}
+    if failed := [outcome for outcome in outcomes.values() if outcome.status == "failed"]:
+        causes = "".join(f"\n\n{outcome.check}: {outcome.detail}" for outcome in failed)
+        names = ", ".join(outcome.check for outcome in failed)
+        raise CheckFailed(f"{examination.name} fails these checks: {names}.{causes}", outcomes)
+    return outcomes

@@ -1,0 +1,96 @@
+"""What a caller sees of a task after a reset or a step, and where two such moments differ."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Fault(Exception):
+    """A check fails. The message is the cause."""
+
+
+class Moment(NamedTuple):
+    """As in a pool, a task that is done has been reset, and ``state`` is then the new episode's."""
+
+    state: Any
+    reward: float = 0.0
+    done: bool = False
+    truncated: bool = False
+    terminal_state: Any = None
+    mask: Any = None
+    #: Whether ``done`` ended an episode, and not only a life.
+    ended: bool = False
+    #: What does not fit the spaces. Only a probe looks for it.
+    misfit: str | None = None
+
+
+_COMPARED = {
+    "done": "done",
+    "reward": "the reward",
+    "terminal_state": "the terminal state",
+    "truncated": "TimeLimit.truncated",
+    "state": "the state",
+}
+
+
+def difference(expected: Moment, found: Moment) -> str | None:
+    """The first thing that differs, as in "the state[2] is 0.5 instead of 0.25"; or None."""
+    differences = (
+        _differs(getattr(expected, key), getattr(found, key), what) for key, what in _COMPARED.items()
+    )
+    return next(filter(None, differences), None)
+
+
+def when(step: int) -> str:
+    return f"step {step:,}" if step else "the first reset"
+
+
+def first_of(array: Any, chosen: Any) -> tuple[str, tuple[int, ...]]:
+    """The first position at which ``chosen`` is true, as text such as "[0, 3]" and as an index."""
+    index = tuple(np.argwhere(np.broadcast_to(chosen, np.shape(array)))[0].tolist())
+    return str(list(index)) if index else "", index
+
+
+def _differs(expected: Any, found: Any, what: str) -> str | None:
+    if isinstance(found, np.ndarray | np.generic | float) and expected is not None:
+        return _arrays_differ(expected, np.asarray(found), what)
+    if isinstance(expected, Mapping) and isinstance(found, Mapping) and expected.keys() == found.keys():
+        keys = list(expected)
+    elif isinstance(found, tuple | list) and hasattr(expected, "__len__") and len(expected) == len(found):
+        keys = list(range(len(found)))
+    else:
+        return None if _equal(expected, found) else _instead(what, expected, found)
+    return next(filter(None, (_differs(expected[key], found[key], f"{what}[{key!r}]") for key in keys)), None)
+
+
+def _arrays_differ(expected: Any, found: np.ndarray[Any, Any], what: str) -> str | None:
+    if found.dtype.hasobject:
+        return _differs(np.asarray(expected, object).tolist(), found.tolist(), what)
+    try:
+        # A pool rounds floats to the space's dtype. That is for the check of spaces to report.
+        wanted = np.asarray(expected, found.dtype if found.dtype.kind == "f" else None)
+    except (TypeError, ValueError):
+        return _instead(what, expected, found)
+    if wanted.shape != found.shape:
+        return _instead(f"the shape of {what}", wanted.shape, found.shape)
+    unequal = (wanted != found) & ((wanted == wanted) | (found == found))
+    if not unequal.any():
+        return None
+    position, index = first_of(found, unequal)
+    return f"{what}{position} is {found[index]!s} instead of {wanted[index]!s}"
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        if one == other:
+            return True
+    except ValueError:  # it holds arrays
+        pass
+    # A user's own class often defines no equality.
+    return pickle.dumps(one) == pickle.dumps(other)
+
+
+def _instead(what: str, expected: Any, found: Any) -> str:
+    return f"{what} is {found!r:.100} instead of {expected!r:.100}"

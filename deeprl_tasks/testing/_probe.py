@@ -1,0 +1,139 @@
+"""A lone task, under the eye of a probe. Held by a pool's worker, it can be stopped when it hangs."""
+
+import math
+import pickle
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from deeprl_tasks import _masks
+from deeprl_tasks._explaining import traced
+from deeprl_tasks._resets import reset_task
+from deeprl_tasks.errors import MissingDependency, UnknownTask
+from deeprl_tasks.monitor.recorder import as_reward, reported_episode
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Transition
+from deeprl_tasks.tasks.multi import MultiTask
+from deeprl_tasks.tasks.registry import as_task, make, task_keywords
+from deeprl_tasks.tasks.spaces import Space, copy_of, gymnasium_space
+from deeprl_tasks.testing._conformance import Conformance
+from deeprl_tasks.testing._moments import Fault, Moment
+
+
+class Facts(NamedTuple):
+    name: str
+    observation_space: Space | None
+    action_space: Space | None
+    time_limit: Any
+    waits: bool
+    #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
+    samples_itself: bool
+
+
+def build_first(task_fn: str | Callable[..., Any]) -> BaseTask:
+    """What a pool without a ``log_dir`` builds as its task 0."""
+    return make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**task_keywords(task_fn, None, 0)))
+
+
+class Probe(BaseTask):
+    """It is a task only so that a pool will hold it. Everything goes through ``do``."""
+
+    _task: BaseTask
+    _conformance: Conformance
+    _globals: dict[str, bytes]
+
+    def __init__(self, task_fn: str | Callable[..., Any]) -> None:
+        super().__init__()
+        self._task_fn = task_fn
+        self._built = False
+        self._activity = ""
+
+    def do(self, command: str, *args: Any) -> Any:
+        """The result of a command, or the ``Fault`` that it has run into."""
+        self._activity = command
+        try:
+            return getattr(self, f"_{command}")(*args)
+        except UnknownTask:
+            raise
+        except (Fault, MissingDependency) as error:
+            return Fault(str(error))
+        except (Exception, SystemExit) as error:
+            return Fault(f"Its {self._activity} raised {traced(error)}")
+
+    def close(self) -> None:
+        self.do("close")
+
+    def _build(self) -> Facts:
+        self._close()
+        self._activity, self._globals = "constructor", _global_generators()
+        task = self._task = build_first(self._task_fn)
+        self._built = True
+        if isinstance(task, MultiTask):
+            raise Fault("A MultiTask is several tasks. Check each of them instead.")
+        return Facts(
+            str(task.name),
+            gymnasium_space(task.observation_space),
+            gymnasium_space(task.action_space),
+            task.max_steps,
+            task.waits,
+            getattr(task.sample_action, "__func__", None) is not BaseTask.sample_action,
+        )
+
+    def _close(self) -> None:
+        built, self._built, self._activity = self._built, False, "close"
+        if built:
+            self._task.close()
+
+    def _reset(self, seed: int) -> Moment:
+        task = self._task
+        state = copy_of(reset_task(task, seed))
+        self._conformance = Conformance(task, state)
+        misfit = self._conformance.wrong_dims or self._conformance.misfit(state, "the state")
+        return Moment(state, mask=self._mask(state, task.reset_info), misfit=misfit)
+
+    def _step(self, action: Any) -> Moment:
+        task, conformance = self._task, self._conformance
+        state, reward, done, info = _transition(task.step(action))
+        misfit = conformance.misfit(state, "the terminal state" if done else "the state")
+        if not math.isfinite(reward):
+            misfit = misfit or f"Expected a finite reward, but found {reward}."
+        if not done:
+            return Moment(state, reward, mask=self._mask(state, info), misfit=misfit)
+        ended, truncated, self._activity = not task.game_continues, bool(info.get(TRUNCATED)), "reset"
+        first = copy_of(task.reset())
+        ended = ended or reported_episode(task.reset_info) is not None
+        misfit = misfit or conformance.misfit(first, "the state after a reset")
+        return Moment(
+            first, reward, True, truncated, state, self._mask(first, task.reset_info), ended, misfit
+        )
+
+    def _sample_action(self) -> Any:
+        return self._task.sample_action()
+
+    def _globals_drawn_from(self) -> list[str]:
+        """The global generators that have moved since just before the task was built."""
+        return [name for name, state in _global_generators().items() if state != self._globals[name]]
+
+    def _mask(self, state: Any, info: Any) -> Any:
+        self._activity = _masks.METHOD
+        for holder in (self._task, *envs.layers(self._task.env)):
+            if (method := getattr(holder, _masks.METHOD, None)) is not None:
+                return method() if callable(method) else method
+        return _masks.mask_in(state, info)
+
+
+def _transition(result: Any) -> Transition:
+    """What a subclass's own ``step`` has returned, in the form that ``BaseTask.step`` gives."""
+    if not isinstance(result, tuple | list) or len(result) != 4:
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
+        raise Fault(f"Expected a task's step to return (state, reward, done, info), but found {found}.")
+    state, reward, done, info = result
+    if not isinstance(info, Mapping | None):
+        raise Fault(f"Expected a dict as the info, but found {info!r:.80}.")
+    return copy_of(state), as_reward(reward), bool(done), dict(info or {})
+
+
+def _global_generators() -> dict[str, bytes]:
+    return {"np.random": pickle.dumps(np.random.get_state()), "random": pickle.dumps(random.getstate())}
