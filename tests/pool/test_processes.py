@@ -1,0 +1,115 @@
+"""How many processes a pool takes, and the hint when more would help."""
+
+import os
+from collections import Counter as Tally
+from functools import partial
+
+import loky
+import pytest
+
+from deeprl_tasks import GymTask
+from deeprl_tasks.pool.cores import usable_cores
+from tests.pool.conftest import on_transports
+from tests.pool.envs import Counter, Slow
+
+
+@pytest.fixture(autouse=True)
+def no_allowance(monkeypatch):
+    for name in ("DEEPRL_TASKS_PROCESSES", "SLURM_CPUS_PER_TASK", "LOKY_MAX_CPU_COUNT"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def shares(open_pool):
+    """The number of tasks in each process of such a pool."""
+
+    def shares(count, task_fn=Counter, **arguments):
+        pool = open_pool(task_fn, count, start_method="fork", **arguments)
+        assert os.getpid() not in pool.pids and len(pool.reset()) == count
+        return list(Tally(pool.pids).values())
+
+    return shares
+
+
+def test_tasks_are_spread_evenly_and_no_process_is_idle(shares):
+    assert sorted(shares(8, processes=3)) == [2, 3, 3]
+    assert shares(2, processes=5) == [1, 1]
+
+
+def test_zero_processes_means_the_caller(open_pool):
+    assert open_pool(Counter, 2, processes=0).pids == [os.getpid()] * 2
+
+
+def test_the_default_is_one_per_usable_core(shares, monkeypatch):
+    assert 1 <= usable_cores() <= os.cpu_count()
+    monkeypatch.setattr(loky, "cpu_count", lambda: 4)
+    assert shares(8) == [2] * 4
+    assert shares(3) == [1] * 3
+
+
+def test_affinity_bounds_the_default(shares):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert shares(16) == [16]
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.parametrize(("granted", "expected"), [("1", 1), ("3", 3), ("64", 4), ("", 4), ("2(x3)", 4)])
+def test_slurms_grant_bounds_the_default(shares, monkeypatch, granted, expected):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 4)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    assert len(shares(6)) == expected
+
+
+def test_the_users_variable_wins_over_the_machine_but_not_the_argument(shares, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", "3")
+    assert shares(6) == [2, 2, 2]
+    assert shares(6, processes=2) == [3, 3]
+
+
+@pytest.mark.parametrize("value", ["many", "-1", "1.5"])
+def test_a_bad_variable_is_named(shares, monkeypatch, value):
+    monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", value)
+    with pytest.raises(ValueError, match="DEEPRL_TASKS_PROCESSES"):
+        shares(2)
+
+
+class Waiting(GymTask):
+    waits = True
+
+    def __init__(self, rank):
+        super().__init__(Counter(rank=rank))
+
+
+def test_tasks_that_wait_get_a_process_each(shares, monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
+    assert shares(5, Waiting) == [1] * 5
+    assert shares(4, Waiting, processes=2) == [2, 2]
+
+
+def test_a_task_that_waits_is_found_anywhere_in_a_list(shares, monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
+    assert shares(4, [Counter, Waiting]) == [1] * 4
+
+
+@on_transports("inline", "pipes")
+def test_packed_tasks_that_wait_get_one_hint(make_pool, caplog):
+    pool = make_pool(partial(Slow, asleep=True), 4)
+    pool.reset()
+    for _ in range(12):
+        pool.step([0] * 4)
+    (record,) = caplog.records
+    assert "processes=" in record.message
+
+
+@on_transports("fork")
+@pytest.mark.parametrize(("asleep", "processes"), [(False, 1), (True, 4)], ids=["busy", "not packed"])
+def test_no_hint_where_more_processes_would_not_help(make_pool, caplog, asleep, processes):
+    pool = make_pool(partial(Slow, asleep), 4, processes=processes)
+    pool.reset()
+    for _ in range(12):
+        pool.step([0] * 4)
+    assert not caplog.records
