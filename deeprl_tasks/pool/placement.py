@@ -35,9 +35,10 @@ class Placement:
             return InlineTransport(blueprint)
         if self.backend == "ray":
             require("ray", "ray")
-            from deeprl_tasks.pool.transports.ray import RayTransport
+            from deeprl_tasks.pool.transports.ray.transport import RayTransport
 
-            return RayTransport(shipping.pack(blueprint), self.processes, self.ray_options or {})
+            processes = self.processes and min(self.processes, self.num_workers)
+            return RayTransport(shipping.pack(blueprint), processes, self.ray_options or {})
         if self.start_method == "fork":
             return PipeTransport(blueprint, self.num_workers, forks=True)
         return PipeTransport(shipping.pack(blueprint), self.num_workers, forks=False)

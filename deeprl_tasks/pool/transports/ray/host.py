@@ -1,0 +1,126 @@
+"""What runs inside a worker's actor."""
+
+import faulthandler
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+
+from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Command, Progress, Reply, Request
+from deeprl_tasks.pool.transports import child, guardian, wire
+from deeprl_tasks.pool.transports.process import thread_caps
+from deeprl_tasks.pool.transports.ray.rows import Index, Rows
+from deeprl_tasks.pool.worker import ProcessWrapper
+
+
+class Whereabouts(NamedTuple):
+    pid: int
+    node: str
+    #: A file on that node: the worker's progress, then the stack that it writes at a crash or on request.
+    trace_file: str
+
+
+class _MirroredWrapper(ProcessWrapper):
+    """A worker whose buffers are its own, so that it must tell which rows each request changed."""
+
+    _buffers: Buffers | None = None
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(progress, self._own_buffers)
+        self._written: list[int] = []
+
+    def answer(self, request: Request) -> tuple[Reply, Rows | None]:
+        self._written = []
+        reply, buffers = self.handle(request), self._buffers
+        if buffers is None:
+            return reply, None
+        if request[0] == Command.STEP:
+            return reply, Rows.of_step(buffers, self._all() if request[1] is None else list(request[1]))
+        if request[0] == Command.ROLLOUT:
+            return reply, Rows.of_states(buffers, self._all())
+        return reply, Rows.of_states(buffers, self._written) if self._written else None
+
+    def _send_cells(self, tasks: Iterable[int]) -> None:
+        self._written = list(tasks)
+        super()._send_cells(self._written)
+
+    def _own_buffers(self, layout: Layout, count: int) -> Buffers:
+        self._buffers = Buffers(layout, count)  # the pages of other workers' rows are never touched
+        return self._buffers
+
+    def _all(self) -> Index:
+        return slice(min(self._slots), max(self._slots) + 1)
+
+
+class Host:
+    def __init__(self) -> None:
+        # Ray has set OMP_NUM_THREADS to the actor's CPUs, and no library has read it yet.
+        os.environ.update(thread_caps())
+        # Ray's handler raises SystemExit, which would pass for the failure of a task.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        context = ray.get_runtime_context()
+        folder = os.path.join(context.get_temp_dir(), context.get_session_name())
+        trace, path = tempfile.mkstemp(".trace", "deeprl-tasks-", folder if os.path.isdir(folder) else None)
+        os.write(trace, bytes(child.PROGRESS_BYTES))
+        self._progress = child.progress_entry(mmap.mmap(trace, child.PROGRESS_BYTES), 0)
+        self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
+        faulthandler.enable(trace)
+        if sys.platform != "win32":
+            faulthandler.register(signal.SIGVTALRM, trace)
+            self._guardian = _start_guardian()
+        self._whereabouts = Whereabouts(os.getpid(), context.get_node_id(), path)
+        self._wrapper = _MirroredWrapper(self._progress)
+
+    def whereabouts(self) -> Whereabouts:
+        return self._whereabouts
+
+    def handle(self, message: bytes, blueprint: bytes | None = None, policy: bytes | None = None) -> Any:
+        """The pickled reply and rows. A rollout's states go beside them, for Ray to pass on uncopied."""
+        request = wire.decode_request(message)
+        command = request[0]
+        if policy is not None:
+            request = (command, request[1]._replace(policy=policy))
+        if blueprint is not None:
+            request = (Command.SETUP, pickling.load(blueprint), request)
+        reply, rows = self._wrapper.answer(request)
+        states = None
+        if command == Command.ROLLOUT and reply.value is not None:
+            states, reply.value.states = reply.value.states, []
+        answer = pickling.dump_data((wire.encode_reply(reply), rows))
+        if command == Command.EXIT:
+            self._tidy_up()
+        self._progress[TICK] = LOADING  # the time on the network is no task's
+        return answer if states is None else (answer, states)
+
+    def _tidy_up(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        with suppress(OSError):
+            os.remove(self._whereabouts.trace_file)
+
+
+def _start_guardian() -> "subprocess.Popen[bytes]":
+    """Have all that this process starts ended with it, also what leaves its process group."""
+    pid, mark = os.getpid(), f"DEEPRL_TASKS_WORKER_{os.urandom(7).hex()}"
+    # Ray kills an actor's children and its group, so the guardian is a grandchild in a group of its own.
+    command = ["/bin/sh", "-c", '"$0" -I -S "$1" $$; exit', sys.executable, guardian.__file__]
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, process_group=0
+    )
+    pipe: Any = process.stdin
+    pipe.write(f"+ {pid} {mark}\n".encode())
+    os.register_at_fork(after_in_child=pipe.close)
+    os.environ[mark] = "1"
+    guardian.brand(pid, mark)
+    return process

@@ -1,0 +1,115 @@
+"""A second actor on a node, which tells what a worker there is doing, or was doing when it died.
+
+The worker cannot: native code may hold its GIL, and of a dead actor Ray says only that it is dead.
+"""
+
+import os
+import struct
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from deeprl_tasks.pool.protocol import IDLE, LOADING
+from deeprl_tasks.pool.transports import child
+from deeprl_tasks.pool.transports.base import StallClock
+from deeprl_tasks.pool.transports.ray.host import Whereabouts
+from deeprl_tasks.pool.transports.ray.shell import Starter
+
+#: How long a node may give no answer. Ray needs about 20 s to call a killed node dead.
+SILENCE_SECONDS = 30.0
+_STACK_SECONDS = 0.3
+
+
+class Finding(NamedTuple):
+    running: int
+    stack: str
+
+
+class Sentry:
+    """The part that runs on the node."""
+
+    def __init__(self) -> None:
+        self._clocks: dict[str, StallClock] = defaultdict(StallClock)
+
+    def look(self, worker: Whereabouts, request: int, limit: float) -> Finding | None:
+        """Where the worker is, if it has stood still there for over ``limit`` seconds."""
+        running, tick, _ = _read(worker)
+        if tick == LOADING and _is_stopped(worker.pid):
+            tick = -1  # it is not waiting for the network, and so gets no extra time
+        if not self._clocks[worker.trace_file].overdue(limit, running, tick, request):
+            return None
+        if child.STACK_SIGNAL is not None:
+            with suppress(OSError):
+                os.kill(worker.pid, child.STACK_SIGNAL)
+            time.sleep(_STACK_SECONDS)
+        return Finding(running, _read(worker)[2])
+
+    def examine(self, worker: Whereabouts) -> Finding:
+        """What a dead worker has left."""
+        running, _, stack = _read(worker)
+        return Finding(running, stack)
+
+
+def _read(worker: Whereabouts) -> tuple[int, int, str]:
+    try:
+        with open(worker.trace_file, "rb") as file:
+            data = file.read(1 << 16)
+    except OSError:  # a worker in a container has files of its own
+        return IDLE, LOADING, ""
+    running, tick = struct.unpack_from("qq", data)
+    return running, tick, data[child.PROGRESS_BYTES :].decode(errors="replace")
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False
+
+
+class Sentries:
+    """The caller's end of a pool's sentries. A pool with no timeout and no loss starts none."""
+
+    def __init__(self, starter: Starter, runtime_env: Any) -> None:
+        self._starter = starter
+        self._runtime_env = runtime_env
+        self._actors: dict[str, Any] = {}
+        #: Nodes that have been waited for in vain. Their other workers are not waited for again.
+        self._silent: set[str] = set()
+
+    def look(self, worker: Whereabouts, request: int, limit: float) -> Any:
+        """A reference to what ``Sentry.look`` will find."""
+        return self._on(worker.node).call.remote("look", worker, request, limit)
+
+    def examine(self, worker: Whereabouts) -> Finding | None:
+        """None if the worker's node is lost too."""
+        if worker.node in self._silent:
+            return None
+        with suppress(RayError):
+            reference = self._on(worker.node).call.remote("examine", worker)
+            finding: Finding = ray.get(reference, timeout=SILENCE_SECONDS)
+            return finding
+        self._silent.add(worker.node)
+        return None
+
+    def close(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.popitem()[1])
+
+    def _on(self, node: str) -> Any:
+        if node not in self._actors:
+            options = {
+                "num_cpus": 0,
+                "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
+                "runtime_env": self._runtime_env,
+                "enable_task_events": False,
+                "max_restarts": -1,
+            }
+            self._actors[node] = self._starter.start(Sentry, options)
+        return self._actors[node]
