@@ -1,5 +1,6 @@
 """The wrappers that ``BaseTask.set_monitor`` puts around an env. Each keeps the env's own interface."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -10,21 +11,29 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 class _Recording:
     env: Any
     recorder: EpisodeRecorder
+    #: Episodic-life wrappers inside this one, whose `done` may be only a lost life.
+    _lives: Sequence[Any] = ()
     # Set from an episode's end to the next reset, so that steps past the end log no second row.
     _finished = False
 
     def reset(self, **kwargs: Any) -> Any:
-        self.recorder.begin()
+        if not (self._lives and self._game_continues()):
+            self.recorder.begin()
         self._finished = False
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.recorder.add(result[1])
-        if (result[2] or (len(result) == 5 and result[3])) and not self._finished:
+        if (result[2] or (len(result) == 5 and result[3])) and not (
+            self._finished or (self._lives and self._game_continues())
+        ):
             self._finished = True
             return (*result[:-1], self.recorder.finish(result[-1] or {}))
         return result
+
+    def _game_continues(self) -> bool:
+        return any(not layer.was_real_done for layer in self._lives)
 
 
 class Monitor(_Recording, gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -48,5 +57,7 @@ class OldGymMonitor(_Recording):
         return getattr(self.env, name)
 
 
-def monitored(env: Any, recorder: EpisodeRecorder) -> Any:
-    return Monitor(env, recorder) if isinstance(env, gymnasium.Env) else OldGymMonitor(env, recorder)
+def monitored(env: Any, recorder: EpisodeRecorder, lives: Sequence[Any]) -> Any:
+    monitor = (Monitor if isinstance(env, gymnasium.Env) else OldGymMonitor)(env, recorder)
+    monitor._lives = lives
+    return monitor

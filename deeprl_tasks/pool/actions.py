@@ -16,8 +16,9 @@ Actions: TypeAlias = NDArray[Any] | list[Any]
 
 _INT64 = np.dtype(np.int64)
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))
-# Up to this many numbers, Python's min and max beat numpy's.
-_FEW = 48
+# Up to these, a set checks actions faster than numpy does.
+_FEW_TASKS = 128
+_FEW_CHOICES = 1024
 
 
 class ActionChecker:
@@ -25,17 +26,22 @@ class ActionChecker:
 
     def __init__(self, space: Space | None) -> None:
         self.layout = Layout(spaces.Space() if space is None else space)
-        self._choices = None
-        if isinstance(space, spaces.Discrete):
-            self._choices = (int(space.start), int(space.start) + int(space.n) - 1)
+        self._shape = self.layout.leaves[0].shape if self.layout.flat else None
+        self._floats = self.layout.flat and self.layout.leaves[0].dtype.kind == "f"
+        self._choices: frozenset[int] = frozenset()
+        if isinstance(space, spaces.Discrete) and space.n <= _FEW_CHOICES:
+            self._choices = frozenset(range(int(space.start), int(space.start) + int(space.n)))
 
     def __call__(self, actions: Any, count: int) -> Actions:
-        if self._choices and type(actions) is np.ndarray and actions.dtype == _INT64:
-            # The usual case, without the general check's calls into numpy.
-            if actions.shape == (count,) and 0 < count <= _FEW:
-                numbers = actions.tolist()
-                if self._choices[0] <= min(numbers) and max(numbers) <= self._choices[1]:
+        # The usual cases first, with as few calls into numpy as can be.
+        if type(actions) is np.ndarray:
+            dtype = actions.dtype
+            if dtype is _INT64:
+                few = self._choices and count <= _FEW_TASKS and actions.shape == (count,)
+                if few and self._choices.issuperset(actions.tolist()):
                     return actions.copy()
+            elif self._floats and dtype in _FLOATS and actions.shape == (count, *self._shape):  # type: ignore[misc]
+                return actions.copy()
         layout = self.layout
         if not layout.nested:
             return self._column(layout.leaves[0], actions, count)
@@ -60,7 +66,10 @@ class ActionChecker:
         dtype = _INT64 if isinstance(space, spaces.Discrete) else leaf.dtype
         array = array.copy() if array.dtype == dtype else leaf.cast(array, "actions", dtype)
         if isinstance(space, spaces.Discrete):
-            if count and (array.min() < space.start or array.max() - space.start >= space.n):
+            # As unsigned, a number below the range is above it too, so one pass finds both.
+            if count and (array - space.start if space.start else array).view(np.uint64).max() >= int(
+                space.n
+            ):
                 _refuse_outside(leaf, array, space.start, space.n)
         elif isinstance(space, spaces.MultiDiscrete):
             _refuse_outside(leaf, array, space.start, space.nvec)
@@ -73,7 +82,7 @@ def one_per_task(actions: Actions) -> list[Any]:
     """The action that each task gets. It may keep or change it without touching ``actions``."""
     if isinstance(actions, list):
         return copy.deepcopy(actions)
-    if actions.ndim == 1 and actions.dtype == _INT64:
+    if actions.ndim == 1 and actions.dtype.kind == "i":
         return actions.tolist()  # type: ignore[no-any-return]
     return list(actions.copy())
 
@@ -95,6 +104,6 @@ def _refuse_outside(leaf: Leaf, array: NDArray[Any], start: Any, choices: Any) -
     if outside.any():
         position = int(outside.nonzero()[0][0])
         raise ValueError(
-            f"Expected actions{leaf.path} within {leaf.space}, that is from {start} to {start + choices - 1}, "
+            f"Expected actions{leaf.path} from {start} to {start + choices - 1}, for {leaf.space}, "
             f"but action {position} is {array[position]}."
         )

@@ -30,6 +30,7 @@ class Delivery:
         self._roster = roster
         self._ledger = ledger
         self._copy = copy
+        self._usual = copy and buffers.layout.flat and not keeps_states
         self._last_states = [column.copy() for column in buffers.states] if keeps_states else None
         names = [roster.specs[task].name for task in roster.tasks]
         self.games = names if len(set(names)) > 1 else None
@@ -53,6 +54,13 @@ class Delivery:
 
     def step(self, tasks: Sequence[int] | None, replies: Sequence[Reply]) -> StepResult:
         buffers, roster = self.buffers, self._roster
+        if tasks is None and self._usual:
+            for reply in replies:
+                if reply.any_done:
+                    break
+            else:
+                infos = Infos(roster.tasks, replies, None)
+                return buffers.states[0].copy(), buffers.rewards.copy(), buffers.dones.copy(), infos
         restarted = self._end_restarted(tasks) if roster.restarted else ()
         if tasks is not None:
             rewards, dones = buffers.rewards.take(tasks), buffers.dones.take(tasks)

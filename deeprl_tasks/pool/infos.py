@@ -102,19 +102,20 @@ class Infos(Sequence[Info]):
         return self._built
 
     def _build(self) -> dict[int, Info]:
-        by_task: dict[int, Any] = {}
+        by_task: dict[int, Info] = {}
         reset_infos: dict[int, bytes] = {}
         for reply in self._replies:
             if reply.infos:
-                by_task.update(pickling.load(reply.infos))
+                by_task.update(
+                    {task: pickling.load_info(info) for task, info in pickling.load(reply.infos).items()}
+                )
             reset_infos.update(reply.reset_infos)
         endings = self._endings
         if endings is None:
             return by_task
         for row, (task, end) in enumerate(zip(endings.tasks.tolist(), endings.ends.tolist(), strict=True)):
             total, length, cut_short = end
-            info = by_task.get(task, {})
-            info = by_task[task] = pickling.load(info) if isinstance(info, bytes) else info
+            info = by_task.setdefault(task, {})
             info[TRUNCATED] = bool(cut_short)
             info["terminal_observation"] = state_of(endings.layout, endings.terminal_states, row)
             if endings.autoreset:

@@ -45,6 +45,8 @@ class KernelBatch(Batch):
             return super().step(tasks, actions)
         self._progress[RUNNING] = self._first
         rows = None if tasks is None else [task - self._first for task in tasks]
+        if not actions.flags.writeable:
+            actions = actions.copy()  # a read-only array would be another type to compile for
         return SOME_DONE if self._kernel.step(rows, actions, self.autoreset) else NONE_DONE
 
     def _build(self) -> Kernel:

@@ -144,6 +144,7 @@ class ParallelizedTask(PoolRecording):
         pickled = [each or None for each in _pickled_options(options, len(tasks))]
         states = self._supervisor.reset(tasks, seeds, pickled, new_game)
         if seed is not None and i is None:
+            self._roster.rollouts = 0
             self._sampler.seed(self._roster.seeds.for_sampling())
         if single:
             buffers = self._supervisor.delivery.buffers

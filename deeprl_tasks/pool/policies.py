@@ -5,15 +5,21 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-_GENERATORS: dict[type, Callable[[int], Any]] = {
-    np.random.Generator: np.random.default_rng,
-    np.random.RandomState: np.random.RandomState,
-    random.Random: random.Random,
+_KINDS: dict[type, str] = {
+    np.random.Generator: "numpy",
+    np.random.RandomState: "legacy",
+    random.Random: "python",
+}
+_MAKERS: dict[str, Callable[[int], Any]] = {
+    "numpy": np.random.default_rng,
+    "legacy": np.random.RandomState,
+    "python": random.Random,
 }
 
 
@@ -27,11 +33,15 @@ class PolicyOutput(NamedTuple):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
 
-    def persistent_id(self, value: Any) -> tuple[int, int] | None:
+    def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
         kind = type(value)
-        if kind not in _GENERATORS or value is np.random.mtrand._rand or value is random._inst:  # type: ignore[attr-defined]
-            return (-1, kind is random.Random) if kind in _GENERATORS else None
-        return list(_GENERATORS).index(kind), id(value)
+        if kind not in _KINDS and not (kind.__name__ == "Generator" and kind.__module__.startswith("torch")):
+            return None
+        # `from random import choice` binds the global generator, and means that of whichever process.
+        for name, shared in _global_generators().items():
+            if value is shared:
+                return name, 0, ""
+        return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -40,13 +50,22 @@ class _Unpickler(pickle.Unpickler):
         self._seeds = random.Random(seed)
         self._made: dict[int, Any] = {}
 
-    def persistent_load(self, name: tuple[int, int]) -> Any:
-        kind, key = name
-        if kind < 0:  # `from random import choice` binds the global generator, and means this process's
-            return random._inst if key else np.random.mtrand._rand  # type: ignore[attr-defined]
+    def persistent_load(self, name: tuple[str, int, str]) -> Any:
+        kind, key, device = name
+        if not key:
+            return _global_generators()[kind]
         if key not in self._made:
-            self._made[key] = list(_GENERATORS.values())[kind](self._seeds.getrandbits(32))
+            seed = self._seeds.getrandbits(32)
+            self._made[key] = (
+                import_module("torch").Generator(device).manual_seed(seed)
+                if kind == "torch"
+                else _MAKERS[kind](seed)
+            )
         return self._made[key]
+
+
+def _global_generators() -> dict[str, Any]:
+    return {"global random": random.random.__self__, "global numpy": np.random.mtrand._rand}  # type: ignore[attr-defined]
 
 
 def dump_policy(policy: Any) -> bytes:

@@ -50,7 +50,7 @@ class Reply:
     """A worker's answer to one request. States, rewards and dones are in the buffers, not here."""
 
     any_done: bool = False
-    #: A pickled dict from task to info, without the empty ones. The info of a done step is pickled twice.
+    #: A pickled dict from task to `pickling.dump_info` of its info, without the empty ones.
     infos: bytes = b""
     #: The pickled reset info of each task whose last or previous one was not empty.
     reset_infos: dict[int, bytes] = field(default_factory=dict)

@@ -26,7 +26,7 @@ def pack(blueprint: Blueprint) -> Blueprint:
     task_fns = []
     for task_fn in blueprint.task_fns:
         try:
-            task_fns.append(pickling.dump_code(task_fn))
+            task_fns.append(pickling.dump_code(_from_script(task_fn)))
         except Exception as error:
             culprit = next((name for name, value in _captured(task_fn) if not _picklable(value)), None)
             what = f"task_fn captures {culprit!r}, which" if culprit else "task_fn"
@@ -67,10 +67,16 @@ class _DeferredEntryPoint:
         return _load(self._what, self._pickled)(**kwargs)
 
 
+def _from_script(value: Any) -> Any:
+    """A worker never runs the user's script, so what a name points to in there travels by value."""
+    module, _, name = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return getattr(sys.modules["__main__"], name, value) if module == "__main__" else value
+
+
 def _pack_specs(registry: dict[str, Any], library: str) -> dict[str, bytes]:
     packed = {}
     for env_id, spec in registry.items():
-        entry_point = getattr(spec, "entry_point", None)
+        entry_point = _from_script(getattr(spec, "entry_point", None))
         if callable(entry_point):
             if inspect.isfunction(entry_point) and entry_point.__module__ == f"{library}.envs":
                 continue  # the library's own placeholder for a retired id

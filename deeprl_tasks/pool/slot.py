@@ -44,7 +44,11 @@ class Slot:
         # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
         self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]
-        if log_dir is not None and not ("log_dir" in keywords and self._folders):
+        # Stable-Baselines3's monitor, which writes its own file, has a `results_writer`.
+        foreign = any(
+            getattr(layer, "__dict__", {}).get("results_writer") for layer in envs.layers(self.task.env)
+        )
+        if log_dir is not None and not ("log_dir" in keywords and (self._folders or foreign)):
             self._folders.append(os.path.abspath(os.path.expanduser(log_dir)))
         self.journal = Journal(self.task)
         self.bind()
@@ -64,7 +68,10 @@ class Slot:
 
     def bind(self) -> None:
         """Look up how to step the task. Needed again after anything that may have changed it."""
-        self.step = self.task._fastest_step()
+        task = self.task
+        self.step = task._fastest_step()
+        self._has_lives = task._may_have_lives()
+        self._own_reset = getattr(task.reset, "__func__", None) is not BaseTask.reset
         self.journal.inspect()
 
     def reset(self, seed: int | None = None, new_game: bool = False) -> Any:
@@ -72,12 +79,12 @@ class Slot:
         task = self.task
         if new_game or seed is not None:
             task.abandon_game()
-        goes_on = self.length > 0 and task.game_continues
+        goes_on = self.length > 0 and self._has_lives and task.game_continues
         if not goes_on:
             self.total, self.length = 0.0, 0
         self.journal.before_reset(seed, self.options, goes_on)
-        if seed is None and self.options is None:
-            state = task.reset()
+        if seed is None and self.options is None and task._next_seed is None and not self._own_reset:
+            state, task.reset_info = task._restart(None, None)  # the batch does the copying
         else:
             state = reset_task(task, seed, copy.deepcopy(self.options))  # envs are known to pop from them
         self.started = True
@@ -89,9 +96,11 @@ class Slot:
             if self.recorders:
                 self._claim_last()
         elif not (self.recorders and (reported := self._claim_last())):
-            if self.task.game_continues:
+            if self._has_lives and self.task.game_continues:
                 return None
-            reported = (self.total, self.length)
+            # A monitor has the raw rewards, also if something outside it has ended the episode.
+            counter = self.recorders[-1] if self.recorders and self.recorders[-1].length else self
+            reported = (counter.total, counter.length)
         self.total, self.length = 0.0, 0
         return reported
 
@@ -111,7 +120,7 @@ class Slot:
         """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
         result = None
         if access.kind == "set":
-            setattr(self._owner(access.name), access.name, pickling.load(access.payload))
+            self._set(access.name, pickling.load(access.payload))
         else:
             result = self._lookup(access.name)
         if access.kind == "call":
@@ -121,6 +130,17 @@ class Slot:
         if access.lasting and access.name not in RECORDING_CALLS:
             self.journal.changed(access)
         return result
+
+    def _set(self, name: str, value: Any) -> None:
+        owner = self._owner(name)
+        if (
+            name == "max_steps"
+            and owner is self.task
+            and inspect.getattr_static(owner, name) is vars(BaseTask)[name]
+        ):
+            envs.set_time_limit(self.task.env, value)
+        else:
+            setattr(owner, name, value)
 
     def _holders(self, name: str) -> list[Any]:
         layers = list(envs.layers(self.task.env))

@@ -60,6 +60,8 @@ class Trajectory:
                         f"Expected extras[{key!r}] to have {count} rows, but found {array.shape}."
                     )
                 self.extras.setdefault(key, []).append(array)
+        elif self.extras:
+            raise ValueError(f"Expected the extras {list(self.extras)} again, but found none.")
         actions = checker(output, count)
         self.actions.append(actions)
         return actions

@@ -116,11 +116,11 @@ class BaseTask(Recording):
     @property
     def game_continues(self) -> bool:
         """After ``done``: whether only a life was lost, so that an unseeded reset goes on with the game."""
-        return any(not layer.was_real_done for layer in self._life_layers())
+        return any(not layer.was_real_done for layer in envs.life_layers(self.env))
 
     def abandon_game(self) -> None:
         """Make the next reset start a new game, even after a lost life."""
-        for layer in self._life_layers():
+        for layer in envs.life_layers(self.env):
             layer.was_real_done = True
 
     def reset(self, *, seed: int | None = None, options: Options = None) -> Any:
@@ -156,7 +156,11 @@ class BaseTask(Recording):
 
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
         """``env``, wrapped so that its episodes are logged in ``log_dir``; unchanged if that is None."""
-        return env if log_dir is None else monitored(env, EpisodeRecorder(self.name, log_dir))
+        return (
+            env
+            if log_dir is None
+            else monitored(env, EpisodeRecorder(self.name, log_dir), envs.life_layers(env))
+        )
 
     def sample_action(self) -> Any:
         """A random action."""
@@ -258,9 +262,12 @@ class BaseTask(Recording):
             return space
         return None
 
-    def _life_layers(self) -> list[Any]:
-        # Episodic-life wrappers, from Baselines on, keep this flag.
-        return [layer for layer in envs.layers(self.env) if "was_real_done" in getattr(layer, "__dict__", ())]
+    def _may_have_lives(self) -> bool:
+        return type(self).game_continues is not BaseTask.game_continues or bool(envs.life_layers(self.env))
+
+    def _answer(self, question: Callable[[Self], T]) -> T:
+        """Lets the caller of a pool look at a task where it lives: ``pool.call("_answer", question)``."""
+        return question(self)
 
 
 def _discrete_action(action: Any, space: "spaces.Discrete[Any]") -> int:

@@ -9,6 +9,8 @@ from gymnasium import Env
 from gymnasium.utils import seeding
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
+from deeprl_tasks._checks import whole_number
+
 TRUNCATED = "TimeLimit.truncated"
 
 
@@ -60,7 +62,11 @@ def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> 
     if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
         return result, {}
     # An old env's state looks like (state, info) if its space is a Tuple that ends in a Dict.
-    if not isinstance(env, Env) and type(getattr(env, "observation_space", None)).__name__ == "Tuple" and not _seeds_in_reset(env):
+    if (
+        not isinstance(env, Env)
+        and type(getattr(env, "observation_space", None)).__name__ == "Tuple"
+        and not _seeds_in_reset(env)
+    ):
         return result, {}
     return result[0], result[1]
 
@@ -107,6 +113,19 @@ def shortcut_step(env: Any) -> Callable[[Any], tuple[Any, Any, bool, dict[str, A
 def time_limit(env: Any) -> int | None:
     limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env)]
     return min((int(limit) for limit in limits if limit is not None), default=None)
+
+
+def set_time_limit(env: Any, steps: int) -> None:
+    limits = [layer for layer in layers(env) if "_max_episode_steps" in getattr(layer, "__dict__", ())]
+    if not limits:
+        raise AttributeError("The env has no time limit to change. Wrap it in gymnasium.wrappers.TimeLimit.")
+    for limit in limits:
+        limit._max_episode_steps = whole_number("max_steps", steps, minimum=1)
+
+
+def life_layers(env: Any) -> list[Any]:
+    """The episodic-life wrappers in ``env``. From Baselines on, they all keep the same flag."""
+    return [layer for layer in layers(env) if "was_real_done" in getattr(layer, "__dict__", ())]
 
 
 def render_env(env: Any) -> Any:

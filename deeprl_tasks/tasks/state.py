@@ -132,7 +132,9 @@ class TaskState:
 
 
 def _saves_itself(layer: Any) -> bool:
-    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
+    return getattr(type(layer), "get_state", BaseTask.get_state) is not BaseTask.get_state and hasattr(
+        type(layer), "set_state"
+    )
 
 
 def _known_name(part: Any) -> str:

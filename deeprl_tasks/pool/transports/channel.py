@@ -1,6 +1,13 @@
-"""Whole messages over a pair of pipes, or over a socket on Windows, whose pipes cannot be polled."""
+"""Whole messages between two processes that take turns to speak.
 
+They go through a pair of pipes, or a socket on Windows, whose pipes cannot be polled. But a system call
+costs as much as a cheap env's step, so each end also has a mailbox in shared memory. A short message is
+left there, and the pipe then only rings a reader that has gone to sleep.
+"""
+
+import mmap
 import os
+import platform
 import select
 import socket
 import struct
@@ -12,11 +19,23 @@ from functools import partial
 from typing import Any
 
 USE_SOCKETS = sys.platform == "win32"
+# Other processors may show a mailbox's length before its contents. There, the pipe orders memory.
+USE_MAILBOXES = platform.machine().lower() in ("x86_64", "amd64")
+
+_MAILBOX_BYTES = 1 << 15
+#: The shared memory that a channel needs.
+MEMORY_BYTES = 2 * _MAILBOX_BYTES
+
+# A mailbox starts with two numbers: the length of its message, and whether its reader is asleep.
+_LENGTH, _ASLEEP = 0, 1
+_EMPTY, _IN_PIPE = 0, -1
+_TEXT = 16
 
 _HEADER = struct.Struct("<Q")
-_FIRST_READ = 16384
-_LATER_READS = 1 << 20
+_RING = _HEADER.pack(0)
+_READ_BYTES = 1 << 16
 _yield: Callable[[], None] = getattr(os, "sched_yield", partial(time.sleep, 0))
+_now = time.perf_counter
 
 
 def open_pair() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -51,12 +70,9 @@ def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float |
 
 
 class Channel:
-    """One end. It never blocks longer than it is told to, even in the middle of a message.
+    """End 0 or 1. It never blocks longer than it is told to, even in the middle of a message."""
 
-    The two ends take turns, so a read never holds more than one message.
-    """
-
-    def __init__(self, handles: tuple[int, int]) -> None:
+    def __init__(self, handles: tuple[int, int], memory: mmap.mmap, end: int) -> None:
         self.handles = reading, writing = handles
         self._socket = None
         if USE_SOCKETS:
@@ -72,76 +88,132 @@ class Channel:
                 os.set_blocking(handle, False)
                 os.set_inheritable(handle, False)
             self._read, self._write = partial(os.read, reading), partial(os.write, writing)
-        self.readable = _watcher([reading])
-        self._partial = bytearray()
-        #: Bytes of long messages moved so far, which shows that a slow transfer is not a stall.
+        self._readable = _watcher([reading])
+        self._unread = bytearray()
+        self._memory: Any = memory
+        mine, theirs = end * _MAILBOX_BYTES, (1 - end) * _MAILBOX_BYTES
+        self._inbox: Any = memoryview(memory)[mine : mine + _TEXT].cast("q")
+        self._outbox: Any = memoryview(memory)[theirs : theirs + _TEXT].cast("q")
+        self._in_text, self._out_text = mine + _TEXT, theirs + _TEXT
+        self._capacity = _MAILBOX_BYTES - _TEXT if USE_MAILBOXES else 0
+        #: Bytes moved through the pipe so far, which shows that a slow transfer is not a stall.
         self.traffic = 0
+        #: True from when `receive` starts to take a message until it waits again, or `send` is called.
+        #: An interrupt in that time may have lost some of it.
+        self.taking = False
 
-    def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> None:
-        """Send ``message``. While the other end takes nothing, go on for as long as ``keep_trying()``."""
-        data = _HEADER.pack(len(message)) + message
-        sent = self._write(data)  # there is room: the other end has read all before
-        if sent == len(data):
-            return
-        rest, writable = memoryview(data)[sent:], _watcher(self.handles[1:], writing=True)
-        while rest:
-            if writable(50):
-                with suppress(BlockingIOError):
-                    sent = self._write(rest)
-                    self.traffic += sent
-                    rest = rest[sent:]
-            elif not keep_trying():
-                return
+    @property
+    def has_news(self) -> bool:
+        """Whether ``receive`` would find anything, be it only a part of a message or the end."""
+        return bool(self._inbox[_LENGTH] > 0 or self._readable(0))
 
-    def wait(self, spin: float, block: float | None) -> bool:
-        """Whether there is something to read, after polling for ``spin`` and sleeping for ``block`` seconds.
+    def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> bool:
+        """Send ``message``, and return whether the other end was asleep.
 
-        Waking from sleep takes longer than a cheap step. Yielding between polls leaves the core to
-        whoever has work, without which polling collapses when processes outnumber cores.
+        While that end takes nothing, this goes on for as long as ``keep_trying()``.
         """
-        readable = self.readable
-        if spin:
-            until = time.perf_counter() + spin
-            while not readable(0):
-                if time.perf_counter() > until:
-                    break
-                _yield()
-            else:
-                return True
-        return bool(readable(None if block is None else block * 1000))
+        outbox, length, self.taking = self._outbox, len(message), False
+        if length > self._capacity:
+            asleep, outbox[_LENGTH] = outbox[_ASLEEP], _IN_PIPE
+            self._write_all(_HEADER.pack(length) + message, keep_trying)
+            return bool(asleep)
+        start = self._out_text
+        self._memory[start : start + length] = message
+        outbox[_LENGTH] = length
+        if outbox[_ASLEEP]:
+            self._write_all(_RING, keep_trying)
+            return True
+        return False
 
-    def read(self) -> bytes | None:
-        """Take what has come: a message, or None if it is not whole yet. Raises EOFError at the end."""
-        partial = self._partial
-        try:
-            data = self._read(_LATER_READS if partial else _FIRST_READ)
-        except BlockingIOError:
-            return None
-        except OSError as error:
-            raise EOFError from error
-        if not data:
-            raise EOFError
-        if not partial and len(data) > 8 and _HEADER.unpack_from(data)[0] == len(data) - 8:
-            return data[8:]
-        partial += data
-        self.traffic += len(data)
-        if len(partial) <= 8 or _HEADER.unpack_from(partial)[0] > len(partial) - 8:
-            return None
-        self._partial = bytearray()
-        return bytes(memoryview(partial)[8:])
+    def receive(self, spin: float, sleep: float | None) -> bytes | None:
+        """The next message, or None if it is not whole after polling, then sleeping, for so many seconds.
+
+        Waking from sleep takes longer than a cheap step. Yielding between polls leaves the core to whoever
+        has work, without which polling collapses when processes outnumber cores. Raises EOFError at the end.
+        """
+        inbox = self._inbox
+        if spin and not inbox[_LENGTH]:
+            until = _now() + spin
+            _yield()
+            while not inbox[_LENGTH] and _now() < until:
+                _yield()
+        while (length := inbox[_LENGTH]) <= 0:
+            if not self._sleep(sleep) and inbox[_LENGTH] <= 0:
+                return None
+            self.taking = True
+            if (piped := self._read_pipe()) is not None:
+                inbox[_LENGTH] = _EMPTY
+                return piped
+            self.taking = False
+        self.taking = True
+        inbox[_LENGTH] = _EMPTY
+        start = self._in_text
+        message: bytes = self._memory[start : start + length]
+        return message
 
     def close(self) -> None:
         handles, self.handles = self.handles, (-1, -1)
         # The numbers may be given to other files, so nothing may use them again.
         self._read, self._write = partial(os.read, -1), partial(os.write, -1)
-        self.readable = lambda wait: True
+        self._readable = lambda wait: True
+        self._inbox, self._outbox, self._capacity = [_EMPTY, 0], [_EMPTY, 0], 0
         if self._socket is not None:
             self._socket.close()
         else:
             close_handles(handles)
 
+    def _sleep(self, seconds: float | None) -> bool:
+        if seconds == 0:
+            return bool(self._readable(0))
+        inbox = self._inbox
+        inbox[_ASLEEP] = 1
+        try:
+            return inbox[_LENGTH] <= 0 and bool(self._readable(None if seconds is None else seconds * 1000))
+        finally:
+            inbox[_ASLEEP] = 0
+
+    def _read_pipe(self) -> bytes | None:
+        try:
+            data = self._read(_READ_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise EOFError from error
+        if not data:
+            if self._inbox[_LENGTH] > 0:
+                return None  # its last words are in the mailbox
+            raise EOFError
+        unread = self._unread
+        unread += data
+        self.traffic += len(data)
+        while unread.startswith(_RING):
+            del unread[: len(_RING)]
+        if len(unread) < _HEADER.size or _HEADER.unpack_from(unread)[0] > len(unread) - _HEADER.size:
+            return None
+        self._unread = bytearray()
+        return bytes(memoryview(unread)[_HEADER.size :])
+
+    def _write_all(self, data: bytes, keep_trying: Callable[[], bool]) -> None:
+        rest, writable = memoryview(data), None
+        while True:
+            with suppress(BlockingIOError):
+                sent = self._write(rest)
+                self.traffic += sent
+                if not (rest := rest[sent:]):
+                    return
+            writable = writable or _watcher(self.handles[1:], writing=True)
+            if not writable(50) and not keep_trying():
+                return
+
 
 def wait_for_any(channels: Sequence[Channel], seconds: float) -> None:
-    handles = [channel.handles[0] for channel in channels]
-    if -1 not in handles:
-        _watcher(handles)(seconds * 1000)
+    """Sleep until one of these has news."""
+    inboxes, handles = [each._inbox for each in channels], [each.handles[0] for each in channels]
+    try:
+        for inbox in inboxes:
+            inbox[_ASLEEP] = 1
+        if -1 not in handles and all(inbox[_LENGTH] <= 0 for inbox in inboxes):
+            _watcher(handles)(seconds * 1000)
+    finally:
+        for inbox in inboxes:
+            inbox[_ASLEEP] = 0

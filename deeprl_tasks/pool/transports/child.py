@@ -6,14 +6,17 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from deeprl_tasks.pool.buffers import Buffers
-from deeprl_tasks.pool.protocol import IDLE, RUNNING, Blueprint, Command, Progress
+from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
 from deeprl_tasks.pool.transports import channel, wire
+from deeprl_tasks.pool.transports.base import CHECK_SECONDS
 from deeprl_tasks.pool.transports.memory import SharedMemory
+from deeprl_tasks.pool.transports.spread import current_core
 from deeprl_tasks.pool.worker import ProcessWrapper
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
@@ -22,10 +25,13 @@ OUTLASTED_SIGNALS = [
 ]
 #: Makes a worker write its Python stack to its crash file.
 STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
-#: One cache line for each worker's progress.
-PROGRESS_BYTES = 64
+#: A worker's own shared memory holds its channel's mailboxes, then its progress and its core.
+CONTROL_BYTES = channel.MEMORY_BYTES + 64
+CORE = 2
 
-_SPIN_SECONDS = float(os.environ.get("WSPIN", 300e-6))
+# A worker polls for about as long as it worked, since others may need that long to catch up.
+_LEAST_SPIN_SECONDS = 300e-6
+_MOST_SPIN_SECONDS = 5e-3
 
 
 class Inheritance(NamedTuple):
@@ -35,12 +41,11 @@ class Inheritance(NamedTuple):
     states: int
     progress: int
     crash_file: int
-    #: Which of the progress entries is this worker's.
-    entry: int
+    entry: int = 0
 
 
-def progress_entry(memory: Any, entry: int) -> Progress:
-    return memoryview(memory)[entry * PROGRESS_BYTES :][:16].cast("q")
+def progress_in(control: Any) -> Progress:
+    return memoryview(control)[channel.MEMORY_BYTES :][:24].cast("q")
 
 
 def main() -> NoReturn:
@@ -73,25 +78,35 @@ def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
 def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
     for descriptor in (inherited.states, inherited.progress, inherited.crash_file):
         os.set_inheritable(descriptor, False)
-    link = channel.Channel(inherited.pipes)
+    control = SharedMemory(inherited.progress).open()
+    link = channel.Channel(inherited.pipes, control, end=1)
     _handle_signals(inherited.crash_file, link)
-    progress = progress_entry(SharedMemory(inherited.progress).open(), inherited.entry)
-    progress[RUNNING] = IDLE
+    progress = progress_in(control)
     memory = SharedMemory(inherited.states)
     worker = ProcessWrapper(
         progress, lambda layout, count: Buffers(layout, count, memory.open()), True, blueprint
     )
-    handle, decode, encode = worker.handle, wire.decode_request, wire.encode_reply
     try:
-        while True:
-            link.wait(_SPIN_SECONDS, None)
-            if (message := link.read()) is not None:
-                request = decode(message)
-                link.send(encode(handle(request)))
-                if request[0] == Command.EXIT:
-                    return
+        _answer_requests(link, worker, progress)
     except (EOFError, ConnectionError):
-        handle((Command.EXIT,))
+        worker.handle((Command.EXIT,))
+
+
+def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Progress) -> None:
+    handle, decode, encode, now = worker.handle, wire.decode_request, wire.encode_reply, time.perf_counter
+    last, spin = int(Command.EXIT), 0.0
+    while True:
+        # The first sleep is short, in case it began just as a message came, and so was never rung.
+        message = link.receive(spin, CHECK_SECONDS) or link.receive(0, None)
+        if message is None:
+            continue
+        began = now()
+        request = decode(message)
+        link.send(encode(handle(request)))
+        if request[0] == last:
+            return
+        progress[CORE] = current_core()
+        spin = min(_LEAST_SPIN_SECONDS + now() - began, _MOST_SPIN_SECONDS)
 
 
 def _handle_signals(crash_file: int, link: channel.Channel) -> None:

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from deeprl_tasks.errors import WorkerDied
 from deeprl_tasks.pool.buffers import Buffers
@@ -14,18 +15,25 @@ from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.base import CHECK_SECONDS, StallClock, Transport, Worker
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair, wait_for_any
 from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
-from deeprl_tasks.pool.transports.process import Guardian, WorkerProcess, describe_exit, kill_together, signals_held
+from deeprl_tasks.pool.transports.process import (
+    Guardian,
+    WorkerProcess,
+    describe_exit,
+    kill_together,
+    signals_held,
+)
+from deeprl_tasks.pool.transports.spread import UNKNOWN, spread
 
-_SPIN_SECONDS = float(os.environ.get("PSPIN", 300e-6))
+_SPIN_SECONDS = 2e-3
+_REQUESTS_BETWEEN_SPREADS = 16
 
 
 class PipeWorker(Worker):
-    def __init__(self, transport: "PipeTransport", first_task: int, entry: int) -> None:
+    def __init__(self, transport: "PipeTransport", first_task: int) -> None:
         self.first_task = first_task
-        self.entry = entry
+        self._transport = transport
         self._guardian = transport.guardian
-        self._progress = child.progress_entry(transport.progress_map, entry)
-        self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
+        self._was_asleep = True
         self._limit: float | None = None
         self._clock = StallClock()
         self._requests = 0
@@ -33,9 +41,14 @@ class PipeWorker(Worker):
         # A clean interpreter gets the blueprint along with its first request.
         self._setup = None if transport.forks else transport.blueprint
         with ExitStack() as on_failure, ExitStack() as always:
+            self._control = SharedMemory()
+            on_failure.callback(self._control.close)
+            control = self._control.reserve(child.CONTROL_BYTES)
+            self._progress: Any = child.progress_in(control)
+            self._progress[RUNNING], self._progress[TICK], self._progress[child.CORE] = IDLE, LOADING, UNKNOWN
             near, far = open_pair()
             always.callback(close_handles, far)
-            self.channel = Channel(near)
+            self.channel = Channel(near, control, end=0)
             on_failure.callback(self.channel.close)
             self._crash_file = anonymous_file()
             on_failure.callback(os.close, self._crash_file)
@@ -43,13 +56,13 @@ class PipeWorker(Worker):
             self._spare_readers = [os.dup(far[0])] if far[0] != far[1] else []
             on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
-            files = [os.dup(transport.states.descriptor), os.dup(transport.progress.descriptor)]
+            files = [os.dup(transport.states.descriptor), os.dup(self._control.descriptor)]
             files.append(os.dup(self._crash_file))
             for descriptor in files:
                 always.callback(os.close, descriptor)
             transport.workers.append(self)
             on_failure.callback(transport.workers.remove, self)
-            inherited = child.Inheritance(far, files[0], files[1], files[2], entry)
+            inherited = child.Inheritance(far, files[0], files[1], files[2])
             self._process = WorkerProcess(inherited, transport.blueprint if transport.forks else None)
             self.pid = self._process.pid
             self._guardian.tell("+", self._process)
@@ -63,24 +76,26 @@ class PipeWorker(Worker):
         self._requests += 1
         self.torn = self.busy = True
         try:
-            self.channel.send(message, self._is_well)
+            self._was_asleep = self.channel.send(message, self._is_well)
         except OSError:
             self._died()
         self.torn = False
+        if not (self._requests % _REQUESTS_BETWEEN_SPREADS or self.first_task):
+            spread({each.pid: each._progress[child.CORE] for each in self._transport.workers})
 
     def receive(self, block: bool) -> Reply | None:
-        channel = self.channel
-        while channel.wait(_SPIN_SECONDS, CHECK_SECONDS) if block else channel.readable(0):
-            self.torn = True
-            try:
-                message = channel.read()
-            except EOFError:
-                self._died()
-                break
+        try:
+            # A worker that had to be woken may be waiting for this very core.
+            spin = _SPIN_SECONDS if block and not self._was_asleep else 0
+            message = self.channel.receive(spin, CHECK_SECONDS if block else 0)
             if message is not None:
-                self.busy = self.torn = False
+                self.busy = False
                 return wire.decode_reply(message)
-            self.torn = False
+        except EOFError:
+            self._died()
+        except BaseException:
+            self.torn = self.busy and self.channel.taking
+            raise
         if self._is_well():
             return None
         self.busy = self.torn = False
@@ -98,7 +113,8 @@ class PipeWorker(Worker):
         if self.alive:
             self.alive = False
             self.channel.close()
-            self._progress.release()
+            self._progress = [IDLE, LOADING, UNKNOWN]
+            self._control.close()
             os.close(self._crash_file)
             close_handles(self._spare_readers)
 
@@ -106,10 +122,10 @@ class PipeWorker(Worker):
         if not self.alive:
             return False
         # The pipe alone does not tell: a process that the task started may hold its other end.
-        if self._process.poll() is not None and not self.channel.readable(0):
+        if self._process.poll() is not None and not self.channel.has_news:
             self._died()
         elif self._limit is not None:
-            running, tick = self._progress
+            running, tick, _ = self._progress
             if self._clock.overdue(self._limit, running, tick, self._requests, self.channel.traffic):
                 self._loss = self.timeout(running, self._limit, self._stack())
                 self.kill()
@@ -150,13 +166,9 @@ class PipeTransport(Transport):
         self.blueprint = blueprint
         self.forks = forks
         self.workers: list[PipeWorker] = []
-        self._most_workers = most_workers
         with ExitStack() as on_failure:
             self.states = SharedMemory()
             on_failure.callback(self.states.close)
-            self.progress = SharedMemory()
-            on_failure.callback(self.progress.close)
-            self.progress_map = self.progress.reserve(most_workers * child.PROGRESS_BYTES)
             with signals_held():
                 self.guardian = Guardian()
             on_failure.pop_all()
@@ -166,9 +178,8 @@ class PipeTransport(Transport):
         # An interrupt may have kept an earlier worker for these tasks from reaching the supervisor.
         self.kill([worker for worker in self.workers if worker.first_task == first_task])
         self.workers = [worker for worker in self.workers if worker.alive]
-        entry = min(set(range(self._most_workers)) - {worker.entry for worker in self.workers})
         with signals_held():
-            return PipeWorker(self, first_task, entry)
+            return PipeWorker(self, first_task)
 
     def allocate(self, layout: Layout, count: int) -> Buffers:
         return Buffers(layout, count, self.states.reserve(Buffers.size(layout, count)))
@@ -191,7 +202,6 @@ class PipeTransport(Transport):
             worker.let_go()
         self.guardian.let_go()
         self.states.close()
-        self.progress.close()
 
 
 _open_transports: "weakref.WeakSet[PipeTransport]" = weakref.WeakSet()

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import struct
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from deeprl_tasks.pool import pickling
 from deeprl_tasks.pool.protocol import NONE_DONE, SOME_DONE, Command, Reply, Request
 
-# A pickle starts with this byte. A step of all tasks starts with STEP, the actions' dtype and their shape.
+# A pickle starts with this byte. A step starts with STEP, where its actions' bytes start, and a
+# pickle of its tasks and of the actions' dtype and shape.
 _PICKLE = 0x80
 _STEP = int(Command.STEP)
-_STEP_HEADER = struct.Struct("<BcBxI")
+_STEP_HEADER = struct.Struct("<BxxxI")
 _reply_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Reply)))
 
 
@@ -23,22 +25,31 @@ def encode_request(request: Request) -> bytes:
     _, tasks, actions = request
     if type(actions) is list:
         return pickling.dump_code(request)
-    if tasks is None and actions.ndim <= 2:
-        header = _STEP_HEADER.pack(_STEP, actions.dtype.char.encode(), actions.ndim, len(actions))
-        return header + actions.tobytes()  # type: ignore[no-any-return]
-    return pickling.dump_data((_STEP, tasks, (actions.tobytes(), actions.dtype.char, actions.shape)))
+    header = _step_header(tasks and tuple(tasks), actions.dtype, actions.shape)
+    return header + actions.tobytes()  # type: ignore[no-any-return]
 
 
 def decode_request(message: bytes) -> Request:
+    """A step's actions are read-only."""
     if message[0] == _PICKLE:
-        request: Any = pickling.load(message)
-        if request[0] != _STEP or type(request[2]) is list:
-            return request  # type: ignore[no-any-return]
-        data, dtype, shape = request[2]
-        return _STEP, request[1], np.frombuffer(bytearray(data), dtype).reshape(shape)
-    _, dtype, dimensions, count = _STEP_HEADER.unpack_from(message)
-    actions = np.frombuffer(bytearray(message), dtype, -1, _STEP_HEADER.size)
-    return _STEP, None, actions if dimensions == 1 else actions.reshape(count, -1)
+        request: Request = pickling.load(message)
+        return request
+    start = _STEP_HEADER.unpack_from(message)[1]
+    tasks, dtype, shape = _step_form(message[:start])
+    return _STEP, tasks, np.ndarray(shape, dtype, message, start)
+
+
+@lru_cache(maxsize=64)
+def _step_header(tasks: tuple[int, ...] | None, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    form = pickling.dump_data((tasks, dtype.str, shape))
+    form += bytes(-len(form) % 8)  # keeps the actions aligned
+    return _STEP_HEADER.pack(_STEP, _STEP_HEADER.size + len(form)) + form
+
+
+@lru_cache(maxsize=64)
+def _step_form(header: bytes) -> tuple[tuple[int, ...] | None, np.dtype[Any], tuple[int, ...]]:
+    tasks, dtype, shape = pickling.load(header[_STEP_HEADER.size :])
+    return tasks, np.dtype(dtype), shape
 
 
 def encode_reply(reply: Reply) -> bytes:
