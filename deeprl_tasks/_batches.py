@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deeprl_tasks.pool.layout import Layout
 
@@ -20,15 +19,15 @@ def stacked(layout: Layout, states: Sequence[Any]) -> Any:
     )
 
 
-def with_rows(layout: Layout, batch: Any, rows: NDArray[np.intp], states: Any) -> Any:
+def with_rows(layout: Layout, batch: Any, rows: list[int], states: Any) -> Any:
     """A copy of ``batch`` that has the batch ``states`` in these ``rows``."""
     columns = zip(layout.split(batch, "the states"), layout.split(states, "the states"), strict=True)
     return layout.join([_replaced(column, rows, new) for column, new in columns])
 
 
-def _replaced(column: Any, rows: NDArray[np.intp], new: Any) -> Any:
+def _replaced(column: Any, rows: list[int], new: Any) -> Any:
     if isinstance(column, tuple):
-        by_row = dict(zip(rows.tolist(), new, strict=True))
+        by_row = dict(zip(rows, new, strict=True))
         return tuple(by_row.get(row, old) for row, old in enumerate(column))
     column = column.copy()
     column[rows] = new

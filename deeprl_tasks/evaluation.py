@@ -14,7 +14,7 @@ from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.actions import ActionChecker, one_per_task, take
 from deeprl_tasks.pool.layout import Layout, space_like
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
-from deeprl_tasks.pool.policies import PolicyOutput
+from deeprl_tasks.pool.policies import PolicyOutput, on_arrays
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.spaces import gymnasium_space
@@ -35,9 +35,10 @@ def evaluate(
     episodes = whole_number("episodes", episodes, minimum=1)
     if not callable(policy):
         raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
+    choose = on_arrays(policy)
 
     def act(states: Any) -> Any:
-        output = policy(states)
+        output = choose(states)
         return output.actions if isinstance(output, PolicyOutput) else output
 
     if isinstance(tasks, ParallelizedTask):
@@ -72,7 +73,7 @@ def _play_pool(pool: ParallelizedTask, policy: Policy, episodes: int, seed: Seed
                 # Tasks that have played their share stand still, and so log no further episodes.
                 actions = take(checked(policy(states), count), playing.tolist())
                 moved, rewards, dones, infos = pool.step(actions, playing)
-                states = with_rows(layout, states, playing, moved)
+                states = with_rows(layout, states, playing.tolist(), moved)
             totals[playing] += rewards
             lengths[playing] += 1
             for position in dones.nonzero()[0].tolist():

@@ -1,0 +1,59 @@
+"""One task as a ``gymnasium.Env``."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from deeprl_tasks._resets import reset_task
+from deeprl_tasks.adapters._questions import action_space_of, traits_of
+from deeprl_tasks.adapters._vector_infos import drop_episode
+from deeprl_tasks.monitor.recorder import as_reward
+from deeprl_tasks.pool.layout import Layout, space_like
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+
+class TaskEnv(gymnasium.Env[Any, Any]):
+    """Closing it closes ``task``."""
+
+    def __init__(self, task: BaseTask, render_mode: str | None) -> None:
+        self.task = task
+        self.action_space = action_space_of(task)
+        space = gymnasium_space(task.observation_space)
+        self.observation_space = space_like(task.reset()) if space is None else space
+        self._layout = Layout(self.observation_space)
+        self._traits = traits_of(task).rendering(render_mode)
+        self.metadata, self.render_mode = self._traits.metadata, self._traits.render_mode
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        super().reset(seed=seed)
+        state = reset_task(self.task, seed, options or None)
+        self._steps = 0
+        return self._conformed(state), drop_episode(dict(self.task.reset_info), self._traits)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        state, reward, done, info = self.task.step(action)
+        self._steps += 1
+        info = drop_episode(dict(info or {}), self._traits)
+        cut_short = bool(info.pop(TRUNCATED, False))
+        truncated = bool(done) and (cut_short or self._steps == self._traits.time_limit)
+        return self._conformed(state), as_reward(reward), bool(done) and not cut_short, truncated, info
+
+    def render(self) -> Any:
+        return self.task.render()
+
+    def close(self) -> None:
+        self.task.close()
+
+    def _conformed(self, state: Any) -> Any:
+        """A copy in the space's dtypes, as a pool would give it."""
+        parts = zip(self._layout.leaves, self._layout.split(state, "the state"), strict=True)
+        return self._layout.join(
+            [
+                part if leaf.loose or isinstance(leaf.space, spaces.Discrete) else np.array(part, leaf.dtype)
+                for leaf, part in parts
+            ]
+        )

@@ -1,0 +1,195 @@
+"""A pool as a ``gymnasium.vector.VectorEnv``."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
+
+from deeprl_tasks._batches import with_rows
+from deeprl_tasks._checks import whole_number
+from deeprl_tasks.adapters._questions import (
+    action_space_of,
+    ask,
+    attribute_errors,
+    observation_space_of,
+    traits_of,
+)
+from deeprl_tasks.adapters._vector_infos import batched, drop_episode
+from deeprl_tasks.errors import NotReady
+from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.pool.actions import ActionChecker, take
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.spaces import copy_of
+
+_Flags: TypeAlias = NDArray[np.bool_]
+_RowInfos: TypeAlias = list[tuple[int, Info]]
+
+
+class PoolVectorEnv(VectorEnv[Any, Any, Any]):
+    """Closing it closes the pool ``tasks``, whose ``autoreset`` it has set to suit the mode."""
+
+    def __init__(
+        self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode, render_mode: str | None
+    ) -> None:
+        self.tasks, self.autoreset_mode, self.num_envs = tasks, autoreset_mode, len(tasks)
+        self._traits = ask(tasks, traits_of)
+        first = self._traits[0].rendering(render_mode)
+        self.metadata = {**first.metadata, "autoreset_mode": autoreset_mode}
+        self.render_mode = first.render_mode
+        self.single_action_space = action_space_of(tasks)
+        self.single_observation_space = observation_space_of(tasks)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self._layout = Layout(self.single_observation_space)
+        self._checked = ActionChecker(self.single_action_space)
+        self._several_games = len(set(tasks.names)) > 1
+        #: The latest states. The caller gets copies.
+        self._states: Any = None
+        #: In NEXT_STEP mode, the tasks that the next step resets.
+        self._finished: list[int] = []
+        tasks.autoreset = autoreset_mode is AutoresetMode.SAME_STEP
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[Any, ...]:  # type: ignore[override]
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Info]:
+        """An int ``seed`` gives task ``i`` the seed ``seed + i``. ``options`` are for this reset alone."""
+        seeds = self._seeds(seed)
+        options = dict(options or {})  # wrappers read the mask from the caller's after this
+        partial = "reset_mask" in options
+        rows = self._masked(options.pop("reset_mask")) if partial else list(range(self.num_envs))
+        everyone = len(rows) == self.num_envs
+        if self._states is None and not everyone:
+            raise NotReady(
+                "A reset with a reset_mask keeps the other tasks' states. Reset all of them first."
+            )
+        states = self.tasks.reset(
+            rows, seed=[seeds[row] for row in rows], options=options or None, new_game=not partial
+        )
+        if options:
+            self.tasks.set_options(None, rows)
+        self._states = states if everyone else with_rows(self._layout, self._states, rows, states)
+        self._finished = [row for row in self._finished if row not in rows]
+        return copy_of(self._states), batched(self._reset_infos(rows), self.num_envs)
+
+    def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], _Flags, _Flags, Info]:
+        if self._finished:
+            rewards, dones, infos = self._step_and_reset(actions)
+        else:
+            self._states, rewards, dones, listed = self.tasks.step(actions)
+            rewards, infos = rewards.copy(), [pair for pair in enumerate(listed) if pair[1]]
+        terminated, truncated = dones.copy(), np.zeros(self.num_envs, bool)
+        for row, info in infos:
+            if dones[row]:
+                terminated[row], truncated[row] = self._end(row, info)
+        return (
+            copy_of(self._states),
+            rewards,
+            terminated,
+            truncated,
+            batched(infos, self.num_envs) if infos else {},
+        )
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self.tasks.render())
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each task or its env; an attribute that is no method is read."""
+        with attribute_errors():
+            return tuple(self.tasks.call(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as ``call``, as it is in Gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or a tuple has one value for each task; anything else is for all."""
+        if not isinstance(values, list | tuple):
+            self.tasks.set_attr(name, values)
+        elif len(values) != self.num_envs:
+            raise ValueError(f"Expected {self.num_envs} values, one per task, but found {len(values)}.")
+        else:
+            for row, value in enumerate(values):
+                self.tasks.set_attr(name, value, row)
+        self._traits = ask(self.tasks, traits_of)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.tasks.close()
+
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close the pool here, while the caller may still hold it."""
+
+    def _step_and_reset(self, actions: Any) -> tuple[NDArray[np.float64], _Flags, _RowInfos]:
+        """Reset the finished tasks, which drop their actions, while the others step."""
+        finished, count = self._finished, self.num_envs
+        playing = sorted(set(range(count)).difference(finished))
+        if not (isinstance(actions, np.ndarray) and actions.shape[:1] == (count,)):
+            actions = self._checked(actions, count)
+        rewards, dones = np.zeros(count), np.zeros(count, bool)
+        if playing:
+            self.tasks.send(take(actions, playing), playing)
+        states = with_rows(self._layout, self._states, finished, self.tasks.reset(finished, new_game=False))
+        self._finished, infos = [], self._reset_infos(finished)
+        if playing:
+            _, (moved, rewards[playing], dones[playing], listed) = self.tasks.recv()
+            states = with_rows(self._layout, states, playing, moved)
+            infos += [pair for pair in zip(playing, listed, strict=True) if pair[1]]
+        self._states = states
+        return rewards, dones, infos
+
+    def _end(self, row: int, info: Info) -> tuple[bool, bool]:
+        """Make a finished task's info Gymnasium's, and say if it terminated and if it was truncated."""
+        traits = self._traits[row]
+        cut_short, last_state = info.pop(TRUNCATED), info.pop("terminal_observation")
+        episode = reported_episode(info)
+        truncated = cut_short or (episode is not None and episode[1] == traits.time_limit)
+        drop_episode(info, traits)
+        if self._several_games and info.get("game") == self.tasks.names[row]:
+            del info["game"]
+        if self.autoreset_mode is AutoresetMode.SAME_STEP:
+            reset_info, last_info = drop_episode(info.pop("reset_info"), traits), dict(info)
+            info.clear()
+            info.update(reset_info, final_obs=last_state, final_info=last_info)
+        elif self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            self._finished.append(row)
+        return not cut_short, truncated
+
+    def _reset_infos(self, rows: list[int]) -> _RowInfos:
+        infos = self.tasks.reset_infos
+        return [(row, drop_episode(infos[row], self._traits[row])) for row in rows]
+
+    def _seeds(self, seed: Any) -> Sequence[int | None]:
+        if seed is None:
+            return [None] * self.num_envs
+        if not isinstance(seed, Sequence | np.ndarray):
+            first = whole_number("seed", seed)
+            return range(first, first + self.num_envs)
+        if len(seed) != self.num_envs:
+            raise ValueError(
+                f"Expected an int or {self.num_envs} seeds, one per task, but found {len(seed)}."
+            )
+        return list(seed)
+
+    def _masked(self, mask: Any) -> list[int]:
+        if not (isinstance(mask, np.ndarray) and mask.dtype == bool):
+            raise TypeError(f"reset_mask must be a numpy array of bools, but is {mask!r}.")
+        if mask.shape != (self.num_envs,) or not mask.any():
+            raise ValueError(
+                f"reset_mask must have {self.num_envs} bools, one or more of them True, but is {mask}."
+            )
+        rows: list[int] = mask.nonzero()[0].tolist()
+        return rows

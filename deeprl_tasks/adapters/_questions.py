@@ -1,0 +1,83 @@
+"""What the adapters ask of a task. For a pool, these run in the workers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from deeprl_tasks._checks import one_of
+from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.spaces import Space, gymnasium_space
+
+
+class Traits(NamedTuple):
+    metadata: dict[str, Any]
+    render_mode: str | None
+    #: That of a TimeLimit wrapper, which also truncates an episode that terminates at its last step.
+    time_limit: int | None
+    #: Whether a wrapper that is not ours writes `info["episode"]`.
+    reports_episodes: bool
+
+    def rendering(self, render_mode: str | None) -> "Traits":
+        """These traits with the mode that the caller asked for, if any."""
+        one_of("render_mode", render_mode, (None, "rgb_array"))
+        if render_mode is None:
+            return self
+        modes = list(dict.fromkeys([*self.metadata["render_modes"], render_mode]))
+        return self._replace(metadata={**self.metadata, "render_modes": modes}, render_mode=render_mode)
+
+
+def traits_of(task: BaseTask) -> Traits:
+    layers = list(envs.layers(task))
+    metadata: Any = next((layer.metadata for layer in layers if getattr(layer, "metadata", None)), {})
+    render_mode = next((layer.render_mode for layer in layers if getattr(layer, "render_mode", None)), None)
+    reports_episodes = any(
+        kind.__name__ in ("RecordEpisodeStatistics", "Monitor")
+        and not kind.__module__.startswith("deeprl_tasks.")
+        for layer in layers
+        if getattr(layer, "_stats_key", "episode") == "episode"
+        for kind in type(layer).__mro__
+    )
+    return Traits({"render_modes": [], **metadata}, render_mode, envs.time_limit(task.env), reports_episodes)
+
+
+def is_wrapped(wrapper: type, task: BaseTask) -> bool:
+    return any(isinstance(layer, wrapper) for layer in envs.layers(task.env))
+
+
+def has_attribute(name: str, task: BaseTask) -> bool:
+    return any(hasattr(layer, name) for layer in envs.layers(task))
+
+
+def ask(pool: ParallelizedTask, question: Any, ids: Ids = None) -> list[Any]:
+    return pool.call("_answer", question, ids=ids)
+
+
+@contextmanager
+def attribute_errors() -> Iterator[None]:
+    """Callers of both interfaces catch ``AttributeError`` to learn that an env lacks something."""
+    try:
+        yield
+    except TaskError as error:
+        if isinstance(error.__cause__, AttributeError):
+            raise AttributeError(str(error)) from error
+        raise
+
+
+def action_space_of(tasks: ParallelizedTask | BaseTask) -> Space:
+    space = gymnasium_space(tasks.action_space)
+    if space is None:
+        raise TypeError(
+            f"This interface needs an action space, but {tasks.name} has none. Set its `action_space`."
+        )
+    return space
+
+
+def observation_space_of(pool: ParallelizedTask) -> Space:
+    """If the tasks declare none, this resets them to see a state."""
+    if pool.observation_space is None:
+        pool.reset()
+    space: Space = pool.observation_space
+    return space

@@ -1,0 +1,42 @@
+"""A pool as a Gymnasium vector env, and a task as a Gymnasium env."""
+
+from typing import overload
+
+from gymnasium.vector import AutoresetMode
+
+from deeprl_tasks._checks import one_of
+from deeprl_tasks.adapters._gymnasium_env import TaskEnv
+from deeprl_tasks.adapters._gymnasium_vector import PoolVectorEnv
+from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.multi import MultiTask
+
+
+@overload
+def to_gymnasium(
+    tasks: ParallelizedTask, autoreset_mode: AutoresetMode | str = ..., *, render_mode: str | None = None
+) -> PoolVectorEnv: ...
+@overload
+def to_gymnasium(tasks: BaseTask, *, render_mode: str | None = None) -> TaskEnv: ...
+def to_gymnasium(
+    tasks: ParallelizedTask | BaseTask,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    *,
+    render_mode: str | None = None,
+) -> PoolVectorEnv | TaskEnv:
+    """A pool as a ``VectorEnv`` that plays like ``SyncVectorEnv``, or one task as an ``Env``.
+
+    One task never resets by itself. ``render_mode="rgb_array"`` is for wrappers that record videos.
+    """
+    one_of(
+        "autoreset_mode",
+        getattr(autoreset_mode, "value", autoreset_mode),
+        [mode.value for mode in AutoresetMode],
+    )
+    if isinstance(tasks, ParallelizedTask):
+        return PoolVectorEnv(tasks, AutoresetMode(autoreset_mode), render_mode)
+    if isinstance(tasks, MultiTask):
+        raise TypeError("Gymnasium has one agent. For a MultiTask, use to_pettingzoo or to_rllib.")
+    if not isinstance(tasks, BaseTask):
+        raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
+    return TaskEnv(tasks, render_mode)

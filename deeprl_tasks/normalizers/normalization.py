@@ -1,0 +1,109 @@
+"""The normalisers of one task or pool, for its states, its goals and its rewards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from deeprl_tasks.normalizers.running import RunningStatsNormalizer
+from deeprl_tasks.normalizers.transform import (
+    DESIRED_GOAL,
+    Choice,
+    Mapper,
+    bind,
+    bind_states,
+    checked_choice,
+    frozen,
+    normalizers_in,
+)
+from deeprl_tasks.pool.layout import space_like
+from deeprl_tasks.tasks.spaces import Space, dims_of, gymnasium_space
+
+
+class Normalization:
+    """``states`` works once ``fit`` has been given the tasks' space."""
+
+    states: Mapper
+
+    def __init__(self, states: Choice, goals: Choice, rewards: Choice) -> None:
+        choices = [
+            checked_choice(name, choice)
+            for name, choice in (("states", states), ("goals", goals), ("rewards", rewards))
+        ]
+        self._states, self._goals, reward_choice = choices
+        groups = [normalizers_in(choice) for choice in choices]
+        self._normalizers = [each for group in groups for each in group]
+        _refuse_mixed_statistics(groups)
+        self.changes_states, self.changes_goals, self.changes_rewards = map(bool, groups)
+        #: The space of the normalised states.
+        self.space: Space | None = None
+        self._goal_space: Space | None = None
+        self._goal: Mapper | None = None
+        with self.frozen():
+            self._rewards, result = bind(spaces.Box(-np.inf, np.inf, (), np.float64), reward_choice)
+        if result.shape != ():
+            raise ValueError(
+                f"A reward must stay one number, but its normaliser gives the shape {result.shape}."
+            )
+
+    def fit(self, space: Space | None) -> None:
+        """Bind the normalisers to ``space``, unless they are bound or it is not known yet."""
+        if self.space is None and space is not None:
+            with self.frozen():
+                self.states, self.space = bind_states(space, self._states, self._goals)
+            if isinstance(space, spaces.Dict):
+                self._goal_space = space.get(DESIRED_GOAL)
+
+    def dims(self, raw_dims: Any) -> Any:
+        """The ``state_dim`` to report."""
+        changed = self.changes_states or (self.changes_goals and self._goal_space is not None)
+        return dims_of(self.space) if changed else raw_dims
+
+    def rewards(self, rewards: Any) -> NDArray[np.float64]:
+        return np.asarray(self._rewards(rewards), np.float64) if self.changes_rewards else rewards
+
+    def goal(self, goal: Any, declared_space: Callable[[], Any]) -> Any:
+        """A task's ``goal`` attribute, normalised. ``declared_space`` gives its ``goal_space``, or None."""
+        if goal is None or not self.changes_goals:
+            return goal
+        if self._goal is None:
+            # Later goals may have fractions, even if the first has none.
+            is_whole = not isinstance(goal, Mapping) and np.asarray(goal).dtype.kind in "biu"
+            widest = space_like(np.asarray(goal, np.float64) if is_whole else goal)
+            known = (self._goal_space, gymnasium_space(declared_space()), widest)
+            with self.frozen():
+                self._goal, _ = bind(next(space for space in known if space is not None), self._goals)
+        # Goals that are part of the states have been learnt from there.
+        with nullcontext() if self._goal_space is None else self.frozen():
+            return self._goal(goal)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """Within this block nothing is learnt."""
+        return frozen(self._normalizers)
+
+    def get_state(self) -> list[dict[str, Any]]:
+        return [each.state_dict() for each in self._normalizers]
+
+    def set_state(self, state: Sequence[dict[str, Any]]) -> None:
+        if len(state) != len(self._normalizers):
+            if any(state) or any(self.get_state()):
+                raise ValueError(
+                    f"Expected the states of {len(self._normalizers)} normalisers, but found {len(state)}."
+                )
+            return
+        for each, its in zip(self._normalizers, state, strict=True):
+            each.load_state_dict(its)
+
+
+def _refuse_mixed_statistics(groups: list[list[Any]]) -> None:
+    uses = [
+        id(each)
+        for group in groups
+        for each in dict.fromkeys(group)
+        if isinstance(each, RunningStatsNormalizer)
+    ]
+    if len(set(uses)) < len(uses):
+        raise ValueError("States, goals and rewards each need a RunningStatsNormalizer of their own.")

@@ -1,0 +1,165 @@
+"""A pool, seen through normalisers that run in the caller's process on whole batches."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks._notices import logger
+from deeprl_tasks.errors import SnapshotError, TaskError
+from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.pool.delivery import StepResult
+from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
+from deeprl_tasks.pool.policies import on_arrays
+from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.snapshots import files
+from deeprl_tasks.tasks.base import Options
+
+
+class NormalizedPool(ParallelizedTask):
+    """A second view of ``pool``, which has the raw states and rewards. Closing either closes both.
+
+    It overrides each method that hands out states or rewards. The others work on ``pool``'s own attributes.
+    """
+
+    def __init__(self, pool: ParallelizedTask, normalization: Normalization) -> None:
+        self.pool, self._normalization = pool, normalization
+        normalization.fit(pool.observation_space)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("pool"), name)
+
+    @property
+    def observation_space(self) -> Any:
+        """Of one task's normalised states."""
+        return self._fitted().space
+
+    @property
+    def state_dim(self) -> Any:
+        """Of one task's normalised states."""
+        return self._fitted().dims(self.pool.state_dim)
+
+    @property
+    def _video_series(self) -> Any:
+        return self.pool._video_series
+
+    @_video_series.setter
+    def _video_series(self, series: Any) -> None:
+        self.pool._video_series = series
+
+    def reset(
+        self,
+        i: Ids = None,
+        *,
+        seed: Seed = None,
+        options: Options | Sequence[Options] = None,
+        new_game: bool = True,
+    ) -> Any:
+        states = self.pool.reset(i, seed=seed, options=options, new_game=new_game)
+        return self._fitted().states(states)
+
+    def step(self, actions: Any, ids: Ids = None) -> StepResult:
+        return self._normalized(self.pool.step(actions, ids))
+
+    def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
+        ids, result = self.pool.recv(min_ready)
+        return ids, self._normalized(result)
+
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+        """The states' statistics stand still during a rollout, and learn from it afterwards."""
+        if not callable(policy):
+            raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
+        normalization = self._fitted()
+        with normalization.frozen():
+            raw = self.pool.rollout(_NormalizedPolicy(policy, normalization), steps)
+            seen = {
+                field: normalization.states(getattr(raw, field))
+                for field in ("states", "next_states", "terminal_observations")
+            }
+        if any(normalization.get_state()):
+            # Like the steps' results: the first states were learnt from when they were handed out.
+            layout = Layout(self.pool.observation_space)
+            normalization.states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]))
+            normalization.states(raw.next_states)
+        return replace(raw, rewards=normalization.rewards(raw.rewards), **seen)
+
+    def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
+        """``goal`` is normalised; all else is as the tasks have it."""
+        values = self.pool.get_attr(name, ids)
+        if name != "goal":
+            return values
+        return [self._fitted().goal(goal, self._goal_space) for goal in values]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of the tasks and of what the normalisers have learnt."""
+        snapshot = files.unseal(self.pool.state_dict(), "The snapshot")
+        levels = [*snapshot.get("normalizers", ()), self._normalization.get_state()]
+        return files.seal({**snapshot, "normalizers": levels})
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
+        return self._load(files.unseal(state, "The state_dict"), strict)
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
+        return self._load(files.unseal(files.read(path), os.fspath(path)), strict)
+
+    def __repr__(self) -> str:
+        return f"<normalized {self.pool!r}>"
+
+    def _load(self, snapshot: dict[str, Any], strict: bool) -> Any:
+        *inner_levels, statistics = snapshot.get("normalizers") or [[]]
+        normalization = self._normalization
+        before = normalization.get_state()
+        try:
+            try:
+                normalization.set_state(statistics)
+            except ValueError as error:
+                if strict:
+                    raise SnapshotError(
+                        f"The snapshot has other normalisers. {error} strict=False loads only the tasks."
+                    ) from error
+                logger.warning("The normalisers stay as they are. %s", error)
+                normalization.set_state(before)
+            states = self.pool.load_state_dict(files.seal({**snapshot, "normalizers": inner_levels}), strict)
+        except BaseException:
+            normalization.set_state(before)
+            raise
+        with normalization.frozen():
+            return None if states is None else self._fitted().states(states)
+
+    def _fitted(self) -> Normalization:
+        """A task that declares no space gives the pool one at its first reset."""
+        if self._normalization.space is None:
+            self._normalization.fit(self.pool.observation_space)
+        return self._normalization
+
+    def _normalized(self, result: StepResult) -> StepResult:
+        states, rewards, dones, infos = result
+        normalization = self._fitted()
+        states = normalization.states(states)
+        if dones.any():
+            with normalization.frozen():
+                for info in infos[dones]:
+                    info["terminal_observation"] = normalization.states(info["terminal_observation"])
+        return states, normalization.rewards(rewards), dones, infos
+
+    def _goal_space(self) -> Any:
+        try:
+            return self.pool.get_attr("goal_space", 0)[0]
+        except TaskError as error:
+            if not isinstance(error.__cause__, AttributeError):
+                raise
+            return None
+
+
+class _NormalizedPolicy:
+    """Goes to the workers, with a read-only copy of the normalisers."""
+
+    def __init__(self, policy: Callable[[Any], Any], normalization: Normalization) -> None:
+        self._policy, self._normalization = policy, normalization
+
+    def __call__(self, states: Any) -> Any:
+        return on_arrays(self._policy)(self._normalization.states(states))

@@ -1,0 +1,115 @@
+"""One task, seen through normalisers."""
+
+from typing import Any
+
+from deeprl_tasks._checks import whole_number
+from deeprl_tasks._resets import reset_task
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward, reported_episode
+from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.pool.layout import space_like
+from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.base import BaseTask, Info, Options
+from deeprl_tasks.tasks.spaces import gymnasium_space
+
+
+class _Statistics:
+    """The outermost layer of a normalised task's env, where a snapshot finds the normalisers' states.
+
+    The task itself lies below, so that a pool's ``call`` and ``get_attr`` reach it and its own env.
+    """
+
+    def __init__(self, task: BaseTask, normalization: Normalization) -> None:
+        self.env = task
+        self.normalization = normalization
+
+    def get_state(self) -> Any:
+        return self.normalization.get_state()
+
+    def set_state(self, state: Any) -> None:
+        self.normalization.set_state(state)
+
+
+class NormalizedTask(BaseTask):
+    """``task`` has the raw states and rewards. Closing this closes it."""
+
+    def __init__(self, task: BaseTask, normalization: Normalization) -> None:
+        super().__init__()
+        self.task, self._normalization = task, normalization
+        self.env = _Statistics(task, normalization)
+        self.name, self.waits, self.max_steps = task.name, task.waits, task.max_steps
+        self.action_space, self.action_dim = task.action_space, task.action_dim
+        self._fit(gymnasium_space(task.observation_space))
+        # Whatever counts episodes from outside would add up the normalised rewards.
+        self._recorder = EpisodeRecorder(task.name) if normalization.changes_rewards else None
+
+    @property
+    def goal(self) -> Any:
+        """The ``goal`` attribute of the task or its env, normalised."""
+        for layer in envs.layers(self.task):
+            if hasattr(layer, "goal"):
+                return self._normalization.goal(layer.goal, lambda: getattr(layer, "goal_space", None))  # noqa: B023
+        raise AttributeError(f"Neither {self.name} nor its env has a `goal`.")
+
+    @property
+    def game_continues(self) -> bool:
+        return self.task.game_continues
+
+    def abandon_game(self) -> None:
+        self.task.abandon_game()
+
+    def seed(self, random_seed: int) -> None:
+        self._next_seed = whole_number("seed", random_seed)
+        self.task.seed(self._next_seed)
+
+    def sample_action(self) -> Any:
+        return self.task.sample_action()
+
+    def render(self) -> Any:
+        return self.task.render()
+
+    def close(self) -> None:
+        self.task.close()
+
+    def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
+        goes_on = seed is None and self.task.game_continues
+        state = reset_task(self.task, seed, options)
+        info = getattr(self.task, "reset_info", {})
+        if self._recorder and reported_episode(info):  # the game ended in the reset's own steps
+            self._recorder.finish(info)
+        elif self._recorder and not goes_on:
+            self._recorder.begin()
+        if self.observation_space is None:
+            self._fit(space_like(state))
+        return self._normalization.states(state), info
+
+    def _checked(self, action: Any) -> Any:
+        return action  # the task's own `step` does that
+
+    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+        state, reward, done, info = self.task.step(action)
+        if self._recorder:
+            self._recorder.add(reward)
+            if done and not self.task.game_continues:
+                info = self._recorder.finish(info or {})
+            reward = float(self._normalization.rewards(as_reward(reward)))
+        return self._normalization.states(state), reward, done, info
+
+    def _fit(self, space: Any) -> None:
+        self._normalization.fit(space)
+        self.observation_space = self._normalization.space
+        self.state_dim = self._normalization.dims(self.task.state_dim)
+
+
+class SavingNormalizedTask(NormalizedTask):
+    """For a task that defines ``get_state``. A pool replays the episodes of the others."""
+
+    def get_state(self) -> Any:
+        counters = self._recorder and (self._recorder.total, self._recorder.length)
+        return self.task.get_state(), self._normalization.get_state(), counters
+
+    def set_state(self, state: Any) -> None:
+        own, statistics, counters = state
+        self.task.set_state(own)
+        self._normalization.set_state(statistics)
+        if self._recorder:
+            self._recorder.total, self._recorder.length = counters

@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+import torch
+
+from deeprl_tasks import (
+    GymTask,
+    MultiTask,
+    ParallelizedTask,
+    PixelAtari,
+    PolicyOutput,
+    evaluate,
+    load_results,
+    make,
+)
+from tests.adapters.envs import Bare, Chatty, Counter, Lives
+
+
+def still(states):
+    return np.zeros(len(states), int)
+
+
+def leaning(states):
+    return (states[:, 2] > 0).astype(int)
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_short_episodes_are_not_favoured(processes, tmp_path):
+    task_fns = [lambda length=length: Counter(length) for length in (1, 10, 3)]
+    sizes = set()
+
+    def policy(states):
+        sizes.add(len(states))
+        return still(states)
+
+    with ParallelizedTask(task_fns, 3, tmp_path, processes=processes) as tasks:
+        results = evaluate(tasks, policy, 8)
+    assert results.lengths.tolist() == [1, 1, 1, 3, 3, 10, 10, 10]
+    assert results.returns.tolist() == (3 * results.lengths).tolist()
+    assert results.columns["task"].tolist() == [0, 0, 0, 2, 2, 1, 1, 1]
+    assert sizes == {3}
+    assert load_results(tmp_path).lengths.tolist() == results.lengths.tolist()
+
+
+def test_fewer_episodes_than_tasks():
+    with ParallelizedTask([lambda: Counter(5), lambda: Counter(1)], 4, processes=0) as tasks:
+        assert evaluate(tasks, still, 1).lengths.tolist() == [5]
+
+
+def test_each_task_of_a_pool_plays_as_it_would_alone():
+    def policy(states):
+        return {
+            "push": np.sin(states["position"]),
+            "gear": np.array([len(word) % 3 for word in states["parts"][1]]),
+        }
+
+    with ParallelizedTask(Chatty, 3, processes=0) as tasks:
+        results = evaluate(tasks, policy, 12, seed=[4, 5, 6])
+    for task in range(3):
+        alone = evaluate(GymTask(Chatty()), policy, 4, seed=4 + task)
+        assert results.returns[results.columns["task"] == task].tolist() == alone.returns.tolist()
+
+
+def test_a_seed_repeats_the_results_and_games_are_named():
+    with ParallelizedTask(["CartPole-v0", "CartPole-v1"], 2, processes=0) as tasks:
+        first, second, other = (evaluate(tasks, leaning, 6, seed=seed) for seed in (1, 1, 2))
+    assert first.returns.tolist() == second.returns.tolist() != other.returns.tolist()
+    assert {game: len(its) for game, its in first.by_game().items()} == {"CartPole-v0": 3, "CartPole-v1": 3}
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+def test_a_pool_counts_games_from_their_start(autoreset):
+    with ParallelizedTask(Lives, 2, processes=0, autoreset=autoreset) as tasks:
+        tasks.reset()
+        for _ in range(2):
+            tasks.step([0, 0])
+        assert evaluate(tasks, still, 3).returns.tolist() == [18] * 3
+        assert tasks.autoreset == autoreset
+
+
+def test_a_task_counts_games_from_their_start():
+    task = GymTask(Lives())
+    task.reset()
+    for _ in range(2):
+        task.step(0)
+    assert evaluate(task, still, 2).lengths.tolist() == [6, 6]
+
+
+def test_atari_gives_the_score_of_whole_games():
+    def play(tasks, seed):
+        generator = np.random.default_rng(0)
+        return evaluate(tasks, lambda states: generator.integers(6, size=1), 1, seed=seed)
+
+    with PixelAtari("SpaceInvaders", episode_life=False) as task:
+        plain = play(task, 3)
+    with PixelAtari("SpaceInvaders", clip_rewards=True) as task:
+        alone = play(task, 3)
+    with ParallelizedTask(lambda: PixelAtari("SpaceInvaders", clip_rewards=True), 1, processes=0) as tasks:
+        pooled = play(tasks, [3])
+    assert alone.returns[0] == pooled.returns[0] and alone.lengths[0] == pooled.lengths[0]
+    # Aliens are worth multiples of 5, and one life is a third of a game.
+    assert alone.returns[0] > 0 and alone.returns[0] % 5 == 0 and alone.lengths[0] > plain.lengths[0] / 2
+
+
+def test_an_episode_that_a_restart_cut_off_is_played_again():
+    class Fragile(Counter):
+        def step(self, action):
+            if action:
+                raise OSError("broken")
+            return super().step(action)
+
+    actions = iter([0, 1, 0, 0, 0, 0])
+    with ParallelizedTask(Fragile, 1, processes=0, on_failure="restart") as tasks:
+        assert evaluate(tasks, lambda states: [next(actions)], 1).lengths.tolist() == [4]
+
+
+def test_tasks_without_spaces_or_with_an_episode_key_of_their_own():
+    class Numbered(Bare):
+        def step(self, action):
+            return *super().step(action)[:3], {"episode": 7}
+
+    for task_fn in (Bare, Numbered):
+        with ParallelizedTask(task_fn, 2, processes=0) as tasks:
+            assert evaluate(tasks, still, 3).returns.tolist() == [6] * 3
+        assert evaluate(task_fn(), still, 2, seed=0).returns.tolist() == [6] * 2
+
+
+def test_a_torch_module_with_extras_is_a_policy():
+    class Leaning(torch.nn.Module):
+        def forward(self, states):
+            return PolicyOutput(states[:, 2].gt(0).long(), {"angles": states[:, 2]})
+
+    found, expected = (evaluate(make("CartPole-v1"), policy, 2, seed=0) for policy in (Leaning(), leaning))
+    assert found.returns.tolist() == expected.returns.tolist()
+
+
+def test_bad_arguments():
+    task = GymTask(Counter())
+    with pytest.raises(ValueError, match="at least 1"):
+        evaluate(task, still, 0)
+    with pytest.raises(TypeError, match="function from states"):
+        evaluate(task, None, 1)
+    with pytest.raises(ValueError, match=r"shape \(1,\)"):
+        evaluate(task, lambda states: 0, 1)
+    with pytest.raises(TypeError, match="pool or a task"):
+        evaluate("CartPole-v1", still, 1)
+    with pytest.raises(TypeError, match="MultiTask"):
+        evaluate(MultiTask({"one": Counter}), still, 1)
