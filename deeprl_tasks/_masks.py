@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.errors import TaskError
-from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.spaces import Space
 
 #: Gymnasium keeps a mask under this key of the info, and PettingZoo of the state.
@@ -19,16 +17,6 @@ METHOD = "action_masks"
 def mask_in(*holders: Any) -> Any:
     """The mask in the first of these infos or states that has one, or None."""
     return next((each[KEY] for each in holders if isinstance(each, Mapping) and KEY in each), None)
-
-
-def has_mask_method(pool: ParallelizedTask) -> bool:
-    try:
-        pool.call(METHOD, ids=[0])
-    except TaskError as error:
-        if isinstance(error.__cause__, AttributeError) and repr(METHOD) in str(error.__cause__):
-            return False
-        raise
-    return True
 
 
 def legal_action(space: Space, mask: Any) -> Any:

@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from deeprl_tasks import __version__
+from deeprl_tasks._explaining import explained
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
 
 _COMMANDS = ("run", "bench", "check", "report", "list", "serve", "install")
@@ -16,7 +17,7 @@ class _Commands(click.Group):
     """Imports a subcommand only when it is used, and turns known failures into exit statuses."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [*_COMMANDS]  # once that command is imported, `list` here is its module
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
@@ -33,7 +34,7 @@ class _Commands(click.Group):
             cause = error.__cause__ if isinstance(error, TaskError) else error
             if isinstance(cause, UnknownTask):
                 raise click.UsageError(str(cause)) from error
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(explained(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

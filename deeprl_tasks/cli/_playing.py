@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from deeprl_tasks import _masks
 from deeprl_tasks._batches import with_rows
 from deeprl_tasks._explaining import traced
+from deeprl_tasks.errors import TaskError
 from deeprl_tasks.evaluation import Policy
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.pool.actions import ActionChecker, Actions, take
@@ -79,7 +80,7 @@ class Game:
             rows: Any = slice(None) if playing.size == count else playing
             actions = actor.act(states, playing)
             moved, rewards, dones, infos = pool.step(actions, None if playing.size == count else playing)
-            states = moved if playing.size == count else with_rows(layout, states, playing, moved)
+            states = moved if playing.size == count else with_rows(layout, states, playing.tolist(), moved)
             actor.observe(playing, infos)
             totals[rows] += rewards
             lengths[rows] += 1
@@ -137,7 +138,7 @@ class _RandomActor:
         self._pool = pool
         self._checked = ActionChecker(pool.action_space)
         self._infos = pool.reset_infos
-        self._asks = _masks.has_mask_method(pool)
+        self._asks = _has_mask_method(pool)
         self._masked = self._asks or _masks.mask_in(states, *self._infos) is not None
         self._space = copy.deepcopy(pool.action_space)
         if self._space is not None:
@@ -166,6 +167,16 @@ class _RandomActor:
         if self._masked:  # otherwise the pool is spared building the infos
             for task, info in zip(playing, infos, strict=True):
                 self._infos[task] = info.get("reset_info", info)
+
+
+def _has_mask_method(pool: ParallelizedTask) -> bool:
+    try:
+        pool.call(_masks.METHOD, ids=[0])
+    except TaskError as error:
+        if isinstance(error.__cause__, AttributeError) and repr(_masks.METHOD) in str(error.__cause__):
+            return False
+        raise
+    return True
 
 
 def _row(column: Any, task: int) -> Any:

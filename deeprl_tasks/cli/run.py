@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from deeprl_tasks._explaining import traced, without_advice
+from deeprl_tasks._explaining import explained, traced
 from deeprl_tasks._extras import require
 from deeprl_tasks.cli._playing import RECENT, Game
 from deeprl_tasks.cli._policy import import_policy, policy_option
@@ -166,7 +166,7 @@ def _run(settings: Settings, record: Record, stop: StopRequest) -> None:
     except KeyboardInterrupt:
         record.status, record.reason = "interrupted", stop.signal or "KeyboardInterrupt"
     except Exception as error:
-        record.status, record.reason = "failed", without_advice(error)
+        record.status, record.reason = "failed", explained(error)
         if isinstance(error, TaskError | OSError | MissingDependency):
             raise click.ClickException(record.reason) from error
         raise

@@ -175,7 +175,7 @@ class Examination:
             raise Fault(f"No episode ended within {played}, though its max_steps is {limit:,}. Enforce that.")
         raise Fault(
             f"No episode ended within {played}. Give the task a limit, such as Gymnasium's TimeLimit. "
-            f"Or give the check {'more time' if cut else 'more steps'} or a policy that gets to an end, or skip it."
+            f"Or give the check more {'time' if cut else 'steps'} or a policy that gets there, or skip it."
         )
 
     def _check_worker(self) -> str:
@@ -239,8 +239,7 @@ class Examination:
             raise Fault("It works in a worker, but hangs in this process, and was stopped.") from None
 
     def _pool(self, count: int) -> AbstractContextManager[Pooled]:
-        processes = count if self._facts.waits else 1
-        return _players.in_a_pool(self._task_fn, count, processes, self._seed, self._timeout)
+        return _players.in_a_pool(self._task_fn, self._facts, count, self._seed, self._timeout)
 
     def _play(self, player: Player) -> Iterator[tuple[Any, Moment]]:
         """Play without end, and yield the entries of a tape."""

@@ -3,26 +3,22 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from deeprl_tasks import _masks
-from deeprl_tasks._explaining import without_advice
+from deeprl_tasks._explaining import explained
 from deeprl_tasks.errors import TaskError, TaskTimeout, UnknownTask, WorkerDied
 from deeprl_tasks.pool.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask, TaskFn
 from deeprl_tasks.tasks.base import TRUNCATED
 from deeprl_tasks.testing._moments import Fault, Moment, difference
-from deeprl_tasks.testing._probe import Probe, build_first
+from deeprl_tasks.testing._probe import Facts, Probe, build_first
 
 # For a worker's imports and a kernel's compilation, which are not the task's own time.
 _START_SECONDS = 60.0
 _TASK_PREFIX = re.compile(r"^Task \d+( \(\S+\))?")
-# Of a stack that is listed innermost first, this and what follows is the library's own.
-_OWN_FRAMES = re.compile(
-    r'\n *File "[^"\n]*deeprl_tasks[/\\](testing|pool)[/\\][^"\n]*", line \d+ in .*', re.S
-)
 
 
 class Player(ABC):
@@ -81,18 +77,17 @@ def in_a_worker(task_fn: TaskFn, timeout: float) -> Iterator[Lone]:
 class Pooled(Player):
     """Tasks in an ordinary pool. All get the same seed and actions, and so must agree."""
 
-    def __init__(self, pool: ParallelizedTask, timeout: float) -> None:
+    def __init__(self, pool: ParallelizedTask, facts: Facts, timeout: float) -> None:
         self._pool = pool
         self._timeout = timeout
-        with self._faults():
-            self._asks_for_masks = _masks.has_mask_method(pool)
+        self._asks_for_masks = facts.has_mask_method
 
     def reset(self, seed: int) -> Moment:
-        with self._faults():
+        with _faults(self._timeout):
             return self._start(self._pool.reset(seed=[seed] * len(self._pool)))
 
     def step(self, action: Any) -> Moment:
-        with self._faults():
+        with _faults(self._timeout):
             states, rewards, dones, infos = self._pool.step([action] * len(self._pool))
             return self._agreed(
                 [
@@ -111,15 +106,15 @@ class Pooled(Player):
             )
 
     def sample_action(self) -> Any:
-        with self._faults():
+        with _faults(self._timeout):
             return self._pool.call("sample_action", ids=[0])[0]
 
     def save(self) -> dict[str, Any]:
-        with self._faults():
+        with _faults(self._timeout):
             return self._pool.state_dict()
 
     def load(self, snapshot: dict[str, Any]) -> Moment:
-        with self._faults():
+        with _faults(self._timeout):
             return self._start(self._pool.load_state_dict(snapshot))
 
     def _start(self, states: Any) -> Moment:
@@ -139,14 +134,12 @@ class Pooled(Player):
             return first._replace(mask=self._pool.call(_masks.METHOD, ids=[0])[0])
         return first
 
-    def _faults(self) -> AbstractContextManager[None]:
-        return _faults(self._timeout)
-
 
 @contextmanager
-def in_a_pool(task_fn: TaskFn, count: int, processes: int, seed: int, timeout: float) -> Iterator[Pooled]:
-    with _pool(partial(build_first, task_fn), count, processes, seed, timeout) as pool:
-        yield Pooled(pool, timeout)
+def in_a_pool(task_fn: TaskFn, facts: Facts, count: int, seed: int, timeout: float) -> Iterator[Pooled]:
+    """The tasks share a process if they would in a large pool."""
+    with _pool(partial(build_first, task_fn), count, count if facts.waits else 1, seed, timeout) as pool:
+        yield Pooled(pool, facts, timeout)
 
 
 @contextmanager
@@ -180,7 +173,7 @@ def _faults(timeout: float) -> Iterator[None]:
 
 
 def _fault(error: TaskError, timeout: float, activity: str | None) -> Fault:
-    headline, _, trace = without_advice(error).partition("\n\nIn the worker:")
+    headline, _, trace = explained(error).partition("\n\nIn the worker:")
     who = f"Its {activity}" if activity else "It"
     if isinstance(error, TaskTimeout):
         headline = f"{who} did not return within the time limit of {timeout:g} s, and was stopped."
@@ -188,4 +181,4 @@ def _fault(error: TaskError, timeout: float, activity: str | None) -> Fault:
         headline = f"{who} ended the process, which {re.split(r'pid [0-9]+[)] ', headline)[-1]}"
     else:
         headline = _TASK_PREFIX.sub("It", headline)
-    return Fault(headline + _OWN_FRAMES.sub("", trace))
+    return Fault(headline + trace)

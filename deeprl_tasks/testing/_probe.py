@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     waits: bool
     #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
     samples_itself: bool
+    has_mask_method: bool
 
 
 def build_first(task_fn: str | Callable[..., Any]) -> BaseTask:
@@ -79,6 +80,7 @@ class Probe(BaseTask):
             task.max_steps,
             task.waits,
             getattr(task.sample_action, "__func__", None) is not BaseTask.sample_action,
+            self._mask_method() is not None,
         )
 
     def _close(self) -> None:
@@ -118,10 +120,13 @@ class Probe(BaseTask):
 
     def _mask(self, state: Any, info: Any) -> Any:
         self._activity = _masks.METHOD
-        for holder in (self._task, *envs.layers(self._task.env)):
-            if (method := getattr(holder, _masks.METHOD, None)) is not None:
-                return method() if callable(method) else method
-        return _masks.mask_in(state, info)
+        if (method := self._mask_method()) is None:
+            return _masks.mask_in(state, info)
+        return method() if callable(method) else method
+
+    def _mask_method(self) -> Any:
+        found = (getattr(each, _masks.METHOD, None) for each in (self._task, *envs.layers(self._task.env)))
+        return next((method for method in found if method is not None), None)
 
 
 def _transition(result: Any) -> Transition:

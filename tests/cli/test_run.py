@@ -1,0 +1,284 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+from deeprl_tasks import ParallelizedTask, evaluate, load_results, load_runs
+from tests import faulty
+from tests.cli.commands import SCRIPT, invoke, reported, script_report, start_script
+from tests.tasks.rpc.processes import eventually, is_running
+
+WALK = "tests.faulty:Walk"
+INLINE = ("--processes", 0)
+
+
+def lean(states):
+    return (states[:, 2] > 0).astype(int)
+
+
+def noisy(states):
+    return np.random.randint(2, size=len(states))
+
+
+def too_few(states):
+    return [0]
+
+
+class CrashesOnce(faulty.Walk):
+    def __init__(self, flag):
+        super().__init__()
+        self.flag = Path(flag)
+
+    def reward(self, action):
+        if self.t == 5 and not self.flag.exists():
+            self.flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return self.np_random.random()
+
+
+class OwnEpisodeKey(faulty.Walk):
+    def info(self):
+        return {"episode": 7}
+
+
+def record_in(folder):
+    [path] = Path(folder).glob("run-*.json")
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("steps", [3, 96, 101])
+def test_takes_exactly_the_steps_asked_for(steps, tmp_path):
+    report = reported("run", WALK, "length=1", "-n", 4, "--steps", steps, "--log-dir", tmp_path, *INLINE)
+    assert report["steps"] == report["episodes"] == len(load_results(tmp_path)) == steps
+
+
+def test_plays_the_episodes_that_evaluate_plays(tmp_path):
+    arguments = (
+        "-n",
+        3,
+        "--episodes",
+        10,
+        "--seed",
+        4,
+        "--policy",
+        f"{__name__}:lean",
+        "--log-dir",
+        tmp_path,
+    )
+    [game] = reported("run", "CartPole-v1", *arguments, *INLINE)["games"]
+    with ParallelizedTask("CartPole-v1", 3, seed=4, processes=0) as pool:
+        expected = evaluate(pool, lean, 10).returns
+    assert load_results(tmp_path).returns.tolist() == expected.tolist()
+    assert (game["steps"], game["best_return"], game["path"]) == (expected.sum(), expected.max(), "kernel")
+    assert (
+        game["mean_return"] == game["recent_return"] == game["mean_length"] == pytest.approx(expected.mean())
+    )
+
+
+def test_a_lost_life_is_no_episode(tmp_path):
+    [game] = reported("run", "Breakout", "-n", 1, "--episodes", 1, "--log-dir", tmp_path, *INLINE)["games"]
+    assert load_results(tmp_path).lengths.tolist() == [game["mean_length"]]
+    assert game["steps"] > 100
+
+
+def test_a_tasks_own_episode_key():
+    assert (
+        reported("run", f"{__name__}:OwnEpisodeKey", "--episodes", 9, *INLINE)["games"][0]["mean_length"]
+        == 12
+    )
+
+
+@pytest.mark.parametrize("policy", [(), ("--policy", f"{__name__}:noisy")])
+def test_the_drawn_seed_repeats_a_game_in_any_layout_and_company(policy):
+    def last_game(*arguments):
+        report = reported("run", *arguments, "--steps", "2k", *policy)
+        return report["settings"]["seed"], report["games"][-1]["mean_return"], report["games"][-1]["episodes"]
+
+    first = seed, *_ = last_game("CartPole-v1", *INLINE)
+    assert last_game("CartPole-v0", "CartPole-v1", "--seed", seed, "--processes", 2) == first
+    assert last_game("CartPole-v1", *INLINE)[0] != seed
+
+
+def test_several_names_with_other_spaces_share_a_record_that_report_reads(tmp_path):
+    result = invoke(
+        "run",
+        "CartPole-v1",
+        "Acrobot-v1",
+        "max_steps=5",
+        "--steps",
+        44,
+        "-n",
+        2,
+        "--log-dir",
+        tmp_path,
+        *INLINE,
+    )
+    assert "Acrobot-v1: 44 steps" in result.stdout
+    runs = [(run.labels["game"], run.status, run.steps, len(run.results)) for run in load_runs(tmp_path)]
+    assert runs == [("Acrobot-v1", "finished", 44, 8), ("CartPole-v1", "finished", 44, 8)]
+    record = record_in(tmp_path)
+    assert (record["settings"]["options"], record["settings"]["tasks"]) == ({"max_steps": 5}, 2)
+    assert record["versions"]["gymnasium"] == gymnasium.__version__
+
+
+@pytest.mark.parametrize("task", ["MaskInInfo", "MaskInState", "MaskByMethod", "SamplesItself"])
+def test_random_actions_are_legal(task):
+    assert reported("run", f"tests.faulty:{task}", "-n", 3, "--episodes", 10, *INLINE)["episodes"] == 10
+
+
+def test_video(tmp_path):
+    arguments = ("-n", 1, "--episodes", 3, "--video-episodes", 2, "--log-dir", tmp_path)
+    [game] = reported("run", "CartPole-v1", "max_steps=4", *arguments)["games"]
+    assert sorted(map(str, (tmp_path / "videos").iterdir())) == game["videos"]
+    assert len(game["videos"]) == 2
+    with av.open(game["videos"][1]) as video:
+        assert len(list(video.decode())) == 5
+
+
+def test_a_users_task_and_policy_in_the_working_directory_may_print(tmp_path):
+    report = script_report(
+        tmp_path,
+        "run",
+        "mine:Maze",
+        "mine:MyMaze-v0",
+        "size=4",
+        "--episodes",
+        4,
+        "-n",
+        2,
+        "--policy",
+        "mine:act",
+    )
+    assert [game["mean_return"] for game in report["games"]] == [4, 4]
+
+
+@pytest.mark.ray
+def test_on_ray(tmp_path):
+    arguments = ("--episodes", 4, "-n", 2, "--policy", "mine:act", "--backend", "ray", "--log-dir", "logs")
+    assert script_report(tmp_path, "run", "mine:Maze", *arguments)["settings"]["backend"] == "ray"
+    assert load_results(tmp_path / "logs").returns.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(("mode", "restarts"), [("restart", 1), ("resume", 0)])
+def test_on_failure(mode, restarts, tmp_path):
+    flag = tmp_path / "crashed"
+    arguments = ("-n", 1, "--episodes", 2, "--on-failure", mode)
+    [game] = reported("run", f"{__name__}:CrashesOnce", f"flag={flag}", *arguments)["games"]
+    assert flag.exists()
+    assert (game["episodes"], game["restarts"], game["steps"]) == (2, restarts, 24 + 5 * restarts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tests.faulty:Raises", *INLINE], "ZeroDivisionError"),
+        (["tests.faulty:Hangs", "--timeout", 1, "--processes", 1], "timeout of 1 s"),
+        (["tests.faulty:AllowsNothing", *INLINE], "allows no action"),
+        (["tests.faulty:Handmade", *INLINE], "no action space"),
+        ([WALK, "--policy", f"{__name__}:lean", *INLINE], "The policy raised IndexError"),
+        ([WALK, "--policy", f"{__name__}:too_few", *INLINE], "an action for each task"),
+    ],
+)
+def test_a_failure_is_named_and_recorded(arguments, words, tmp_path):
+    result = invoke("run", *arguments, "--steps", 100, "--log-dir", tmp_path, "--json")
+    assert result.exit_code == 1
+    assert words in result.stderr
+    assert "reset()" not in result.stderr
+    for record in (json.loads(result.stdout), record_in(tmp_path)):
+        assert record["status"] == "failed"
+        assert words in record["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tests.faulty:NoMap"], "the map is missing"),
+        ([WALK, "tests.faulty:NoMap"], "the map is missing"),
+        (["tests.faulty:HangsInConstructor", "--start-timeout", 2], "timeout of 2 s"),
+    ],
+)
+def test_a_task_that_cannot_be_built_leaves_no_logs(arguments, words, tmp_path):
+    result = invoke("run", *arguments, "-n", 1, "--steps", 1, "--log-dir", tmp_path)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--steps 1", "name"),
+        ("CartPole-v1", "--episodes"),
+        ("CartPole-v1 --steps 1 --episodes 1", "one of"),
+        ("CartPole-v1 --steps 0.5", "count"),
+        ("CartPole-v1 CartPole-v1 --steps 1", "twice"),
+        ("CartPol-v1 --steps 1", "Did you mean"),
+        ("CartPole-v1 CartPol-v1 --steps 1 --log-dir logs", "Did you mean"),
+        ("CartPole-v1 colour=red --steps 1", "colour"),
+        ("CartPole-v1 log_dir=logs --steps 1", "--log-dir"),
+        ("CartPole-v1 --steps 1 --video", "--log-dir"),
+        ("CartPole-v1 --steps 1 --video-episodes 0", "cubic"),
+        ("CartPole-v1 --steps 1 --timeout nan", "seconds"),
+        ("CartPole-v1 --steps 1 --timeout 1", "no worker"),
+        ("CartPole-v1 --steps 1 --policy agent.py:act", "module:function"),
+        ("CartPole-v1 --steps 1 --policy absent:act", "no module"),
+        ("CartPole-v1 --steps 1 --policy os:path.absent", "path.absent"),
+        ("CartPole-v1 --steps 1 --policy os:sep", "Expected a function"),
+    ],
+)
+def test_wrong_usage(line, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = invoke("run", *line.split(), *INLINE)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "hangs_after", "processes"),
+    [(signal.SIGINT, None, 1), (signal.SIGTERM, None, 1), (signal.SIGTERM, 30, 1), (signal.SIGINT, 30, 0)],
+)
+def test_a_signal_keeps_what_was_logged(number, hangs_after, processes, tmp_path):
+    logs = tmp_path / "logs"
+    arguments = ("-n", 1, "--steps", "1b", "--processes", processes, "--log-dir", logs, "--json")
+    with start_script(
+        tmp_path, "run", "mine:Maze", "mine:MyMaze-v0", f"hangs_after={hangs_after}", *arguments
+    ) as run:
+        try:
+            eventually(lambda: any(path.read_text().count("\n") > 5 for path in logs.glob("*.csv")), 60)
+            eventually(lambda: hangs_after is None or (tmp_path / "hanging").exists())
+            assert record_in(logs)["status"] == "running"
+            workers = psutil.Process(run.pid).children(recursive=True)
+            run.send_signal(number)
+            run.send_signal(number)
+            stdout, stderr = run.communicate(timeout=60)
+        finally:
+            run.kill()
+    report = json.loads(stdout)
+    assert (run.returncode, report["reason"], len(report["games"])) == (1, number.name, 1)
+    assert "Traceback" not in stderr
+    [logged] = load_runs(logs)
+    assert (logged.status, logged.steps, len(logged.results)) == (
+        "interrupted",
+        report["steps"],
+        report["episodes"],
+    )
+    assert not any(is_running(worker.pid) for worker in workers)
+
+
+def test_the_benchmark_script(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "benchmark.sh"
+    path = os.pathsep.join([str(Path(SCRIPT).parent), os.environ["PATH"]])
+    variables = {**os.environ, "PATH": path, "GAMES": "CartPole-v1", "SEEDS": "0 1", "STEPS": "4k"}
+    for _ in range(2):  # the second time, every run is there already
+        subprocess.run([script, "my runs"], cwd=tmp_path, env=variables, check=True, stdout=sys.__stderr__)
+    out = tmp_path / "my runs"
+    assert [(run.status, run.steps) for run in load_runs(out)] == [("finished", 4000)] * 2
+    assert "random,CartPole-v1,4000" in (out / "table.csv").read_text()
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
