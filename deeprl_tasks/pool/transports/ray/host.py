@@ -1,12 +1,9 @@
 """What runs inside a worker's actor."""
 
-import faulthandler
-import mmap
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,9 +13,10 @@ import ray
 from deeprl_tasks.pool import pickling
 from deeprl_tasks.pool.buffers import Buffers
 from deeprl_tasks.pool.layout import Layout
-from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Command, Progress, Reply, Request
-from deeprl_tasks.pool.transports import child, guardian, wire
+from deeprl_tasks.pool.protocol import LOADING, TICK, Command, Progress, Reply, Request
+from deeprl_tasks.pool.transports import guardian, wire
 from deeprl_tasks.pool.transports.process import thread_caps
+from deeprl_tasks.pool.transports.ray import trace
 from deeprl_tasks.pool.transports.ray.rows import Index, Rows
 from deeprl_tasks.pool.worker import ProcessWrapper
 
@@ -26,7 +24,6 @@ from deeprl_tasks.pool.worker import ProcessWrapper
 class Whereabouts(NamedTuple):
     pid: int
     node: str
-    #: A file on that node: the worker's progress, then the stack that it writes at a crash or on request.
     trace_file: str
 
 
@@ -68,17 +65,10 @@ class Host:
         os.environ.update(thread_caps())
         # Ray's handler raises SystemExit, which would pass for the failure of a task.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        context = ray.get_runtime_context()
-        folder = os.path.join(context.get_temp_dir(), context.get_session_name())
-        trace, path = tempfile.mkstemp(".trace", "deeprl-tasks-", folder if os.path.isdir(folder) else None)
-        os.write(trace, bytes(child.PROGRESS_BYTES))
-        self._progress = child.progress_entry(mmap.mmap(trace, child.PROGRESS_BYTES), 0)
-        self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
-        faulthandler.enable(trace)
+        trace_file, self._progress = trace.begin()
+        self._whereabouts = Whereabouts(os.getpid(), ray.get_runtime_context().get_node_id(), trace_file)
         if sys.platform != "win32":
-            faulthandler.register(signal.SIGVTALRM, trace)
             self._guardian = _start_guardian()
-        self._whereabouts = Whereabouts(os.getpid(), context.get_node_id(), path)
         self._wrapper = _MirroredWrapper(self._progress)
 
     def whereabouts(self) -> Whereabouts:

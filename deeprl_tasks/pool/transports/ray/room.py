@@ -10,8 +10,6 @@ import ray
 
 from deeprl_tasks.pool.transports.ray.shell import PoolActor
 
-# Ray's figures lag behind, so that what an actor has just given up still looks taken.
-_PATIENCE_SECONDS = 3.0
 _DEFAULTS = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "enable_task_events": False}
 _RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _POOLS_OWN = {
@@ -51,14 +49,18 @@ class Room:
         """How many would fit if nothing else ran. Infinite if they ask for nothing."""
         return sum(map(self._fitting, self._holders()))
 
-    def free(self, wanted: float, given_up: Mapping[str, float] | None = None) -> float:
-        """How many fit now, if ``given_up`` were free too. Waits a little for it to be ``wanted``."""
-        total, deadline = self.total(), time.monotonic() + _PATIENCE_SECONDS
+    def free(self, hoped_for: float = 0, patience: float = 0, lent_cpus: float = 0) -> float:
+        """How many fit now, counting ``lent_cpus`` as free.
+
+        Ray's figures lag, so that what an actor has just given up still looks taken. This waits up to
+        ``patience`` seconds for the answer to be ``hoped_for``, if it ever can.
+        """
+        total, deadline = self.total(), time.monotonic() + patience
         if self._group is not None:
             return total  # its resources are set aside, and do not show as available
         while True:
-            free = min(total, self._fitting(_sum([ray.available_resources(), given_up or {}])))
-            if free >= min(wanted, total) or time.monotonic() > deadline:
+            free = min(total, self._fitting(_sum([ray.available_resources(), {"CPU": lent_cpus}])))
+            if free >= hoped_for or total < hoped_for or time.monotonic() > deadline:
                 return free
             time.sleep(0.05)
 
@@ -81,7 +83,7 @@ class Room:
     def _fitting(self, resources: Mapping[str, float]) -> float:
         # The addend keeps 0.3 / 0.1 from being 2.
         counts = (int(resources.get(name, 0) / amount + 1e-6) for name, amount in self._demand.items())
-        return min(counts, default=math.inf)
+        return min(counts) if self._demand else math.inf
 
     def _amounts(self, resources: Mapping[str, float]) -> str:
         return " and ".join(f"{resources.get(name, 0):g} {name}" for name in self._demand) or "no resources"

@@ -4,31 +4,27 @@ The worker cannot: native code may hold its GIL, and of a dead actor Ray says on
 """
 
 import os
-import struct
 import time
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deeprl_tasks.pool.protocol import IDLE, LOADING
-from deeprl_tasks.pool.transports import child
+from deeprl_tasks.pool.protocol import LOADING
 from deeprl_tasks.pool.transports.base import StallClock
+from deeprl_tasks.pool.transports.child import STACK_SIGNAL
+from deeprl_tasks.pool.transports.ray import trace
 from deeprl_tasks.pool.transports.ray.host import Whereabouts
 from deeprl_tasks.pool.transports.ray.shell import Starter
+from deeprl_tasks.pool.transports.ray.trace import Trace
 
 #: How long a node may give no answer. Ray needs about 20 s to call a killed node dead.
 SILENCE_SECONDS = 30.0
 _STACK_SECONDS = 0.3
-
-
-class Finding(NamedTuple):
-    running: int
-    stack: str
 
 
 class Sentry:
@@ -37,33 +33,21 @@ class Sentry:
     def __init__(self) -> None:
         self._clocks: dict[str, StallClock] = defaultdict(StallClock)
 
-    def look(self, worker: Whereabouts, request: int, limit: float) -> Finding | None:
+    def look(self, worker: Whereabouts, request: int, limit: float) -> Trace | None:
         """Where the worker is, if it has stood still there for over ``limit`` seconds."""
-        running, tick, _ = _read(worker)
+        running, tick, _ = trace.read(worker.trace_file)
         if tick == LOADING and _is_stopped(worker.pid):
             tick = -1  # it is not waiting for the network, and so gets no extra time
         if not self._clocks[worker.trace_file].overdue(limit, running, tick, request):
             return None
-        if child.STACK_SIGNAL is not None:
+        if STACK_SIGNAL is not None:
             with suppress(OSError):
-                os.kill(worker.pid, child.STACK_SIGNAL)
+                os.kill(worker.pid, STACK_SIGNAL)
             time.sleep(_STACK_SECONDS)
-        return Finding(running, _read(worker)[2])
+        return self.examine(worker)._replace(running=running)
 
-    def examine(self, worker: Whereabouts) -> Finding:
-        """What a dead worker has left."""
-        running, _, stack = _read(worker)
-        return Finding(running, stack)
-
-
-def _read(worker: Whereabouts) -> tuple[int, int, str]:
-    try:
-        with open(worker.trace_file, "rb") as file:
-            data = file.read(1 << 16)
-    except OSError:  # a worker in a container has files of its own
-        return IDLE, LOADING, ""
-    running, tick = struct.unpack_from("qq", data)
-    return running, tick, data[child.PROGRESS_BYTES :].decode(errors="replace")
+    def examine(self, worker: Whereabouts) -> Trace:
+        return trace.read(worker.trace_file)
 
 
 def _is_stopped(pid: int) -> bool:
@@ -87,13 +71,13 @@ class Sentries:
         """A reference to what ``Sentry.look`` will find."""
         return self._on(worker.node).call.remote("look", worker, request, limit)
 
-    def examine(self, worker: Whereabouts) -> Finding | None:
-        """None if the worker's node is lost too."""
+    def examine(self, worker: Whereabouts) -> Trace | None:
+        """What a dead worker has left, or None if its node is lost too."""
         if worker.node in self._silent:
             return None
         with suppress(RayError):
             reference = self._on(worker.node).call.remote("examine", worker)
-            finding: Finding = ray.get(reference, timeout=SILENCE_SECONDS)
+            finding: Trace = ray.get(reference, timeout=SILENCE_SECONDS)
             return finding
         self._silent.add(worker.node)
         return None

@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import math
 import os
 import time
 import weakref
@@ -28,6 +27,9 @@ from deeprl_tasks.pool.transports.ray.sentry import Sentries
 from deeprl_tasks.pool.transports.ray.shell import Starter
 from deeprl_tasks.pool.transports.ray.worker import RayWorker
 
+# How far Ray's figures usually lag, and how long to wait before calling a cluster too small.
+_LAG_SECONDS = 0.5
+_PATIENCE_SECONDS = 3.0
 _EXIT_SECONDS = 3.0
 _DYING_SECONDS = 1.0
 _REMEDY = "Lower processes, ask for less in ray_options, or add nodes."
@@ -126,13 +128,14 @@ class RayTransport(Transport):
     def _survey(self, processes: int | None) -> tuple[int, float]:
         """How many actors can compute at once, and how many can reserve all that they ask for."""
         room, wanted = self._room, processes or 1
-        shared = {"CPU": sum(each._cpus_held() for each in _open_transports) if self._may_share else 0}
-        if room.total() < wanted or room.free(wanted, shared) < wanted:
+        lent = sum(each._cpus_held() for each in _open_transports) if self._may_share else 0
+        fitting = room.free(room.total(), _LAG_SECONDS, lent) if processes is None else 0
+        if fitting < wanted:
+            fitting = room.free(wanted, _PATIENCE_SECONDS, lent)
+        if fitting < wanted:
             raise NotReady(f"{room.shortage(wanted)} {_REMEDY}")
-        fitting = room.free(wanted, shared)
         cores = usable_cores() if os.environ.get(PROCESSES_VARIABLE) else cluster_cpus()
-        reservable = room.free(0) if shared["CPU"] else fitting
-        return max(1, int(min(cores, fitting))), reservable
+        return max(1, int(min(cores, fitting))), room.free() if lent else fitting
 
     def _cpus_held(self) -> float:
         return sum(each.cpus for each in self._workers.values() if each.alive) if self.connection.open else 0
@@ -142,16 +145,18 @@ class RayTransport(Transport):
         if self._may_share and not earlier.cpus:
             return False
         nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        others = [each for each in self._workers.values() if each.alive and (each.cpus or not self._may_share)]
+        others = [
+            each for each in self._workers.values() if each.alive and (each.cpus or not self._may_share)
+        ]
         holding = sum(each.whereabouts is None or each.whereabouts.node in nodes for each in others)
-        return holding < self._room.total() and self._room.free(1) >= 1
+        return holding < self._room.total() and self._room.free(1, _PATIENCE_SECONDS) >= 1
 
     def _sharing_options(self, first_task: int, replaces: bool) -> dict[str, Any]:
         """The options of an actor for which there is no CPU. Raises if it lacks more, or may not share."""
         options = self._options | {"num_cpus": 0} if self._may_share else self._options
         living = sum(worker.alive for worker in self._workers.values())
         room = Room(options)
-        if self._may_share and (room.total() == math.inf or (room.total() > living and room.free(1) >= 1)):
+        if self._may_share and room.total() > living and room.free(1, _PATIENCE_SECONDS) >= 1:
             if replaces and self._workers[first_task].cpus:
                 notice("The Ray cluster has no CPU free for a lost worker's successor, which shares one.")
             return options
