@@ -17,7 +17,7 @@ from deeprl_tasks.pool.transports.base import Transport, Worker
 # How long a worker may take to finish a request whose result nobody wants any more.
 _SETTLE_SECONDS = 3.0
 # How long all workers together may take to finish their requests and close their tasks.
-_CLOSE_SECONDS = 3.5
+_CLOSE_SECONDS = 3.0
 _EXIT_SECONDS = 0.5
 _STEP = int(Command.STEP)
 
@@ -157,9 +157,7 @@ class Crew:
         """Have these workers close their tasks and exit, in bounded time. Returns what went wrong."""
         deadline = time.monotonic() + _CLOSE_SECONDS
         failures = self._drain(shards, deadline, then_exit=True)
-        deadline = time.monotonic() + _EXIT_SECONDS
-        for shard in shards:
-            shard.worker.kill(grace=max(0.0, deadline - time.monotonic()))
+        self.transport.kill([shard.worker for shard in shards], _EXIT_SECONDS)
         return failures
 
     def _drain(self, shards: Sequence[Shard], deadline: float, then_exit: bool = False) -> list[Failure]:
@@ -185,7 +183,7 @@ class Crew:
             self.transport.wait(waiting)
         for worker in waiting:
             logger.warning("The worker with pid %s did not answer in time, and is killed.", worker.pid)
-            worker.kill()
+        self.transport.kill(waiting)
         return failures
 
     def _advance(self, shard: Shard) -> None:

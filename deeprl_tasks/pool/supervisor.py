@@ -244,11 +244,11 @@ class Supervisor:
     def _check_open(self) -> None:
         if self._phase == _CLOSED:
             raise NotReady("The pool is closed. Make a new ParallelizedTask.")
+        if os.getpid() != self._owner:
+            raise NotReady("The pool belongs to the process that made it. Make another in this one.")
 
     def _check_usable(self) -> None:
         self._check_open()
-        if os.getpid() != self._owner:
-            raise NotReady("The pool belongs to the process that made it. Make another in this one.")
         if self._phase == _IN_CALL and self._caller is not None and not _is_running(self._caller):
             self._leave(_BROKEN)  # an interrupt came just as that call began or ended
         if self._phase == _IN_CALL:

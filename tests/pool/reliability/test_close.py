@@ -1,0 +1,235 @@
+"""``close`` ends everything, whatever state the pool is in, and frees what the caller holds."""
+
+import gc
+import os
+import resource
+import subprocess
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+from deeprl_tasks import NotReady, ParallelizedTask, TaskError
+from deeprl_tasks.pool.transports import memory
+from tests.pool.reliability.conftest import WORKERS, on_workers
+from tests.pool.reliability.family import Prolific, children_of_tasks
+from tests.pool.reliability.faulty import TIME, Walk
+from tests.pool.reliability.watching import is_running, kill, wait_for_the_end_of, wait_until
+from tests.pool.scripts import ROOT
+
+ACTIONS = [0, 1, 2, 3]
+ALL_CLOSED = [f"closed {task}" for task in range(4)]
+
+
+def closed(traps):
+    return sorted(event for event in traps.events() if event.startswith("closed"))
+
+
+def held():
+    """This process's descriptors, children and mappings of a pool's memory."""
+    gc.collect()
+    this = psutil.Process()
+    return this.num_fds(), set(this.children()), Path("/proc/self/maps").read_text().count("memfd:deeprl")
+
+
+@on_workers("inline", "fork", "spawn")
+def test_close_closes_each_task_once(walks, traps):
+    pool = walks()
+    pool.reset()
+    pool.close()
+    pool.close()
+    assert closed(traps) == ALL_CLOSED
+    for call in (pool.reset, pool.recv, pool.render, lambda: pool.step(ACTIONS)):
+        with pytest.raises(NotReady, match="closed"):
+            call()
+
+
+@on_workers("inline", "fork")
+def test_a_close_that_fails_does_not_stop_the_others(walks, traps):
+    before, pool = held(), walks()
+    traps.set(0, "close", "raise")
+    with pytest.raises(TaskError, match="Task 0"):
+        pool.close()
+    assert closed(traps) == ALL_CLOSED
+    assert held() == before
+
+
+def test_a_close_that_fails_does_not_hide_the_callers_exception(walks, traps, caplog):
+    traps.set(0, "close", "raise")
+    with pytest.raises(KeyError), walks():
+        raise KeyError
+    assert "the trap has sprung" in caplog.text
+
+
+def test_close_with_unread_megabytes_closes_the_tasks(walks, traps, caplog):
+    pool = walks()
+    pool.reset()
+    for task in range(4):
+        traps.set(task, "step", "bulky")
+    pool.send(ACTIONS)
+    pool.close()
+    assert closed(traps) == ALL_CLOSED
+    assert not caplog.messages
+
+
+def test_close_ends_workers_that_are_stuck_stopped_or_dead(walks, traps, caplog):
+    before, pool = held(), walks(Prolific, processes=4)
+    pool.reset()
+    processes = [*map(psutil.Process, pool.pids), *children_of_tasks(traps)]
+    traps.set(0, "step", "native")
+    pool.send([0], ids=[0])
+    wait_until(lambda: not traps.left())
+    traps.set(1, "close", "native")
+    processes[2].suspend()
+    kill(pool.pids[3])
+    pool.close()
+    assert sum("did not answer in time" in message for message in caplog.messages) == 3
+    assert held() == before
+    wait_for_the_end_of(processes)
+
+
+@on_workers("fork", "spawn")
+def test_what_tasks_started_ends_with_their_worker_and_no_sooner(walks, traps):
+    pool = walks(Prolific, on_failure="restart")
+    pool.reset()
+    first, pids = children_of_tasks(traps), pool.pids
+    survivors = [child for child in first if child.ppid() == pids[2]]
+    kill(pids[0])
+    pool.step(ACTIONS)
+    wait_until(lambda: sum(map(is_running, first)) == len(first) // 2)
+    assert all(map(is_running, survivors))
+    everything = [*first, *psutil.Process().children(recursive=True)]
+    everything = [process for process in everything if process in first or process.ppid() in pool.pids]
+    pool.close()
+    wait_for_the_end_of(everything)
+
+
+def test_a_pool_that_is_dropped_closes_itself(traps):
+    before = held()
+    pool = ParallelizedTask(lambda rank: Walk(rank, traps), 4, **WORKERS["fork"])
+    pool.reset()
+    pool.call("poke")
+    del pool
+    assert held() == before
+    assert closed(traps) == ALL_CLOSED
+
+
+@pytest.mark.parametrize(("workers", "count"), [("fork", 100), ("spawn", 2)])
+def test_closed_pools_hold_nothing_though_they_are_kept(walks, tmp_path, count):
+    before, kept = held(), []
+    for _ in range(count):
+        with walks(length=1, log_dir=tmp_path / "log", processes=1) as pool:
+            kept += [pool, pool.reset(), pool.step(ACTIONS)]
+    assert held() == before
+
+
+@pytest.mark.parametrize("mode", ["restart", "resume"])
+def test_replaced_workers_hold_nothing(walks, mode):
+    pool = walks(on_failure=mode, max_restarts=100)
+    pool.reset()
+    descriptors, children, _ = held()
+    for _ in range(10):
+        kill(pool.pids[0])
+        pool.step(ACTIONS)
+    assert (held()[0], len(held()[1])) == (descriptors, len(children))
+
+
+def test_views_stay_readable_after_close(walks):
+    pool = walks(copy=False)
+    pool.reset()
+    states = pool.step(ACTIONS)[0]
+    pool.close()
+    assert states[:, TIME].tolist() == [1] * 4
+
+
+def test_what_resuming_keeps_is_bounded(walks):
+    pool = walks(length=2000, on_failure="resume")
+    pool.reset()
+    tracemalloc.start()
+    peaks = []
+    for steps in (1000, 3000):
+        tracemalloc.reset_peak()
+        for _ in range(steps):
+            pool.step(ACTIONS)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@on_workers("fork", "spawn")
+def test_a_pool_outlives_its_thread_and_replaces_workers_from_another(walks):
+    def in_a_thread(call):
+        results = []
+        thread = threading.Thread(target=lambda: results.append(call()))
+        thread.start()
+        thread.join()
+        return results[0]
+
+    pool = in_a_thread(lambda: walks(on_failure="resume"))
+    pool.reset()
+    kill(pool.pids[0])
+    in_a_thread(lambda: pool.step(ACTIONS))
+    pids = pool.pids
+    assert pool.step(ACTIONS)[0][:, TIME].tolist() == [2] * 4
+    assert pool.pids == pids
+
+
+class Huge(Walk):
+    def __init__(self, rank, traps=None, length=None):
+        super().__init__(rank, traps, length)
+        self.observation_space = spaces.Box(0, 255, (2**23,), np.uint8)
+
+    def observe(self):
+        return np.full(2**23, self.time, np.uint8)
+
+
+def test_a_small_dev_shm_is_no_obstacle():
+    script = f"""
+import os
+from deeprl_tasks import ParallelizedTask
+from {__name__} import Huge
+
+size = os.statvfs("/dev/shm")
+assert size.f_blocks * size.f_frsize == 64 * 2**20
+with ParallelizedTask(lambda rank: Huge(rank, length=2), 9, processes=2, start_method="fork") as pool:
+    assert pool.reset().nbytes > 64 * 2**20
+    assert pool.step([0] * 9)[0].all()
+    assert pool.step([0] * 9)[3][8]["terminal_observation"].min() == 2
+    assert not os.listdir("/dev/shm")
+"""
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" -c "$1"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, sys.executable, script]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert result.returncode == 0, result.stderr
+
+
+def test_memory_that_the_kernel_refuses_is_an_error_at_the_start(walks):
+    before, limits = held(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, limits[1]))
+    try:
+        with pytest.raises(MemoryError, match=r"needs 64\.0 MiB of shared memory"):
+            walks(Huge)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert held() == before
+
+
+def test_memory_that_a_container_has_in_use_is_not_counted_on(walks, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{100 << 20}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {50 << 20}\nfile {40 << 20}\nshmem {10 << 20}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", {tmp_path / "memory.max": ("anon", "shmem")})
+    with pytest.raises(MemoryError, match="only 40 MiB are available"):
+        walks(Huge)
+
+
+def test_shared_memory_works_without_memfd(walks, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(os, "posix_fallocate")
+    pool = walks()
+    pool.reset()
+    assert pool.step(ACTIONS)[0][:, TIME].tolist() == [1] * 4
