@@ -14,9 +14,11 @@ TRANSPORTS = {
     "pipes": {"processes": 2},
     "fork": {"processes": 3, "start_method": "fork"},
     "ray": {"processes": 2, "backend": "ray"},
-    # Windows' channel. It differs only in how bytes move, so only the tests that name it run on it.
     "sockets": {"processes": 2},
+    "no-mailboxes": {"processes": 2, "start_method": "fork"},
 }
+# The channels of Windows and of ARM. They differ only in how bytes move, so tests must ask for them.
+_CHANNELS = {"sockets": ("USE_SOCKETS", True), "no-mailboxes": ("USE_MAILBOXES", False)}
 
 
 def _params(names):
@@ -28,7 +30,7 @@ def on_transports(*names):
     return pytest.mark.parametrize("transport", _params(names))
 
 
-@pytest.fixture(params=_params(name for name in TRANSPORTS if name != "sockets"))
+@pytest.fixture(params=_params(name for name in TRANSPORTS if name not in _CHANNELS))
 def transport(request):
     return request.param
 
@@ -45,8 +47,8 @@ def make_pool(transport, request, monkeypatch):
     """``open_pool`` on each transport in turn."""
     if transport == "ray":
         request.getfixturevalue("ray_cluster")
-    if transport == "sockets":
-        monkeypatch.setattr(channel, "USE_SOCKETS", True)
+    if transport in _CHANNELS:
+        monkeypatch.setattr(channel, *_CHANNELS[transport])
     # Requested last, so that the pools close before what they stand on goes away.
     open_pool = request.getfixturevalue("open_pool")
     return lambda *args, **kwargs: open_pool(*args, **(TRANSPORTS[transport] | kwargs))

@@ -222,6 +222,14 @@ def test_set_attr_on_max_steps_changes_the_time_limit(open_pool):
     assert [pool.step([0])[2][0] for _ in range(2)] == [False, True]
 
 
+def test_a_reset_through_call_also_starts_the_statistics_anew(open_pool):
+    pool = open_pool(Counter, 1, processes=0)
+    pool.reset()
+    pool.step([0])
+    pool.call("reset")
+    assert [pool.step([0])[3][0] for _ in range(3)][-1]["episode"]["l"] == 3
+
+
 def test_set_attr_of_an_unknown_name_says_so(open_pool, caplog):
     open_pool(Counter, 2, processes=0).set_attr("lenght", 1)
     assert caplog.text.count("lenght") == 1

@@ -1,16 +1,19 @@
-"""How many processes a pool takes, and the hint when more would help."""
+"""How many processes a pool takes, what they cost, and the hint when more would help."""
 
 import os
+import time
 from collections import Counter as Tally
 from functools import partial
 
 import loky
+import psutil
 import pytest
+from gymnasium import spaces
 
 from deeprl_tasks import GymTask
 from deeprl_tasks.pool.cores import usable_cores
 from tests.pool.conftest import on_transports
-from tests.pool.envs import Counter, Slow
+from tests.pool.envs import Counter, Sampler, Slow
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +96,21 @@ def test_tasks_that_wait_get_a_process_each(shares, monkeypatch):
 def test_a_task_that_waits_is_found_anywhere_in_a_list(shares, monkeypatch):
     monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     assert shares(4, [Counter, Waiting]) == [1] * 4
+
+
+@on_transports("fork")
+def test_states_bypass_the_pipe_and_an_idle_pool_sleeps(make_pool):
+    screen = spaces.Box(0, 255, (300, 300), "uint8")
+    pool = make_pool(partial(Sampler, spaces.Dict(screen=screen), spaces.Discrete(2)), 1)
+    worker = psutil.Process(pool.pids[0])
+    pool.reset()
+    written = worker.io_counters().write_chars
+    for _ in range(10):
+        pool.step([0])
+    assert worker.io_counters().write_chars - written < 300 * 300
+    busy = sum(worker.cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(worker.cpu_times()[:2]) - busy < 0.03
 
 
 @on_transports("inline", "pipes")

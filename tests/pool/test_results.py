@@ -51,6 +51,29 @@ def test_infos_arrive_whole_with_their_types(make_pool):
     assert_same({key: last[key] for key in info}, info)
 
 
+@on_transports("inline", "fork")
+def test_infos_of_numbers_alone_keep_their_types(make_pool):
+    kinds = (bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64)
+    pool = make_pool(partial(Scripted, length=99), 2)
+    pool.reset()
+    for info in (
+        {str(position): kind(-1.1) for position, kind in enumerate(kinds)},
+        *({"same key": value} for value in (1, True, 1.0, 2**63 - 1, 2**63, -np.inf, np.uint8(1))),
+        {1: 0},
+    ):
+        pool.set_attr("info", info)
+        assert_same(list(pool.step([0, 0])[3]), [info, info])
+
+
+@on_transports("fork", "sockets", "no-mailboxes")
+def test_messages_of_every_length_near_the_channels_limits(make_pool):
+    pool = make_pool(partial(Scripted, length=9999), 1)
+    pool.reset()
+    for length in (*range(2**15 - 200, 2**15 + 1), *range(2**16 - 200, 2**16 + 1)):
+        pool.set_attr("info", {"bytes": bytes(length)})
+        assert pool.step([0])[3][0] == {"bytes": bytes(length)}
+
+
 def test_the_end_of_an_episode(make_pool):
     # Task 0 terminates, task 1 is cut short, task 2 terminates exactly at its limit, and task 3 goes on.
     pool = make_pool(lambda rank: TimeLimit(Counter([2, 9, 2, 9][rank], rank), [9, 2, 2, 9][rank]), 4)

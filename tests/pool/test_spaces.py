@@ -68,7 +68,7 @@ def test_all_spaces_nested_in_one(make_pool):
     np.testing.assert_equal(received(pool.step([rows[3], rows[1]], ids=[3, 1])), [rows[3], rows[1]])
 
 
-@on_transports("pipes", "sockets")
+@on_transports("pipes", "sockets", "no-mailboxes")
 def test_states_and_actions_larger_than_a_pipe(make_pool):
     large = spaces.Box(0, 1, (300_000,), np.float32)
     env_fn = partial(Sampler, spaces.Tuple([large, spaces.OneOf([large])]), large)
@@ -142,8 +142,8 @@ def test_an_env_that_changes_its_action_leaves_the_callers_alone(open_pool):
         ("float32", np.zeros((3, 1, 3)), r"\(3, 1, 3\)"),
         ("unbounded", [[0], [0, 1], [0]], "different lengths"),
         ("int8", np.full((3, 2, 3), 300), "300"),
-        ("multi-discrete", np.zeros((3, 2, 2), int), "within"),
-        ("multi-binary", np.full((3, 2, 3), 2), "within"),
+        ("multi-discrete", np.zeros((3, 2, 2), int), "MultiDiscrete"),
+        ("multi-binary", np.full((3, 2, 3), 2), "0 to 1"),
         ("text", ["a", "b"], "3 actions.*2"),
         ("text", "abc", "one per task"),
         ("tuple", [(0, 0, 0), (0, 0, 0), (4, 0, 0)], r"\[0\]"),

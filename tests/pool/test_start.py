@@ -43,7 +43,8 @@ def test_a_program_without_a_main_guard_runs_once(tmp_path, how):
 
         def main():
             gymnasium.register("Mine-v0", Mine, max_episode_steps=1, kwargs={"rank": 7})
-            with ParallelizedTask(["Mine-v0", lambda: gymnasium.make("Mine-v0"), Mine], 3, processes=1) as pool:
+            task_fns = ["Mine-v0", lambda: gymnasium.make("Mine-v0"), Mine]
+            with ParallelizedTask(task_fns, 3, processes=1) as pool:
                 pool.reset()
                 states, _, dones, infos = pool.step([0, 0, 0])
                 print(states[:, 0].tolist(), dones.tolist(), [info["note"] == Note(11) for info in infos])
