@@ -18,7 +18,7 @@ _LOGGED = (Command.STEP, Command.RESET, Command.ACCESS, Command.CONFIGURE)
 
 
 class Dispatcher:
-    """``check_open`` raises in a fork of the caller, or if a signal handler has closed the pool in mid-call."""
+    """``check_open`` raises in a fork of the caller, or if a signal handler has closed the pool."""
 
     def __init__(
         self, crew: Crew, roster: Roster, recovery: Recovery, check_open: Callable[[], None]
