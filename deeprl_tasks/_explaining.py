@@ -3,7 +3,7 @@
 import re
 import traceback
 
-_ADVICE_ON_THE_POOL = re.compile(r"\s*(Call reset\(\) to go on|The pool is as it was).*")
+_ASIDES = re.compile(r"\s*(Call reset\(\) to go on|The pool is as it was|\nExtension modules:).*")
 # A frame, with its source lines, that only passes the call on to a task, a policy or a module.
 _PLUMBING = re.compile(
     r'\n  File "(<string>|<frozen importlib[^"]*|[^"\n]*\b(importlib|deeprl_tasks[/\\]'
@@ -13,10 +13,12 @@ _PLUMBING = re.compile(
 
 def explained(error: Exception) -> str:
     """A pool's message, less the pool's own frames and what it says about the next call on it."""
-    return _PLUMBING.sub("", _ADVICE_ON_THE_POOL.sub("", str(error)))
+    return _PLUMBING.sub("", _ASIDES.sub("", str(error)))
 
 
 def traced(error: BaseException) -> str:
     """The error's type and message, and below them its frames."""
-    lines = [*traceback.format_exception_only(error), *traceback.format_tb(error.__traceback__)]
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    lines = [f"{line}\n" for line in (summary, *getattr(error, "__notes__", ()))]
+    lines += traceback.format_tb(error.__traceback__)
     return _PLUMBING.sub("", "".join(lines)).rstrip()

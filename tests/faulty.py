@@ -177,6 +177,14 @@ class MaskInInfo(Masked):
         return {"action_mask": self.mask()}
 
 
+class LeavesBoundsLate(MaskInInfo):
+    def __init__(self):
+        super().__init__(length=3000)
+
+    def state(self):
+        return np.array([0, 7 * (self.t == 2500)], np.float32)
+
+
 class MaskInState(Masked):
     observation_space = spaces.Dict(action_mask=spaces.MultiBinary(3), name=spaces.Text(3))
 

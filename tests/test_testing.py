@@ -58,9 +58,15 @@ def statuses(task_fn, **arguments):
     ],
 )
 def test_a_fault_fails_its_own_check_and_no_other(task_fn, check, words):
-    found = failures(task_fn, max_steps=400)
+    found = failures(task_fn, max_steps=400, skip=() if check in ("seed", "worker") else "worker")
     assert list(found) == [check]
     assert [word for word in words if word not in found[check]] == [], found[check]
+
+
+def test_a_long_episode_is_watched_to_its_end():
+    found = failures(faulty.LeavesBoundsLate, skip=["seed", "worker"])
+    assert list(found) == ["spaces"]
+    assert "7.0" in found["spaces"]
 
 
 def test_a_global_that_only_the_caller_has(monkeypatch):

@@ -22,6 +22,7 @@ from deeprl_tasks.cli.options import json_option, print_json, progress, stdout_t
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
 from deeprl_tasks.evaluation import Policy
 from deeprl_tasks.monitor.video import Episodes
+from deeprl_tasks.pool.cores import usable_cores
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.seeds import seed_global_generators
 from deeprl_tasks.tasks.registry import make
@@ -132,6 +133,10 @@ def command(
         video=video_episodes or ("cubic" if video else None),
         **others,
     )
+    try:
+        usable_cores()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
     if settings.video:
         require("av", "video")
     record = Record(asdict(settings), settings.log_dir)

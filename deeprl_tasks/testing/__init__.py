@@ -1,8 +1,8 @@
 """Smoke tests for a task, be it built in or your own.
 
-checks -> players -> probe -> the task, alone in a worker that can be stopped
-   |         +-----> the task, in an ordinary pool
-   +-> moments (comparing)    probe -> conformance (spaces)
+checks -> tapes -> players -> probe -> the task alone, in a worker that can be stopped or in the caller
+            |         +-----> the task in an ordinary pool
+            +-> chooser: the policy, or random legal actions
 """
 
 from collections.abc import Callable, Iterable

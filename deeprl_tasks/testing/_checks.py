@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
@@ -16,9 +16,10 @@ from deeprl_tasks.pool.policies import on_arrays
 from deeprl_tasks.pool.settings import checked_task_fns
 from deeprl_tasks.testing import _players
 from deeprl_tasks.testing._chooser import Chooser
-from deeprl_tasks.testing._moments import Fault, Moment, difference, when
+from deeprl_tasks.testing._moments import Fault, Moment
 from deeprl_tasks.testing._players import Lone, Player, Pooled
 from deeprl_tasks.testing._probe import Facts
+from deeprl_tasks.testing._tapes import Tape, compare, placed, play, start, when
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_STEPS = 50_000
@@ -27,12 +28,16 @@ SKIPPABLE = ("spaces", "seed", "episodes", "worker", "resume")
 
 # A tape has this many steps, and goes on past the first episode's end, as far as its bounds allow.
 _USUAL_STEPS, _STEPS_PAST_AN_END = 300, 20
-_TAPE_SECONDS, _TAPE_BYTES, _SHORTEST_TAPE = 3.0, 128 << 20, 10
+_TAPE_SECONDS, _TAPE_BYTES = 3.0, 128 << 20
+_SHORTEST_TAPE, _LONGEST_TAPE = 10, 2000
 # A time limit above this is a way of saying that there is none.
 _LONGEST_TIME_LIMIT = 10**6
 
-#: An action, and what followed. A tape's first entry has no action, and the moment after the reset.
-_Tape = list[tuple[Any, Moment]]
+_SAME_EVERYWHERE = (
+    "Look for what differs between processes: globals that the caller has set, the process id, hash() or "
+    "the order of a set. A worker has only what imports and task_fn give it."
+)
+_SAVE_ALL = "Have get_state and set_state cover all that its future depends on, generators and counters too."
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Examination:
         self._max_steps = whole_number("max_steps", max_steps, minimum=1)
         self._seed = whole_number("seed", seed)
         self._checks = ["build", "step", *(check for check in SKIPPABLE if resume or check != "resume")]
-        self._tape: _Tape = []
+        self._tape: Tape = []
         self._steps = 0
         self._first_end: int | None = None
         self._misfit: str | None = None
@@ -118,26 +123,25 @@ class Examination:
         return f"states {_brief(facts.observation_space)}, actions {_brief(facts.action_space)}"
 
     def _check_step(self) -> str:
-        started, dones, size, taping = time.monotonic(), 0, 0, True
-        for step, (action, moment) in enumerate(self._play(self._lone)):
-            self._steps, elapsed = step, time.monotonic() - started
-            dones += moment.ended
-            if moment.ended and self._first_end is None:
-                self._first_end = step
-            if moment.misfit and not self._misfit:
-                self._misfit = f"At {when(step)}: {moment.misfit}"
+        started, size, taping = time.monotonic(), 0, True
+        deadline, chooser = started + self._timeout, self._chooser()
+        for step, (action, moment) in enumerate(play(self._lone, chooser, self._seed, self._timeout)):
+            self._note(step, moment.ended, moment.misfit, f"At {when(step)}")
             if taping:
                 self._tape.append((action, moment))
                 size += len(pickle.dumps(moment.state))
-                taping = step < _SHORTEST_TAPE or (elapsed < _TAPE_SECONDS and size < _TAPE_BYTES)
-            if self._first_end is None and "episodes" not in self._skip:
-                enough = step >= self._max_steps
+                in_time = time.monotonic() < started + _TAPE_SECONDS
+                taping = step < _SHORTEST_TAPE or (step < _LONGEST_TAPE and size < _TAPE_BYTES and in_time)
+            if self._awaits_an_end():
+                enough = not taping and self._policy is None
             else:
-                enough = not taping or step >= max(_USUAL_STEPS, (self._first_end or 0) + _STEPS_PAST_AN_END)
-            if enough or (step and elapsed > self._timeout):
+                usual = max(_USUAL_STEPS, (self._first_end or 0) + _STEPS_PAST_AN_END)
+                enough = not taping or step >= usual
+            if enough:
                 break
+        self._wait_for_an_end(chooser.choose, moment, deadline)
         self._lone.ask("close")
-        return f"{self._steps:,} steps, in which {dones:,} episode{'s' * (dones != 1)} ended"
+        return f"{self._steps:,} steps, with {'random actions' if self._policy is None else 'the policy'}"
 
     def _check_spaces(self) -> str:
         if self._misfit:
@@ -157,20 +161,18 @@ class Examination:
             )
         self._repeats = True
         # No fault: curricula and running statistics are meant to outlast episodes.
-        try:
-            remembers = self._replay(self._lone)[1] is not None
-        except Fault:
-            remembers = True
+        remembers = self._replay(self._lone)[1] is not None
         remark = "; a used one does not, so it keeps state across episodes" * remembers
         return f"a new task repeats {steps:,} steps exactly{remark}"
 
     def _check_episodes(self) -> str:
-        if self._first_end is not None:
+        if self._first_end is not None and self._first_end <= self._max_steps:
             return f"the first ended at step {self._first_end:,}"
-        limit, cut = self._facts.time_limit, self._steps < self._max_steps
-        played = f"{self._steps:,} steps{f' and the time limit of {self._timeout:g} s' * cut}"
+        limit, steps = self._facts.time_limit, min(self._steps, self._max_steps)
+        cut = steps < self._max_steps
+        played = f"{steps:,} steps{f' and the time limit of {self._timeout:g} s' * cut}"
         if isinstance(limit, Integral) and int(limit) <= _LONGEST_TIME_LIMIT:
-            if self._steps <= int(limit):
+            if steps <= int(limit):
                 raise _Undecided(f"none ended within {played}, but its own limit is {limit:,} steps")
             raise Fault(f"No episode ended within {played}, though its max_steps is {limit:,}. Enforce that.")
         raise Fault(
@@ -182,7 +184,7 @@ class Examination:
         self._workers.close()
         if not self._repeats:
             with self._pool(1) as pooled:
-                steps = len(self._record(pooled, len(self._tape) - 1)) - 1
+                steps = len([*self._play(pooled, len(self._tape) - 1)]) - 1
             return f"{steps:,} steps in a pool; not compared, as that takes the check of seeds"
         try:
             steps = self._compare_in_pool(2)
@@ -199,26 +201,48 @@ class Examination:
         self._workers.close()
         last = len(self._tape) - 1
         # One is early. The others are usually in later episodes, and not both at the start of one.
-        snapshots: dict[int, Any] = dict.fromkeys([last // 3, last, last + 7])
+        chosen, snapshots = (last // 3, last, last + 7), {}
+        tape: Tape = []
         with self._pool(1) as pooled:
-
-            def save(step: int) -> None:
-                if step in snapshots:
+            for step, entry in enumerate(self._play(pooled, chosen[-1] + max(last // 3, _SHORTEST_TAPE))):
+                tape.append(entry)
+                if step in chosen:
                     snapshots[step] = pooled.save()
-
-            tape = self._record(pooled, last + 7 + max(last // 3, _SHORTEST_TAPE), save)
-        taken = [step for step, snapshot in snapshots.items() if snapshot]
+        if not snapshots:
+            raise _Undecided(f"it played only {len(tape) - 1} steps within the time limit")
         with self._pool(1) as pooled:
-            for step in reversed(taken):  # or an earlier one could prepare a module's state for a later one
-                with _at(f"With a snapshot from {when(step)}"):
+            # The latest first, or an earlier one could prepare a module's state for it.
+            for step in reversed(snapshots):
+                with placed(f"With a snapshot from {when(step)}"):
                     moment = tape[step][1]._replace(state=pooled.load(snapshots[step]).state)
-                    if differs := self._compare(pooled, tape, step, moment)[1]:
+                    if differs := compare(pooled, tape, step, moment, self._timeout)[1]:
                         raise Fault(f"It loads, but goes another way. {differs} {_SAVE_ALL}")
-        steps = ", ".join(f"{step:,}" for step in taken)
+        steps = ", ".join(f"{step:,}" for step in snapshots)
         return f"snapshots from steps {steps} go on exactly in a new process"
 
+    def _wait_for_an_end(self, choose: Callable[..., Any], moment: Moment, deadline: float) -> None:
+        """Past the tape's end, the worker draws the random actions itself."""
+        while self._policy is None and self._awaits_an_end() and time.monotonic() < deadline:
+            place, most = f"Some time after {when(self._steps)}", self._max_steps - self._steps
+            with placed(place):
+                choose, moment, steps, misfit = self._lone.ask("wander", choose, moment, most)
+            self._note(self._steps + steps, moment.ended, misfit, place)
+
+    def _note(self, step: int, ended: bool, misfit: str | None, place: str) -> None:
+        self._steps = step
+        if ended and self._first_end is None:
+            self._first_end = step
+        if misfit and not self._misfit:
+            self._misfit = f"{place}: {misfit}"
+
+    def _awaits_an_end(self) -> bool:
+        return self._first_end is None and self._steps < self._max_steps and "episodes" not in self._skip
+
+    def _chooser(self) -> Chooser:
+        return Chooser(self._facts, self._policy, self._seed, self._timeout)
+
     def _compare_in_pool(self, count: int) -> int:
-        with self._pool(count) as pooled, _at("In a pool"):
+        with self._pool(count) as pooled, placed("In a pool"):
             steps, differs = self._replay(pooled)
             if differs:
                 raise Fault(f"It goes another way than it does alone. {differs} {_SAME_EVERYWHERE}")
@@ -230,7 +254,7 @@ class Examination:
             with (
                 alarm(3 * self._timeout),
                 _players.in_this_process(self._task_fn) as here,
-                _at("In this process"),
+                placed("In this process"),
             ):
                 here.ask("build")
                 if differs := self._replay(here)[1]:
@@ -241,60 +265,11 @@ class Examination:
     def _pool(self, count: int) -> AbstractContextManager[Pooled]:
         return _players.in_a_pool(self._task_fn, self._facts, count, self._seed, self._timeout)
 
-    def _play(self, player: Player) -> Iterator[tuple[Any, Moment]]:
-        """Play without end, and yield the entries of a tape."""
-        chooser = Chooser(self._facts, self._policy, self._seed, self._timeout)
-        with _at(f"At {when(0)}"):
-            moment, action, step = player.reset(self._seed), None, 0
-        while True:
-            yield action, moment
-            step += 1
-            with _at(f"At {when(step)}"):
-                action = chooser.choose(moment, player)
-            with _at(f"At {when(step)}, with the action {action!s:.60}"):
-                moment = player.step(action)
-
-    def _record(self, player: Player, steps: int, after: Callable[[int], None] = lambda step: None) -> _Tape:
-        tape, deadline = [], time.monotonic() + self._timeout
-        for step, entry in enumerate(islice(self._play(player), steps + 1)):
-            tape.append(entry)
-            after(step)
-            if time.monotonic() > deadline:
-                break
-        return tape
+    def _play(self, player: Player, steps: int) -> Iterator[tuple[Any, Moment]]:
+        return islice(play(player, self._chooser(), self._seed, self._timeout), steps + 1)
 
     def _replay(self, player: Player) -> tuple[int, str | None]:
-        with _at(f"At {when(0)}"):
-            first = player.reset(self._seed)
-        return self._compare(player, self._tape, 0, first)
-
-    def _compare(self, player: Player, tape: _Tape, step: int, moment: Moment) -> tuple[int, str | None]:
-        """Follow ``tape`` from ``moment`` at ``step``. Returns how far that went, and what differed there."""
-        deadline = time.monotonic() + self._timeout
-        while not (found := difference(tape[step][1], moment)):
-            if step + 1 == len(tape) or time.monotonic() > deadline:
-                return step, None
-            step += 1
-            with _at(f"At {when(step)}"):
-                moment = player.step(pickle.loads(pickle.dumps(tape[step][0])))  # envs change their actions
-        return step, f"At {when(step)}, {found}."
-
-
-_SAME_EVERYWHERE = (
-    "Look for what differs between processes: globals that the caller has set, the process id, hash() or "
-    "the order of a set. A worker has only what imports and task_fn give it."
-)
-_SAVE_ALL = "Have get_state and set_state cover all that its future depends on, generators and counters too."
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Fault as fault:
-        cause = str(fault)
-        joint = f", a{cause[1:]}" if cause.startswith("At ") else f": {cause}"
-        raise Fault(place + joint) from None
+        return compare(player, self._tape, 0, start(player, self._seed), self._timeout)
 
 
 def _brief(space: Any) -> str:

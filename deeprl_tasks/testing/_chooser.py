@@ -12,12 +12,11 @@ from deeprl_tasks.pool.actions import ActionChecker, one_per_task
 from deeprl_tasks.pool.layout import Layout, space_like
 from deeprl_tasks.pool.policies import PolicyOutput
 from deeprl_tasks.testing._moments import Fault, Moment
-from deeprl_tasks.testing._players import Player
 from deeprl_tasks.testing._probe import Facts
 
 
 class Chooser:
-    """It runs in the caller, so that its draws disturb none of the task's generators."""
+    """It has its own generator, and runs the policy in the caller, so that it disturbs none of the task's."""
 
     def __init__(self, facts: Facts, policy: Callable[[Any], Any] | None, seed: int, timeout: float) -> None:
         self._facts = facts
@@ -28,11 +27,12 @@ class Chooser:
         if self._space is not None:
             self._space.seed(seed + 2**32)  # offset, or the actions would be the env's own random numbers
 
-    def choose(self, moment: Moment, player: Player) -> Any:
+    def choose(self, moment: Moment, sample_action: Callable[[], Any]) -> Any:
+        """The action to follow ``moment``. ``sample_action`` is the task's own."""
         if self._policy is not None:
             return self._ask(self._policy, moment.state)
         if self._facts.samples_itself and (moment.mask is None or self._space is None):
-            return player.sample_action()
+            return sample_action()
         if self._space is None:
             raise Fault(
                 "It has no action space to draw from. Set its `action_space`, or an `action_dim` that fits "

@@ -32,6 +32,7 @@ _COMPARED = {
     "terminal_state": "the terminal state",
     "truncated": "TimeLimit.truncated",
     "state": "the state",
+    "mask": "the action mask",
 }
 
 
@@ -41,10 +42,6 @@ def difference(expected: Moment, found: Moment) -> str | None:
         _differs(getattr(expected, key), getattr(found, key), what) for key, what in _COMPARED.items()
     )
     return next(filter(None, differences), None)
-
-
-def when(step: int) -> str:
-    return f"step {step:,}" if step else "the first reset"
 
 
 def first_of(array: Any, chosen: Any) -> tuple[str, tuple[int, ...]]:

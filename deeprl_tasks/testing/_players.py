@@ -18,6 +18,7 @@ from deeprl_tasks.testing._probe import Facts, Probe, build_first
 
 # For a worker's imports and a kernel's compilation, which are not the task's own time.
 _START_SECONDS = 60.0
+_ACTIVITIES = {"build": "constructor", "wander": "step"}
 _TASK_PREFIX = re.compile(r"^Task \d+( \(\S+\))?")
 
 
@@ -68,7 +69,7 @@ def in_a_worker(task_fn: TaskFn, timeout: float) -> Iterator[Lone]:
         except TaskError as error:
             if isinstance(error.__cause__, UnknownTask):
                 raise UnknownTask(str(error.__cause__)) from None
-            raise _fault(error, timeout, "constructor" if command == "build" else command) from None
+            raise _fault(error, timeout, _ACTIVITIES.get(command, command)) from None
 
     with _pool(partial(Probe, task_fn), 1, 1, 0, timeout) as pool:
         yield Lone(do)

@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from deeprl_tasks.tasks.registry import as_task, make, task_keywords
 from deeprl_tasks.tasks.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.testing._conformance import Conformance
 from deeprl_tasks.testing._moments import Fault, Moment
+
+_WANDER_SECONDS = 0.05
 
 
 class Facts(NamedTuple):
@@ -110,6 +113,19 @@ class Probe(BaseTask):
         return Moment(
             first, reward, True, truncated, state, self._mask(first, task.reset_info), ended, misfit
         )
+
+    def _wander(self, choose: Callable[..., Any], moment: Moment, most: int) -> tuple[Any, Moment, int, Any]:
+        """Take up to ``most`` steps here, which is faster than a round trip for each.
+
+        Returns ``choose`` as it is now, the last moment, the steps taken, and the first misfit among them.
+        """
+        until, steps, misfits = time.monotonic() + _WANDER_SECONDS, 0, []
+        while steps < most and not moment.ended and (not steps or time.monotonic() < until):
+            self._activity = "step"
+            moment = self._step(choose(moment, self._sample_action))
+            steps += 1
+            misfits.append(moment.misfit)
+        return choose, moment, steps, next(filter(None, misfits), None)
 
     def _sample_action(self) -> Any:
         return self._task.sample_action()
