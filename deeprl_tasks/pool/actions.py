@@ -36,7 +36,7 @@ class ActionChecker:
         # The usual cases first, with as few calls into numpy as can be.
         if type(actions) is np.ndarray:
             dtype = actions.dtype
-            if dtype is _INT64:
+            if dtype is _INT64 or dtype == _INT64:
                 few = self._choices and count <= _FEW_TASKS and actions.shape == (count,)
                 if few and self._choices.issuperset(actions.tolist()):
                     return actions.copy()

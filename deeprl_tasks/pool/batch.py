@@ -86,7 +86,7 @@ class Batch:
                 dones[task] = False
                 if info:
                     infos[task] = dump_info(info)
-                if type(state) is _ARRAY and state.dtype is dtype and state.shape == shape:
+                if type(state) is _ARRAY and state.shape == shape and state.dtype == dtype:
                     states[task] = state
                 else:
                     self.buffers.write(self.buffers.states, task, state, self._check_finite)
@@ -108,7 +108,7 @@ class Batch:
         return SOME_DONE if any_done else NONE_DONE
 
     def write(self, columns: Columns, task: int, state: Any) -> None:
-        if type(state) is _ARRAY and state.dtype is self._dtype and state.shape == self._shape:
+        if type(state) is _ARRAY and state.shape == self._shape and state.dtype == self._dtype:
             columns[0][task] = state
         else:
             self.buffers.write(columns, task, state, self._check_finite)

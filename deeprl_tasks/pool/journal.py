@@ -1,4 +1,4 @@
-"""The record from which a task without a native state is rebuilt: how its episode began, and what followed."""
+"""The record that rebuilds a task without a native state: how its episode began, and what followed."""
 
 from typing import Any
 
@@ -16,8 +16,8 @@ LIMIT_BYTES = 4 * 2**20
 class Journal:
     """What happened to one task.
 
-    ``events`` holds, in order: ``("reset", options)`` for going on after a lost life, ``("change", access)``,
-    and ``("actions", actions)``. A batch appends each step's action to ``actions``, and ``compact`` packs them.
+    ``events`` holds, in order, ``("reset", options)`` for going on after a lost life, ``("change", access)``
+    and ``("actions", actions)``. A batch appends each action to ``actions``, and ``compact`` packs them.
     """
 
     def __init__(self, task: BaseTask) -> None:

@@ -1,4 +1,4 @@
-"""A batch that hands its steps to a family's compiled kernel, for as long as that plays every task exactly."""
+"""A batch that hands its steps to a family's compiled kernel, while that plays every task exactly."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -62,10 +62,10 @@ class KernelBatch(Batch):
                 return
             self._store(sorted(self.slots.keys() - set(opened)))
             self.path = "plain"
-        if not same_tasks and len(self.slots) == len(self._tasks):
-            if shared_kernel_factory(self.slots) == self._factory:
-                self._tasks = [slot.task for slot in self.slots.values()]
-                self._kernel = self._build()
+        replaced = not same_tasks and len(self.slots) == len(self._tasks)
+        if replaced and shared_kernel_factory(self.slots) == self._factory:
+            self._tasks = [slot.task for slot in self.slots.values()]
+            self._kernel = self._build()
         # The task that was refused last time most likely still is, which saves loading the others.
         self._load([self._refused, *self.slots])
 

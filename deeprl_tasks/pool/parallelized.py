@@ -139,6 +139,8 @@ class ParallelizedTask(PoolRecording):
         task that has only lost a life goes on with its game.
         """
         tasks = self._tasks(i)
+        if not tasks and self.observation_space is None:
+            return np.zeros(0)
         single = isinstance(i, int | np.integer)
         seeds = task_seeds([seed] if single and np.ndim(seed) == 0 else seed, tasks)  # type: ignore[arg-type]
         pickled = [each or None for each in _pickled_options(options, len(tasks))]

@@ -17,7 +17,7 @@ _SCALARS: dict[type, Any] = {
 }
 _CODES: dict[type, str] = {
     **dict.fromkeys((float, np.float64, np.float32), "d"),
-    **dict.fromkeys((int, np.int64, np.int32), "q"),
+    **dict.fromkeys((int, np.int64, np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8), "q"),
     **dict.fromkeys((bool, np.bool_), "?"),
 }
 _NUMBER_TYPES = list(_CODES)

@@ -139,6 +139,8 @@ class BaseTask(Recording):
 
     def step(self, action: Any) -> Transition:
         """Return ``(state, reward, done, info)``. At an episode's end, the caller resets."""
+        if self.env is None and type(self)._advance is BaseTask._advance:
+            self._required_env("step")
         state, reward, done, info = self._advance(self._checked(action))
         reward, done, info = as_reward(reward), bool(done), dict(info or {})
         self._count_step(reward, done, info)
@@ -150,7 +152,7 @@ class BaseTask(Recording):
         if isinstance(self.action_space, spaces.Space):
             # Offset, so that sampled actions are not the env's own random numbers.
             self.action_space.seed(self._next_seed + 2**32)
-        if self.env is not None and not envs.accepts(self.reset, "seed"):
+        if self.env is not None and type(self).reset is not BaseTask.reset:
             # Such a `reset` may go straight to the env and never come by ours.
             envs.seed_generator(self.env, self._next_seed)
 

@@ -78,9 +78,9 @@ def load(supervisor: Supervisor, sampler: ActionSampler, snapshot: Mapping[str, 
             return None if supervisor.assembly.buffers is None else supervisor.delivery.states(None)
     supervisor.raise_any(replies)
     task = min(mismatches)
-    others = f" So do tasks {sorted(mismatches)[1:]}." if len(mismatches) > 1 else ""
+    others = f" Nor do tasks {sorted(mismatches)[1:]}." if len(mismatches) > 1 else ""
     raise SnapshotError(
-        f"Task {task} ({roster.name_of(task)}) fails to come back exactly: {mismatches[task][0]}.{others} "
+        f"Task {task} ({roster.name_of(task)}) does not come back: {mismatches[task][0]}.{others} "
         "The pool is as it was. Pass strict=False to start such tasks anew.",
         task,
     )

@@ -33,7 +33,9 @@ _TEXT = 16
 
 _HEADER = struct.Struct("<Q")
 _RING = _HEADER.pack(0)
-_READ_BYTES = 1 << 16
+_FIRST_READ_BYTES = 1 << 14
+_PIPE_BYTES = 1 << 20
+_FIRST_SLEEP_SECONDS = 0.05
 _yield: Callable[[], None] = getattr(os, "sched_yield", partial(time.sleep, 0))
 _now = time.perf_counter
 
@@ -56,6 +58,15 @@ def close_handles(handles: Sequence[int]) -> None:
     for handle in set(handles):
         with suppress(OSError):
             (socket.close if USE_SOCKETS else os.close)(handle)
+
+
+def _widen(pipe: int) -> None:
+    """Let a pipe hold more, for long messages. Not every pipe, since a user's total is limited."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError, ValueError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float | None], Any]:
@@ -105,7 +116,7 @@ class Channel:
     @property
     def has_news(self) -> bool:
         """Whether ``receive`` would find anything, be it only a part of a message or the end."""
-        return bool(self._inbox[_LENGTH] > 0 or self._readable(0))
+        return bool(self._inbox[_LENGTH] > 0 or self._pipe_has_news())
 
     def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> bool:
         """Send ``message``, and return whether the other end was asleep.
@@ -115,7 +126,12 @@ class Channel:
         outbox, length, self.taking = self._outbox, len(message), False
         if length > self._capacity:
             asleep, outbox[_LENGTH] = outbox[_ASLEEP], _IN_PIPE
-            self._write_all(_HEADER.pack(length) + message, keep_trying)
+            if length < _PIPE_BYTES:
+                self._write_all(_HEADER.pack(length) + message, keep_trying)
+            else:
+                _widen(self.handles[1])
+                self._write_all(_HEADER.pack(length), keep_trying)
+                self._write_all(message, keep_trying)
             return bool(asleep)
         start = self._out_text
         self._memory[start : start + length] = message
@@ -125,7 +141,7 @@ class Channel:
             return True
         return False
 
-    def receive(self, spin: float, sleep: float | None) -> bytes | None:
+    def receive(self, spin: float, sleep: float | None) -> bytes | bytearray | None:
         """The next message, or None if it is not whole after polling, then sleeping, for so many seconds.
 
         Waking from sleep takes longer than a cheap step. Yielding between polls leaves the core to whoever
@@ -155,26 +171,34 @@ class Channel:
         handles, self.handles = self.handles, (-1, -1)
         # The numbers may be given to other files, so nothing may use them again.
         self._read, self._write = partial(os.read, -1), partial(os.write, -1)
-        self._readable = lambda wait: True
+        self._readable, self._memory = lambda wait: True, None
         self._inbox, self._outbox, self._capacity = [_EMPTY, 0], [_EMPTY, 0], 0
         if self._socket is not None:
             self._socket.close()
         else:
             close_handles(handles)
 
+    def _pipe_has_news(self) -> bool:
+        # With a poller of its own: a signal handler that closes the pool may have interrupted a sleep.
+        return self.handles[0] == -1 or bool(_watcher(self.handles[:1])(0))
+
     def _sleep(self, seconds: float | None) -> bool:
+        """Whether the pipe has something. It may return early for a message in the mailbox."""
         if seconds == 0:
-            return bool(self._readable(0))
+            return self._pipe_has_news()
         inbox = self._inbox
         inbox[_ASLEEP] = 1
         try:
-            return inbox[_LENGTH] <= 0 and bool(self._readable(None if seconds is None else seconds * 1000))
+            # A message that comes just as the flag goes up may not ring, so the first sleep is bounded.
+            if inbox[_LENGTH] <= 0 and self._readable(1000 * (seconds or _FIRST_SLEEP_SECONDS)):
+                return True
+            return seconds is None and inbox[_LENGTH] <= 0 and bool(self._readable(None))
         finally:
             inbox[_ASLEEP] = 0
 
-    def _read_pipe(self) -> bytes | None:
+    def _read_pipe(self) -> bytearray | None:
         try:
-            data = self._read(_READ_BYTES)
+            data = self._read(_PIPE_BYTES if self._unread else _FIRST_READ_BYTES)
         except BlockingIOError:
             return None
         except OSError as error:
@@ -191,7 +215,8 @@ class Channel:
         if len(unread) < _HEADER.size or _HEADER.unpack_from(unread)[0] > len(unread) - _HEADER.size:
             return None
         self._unread = bytearray()
-        return bytes(memoryview(unread)[_HEADER.size :])
+        del unread[: _HEADER.size]
+        return unread
 
     def _write_all(self, data: bytes, keep_trying: Callable[[], bool]) -> None:
         rest, writable = memoryview(data), None

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 from deeprl_tasks.pool.buffers import Buffers
 from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
 from deeprl_tasks.pool.transports import channel, wire
-from deeprl_tasks.pool.transports.base import CHECK_SECONDS
 from deeprl_tasks.pool.transports.memory import SharedMemory
 from deeprl_tasks.pool.transports.spread import current_core
 from deeprl_tasks.pool.worker import ProcessWrapper
@@ -96,9 +95,7 @@ def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Pr
     handle, decode, encode, now = worker.handle, wire.decode_request, wire.encode_reply, time.perf_counter
     last, spin = int(Command.EXIT), 0.0
     while True:
-        # The first sleep is short, in case it began just as a message came, and so was never rung.
-        message = link.receive(spin, CHECK_SECONDS) or link.receive(0, None)
-        if message is None:
+        if (message := link.receive(spin, None)) is None:
             continue
         began = now()
         request = decode(message)

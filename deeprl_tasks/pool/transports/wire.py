@@ -29,13 +29,13 @@ def encode_request(request: Request) -> bytes:
     return header + actions.tobytes()  # type: ignore[no-any-return]
 
 
-def decode_request(message: bytes) -> Request:
-    """A step's actions are read-only."""
+def decode_request(message: bytes | bytearray) -> Request:
+    """A step's actions may be read-only."""
     if message[0] == _PICKLE:
         request: Request = pickling.load(message)
         return request
     start = _STEP_HEADER.unpack_from(message)[1]
-    tasks, dtype, shape = _step_form(message[:start])
+    tasks, dtype, shape = _step_form(bytes(message[:start]))
     return _STEP, tasks, np.ndarray(shape, dtype, message, start)
 
 
@@ -63,11 +63,11 @@ def encode_reply(reply: Reply) -> bytes:
     return (b"\1" if reply.any_done else b"\0") + reply.infos
 
 
-def decode_reply(message: bytes) -> Reply:
+def decode_reply(message: bytes | bytearray) -> Reply:
     if message == b"\0":
         return NONE_DONE
     if message == b"\1":
         return SOME_DONE
     if message[0] == _PICKLE:
         return Reply(*pickling.load(message))
-    return Reply(message[0] == 1, message[1:])
+    return Reply(message[0] == 1, bytes(message[1:]))
