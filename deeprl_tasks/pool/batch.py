@@ -44,7 +44,8 @@ class Batch:
         self._ends: Any = buffers.ends.data
         # A state of exactly this form is copied with no further check.
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
-        self._shape, self._dtype = (leaf.shape, leaf.dtype) if leaf else (None, None)
+        self._shape = leaf.shape if leaf else None
+        self._dtype = leaf.dtype if leaf else None
 
     @contextmanager
     def opened(self, tasks: Sequence[int]) -> Iterator[None]:

@@ -5,6 +5,7 @@ import pickle
 import struct
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -27,6 +28,19 @@ class _Pickler(pickle.Pickler):
     dispatch_table = _SCALARS
 
 
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names that cloudpickle may blank, so that tracebacks show the user's lines."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not CodeType:
+            return super().reducer_override(value)
+        build, parts = self.dispatch_table[CodeType](value)
+        blanked = [type(part) is str and part == "<dynamic-code>" for part in parts]
+        return build, tuple(
+            value.co_filename if blank else part for part, blank in zip(parts, blanked, strict=True)
+        )
+
+
 def dump_data(value: Any) -> bytes:
     """Pickle a task's output, fast."""
     stream = io.BytesIO()
@@ -39,8 +53,9 @@ def dump_data(value: Any) -> bytes:
 
 def dump_code(value: Any) -> bytes:
     """Pickle something that may hold lambdas, or classes from a script that the other side never ran."""
-    data: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return data
+    stream = io.BytesIO()
+    CodePickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return stream.getvalue()
 
 
 def dump_argument(what: str, value: Any) -> bytes:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
+
+from deeprl_tasks.pool.pickling import CodePickler
 
 _KINDS: dict[type, str] = {
     np.random.Generator: "numpy",
@@ -30,7 +31,7 @@ class PolicyOutput(NamedTuple):
     extras: Mapping[str, Any]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CodePickler):
     """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
 
     def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
@@ -93,7 +94,7 @@ def on_arrays(policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """``policy`` as a function from numpy arrays to numpy arrays, even if it works in torch."""
     if (torch := sys.modules.get("torch")) is None:
         return policy
-    parameter = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+    parameter: Any = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
 
     def as_tensor(array: Any) -> Any:
         if not isinstance(array, np.ndarray):
@@ -101,7 +102,7 @@ def on_arrays(policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
         floats = parameter is not None and array.dtype.kind == "f"
         return torch.as_tensor(
             array, dtype=parameter.dtype if floats else None, device=getattr(parameter, "device", None)
-        )  # type: ignore[union-attr]
+        )
 
     def as_array(value: Any) -> Any:
         return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value

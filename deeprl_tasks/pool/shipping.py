@@ -40,7 +40,8 @@ class Unpacker:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._task_fns = list(blueprint.task_fns)
-        specs, self._old_specs = blueprint.registrations or ({}, {})
+        registrations: list[dict[str, bytes]] = blueprint.registrations or [{}, {}]
+        specs, self._old_specs = registrations
         _register(specs, gymnasium.registry)
 
     def get(self, task: int) -> Any:
@@ -48,12 +49,18 @@ class Unpacker:
         task_fn = self._task_fns[position]
         if isinstance(task_fn, bytes):
             task_fn = self._task_fns[position] = _load("task_fn", task_fn)
-            if self._old_specs and (
-                "gym" in sys.modules or (isinstance(task_fn, str) and task_fn in self._old_specs)
-            ):
+            if self._old_specs and self._needs_old_gym(task_fn):
                 __import__("gym")
                 _register(self._old_specs, old_gym_ids())
         return task_fn
+
+    def _needs_old_gym(self, task_fn: Any) -> bool:
+        names = getattr(getattr(task_fn, "__code__", None), "co_names", ())
+        return (
+            "gym" in sys.modules
+            or "gym" in names
+            or (isinstance(task_fn, str) and task_fn in self._old_specs)
+        )
 
 
 class _DeferredEntryPoint:

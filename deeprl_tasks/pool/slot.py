@@ -118,7 +118,7 @@ class Slot:
 
     def access(self, access: Access) -> Any:
         """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
-        result = None
+        result: Any = None
         if access.kind == "set":
             self._set(access.name, pickling.load(access.payload))
         else:
@@ -127,6 +127,8 @@ class Slot:
             args, kwargs = pickling.load(access.payload)
             if callable(result) or args or kwargs:
                 result = result(*args, **kwargs)
+            if access.name == "reset" and not self.task.game_continues:
+                self.total, self.length = 0.0, 0
         if access.lasting and access.name not in RECORDING_CALLS:
             self.journal.changed(access)
         return result

@@ -30,7 +30,7 @@ def unseal(state: Any, source: str) -> Any:
         and isinstance(state.get("data"), bytes)
     ):
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-        raise SnapshotError(f"Expected a pool's state_dict(), with `version` and `data`, but found {found}.")
+        raise SnapshotError(f"Expected a pool's state_dict(), but found {found}.")
     if not 1 <= state["version"] <= VERSION:
         raise SnapshotError(
             f"{source} has format version {state['version']}, but this release reads up to version {VERSION}. "

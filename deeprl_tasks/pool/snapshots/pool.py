@@ -80,7 +80,8 @@ def load(supervisor: Supervisor, sampler: ActionSampler, snapshot: Mapping[str, 
     task = min(mismatches)
     others = f" Nor do tasks {sorted(mismatches)[1:]}." if len(mismatches) > 1 else ""
     raise SnapshotError(
-        f"Task {task} ({roster.name_of(task)}) does not come back: {mismatches[task][0]}.{others} "
+        f"Task {task} ({roster.name_of(task)}) does not come back: "
+        f"{mismatches[task][0]}.{others} "
         "The pool is as it was. Pass strict=False to start such tasks anew.",
         task,
     )

@@ -72,8 +72,8 @@ def _widen(pipe: int) -> None:
 def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float | None], Any]:
     """A function that waits that many milliseconds at most, and is true if one of ``handles`` is ready."""
     if USE_SOCKETS:
-        sets = ((), handles, ()) if writing else (handles, (), ())
-        return lambda wait: any(select.select(*sets, None if wait is None else wait / 1000))
+        readers, writers = ((), handles) if writing else (handles, ())
+        return lambda wait: any(select.select(readers, writers, (), None if wait is None else wait / 1000))
     poller = select.poll()  # select() cannot take descriptors above 1023
     for handle in handles:
         poller.register(handle, select.POLLOUT if writing else select.POLLIN)
