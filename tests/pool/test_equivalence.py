@@ -5,7 +5,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from deeprl_tasks import NotReady, make
@@ -126,6 +126,7 @@ def check_any_mix(pool, env_fn=Walk, options_of=lambda level: {"offset": level},
         max_examples=examples,
         derandomize=True,
         database=None,
+        phases=[Phase.generate, Phase.shrink],
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
