@@ -1,75 +1,83 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from deeprl_tasks import load_results
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
-
-def command(example, arguments):
-    return [sys.executable, EXAMPLES / f"{example}.py", *arguments.split()]
+pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")
 
 
-def run(folder, example, arguments=""):
-    finished = subprocess.run(command(example, arguments), cwd=folder, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example as the main program, in this process, which saves importing torch each time."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(example, arguments=""):
+        monkeypatch.setattr(sys, "argv", [example, *arguments.split()])
+        runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def score(output, episodes=100):
     return float(re.fullmatch(rf"Mean return over {episodes} episodes: (\S+)", output.splitlines()[-1])[1])
 
 
-def test_ppo_learns_cart_pole(tmp_path):
+@pytest.mark.timeout(600)
+def test_ppo_learns_cart_pole(run):
     # Other CPUs round differently and so play other runs. Stopping above the mark makes any of them pass.
-    assert score(run(tmp_path, "ppo", "--task CartPole-v0 --steps 150000 --stop-at 199")) >= 195
+    assert score(run("ppo", "--task CartPole-v0 --steps 150000 --stop-at 199")) >= 195
 
 
-def test_ppo_resumes_after_a_kill_to_the_weights_of_an_unbroken_run(tmp_path):
+def test_ppo_resumes_after_a_kill_to_the_weights_of_an_unbroken_run(run):
     # Continuous actions, and a simulator whose episodes have to be replayed.
     arguments = (
-        "--task LunarLanderContinuous-v3 --steps 3840 --episodes 1 --log-dir {0} --checkpoint {0}/agent.pt"
+        "--task LunarLanderContinuous-v3 --episodes 1 --log-dir {0} --checkpoint {0}/agent.pt --steps {1}"
     )
-    unbroken = run(tmp_path, "ppo", arguments.format("unbroken"))
-    with subprocess.Popen(
-        command("ppo", arguments.format("broken")), cwd=tmp_path, stdout=subprocess.PIPE
-    ) as first:
-        first.stdout.readline()
-        first.kill()
-    assert 0 < torch.load(tmp_path / "broken/agent.pt")["steps"] < 3840
-    resumed = run(tmp_path, "ppo", arguments.format("broken"))
+    command = [sys.executable, EXAMPLES / "ppo.py", *arguments.format("broken", 10**9).split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as killed:
+        try:
+            killed.stdout.readline()
+        finally:
+            killed.kill()
+    steps = torch.load("broken/agent.pt")["steps"] + 1500
+    resumed, unbroken = (run("ppo", arguments.format(name, steps)) for name in ("broken", "unbroken"))
 
     assert resumed.startswith("Resuming") and score(resumed, 1) == score(unbroken, 1)
-    weights = [torch.load(tmp_path / name / "agent.pt")["agent"] for name in ("unbroken", "broken")]
+    weights = [torch.load(f"{name}/agent.pt")["agent"] for name in ("unbroken", "broken")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    returns = [load_results(tmp_path / name).returns.tolist() for name in ("unbroken", "broken")]
+    returns = [load_results(name).returns.tolist() for name in ("unbroken", "broken")]
     assert returns[0] and returns[0] == returns[1]
 
 
-def test_a2c(tmp_path):
-    assert score(run(tmp_path, "a2c", "--steps 1000 --log-dir logs")) >= 8
-    assert len(load_results(tmp_path / "logs")) > 0
+def test_a2c(run):
+    assert score(run("a2c", "--steps 1000 --log-dir logs")) >= 8
+    assert len(load_results("logs")) > 0
 
 
-def test_ppo_atari(tmp_path):
-    assert score(run(tmp_path, "ppo_atari", "--steps 128 --tasks 1 --episodes 1"), 1) >= 0
+def test_ppo_atari(run):
+    assert score(run("ppo_atari", "--steps 128 --tasks 1 --episodes 1"), 1) >= 0
 
 
-def test_rollout_beats_random_play(tmp_path):
-    assert score(run(tmp_path, "rollout", "--steps 6000")) > 40  # random play gets 22
+def test_rollout_beats_random_play(run):
+    assert score(run("rollout", "--steps 6000")) > 40  # random play gets 22
 
 
-def test_tabular_reaches_the_goal(tmp_path):
-    assert score(run(tmp_path, "tabular", "--steps 1500000")) > -200
+def test_tabular_reaches_the_goal(run):
+    assert score(run("tabular", "--steps 1500000")) > -200
 
 
-def test_custom_task(tmp_path):
-    assert score(run(tmp_path, "custom_task")) > 5
+def test_custom_task(run):
+    assert score(run("custom_task")) > 5
 
 
-def test_sb3_beats_random_play(tmp_path):
-    assert score(run(tmp_path, "sb3", "--task CartPole-v0 --steps 5000")) > 40
+def test_sb3_beats_random_play(run):
+    assert score(run("sb3", "--task CartPole-v0 --steps 5000")) > 40
