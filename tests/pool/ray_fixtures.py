@@ -9,6 +9,8 @@ import pytest
 
 #: Ray's CPUs are only a count, so this need not fit the machine.
 CPUS = 4
+# Ray lowers its workers' priority, so that they would starve beside other tests.
+_USUAL_PRIORITY = {"worker_niceness": 0}
 # Ray's own settings take 20 s to call a killed node dead.
 _QUICK_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
@@ -37,7 +39,7 @@ class TwoNodes:
 
         self._cluster = Cluster()
         cleanup.callback(self._cluster.shutdown)
-        self._cluster.add_node(include_dashboard=False, _system_config=_QUICK_HEALTH_CHECKS)
+        self._cluster.add_node(include_dashboard=False, _system_config=_USUAL_PRIORITY | _QUICK_HEALTH_CHECKS)
         self._cluster.connect()
         self.second = None
 
@@ -82,7 +84,14 @@ class Sessions:
 def _one_node(cleanup):
     import ray
 
-    ray.init("local", num_cpus=CPUS, num_gpus=1, resources={"arm": 2}, include_dashboard=False)
+    ray.init(
+        "local",
+        num_cpus=CPUS,
+        num_gpus=1,
+        resources={"arm": 2},
+        include_dashboard=False,
+        _system_config=_USUAL_PRIORITY,
+    )
 
 
 @pytest.fixture(scope="session")

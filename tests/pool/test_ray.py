@@ -48,11 +48,12 @@ def free(resource):
 
 
 def test_pong_plays_and_rolls_out_as_it_does_locally(on_ray, open_pool):
-    pools = [on_ray("Pong", 2, seed=0, processes=1), open_pool("Pong", 2, seed=0, processes=0)]
+    pools = [on_ray("Pong", 4, seed=0, processes=1), open_pool("Pong", 4, seed=0, processes=0)]
     weights = np.random.default_rng(0).integers(6, size=100_000)  # enough to go through the object store
     played = []
     for pool in pools:
-        first, stepped = pool.reset(), pool.step([2, 3])[:3]
+        first = pool.reset()
+        stepped = [pool.step([2, 3, 0, 1])[:3] for _ in range(3)]  # from the second on, in pieces
         rollout = pool.rollout(lambda states: weights[states.sum((1, 2, 3)) % len(weights)], 16)
         rollout.states[:] //= 2  # what Ray's object store holds is read-only
         played.append((first, stepped, rollout.states, rollout.actions, rollout.next_states))

@@ -92,6 +92,11 @@ class Host:
         self._progress[TICK] = LOADING  # the time on the network is no task's
         return answer if states is None else (answer, states)
 
+    def handle_in_pieces(self, message: bytes, count: int) -> list[bytes]:
+        answer = self.handle(message)
+        size = -(-len(answer) // count)
+        return [answer[piece * size : (piece + 1) * size] for piece in range(count)]
+
     def _tidy_up(self) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):

@@ -28,6 +28,10 @@ def _define() -> Any:
         def call(self, method: str, *args: Any) -> Any:
             return getattr(self._inner, method)(*args)
 
+        def handle(self, message: bytes) -> Any:
+            """``call("handle", message)`` for steps, where Ray's work on each argument shows."""
+            return self._inner.handle(message)
+
     return ray.remote(PoolActor)
 
 

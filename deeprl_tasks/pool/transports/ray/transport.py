@@ -100,8 +100,8 @@ class RayTransport(Transport):
 
     def wait(self, workers: Sequence[Worker]) -> None:
         due = [worker.due for worker in workers if isinstance(worker, RayWorker)]
-        if all(each is not None for each in due) and self.connection.open:
-            ray.wait(due, timeout=CHECK_SECONDS)
+        if due and all(due) and self.connection.open:
+            ray.wait([pieces[0] for pieces in due], timeout=CHECK_SECONDS)
 
     def kill(self, workers: Sequence[Worker], grace: float = 0.0) -> None:
         """Ray kills in the background. This waits for the processes that it can see, those of this node."""
@@ -175,7 +175,7 @@ class RayTransport(Transport):
             for worker in living:
                 worker.submit((Command.EXIT,), None)
             if living:
-                ray.wait([each.due for each in living], num_returns=len(living), timeout=_EXIT_SECONDS)
+                ray.wait([each.due[0] for each in living], num_returns=len(living), timeout=_EXIT_SECONDS)
             self.kill(living)
 
 

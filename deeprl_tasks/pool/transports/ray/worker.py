@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 # For when others take the room that there was, or a node is lost unnoticed. Ray would wait for ever.
 _START_SECONDS = 120.0
 _LOOKS_PER_LIMIT = 8
+# A result of over 100 kB goes through Ray's object store, which costs as much as this many small ones.
+_MOST_PIECES = 8
+_PIECE_BYTES = 90_000
 
 
 class RayWorker(Worker):
@@ -33,8 +36,11 @@ class RayWorker(Worker):
         #: The CPUs that it has reserved.
         self.cpus = cpus
         self.whereabouts: Whereabouts | None = None
-        #: A reference to the answer that is due.
-        self.due: Any = None
+        #: References to the pieces of the answer that is due.
+        self.due: list[Any] = []
+        #: How many to ask for in a step, going by the last one.
+        self._pieces = 1
+        self._stepping = False
         self._transport = transport
         self._actor = actor
         self._greeting = actor.call.remote("whereabouts")
@@ -47,16 +53,11 @@ class RayWorker(Worker):
         self._looked = 0.0
 
     def submit(self, request: Request, limit: float | None) -> None:
-        transport = self._transport
         self.torn = self.busy = True
-        self.due = self._look = None
-        if self.alive and transport.connection.open:
-            blueprint = None if self._requests else transport.blueprint
-            policy = None
-            if request[0] == Command.ROLLOUT:
-                policy = transport.stored(request[1].policy)
-                request = (request[0], request[1]._replace(policy=b""))
-            self.due = self._actor.call.remote("handle", wire.encode_request(request), blueprint, policy)
+        self.due, self._look = [], None
+        self._stepping = request[0] == Command.STEP
+        if self.alive and self._transport.connection.open:
+            self.due = self._send_step(request) if self._stepping else [self._send(request)]
         self._requests += 1
         self._limit, self._looked = limit, time.monotonic()
         self.torn = False
@@ -66,7 +67,7 @@ class RayWorker(Worker):
             self._lost(WorkerDied, "ended when Ray was shut down. Close pools before ray.shutdown().")
         if self.alive:
             try:
-                if _is_ready(self.due, CHECK_SECONDS if block else 0):
+                if _is_ready(self.due[0], CHECK_SECONDS if block else 0):
                     return self._take_reply()
                 self._watch()
             except RayError as error:
@@ -82,14 +83,31 @@ class RayWorker(Worker):
             if self._transport.connection.open:
                 ray.kill(self._actor)
             self.alive = False
-            self.due = self._look = self._greeting = self._actor = None
+            self.due = []
+            self._look = self._greeting = self._actor = None
+
+    def _send_step(self, request: Request) -> list[Any]:
+        message, count = wire.encode_request(request), self._pieces
+        if count == 1:
+            return [self._actor.handle.remote(message)]
+        return list(self._actor.call.options(num_returns=count).remote("handle_in_pieces", message, count))
+
+    def _send(self, request: Request) -> Any:
+        blueprint, policy = None if self._requests else self._transport.blueprint, None
+        if request[0] == Command.ROLLOUT:
+            policy = self._transport.stored(request[1].policy)
+            request = (request[0], request[1]._replace(policy=b""))
+        return self._actor.call.remote("handle", wire.encode_request(request), blueprint, policy)
 
     def _take_reply(self) -> Reply:
         """Until its last lines this can be done again, so an interrupt loses nothing."""
         if self.whereabouts is None:
             self._greet()
-        answer = ray.get(self.due)
-        pickled, states = (answer, None) if type(answer) is bytes else answer
+        pieces = ray.get(self.due)
+        pickled, states = (b"".join(pieces), None) if type(pieces[0]) is bytes else pieces[0]
+        if self._stepping:
+            count = -(-len(pickled) // _PIECE_BYTES)
+            self._pieces = count if count <= _MOST_PIECES else 1
         message, rows = pickling.load(pickled)
         reply = wire.decode_reply(message)
         if states is not None:
@@ -97,7 +115,7 @@ class RayWorker(Worker):
         if rows is not None:
             rows.write(self._transport.buffers)
         self.busy = False
-        self.due = None
+        self.due = []
         return reply
 
     def _greet(self) -> None:
