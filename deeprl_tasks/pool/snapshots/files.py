@@ -33,7 +33,7 @@ def unseal(state: Any, source: str) -> Any:
         raise SnapshotError(f"Expected a pool's state_dict(), but found {found}.")
     if not 1 <= state["version"] <= VERSION:
         raise SnapshotError(
-            f"{source} has format version {state['version']}, but this release reads up to version {VERSION}. "
+            f"{source} has format version {state['version']}, but this release reads up to {VERSION}. "
             "If a newer release made it, upgrade deeprl_tasks."
         )
     try:

@@ -95,8 +95,8 @@ def _encoded_task(roster: Roster, task: int, captured: dict[str, Any]) -> bytes:
         return codec.encode(captured)
     except codec.NotPlainData as error:
         raise SnapshotError(
-            f"{who} cannot be saved: {error}. Its get_state, options, set_attr values and lasting calls may hold "
-            "only numbers, text, bytes, numpy arrays, and lists, tuples, sets and dicts of these.",
+            f"{who} cannot be saved: {error}. Its state, options, set_attr values and lasting calls "
+            "may hold only numbers, text, bytes, numpy arrays, and lists, tuples, sets and dicts of these.",
             task,
         ) from None
 

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+# What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL.
+DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6
+
+.PHONY: demo test lint test-local test-ray test-rllib system-packages clean
+
+demo: .venv/.demo-ready
+	$(BIN)/python examples/demo.py
+
+test: lint test-local test-ray test-rllib
+
+lint: .venv/.test-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-local: .venv/.test-ready system-packages
+	$(BIN)/deeprl-tasks install procgen
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Ray probes outside addresses, so it runs where there is only loopback.
+test-ray: .venv/.test-ready
+	tests/isolated.sh $(BIN)/pytest -q -m ray
+
+# RLlib pins an older Gymnasium, so it has an environment of its own.
+test-rllib: .venv-rllib/.ready
+	tests/isolated.sh .venv-rllib/bin/pytest -q tests/rllib
+
+system-packages:
+	@if dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -q && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(DEBIAN_PACKAGES); \
+	else echo "Some tests fail without these Debian packages, or their like: $(DEBIAN_PACKAGES)"; fi
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo-ready: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e ".[atari]"
+	touch $@
+
+.venv/.test-ready: setup.cfg tests/constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c tests/constraints.txt -e ".[test]"
+	touch $@
+
+.venv-rllib/.ready: setup.cfg tests/rllib/constraints.txt
+	$(PYTHON) -m venv .venv-rllib
+	.venv-rllib/bin/pip install -q -c tests/rllib/constraints.txt -e ".[atari,rllib]" torch pytest pytest-timeout
+	touch $@
+
+clean:
+	rm -rf .venv .venv-rllib build dist *.egg-info

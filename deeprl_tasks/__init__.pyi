@@ -1,0 +1,34 @@
+from .errors import NotReady as NotReady
+from .errors import SnapshotError as SnapshotError
+from .errors import TaskError as TaskError
+from .errors import TaskTimeout as TaskTimeout
+from .errors import WorkerDied as WorkerDied
+from .evaluation import evaluate as evaluate
+from .monitor.plots import plot_curves as plot_curves
+from .monitor.results import Results as Results
+from .monitor.results import load_results as load_results
+from .monitor.runs import load_runs as load_runs
+from .monitor.tables import paper_table as paper_table
+from .monitor.tables import summary_table as summary_table
+from .pool.infos import Infos as Infos
+from .pool.parallelized import ParallelizedTask as ParallelizedTask
+from .pool.policies import PolicyOutput as PolicyOutput
+from .pool.rollout import Rollout as Rollout
+from .pool.worker import ProcessWrapper as ProcessWrapper
+from .tasks.atari import PixelAtari as PixelAtari
+from .tasks.atari import RamAtari as RamAtari
+from .tasks.base import BaseTask as BaseTask
+from .tasks.beogym import BeoGym as BeoGym
+from .tasks.box2d import Box2D as Box2D
+from .tasks.box2d import Box2DContinuous as Box2DContinuous
+from .tasks.classic import ClassicalControl as ClassicalControl
+from .tasks.classic import Pendulum as Pendulum
+from .tasks.gym_task import GymTask as GymTask
+from .tasks.multi import MultiTask as MultiTask
+from .tasks.procgen import Procgen as Procgen
+from .tasks.registry import make as make
+from .tasks.remote import RemoteTask as RemoteTask
+from .tasks.roboschool import Roboschool as Roboschool
+from .tasks.unity import Unity as Unity
+
+__version__: str

@@ -1,0 +1,22 @@
+"""The Python examples of a reStructuredText page. As a script, it prints them."""
+
+import sys
+from pathlib import Path
+
+from docutils import nodes
+from docutils.core import publish_doctree
+
+
+def parse(page):
+    """The page's tree. Any markup that docutils warns of is an error."""
+    settings = {"halt_level": 2, "syntax_highlight": "none"}
+    return publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
+
+
+def python_in(page):
+    blocks = parse(page).findall(nodes.literal_block)
+    return "\n\n".join(block.astext() for block in blocks if "python" in block["classes"])
+
+
+if __name__ == "__main__":
+    print(python_in(Path(sys.argv[1])))
