@@ -134,6 +134,19 @@ def test_random_actions_are_legal(task):
     assert reported("run", f"tests.faulty:{task}", "-n", 3, "--episodes", 10, *INLINE)["episodes"] == 10
 
 
+def test_a_torch_module_is_a_policy_and_is_seeded(tmp_path, monkeypatch):
+    (tmp_path / "coin.py").write_text(
+        "import torch\n"
+        "class Coin(torch.nn.Module):\n"
+        "    def forward(self, states): return torch.rand_like(states[:, 0]).round().long()\n"
+        "policy = Coin()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    arguments = ("run", WALK, "--episodes", 16, "--seed", 1, "--policy", "coin:policy", *INLINE)
+    first, second = (reported(*arguments)["games"][0]["mean_return"] for _ in range(2))
+    assert 0 < first == second < 12
+
+
 def test_video(tmp_path):
     arguments = ("-n", 1, "--episodes", 3, "--video-episodes", 2, "--log-dir", tmp_path)
     [game] = reported("run", "CartPole-v1", "max_steps=4", *arguments)["games"]
