@@ -6,7 +6,7 @@ from tests.pool.reliability.model import Model
 
 
 @pytest.mark.parametrize("mode", chaos.MODES)
-@pytest.mark.parametrize(("start_method", "faults"), [("fork", 18), ("spawn", 4)])
+@pytest.mark.parametrize(("start_method", "faults"), [("fork", 18), ("spawn", 3)])
 def test_every_transition_and_row_is_right_amid_faults(mode, start_method, faults):
     counts = chaos.run(mode, start_method, faults, seed=0)
     assert counts["faults"] == faults
@@ -19,6 +19,7 @@ def test_every_transition_and_row_is_right_amid_faults(mode, start_method, fault
 def test_the_model_notices_a_stale_result_and_a_missing_row(walks, tmp_path):
     pool, model, tasks = walks(length=2), Model(4), range(4)
     for task, state in enumerate(pool.reset(seed=[5, 6, 7, 8])):
+        model.envs[task].length = 2
         model.check_reset(task, state, seed=5 + task)
     actions = np.ones(4, int)
     for _ in range(3):

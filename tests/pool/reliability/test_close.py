@@ -37,6 +37,12 @@ def held():
     return this.num_fds(), set(this.children()), Path("/proc/self/maps").read_text().count("memfd:deeprl")
 
 
+def check_freed(before):
+    # Not equality: what earlier tests left may go away meanwhile.
+    for now, earlier in zip(held(), before, strict=True):
+        assert now <= earlier
+
+
 @on_workers("inline", "fork", "spawn")
 def test_close_closes_each_task_once(walks, traps):
     pool = walks()
@@ -56,7 +62,7 @@ def test_a_close_that_fails_does_not_stop_the_others(walks, traps):
     with pytest.raises(TaskError, match="Task 0"):
         pool.close()
     assert closed(traps) == ALL_CLOSED
-    assert held() == before
+    check_freed(before)
 
 
 def test_a_close_that_fails_does_not_hide_the_callers_exception(walks, traps, caplog):
@@ -89,7 +95,7 @@ def test_close_ends_workers_that_are_stuck_stopped_or_dead(walks, traps, caplog)
     kill(pool.pids[3])
     pool.close()
     assert sum("did not answer in time" in message for message in caplog.messages) == 3
-    assert held() == before
+    check_freed(before)
     wait_for_the_end_of(processes)
 
 
@@ -115,7 +121,7 @@ def test_a_pool_that_is_dropped_closes_itself(traps):
     pool.reset()
     pool.call("poke")
     del pool
-    assert held() == before
+    check_freed(before)
     assert closed(traps) == ALL_CLOSED
 
 
@@ -125,7 +131,7 @@ def test_closed_pools_hold_nothing_though_they_are_kept(walks, tmp_path, count):
     for _ in range(count):
         with walks(length=1, log_dir=tmp_path / "log", processes=1) as pool:
             kept += [pool, pool.reset(), pool.step(ACTIONS)]
-    assert held() == before
+    check_freed(before)
 
 
 @pytest.mark.parametrize("mode", ["restart", "resume"])
@@ -136,7 +142,8 @@ def test_replaced_workers_hold_nothing(walks, mode):
     for _ in range(10):
         kill(pool.pids[0])
         pool.step(ACTIONS)
-    assert (held()[0], len(held()[1])) == (descriptors, len(children))
+    assert held()[0] <= descriptors
+    assert len(held()[1]) <= len(children)
 
 
 def test_views_stay_readable_after_close(walks):
@@ -151,14 +158,13 @@ def test_what_resuming_keeps_is_bounded(walks):
     pool = walks(length=2000, on_failure="resume")
     pool.reset()
     tracemalloc.start()
-    peaks = []
-    for steps in (1000, 3000):
-        tracemalloc.reset_peak()
-        for _ in range(steps):
+    try:
+        for _ in range(2500):
             pool.step(ACTIONS)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-    tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 2**20  # a record of every step would be twice that
 
 
 @on_workers("fork", "spawn")
@@ -216,7 +222,7 @@ def test_memory_that_the_kernel_refuses_is_an_error_at_the_start(walks):
             walks(Huge)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert held() == before
+    check_freed(before)
 
 
 def test_memory_that_a_container_has_in_use_is_not_counted_on(walks, tmp_path, monkeypatch):

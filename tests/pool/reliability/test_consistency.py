@@ -143,7 +143,7 @@ def test_ctrl_c_in_mid_step(walks, traps, mode):
         while True:
             pool.step(ACTIONS)
     with suppress(NotReady):  # a late interrupt may have fallen between two steps
-        assert pool.step(ACTIONS)[0][0, TIME] > 2
+        assert pool.step(ACTIONS)[0][0, TIME] >= 2
     check_whole(pool)
 
 

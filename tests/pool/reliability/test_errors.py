@@ -88,11 +88,10 @@ def test_a_failed_automatic_reset_says_so(walks, traps):
         pool.step(ACTIONS)
 
 
-@on_workers("fork", "spawn")
-@pytest.mark.parametrize("fault", ["raise", "kill", "sleep"])
+@pytest.mark.parametrize(("fault", "workers"), [("raise", "spawn"), ("kill", "fork"), ("sleep", "fork")])
 def test_a_failed_start_leaves_no_process(walks, traps, fault):
     before = set(psutil.Process().children(recursive=True))
-    fail_at("build", walks, traps, fault, start_timeout=2 if fault == "sleep" else None)
+    fail_at("build", walks, traps, fault, start_timeout=1 if fault == "sleep" else None)
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

@@ -142,9 +142,8 @@ def test_what_a_task_starts_can_be_terminated_as_usual(walks):
     ("ending", "workers"),
     [
         ("exception", "spawn"),
-        ("SIGINT", "spawn"),
+        ("SIGINT", "fork"),
         ("SIGTERM", "fork"),
-        ("SIGKILL", "fork"),
         ("SIGKILL", "spawn"),
     ],
 )

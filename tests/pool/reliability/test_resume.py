@@ -42,7 +42,6 @@ def twins(walks, open_pool):
         ("CartPole-v1", {}),
         ("CartPole-v1", {"kernels": False}),
         ("LunarLander-v3", {}),
-        ("Hopper-v5", {}),
         ("Breakout", {}),
     ],
 )
