@@ -74,6 +74,7 @@ def compare_ppo(count, rounds):
     env_fns = [lambda: Monitor(gymnasium.make(NAME))] * count
     builders = {
         "to_sb3": lambda: to_sb3(ParallelizedTask(NAME, count)),
+        "to_sb3, processes=0": lambda: to_sb3(ParallelizedTask(NAME, count, processes=0)),
         "DummyVecEnv": lambda: DummyVecEnv(env_fns),
         # Its default start method would import torch again in every process. Start-up is not timed.
         "SubprocVecEnv": lambda: SubprocVecEnv(env_fns, start_method="fork"),
@@ -107,7 +108,7 @@ def report(name, figure, spread):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tasks", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=25, help="the PPO comparison takes a third as many")
+    parser.add_argument("--rounds", type=int, default=18, help="the PPO comparison takes a third as many")
     parser.add_argument("--only", choices=["steps", "ppo"])
     args = parser.parse_args()
     if args.only != "ppo":
