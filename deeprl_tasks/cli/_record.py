@@ -10,7 +10,7 @@ from typing import Any
 
 from deeprl_tasks import __version__
 from deeprl_tasks.cli._playing import Game
-from deeprl_tasks.cli.options import _plain
+from deeprl_tasks.cli.options import plain
 
 _FORMAT = 1
 
@@ -45,7 +45,7 @@ class Record:
         if self.path is None or not self.games:
             return
         draft = self.path.with_suffix(".new")
-        draft.write_text(json.dumps(_plain(self.summary() | self._environment), indent=2, default=str) + "\n")
+        draft.write_text(json.dumps(plain(self.summary() | self._environment), indent=2, default=str) + "\n")
         draft.replace(self.path)
 
 

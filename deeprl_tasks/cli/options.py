@@ -62,16 +62,16 @@ def _typed(text: str) -> Any:
 
 def print_json(report: Any) -> None:
     """Print ``report`` as strict JSON. Numpy values become plain ones, and NaN and infinity null."""
-    click.echo(json.dumps(_plain(report), indent=2, default=str))
+    click.echo(json.dumps(plain(report), indent=2, default=str))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -28,7 +28,8 @@ STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
 CONTROL_BYTES = channel.MEMORY_BYTES + 64
 CORE = 2
 
-# A worker polls for about as long as it worked, since others may need that long to catch up.
+# A worker polls for as long as it worked, since others may need that long to catch up, and for twice its
+# last wait if that was short, since a policy probably runs between steps.
 _LEAST_SPIN_SECONDS = 300e-6
 _MOST_SPIN_SECONDS = 5e-3
 
@@ -93,7 +94,7 @@ def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
 
 def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Progress) -> None:
     handle, decode, encode, now = worker.handle, wire.decode_request, wire.encode_reply, time.perf_counter
-    last, spin = int(Command.EXIT), 0.0
+    last, spin, ended = int(Command.EXIT), 0.0, 0.0
     while True:
         if (message := link.receive(spin, None)) is None:
             continue
@@ -103,7 +104,9 @@ def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Pr
         if request[0] == last:
             return
         progress[CORE] = current_core()
-        spin = min(_LEAST_SPIN_SECONDS + now() - began, _MOST_SPIN_SECONDS)
+        waited, ended = began - ended, now()
+        spin = _LEAST_SPIN_SECONDS + ended - began + (2 * waited if waited < _MOST_SPIN_SECONDS / 2 else 0)
+        spin = min(spin, _MOST_SPIN_SECONDS)
 
 
 def _handle_signals(crash_file: int, link: channel.Channel) -> None:
