@@ -10,7 +10,6 @@ from .monitor.results import load_results as load_results
 from .monitor.runs import load_runs as load_runs
 from .monitor.tables import paper_table as paper_table
 from .monitor.tables import summary_table as summary_table
-from .pool.infos import Infos as Infos
 from .pool.parallelized import ParallelizedTask as ParallelizedTask
 from .pool.policies import PolicyOutput as PolicyOutput
 from .pool.rollout import Rollout as Rollout

@@ -32,6 +32,8 @@ def members_of(name, kind):
     }
     members |= dict.fromkeys(inspect.get_annotations(kind).keys() - members.keys())
     for key, value in sorted(members.items()):
+        if kind.__name__ == "ProcessWrapper" and not key.isupper():
+            continue  # only its commands' numbers are public
         if key == "__init__" or not key.startswith("_"):
             yield f"{name}.{key}{signature_of(value) if inspect.isfunction(value) else ''}"
 
