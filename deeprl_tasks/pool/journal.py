@@ -16,8 +16,9 @@ LIMIT_BYTES = 4 * 2**20
 class Journal:
     """What happened to one task.
 
-    ``events`` holds, in order, ``("reset", options)`` for going on after a lost life, ``("change", access)``
-    and ``("actions", actions)``. A batch appends each action to ``actions``, and ``compact`` packs them.
+    ``events`` holds, in order, ``("reset", options)`` for going on after a lost life, ``("change", access)``,
+    ``("seed", arguments)`` and ``("actions", actions)``. A batch appends each action to ``actions``, and
+    ``compact`` packs them.
     """
 
     def __init__(self, task: BaseTask) -> None:
@@ -40,11 +41,14 @@ class Journal:
             self._add("reset", options, 64)
             return
         self.forget()
-        if not self.state.native:
-            self.origin = {"seed": seed, "options": options, "carried": self.state.get_carried()}
+        if not self.state.surely_native:
+            self.origin = {"seed": seed, "options": options, "carried": self.state.get_origin()}
 
     def changed(self, change: Access) -> None:
         self._add("change", change, len(change.payload) + 64)
+
+    def seeded(self, arguments: Any) -> None:
+        self._add("seed", arguments, 64)
 
     def compact(self) -> None:
         """Pack the actions since the last event, and give up on the episode if it is over the limit."""

@@ -141,9 +141,10 @@ class Replayer:
 
     def _set_native(self, saved: dict[str, Any]) -> None:
         slot = self._slot
-        _compare(saved["settings"], slot.journal.state.settings())
         self._reset(0, saved["options"], True)  # many envs are whole only after one
         slot.journal.state.set(saved["native"])
+        slot.journal.forget()  # that reset is not how this episode began
+        _compare(saved["settings"], slot.journal.state.settings())
         slot.bind()
         slot.total, slot.length = saved["episode"]
         # The snapshot's task may have had fewer monitors, for lack of a log_dir.
@@ -164,6 +165,8 @@ class Replayer:
                     self._step(event[position : position + 1], autoreset=False)
             elif kind == "reset":
                 self._reset(None, event, False)
+            elif kind == "seed":
+                self._change(Access("call", "seed", pickling.dump_code(event)))
             else:
                 self._change(_pack(event))
         checks = {

@@ -37,6 +37,8 @@ class Slot:
         self.length = 0
         #: Whether the parent may hold a reset info of this task that is not empty.
         self.had_reset_info = True
+        #: What `set_attr` added to the task. An env may make such an attribute later, in its first reset.
+        self._added: set[str] = set()
 
         keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
         with pooled_recorders() as self.recorders:
@@ -77,7 +79,7 @@ class Slot:
     def reset(self, seed: int | None = None, new_game: bool = False) -> Any:
         """Reset the task. Unless ``new_game``, one that has lost a life goes on with its game."""
         task = self.task
-        if new_game or seed is not None:
+        if new_game or seed is not None or (task._next_seed is not None and not self._own_reset):
             task.abandon_game()
         goes_on = self.length > 0 and self._has_lives and task.game_continues
         if not goes_on:
@@ -129,6 +131,8 @@ class Slot:
                 result = result(*args, **kwargs)
             if access.name == "reset" and not self.task.game_continues:
                 self.total, self.length = 0.0, 0
+            elif access.name == "seed" and not access.lasting:
+                self.journal.seeded((args, kwargs))
         if access.lasting and access.name not in RECORDING_CALLS:
             self.journal.changed(access)
         return result
@@ -146,7 +150,9 @@ class Slot:
 
     def _holders(self, name: str) -> list[Any]:
         layers = list(envs.layers(self.task.env))
-        if name in _YIELDING and inspect.getattr_static(self.task, name) is vars(BaseTask)[name]:
+        if name in self._added or (
+            name in _YIELDING and inspect.getattr_static(self.task, name) is vars(BaseTask)[name]
+        ):
             return [*layers, self.task]
         return [self.task, *layers]
 
@@ -168,4 +174,5 @@ class Slot:
         if read_only is not None:
             return read_only
         notice(f"Neither {self.task.name} nor its env has {name!r}, so set_attr adds it to the task.")
+        self._added.add(name)
         return self.task

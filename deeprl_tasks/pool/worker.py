@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from gymnasium import spaces
-
 from deeprl_tasks._notices import holding_notices
 from deeprl_tasks.pool import pickling, shipping
 from deeprl_tasks.pool.actions import Actions
 from deeprl_tasks.pool.batch import Batch, note_reset
-from deeprl_tasks.pool.buffers import Buffers, Columns, state_of
+from deeprl_tasks.pool.buffers import Buffers, Columns
 from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.kernel_batch import KernelBatch, shared_kernel_factory
 from deeprl_tasks.pool.layout import Layout, space_like
@@ -29,7 +27,8 @@ from deeprl_tasks.pool.protocol import (
     Request,
     load_options,
 )
-from deeprl_tasks.pool.replay import LoggedRequest, Mismatch, OtherTask, Replayer, capture, describe, same
+from deeprl_tasks.pool.replay import LoggedRequest, capture
+from deeprl_tasks.pool.restorer import Restorer
 from deeprl_tasks.pool.seeds import seed_global_generators
 from deeprl_tasks.pool.slot import Slot
 from deeprl_tasks.pool.trajectory import RolloutOrder, Trajectory, play
@@ -65,7 +64,8 @@ class ProcessWrapper:
         self._attached = False
         #: First states that wait for the buffers, whose layout they decide.
         self._held_states: dict[int, Any] = {}
-        self._staged: dict[int, tuple[Slot, Replayer]] = {}
+        #: Holds the tasks of a load, from STAGE to COMMIT.
+        self._loading: Restorer | None = None
         self._watch: WaitingWatch | None = None
         self._reply = Reply()
         if blueprint is not None:
@@ -193,54 +193,28 @@ class ProcessWrapper:
         return saved
 
     def _stage(self, saved: dict[int, bytes]) -> dict[int, tuple[str, bool]]:
-        """Restore new tasks beside the present ones. Says why some differ, and if they are other tasks."""
         self._commit([])
+        loading = self._loading = self._restorer()
         mismatches = {}
-        scratch = self._scratch()
         for task, pickled in saved.items():
             with self._running(task, "its constructor"):
                 slot = Slot(task, self._task_fns.get(task), self._blueprint.log_dir)
-                replayer = Replayer(slot, scratch, self._progress)
-                self._staged[task] = slot, replayer
-                try:
-                    replayer.restore(pickling.load(pickled))
-                except Exception as error:
-                    mismatches[task] = describe(error), isinstance(error, OtherTask)
+                if mismatch := loading.stage(slot, pickled):
+                    mismatches[task] = mismatch
         return mismatches
 
     def _commit(self, tasks: Sequence[int]) -> None:
-        """Put these staged tasks in the place of the present ones, and drop the other staged ones."""
-        staged, self._staged = self._staged, {}
-        with self._opened(tasks):
-            for task, (slot, replayer) in staged.items():
-                if task in tasks:
-                    slot, self._slots[task] = self._slots[task], slot
-                    self._publish(task, replayer)
-                with suppress(Exception):
-                    slot.task.close()
-        self._send_cells(tasks)
+        loading, self._loading = self._loading, None
+        if loading is not None:
+            with self._opened(tasks):
+                loading.commit(tasks)
+            self._send_cells(tasks)
 
     def _resume(
         self, saved: dict[int, bytes | None], log: list[LoggedRequest], expected: Columns
     ) -> dict[int, str]:
-        """Bring just-built tasks to their checkpoints and through the log. Says why some differ."""
-        mismatches = {}
-        scratch, first = self._scratch(), min(self._slots)
         with self._opened(list(saved)):
-            for task, pickled in saved.items():
-                slot = self._slots[task]
-                replayer = Replayer(slot, scratch, self._progress)
-                try:
-                    if pickled is not None:
-                        replayer.restore(pickling.load(pickled))
-                    replayer.catch_up(log)
-                    if slot.started and not same(
-                        replayer.state, state_of(scratch.layout, expected, task - first)
-                    ):
-                        raise Mismatch("the same actions led to another state")
-                    self._publish(task, replayer)
-                except Exception as error:
-                    mismatches[task] = describe(error)
+            mismatches = self._restorer().resume(saved, log, expected)
         self._send_cells(list(saved))
         return mismatches
 
@@ -287,14 +261,8 @@ class ProcessWrapper:
     def _opened(self, tasks: Sequence[int]) -> AbstractContextManager[None]:
         return self._batch.opened(tasks) if self._attached else nullcontext()
 
-    def _scratch(self) -> Buffers:
-        layout = self._batch.buffers.layout if self._attached else Layout(spaces.Space())
-        return Buffers(layout, max(self._slots) + 1)
-
-    def _publish(self, task: int, replayer: Replayer) -> None:
-        if self._slots[task].started:
-            self._slots[task].had_reset_info = True
-            self._batch.write(self._batch.buffers.states, task, replayer.state)
+    def _restorer(self) -> Restorer:
+        return Restorer(self._slots, self._batch if self._attached else None, self._progress)
 
     def _send_cells(self, tasks: Iterable[int]) -> None:
         if self._attached:

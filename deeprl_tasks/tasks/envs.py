@@ -1,7 +1,10 @@
 """One way to reset, seed, render and look into an env, be it Gymnasium's or any generation of Gym's."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +15,8 @@ from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from deeprl_tasks._checks import whole_number
 
 TRUNCATED = "TimeLimit.truncated"
+
+_DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -131,6 +136,25 @@ def life_layers(env: Any) -> list[Any]:
 def render_env(env: Any) -> Any:
     """An RGB frame of ``env``, also if it was made without a render mode."""
     core = innermost(env)
+    wants_a_window = getattr(core, "render_mode", None) == "human"
+    with nullcontext() if wants_a_window else _no_search_for_a_display():
+        return _frame(env, core)
+
+
+@contextmanager
+def _no_search_for_a_display() -> Iterator[None]:
+    """Where there is none, pygame's search prints an error, though a frame needs no window."""
+    if sys.platform != "linux" or any(name in os.environ for name in _DISPLAY_VARIABLES):
+        yield
+        return
+    os.environ["SDL_VIDEODRIVER"] = "dummy"
+    try:
+        yield
+    finally:
+        os.environ.pop("SDL_VIDEODRIVER", None)
+
+
+def _frame(env: Any, core: Any) -> Any:
     if accepts(core.render, "mode", by_name=True):
         return env.render(mode="rgb_array")
     modes = getattr(core, "metadata", {}).get("render_modes", ())

@@ -1,8 +1,11 @@
 """What a task is, so that a snapshot can tell when it is being loaded into another."""
 
+import math
 import os
 import sys
 from typing import Any
+
+from gymnasium import spaces
 
 from deeprl_tasks.tasks import envs
 from deeprl_tasks.tasks.base import BaseTask
@@ -17,24 +20,40 @@ _INCIDENTAL = (
     "render_mode",
     "disable_env_checker",
     "address",
+    "max_steps",  # the time limit says it, however it was spelt
+    "max_episode_steps",
 )
+_TRANSFORMING = ("gymnasium.wrappers.transform_", "gymnasium.wrappers.stateful_")
 _SIMULATORS = ("ale_py", "Box2D", "gym", "gymnasium", "mujoco", "numpy")
+
+
+def playing_layers(task: BaseTask) -> list[Any]:
+    """The layers of the task's env, less those that only watch, which a run may have or not."""
+    return [
+        layer
+        for layer in envs.layers(task.env)
+        if not type(layer).__module__.startswith("deeprl_tasks.monitor")
+        and type(layer).__name__ != "PassiveEnvChecker"
+    ]
 
 
 def identity_of(task: BaseTask) -> dict[str, Any]:
     """The task's name, layers and options. Only tasks that agree in these can share a snapshot."""
-    layers = [
-        layer
-        for layer in envs.layers(task.env)
-        if not type(layer).__module__.startswith("deeprl_tasks.monitor")
-    ]
+    layers = playing_layers(task)
     made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
     options = {**(made_with or {}), **task._arguments}
-    options.pop("max_steps", None)  # the time limit says it, however it was spelt
+    for layer in layers:
+        if type(layer).__module__.startswith(_TRANSFORMING):
+            arguments = vars(layer).get("_saved_kwargs", {})
+            options.update({f"{type(layer).__name__} {key}": value for key, value in arguments.items()})
+    actions = gymnasium_space(task.action_space)
+    if isinstance(actions, spaces.Box) and actions != task._env_space("action_space"):
+        # The task rescales them, as Pendulum does.
+        options["largest action"] = float(actions.high.astype(float).max(initial=-math.inf))
     return {
         "name": str(task.name),
-        "layers": [type(layer).__name__ for layer in layers if type(layer).__name__ != "PassiveEnvChecker"],
-        "actions": _form(gymnasium_space(task.action_space)),
+        "layers": [type(layer).__name__ for layer in layers],
+        "actions": _form(actions),
         "time limit": envs.time_limit(task.env),
         **{key: value for key, value in options.items() if key not in _INCIDENTAL and _comparable(value)},
     }

@@ -5,14 +5,15 @@ Pickling an env is no way to do that: MuJoCo's come back subtly different, and B
 
 import copy
 import random
+import sys
 from collections import deque
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 
-from deeprl_tasks.tasks import envs
 from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.identity import playing_layers
 
 # The attributes that hold all the state of Gymnasium's classes. Those of the first table start anew at
 # each reset, and those of the second carry over from one episode to the next.
@@ -23,14 +24,12 @@ _WITHIN_EPISODES = {
     "FrameStackObservation": ("obs_queue", "padding_value"),
     "MountainCarEnv": ("state",),
     "OrderEnforcing": ("_has_reset",),
-    "PassiveEnvChecker": (),
     "PendulumEnv": ("state", "last_u"),
     "TimeLimit": ("_elapsed_steps",),
-    "Monitor": ("_finished",),
-    "OldGymMonitor": ("_finished",),
 }
 _RUNNING_STATS = ("mean", "var", "count")
 _ACROSS_EPISODES = {
+    "MaxAndSkipObservation": ("_obs_buffer",),
     "NormalizeObservation": ("_update_running_mean", *(f"obs_rms.{name}" for name in _RUNNING_STATS)),
     "NormalizeReward": (
         "_update_running_mean",
@@ -54,27 +53,22 @@ class TaskState:
     """The parts of one task that hold state.
 
     If the task is ``native``, ``get`` covers all of it. Otherwise ``get_carried`` covers what an
-    episode starts from, and the rest comes from playing the episode again.
+    episode starts from, and the rest comes from playing the episode again. It is ``surely_native``
+    unless that rests on a wrapper which has shown no state so far.
     """
 
     def __init__(self, task: BaseTask) -> None:
-        self._parts = [task, *envs.layers(task.env)]
-        layers = self._parts[1:]
-        if type(task).get_state is not BaseTask.get_state:
-            self.native = True
-            self._own = [0]
-        else:
-            self._own = [position for position, layer in enumerate(layers, 1) if _saves_itself(layer)]
-            self.native = (
-                bool(layers)
-                and type(task).__module__.startswith("deeprl_tasks.")
-                and all(_saves_itself(layer) or _fields(layer) is not None for layer in layers)
-            )
+        self._parts: list[Any] = [task, *playing_layers(task)]
+        self._own, unknown = _survey(self._parts)
+        self.surely_native = not unknown
+        # A wrapper without state may still change the env below it, which only the env's own state shows.
+        core_is_known = _known_name(self._parts[-1]) in _WITHIN_EPISODES
+        self.native = not unknown or (not core_is_known and all(map(_looks_stateless, unknown)))
         self._carriers = [
-            (position, _ACROSS_EPISODES[_known_name(part)])
-            for position, part in enumerate(self._parts)
-            if _known_name(part) in _ACROSS_EPISODES
+            (position, paths) for position, part in enumerate(self._parts) if (paths := _carried_fields(part))
         ]
+        if unknown and isinstance(self._parts[-1], Env):
+            _ = self._parts[-1].np_random  # made on first use, which may be in mid-episode
         self._generators = [
             (position, name)
             for position, part in enumerate(self._parts)
@@ -83,12 +77,19 @@ class TaskState:
         ]
 
     def get(self) -> dict[str, Any]:
-        fields = [(position, _fields(part) or ()) for position, part in enumerate(self._parts) if position]
+        fields = [(position, _fields(part)) for position, part in enumerate(self._parts)]
         return self._read(fields, strict=True)
 
     def get_carried(self) -> dict[str, Any]:
         # Before its first reset an env may have no state to give, and then needs none.
         return self._read(self._carriers, strict=False)
+
+    def get_origin(self) -> dict[str, Any]:
+        """``get_carried``, before a reset. ALE keeps the generator for its sticky actions to itself."""
+        origin, core = self.get_carried(), self._parts[-1]
+        if type(core).__module__.startswith("ale_py."):
+            origin["console"] = core.ale.cloneState(include_rng=True).serialize()
+        return origin
 
     def generators(self) -> list[tuple[int, str, Any]]:
         return [
@@ -97,12 +98,14 @@ class TaskState:
         ]
 
     def set(self, state: dict[str, Any]) -> None:
-        """Write back what ``get`` or ``get_carried`` gave."""
+        """Write back what ``get``, ``get_carried`` or ``get_origin`` gave."""
         state = copy.deepcopy(state)
+        if "console" in state:
+            self._parts[-1].ale.restoreState(sys.modules["ale_py"].ALEState(state["console"]))
         for position, own in state["own"]:
             self._parts[position].set_state(own)
         for position, values in state["fields"]:
-            for path in _fields(self._parts[position]) or ():
+            for path in _fields(self._parts[position]):
                 if path in values:
                     _write(self._parts[position], path, values[path])
         for position, name, generator in state["generators"]:
@@ -131,27 +134,75 @@ class TaskState:
         return {"own": own, "fields": values, "generators": self.generators()}
 
 
-def _saves_itself(layer: Any) -> bool:
-    return getattr(type(layer), "get_state", BaseTask.get_state) is not BaseTask.get_state and hasattr(
-        type(layer), "set_state"
-    )
+def _survey(parts: list[Any]) -> tuple[list[int], list[Any]]:
+    """The positions of the parts to ask for their state, and the parts whose state nothing covers."""
+    own: list[int] = []
+    unknown = []
+    covered = False  # by a built-in `get_state`, which knows nothing of what a user has added
+    for position, part in enumerate(parts):
+        built_in = _is_built_in(type(part))
+        if isinstance(part, BaseTask) and _saves_itself(part):
+            if not covered:
+                own.append(position)
+            if not _is_built_in(type(part).get_state):
+                break
+            covered = True
+            if not built_in:
+                unknown.append(part)
+        elif covered and built_in:
+            continue
+        elif isinstance(part, BaseTask):
+            if not built_in or position or len(parts) == 1:
+                unknown.append(part)
+        elif _saves_itself(part):
+            own.append(position)
+        elif not _is_known(part):
+            unknown.append(part)
+    return own, unknown
+
+
+def _is_built_in(definition: Any) -> bool:
+    return str(definition.__module__).startswith("deeprl_tasks.")
+
+
+def _saves_itself(part: Any) -> bool:
+    defaults = (BaseTask.get_state, BaseTask.set_state)
+    return all(getattr(type(part), default.__name__, default) is not default for default in defaults)
 
 
 def _known_name(part: Any) -> str:
-    kind = type(part)
-    return kind.__name__ if kind.__module__.startswith(("gymnasium.", "deeprl_tasks.monitor.")) else ""
+    return type(part).__name__ if type(part).__module__.startswith("gymnasium.") else ""
 
 
-def _fields(layer: Any) -> tuple[str, ...] | None:
-    """The attributes that hold a layer's state; None if they are not known."""
-    name = _known_name(layer)
-    if name in _WITHIN_EPISODES or name in _ACROSS_EPISODES:
-        return _WITHIN_EPISODES.get(name) or _ACROSS_EPISODES.get(name, ())
-    attributes = getattr(layer, "__dict__", {})
-    stateless = type(layer).__module__.startswith("gymnasium.wrappers.transform_") or all(
+def _is_known(layer: Any) -> bool:
+    """Whether ``_fields`` holds all of the layer's state."""
+    name, module = _known_name(layer), type(layer).__module__
+    return (
+        name in _WITHIN_EPISODES
+        or name in _ACROSS_EPISODES
+        or module.startswith("gymnasium.wrappers.transform_")
+    )
+
+
+def _looks_stateless(part: Any) -> bool:
+    attributes = getattr(part, "__dict__", {})
+    return "env" in attributes and all(
         name in _WRAPPER_FIELDS or isinstance(value, spaces.Space) for name, value in attributes.items()
     )
-    return () if stateless and "env" in attributes else None
+
+
+def _fields(part: Any) -> tuple[str, ...]:
+    """The attributes that are known to hold state."""
+    return _WITHIN_EPISODES.get(_known_name(part)) or _carried_fields(part)
+
+
+def _carried_fields(part: Any) -> tuple[str, ...]:
+    if isinstance(part, BaseTask):
+        return ("_next_seed",)
+    for kind in type(part).__mro__:
+        if kind.__name__ in _ACROSS_EPISODES and kind.__module__.startswith("gymnasium."):
+            return _ACROSS_EPISODES[kind.__name__]
+    return ()
 
 
 def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:

@@ -26,10 +26,13 @@ def take(supervisor: Supervisor, sampler: ActionSampler) -> dict[str, Any]:
         replies = supervisor.ask_all(Command.SNAPSHOT)
     supervisor.raise_any(replies)
     captured = {task: pickled for reply in replies for task, pickled in reply.value.items()}
+    reset_infos = [_plain_items(roster.reset_infos.get(task)) for task in roster.tasks]
+    for task in roster.restarted:  # no step of the loading pool will say so
+        reset_infos[task]["restarted"] = True
     return {
         "names": [roster.specs[task].name for task in roster.tasks],
         "tasks": [_encoded_task(roster, task, pickling.load(captured[task])) for task in roster.tasks],
-        "reset_infos": [_plain_items(roster.reset_infos.get(task)) for task in roster.tasks],
+        "reset_infos": reset_infos,
         "finished": [task for task, reason in roster.unready.items() if reason == FINISHED],
         "seeds": {"latest": roster.seeds.latest, "owed": roster.seeds.owed},
         "rollouts": roster.rollouts,

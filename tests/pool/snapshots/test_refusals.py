@@ -1,5 +1,8 @@
 """What cannot come back exactly is an error that says why, and that harms nothing."""
 
+import os
+import signal
+
 import gymnasium
 import numpy as np
 import pytest
@@ -139,3 +142,13 @@ def test_a_snapshot_cannot_reach_special_attributes():
     tree["tasks"][0] = codec.encode(task)
     with inline(Walk, 1) as pool, pytest.raises(SnapshotError, match="special attribute"):
         pool.load_state_dict(files.seal(tree))
+
+
+def test_a_task_that_was_restarted_while_saving_says_so_after_the_load():
+    with ParallelizedTask("FrozenLake-v1", 1, processes=1, on_failure="restart") as pool:
+        pool.reset()
+        os.kill(pool.pids[0], signal.SIGKILL)
+        snapshot = pool.state_dict()
+    with ParallelizedTask("FrozenLake-v1", 1, processes=0) as other:
+        other.load_state_dict(snapshot)
+        assert other.reset_infos[0]["restarted"]
