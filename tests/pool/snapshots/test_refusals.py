@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from deeprl_tasks import ClassicalControl, NotReady, PixelAtari, SnapshotError
+from deeprl_tasks import ClassicalControl, NotReady, ParallelizedTask, PixelAtari, SnapshotError
 from deeprl_tasks.pool import journal
 from deeprl_tasks.pool.snapshots import codec, files
 from tests.pool.snapshots.envs import RewardsByEpisode, Unrepeatable, Walk
