@@ -23,16 +23,22 @@ class Assembly:
         #: None until the states' layout is known.
         self.buffers: Buffers | None = None
 
-    def start(self, placement: Placement, one_kernel: bool) -> None:
-        """Build every task. Each worker builds one first, because what they are decides the layout."""
+    def start(self, placement: Placement, kinds: int, one_kernel: bool) -> None:
+        """Build every task. First come one per worker and one of each kind, which decide the layout."""
         crew, roster = self._crew, self._roster
         guess = placement.first_guess(crew.transport)
         crew.arrange(guess)
-        self._build({shard: shard.tasks[:1] for shard in crew.shards})
-        crew.arrange(placement.settle(guess, roster.specs.values(), one_kernel))
-        roster.specs = {
-            task: specs for task, specs in roster.specs.items() if crew.shard_of(task).tasks[0] == task
-        }
+        probes = {shard: shard.tasks[: max(1, kinds - shard.tasks.start)] for shard in crew.shards}
+        self._build(probes)
+        shares = placement.settle(guess, roster.specs.values(), one_kernel)
+        if shares != guess:
+            # A worker stays only if all that it has built is still its own.
+            starts = {share.start for share in shares}
+            leaving = [shard for shard, built in probes.items() if len(built) > 1 or built[0] not in starts]
+            crew.dismiss(leaving)
+            for task in (task for shard in leaving for task in probes[shard]):
+                del roster.specs[task]
+            crew.arrange(shares)
         missing = {shard: [task for task in shard.tasks if task not in roster.specs] for shard in crew.shards}
         self._build({shard: tasks for shard, tasks in missing.items() if tasks})
         self._check_spaces()

@@ -66,9 +66,8 @@ class Crew:
         self.absorb = absorb
 
     def arrange(self, shares: Sequence[range]) -> None:
-        """Give each share a worker. One that already holds a share's first task keeps it."""
-        earlier = {shard.tasks.start: shard for shard in self.shards}
-        self.dismiss([shard for first, shard in earlier.items() if all(first != s.start for s in shares)])
+        """Give each share a worker. A living one that holds a share's first task keeps it."""
+        earlier = {shard.tasks.start: shard for shard in self.shards if shard.worker.alive}
         self.shards = []
         for share in shares:
             kept = earlier.get(share.start)

@@ -40,8 +40,8 @@ class Placement:
             processes = self.processes and min(self.processes, self.num_workers)
             return RayTransport(shipping.pack(blueprint), processes, self.ray_options or {})
         if self.start_method == "fork":
-            return PipeTransport(blueprint, self.num_workers, forks=True)
-        return PipeTransport(shipping.pack(blueprint), self.num_workers, forks=False)
+            return PipeTransport(blueprint, forks=True)
+        return PipeTransport(shipping.pack(blueprint), forks=False)
 
     def open_by_fork(self, blueprint: Blueprint, reason: shipping.CannotShip) -> Transport:
         """The way out when ``open`` has failed for ``reason``."""
@@ -55,7 +55,7 @@ class Placement:
             'Capture only what can be pickled to avoid it, or pass start_method="fork" to accept it.',
             reason,
         )
-        return PipeTransport(blueprint, self.num_workers, forks=True)
+        return PipeTransport(blueprint, forks=True)
 
     def first_guess(self, transport: Transport) -> list[range]:
         """The tasks of each process, before any task has been seen."""

@@ -170,6 +170,7 @@ def _join(
         terminal_observations=batch_of(layout, terminal_states),
         episodes=[
             {"r": total, "l": int(length), "t": round(now, 6), "step": step, "task": task}
+            | ({"game": delivery.games[task]} if delivery.games else {})
             for (total, length, _), step, task in zip(
                 ends.tolist(), steps.tolist(), tasks.tolist(), strict=True
             )

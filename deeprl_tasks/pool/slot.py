@@ -139,11 +139,10 @@ class Slot:
 
     def _set(self, name: str, value: Any) -> None:
         owner = self._owner(name)
-        if (
-            name == "max_steps"
-            and owner is self.task
-            and inspect.getattr_static(owner, name) is vars(BaseTask)[name]
-        ):
+        # On the task, it only reports the env's limit, unless a user's class has made it its own.
+        reported = name == "max_steps" and owner is self.task
+        built_in = type(owner).__module__.startswith("deeprl_tasks.")
+        if reported and (built_in or inspect.getattr_static(owner, name) is vars(BaseTask)[name]):
             envs.set_time_limit(self.task.env, value)
         else:
             setattr(owner, name, value)

@@ -66,7 +66,7 @@ class Supervisor:
         settings = self._settings
         blueprint = settings.blueprint
         one_kernel = blueprint.kernels and not blueprint.check_finite and len(blueprint.task_fns) == 1
-        self.assembly.start(settings.placement, one_kernel)
+        self.assembly.start(settings.placement, len(blueprint.task_fns), one_kernel)
         self.ledger = Ledger(self.roster.specs, settings.info_keywords)
         if (space := self.roster.specs[0].observation_space) is not None:
             self.attach(space)

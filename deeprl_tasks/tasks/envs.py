@@ -123,7 +123,7 @@ def time_limit(env: Any) -> int | None:
 def set_time_limit(env: Any, steps: int) -> None:
     limits = [layer for layer in layers(env) if "_max_episode_steps" in getattr(layer, "__dict__", ())]
     if not limits:
-        raise AttributeError("The env has no time limit to change. Wrap it in gymnasium.wrappers.TimeLimit.")
+        raise AttributeError("The env has no TimeLimit wrapper whose limit could change. Wrap it in one.")
     for limit in limits:
         limit._max_episode_steps = whole_number("max_steps", steps, minimum=1)
 

@@ -35,7 +35,8 @@ def find_spec(env_id: str) -> EnvSpec | None:
 
 def _is_tombstone(spec: EnvSpec) -> bool:
     # Gymnasium keeps the mujoco-py ids registered, with a function that only raises.
-    return getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error"
+    # Pusher-v4 refuses MuJoCo 3.
+    return spec.id == "Pusher-v4" or getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error"
 
 
 def package_of(env_id: str) -> str | None:
@@ -49,7 +50,8 @@ def package_of(env_id: str) -> str | None:
 
 def ids_in(package: str) -> list[str]:
     prefix = f"gymnasium.envs.{package}"
-    return [spec.id for spec in gymnasium.registry.values() if str(spec.entry_point).startswith(prefix)]
+    specs = [spec for spec in gymnasium.registry.values() if str(spec.entry_point).startswith(prefix)]
+    return [spec.id for spec in specs if not _is_tombstone(spec)]
 
 
 def unknown_name(name: str, known: Iterable[str]) -> UnknownTask:
@@ -87,9 +89,10 @@ def import_named_module(module: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise UnknownTask(
-            f"There is no module {module!r}. Install it, or run from the folder that holds it."
-        ) from error
+        remedy = (
+            "Drop the .py" if module.endswith(".py") else "Install it, or run from the folder that holds it"
+        )
+        raise UnknownTask(f"There is no module {module!r}. {remedy}.") from error
 
 
 def old_gym_ids() -> dict[str, Any]:

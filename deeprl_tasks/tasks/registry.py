@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 
 from deeprl_tasks._extras import missing_command
+from deeprl_tasks._notices import notice
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks import envs, gym_ids
@@ -75,6 +76,8 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, **kwar
     task = as_task(task_fn(**kwargs))
     if task.env is not None:
         task.env = task.set_monitor(task.env, log_dir)
+    elif log_dir is not None:
+        notice(f"{task.name} has no `env` to monitor, so nothing is logged. In a pool it would be.")
     return task
 
 

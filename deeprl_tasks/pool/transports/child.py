@@ -39,9 +39,8 @@ class Inheritance(NamedTuple):
 
     pipes: tuple[int, int]
     states: int
-    progress: int
+    control: int
     crash_file: int
-    entry: int = 0
 
 
 def progress_in(control: Any) -> Progress:
@@ -50,13 +49,13 @@ def progress_in(control: Any) -> Progress:
 
 def main() -> NoReturn:
     """The entry point of a clean interpreter."""
-    pipes, *files, entry, channel.USE_SOCKETS, sys.argv = json.loads(sys.argv[1])
+    pipes, *files, channel.USE_SOCKETS, sys.argv = json.loads(sys.argv[1])
     if sys.platform == "win32":
         import msvcrt
 
         files = [msvcrt.open_osfhandle(handle, 0) for handle in files]
-    states, progress, crash_file = files
-    run(Inheritance((pipes[0], pipes[1]), states, progress, crash_file, entry), None)
+    states, control, crash_file = files
+    run(Inheritance((pipes[0], pipes[1]), states, control, crash_file), None)
 
 
 def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
@@ -76,9 +75,9 @@ def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
 
 
 def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
-    for descriptor in (inherited.states, inherited.progress, inherited.crash_file):
+    for descriptor in (inherited.states, inherited.control, inherited.crash_file):
         os.set_inheritable(descriptor, False)
-    control = SharedMemory(inherited.progress).open()
+    control = SharedMemory(inherited.control).open()
     link = channel.Channel(inherited.pipes, control, end=1)
     _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)

@@ -162,7 +162,7 @@ class PipeWorker(Worker):
 class PipeTransport(Transport):
     """With ``forks``, workers are forks of the caller; otherwise ``blueprint`` must have been packed."""
 
-    def __init__(self, blueprint: Blueprint, most_workers: int, forks: bool) -> None:
+    def __init__(self, blueprint: Blueprint, forks: bool) -> None:
         self.blueprint = blueprint
         self.forks = forks
         self.workers: list[PipeWorker] = []

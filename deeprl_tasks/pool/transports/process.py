@@ -149,7 +149,7 @@ def _own_group() -> dict[str, Any]:
 
 
 def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
-    files = [inherited.states, inherited.progress, inherited.crash_file]
+    files = [inherited.states, inherited.control, inherited.crash_file]
     passing: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
@@ -161,7 +161,7 @@ def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subproce
         passing = {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
     else:
         passing = {"pass_fds": [*inherited.pipes, *files]}
-    settings = json.dumps([inherited.pipes, *files, inherited.entry, channel.USE_SOCKETS, sys.argv[:1]])
+    settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, sys.argv[:1]])
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     return subprocess.Popen(
