@@ -51,7 +51,7 @@ class Placement:
                 f"{reason}. Have it capture only plain values, or define it in a module{forking}."
             ) from reason
         logger.warning(
-            "%s, so the workers are forked from this process. That is unsafe if it has threads, gRPC or CUDA. "
+            "%s, so the workers are forked. That is unsafe if this process has threads, gRPC or CUDA. "
             'Capture only what can be pickled to avoid it, or pass start_method="fork" to accept it.',
             reason,
         )
