@@ -63,11 +63,12 @@ class Series(NamedTuple):
             raise OSError(error.errno, f"{problem}. Give a folder that you can write to.") from error
         return cls(str(directory), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}")
 
-    def encoder(self, name: str, task: int | None, episode: int, first_frame: Any, fps: float) -> Encoder:
+    def place(self, name: str, task: int | None, episode: int) -> tuple[Path, Path]:
+        """A video's path, and that of the draft which this process writes first."""
         stem = f"{safe_name(name)}-{self.tag}{'' if task is None else f'-task{task}'}-episode{episode:06}"
         folder = Path(self.folder)
         folder.mkdir(parents=True, exist_ok=True)
-        return Encoder(folder / f"{stem}.mp4", folder / f".{stem}.{os.getpid()}.part", first_frame, fps)
+        return folder / f"{stem}.mp4", folder / f".{stem}.{os.getpid()}.part"
 
     def files(self) -> list[VideoFile]:
         """Videos and drafts, by task and episode."""
@@ -79,6 +80,16 @@ class Series(NamedTuple):
         ]
         return sorted(files, key=lambda file: (file.task or 0, file.episode))
 
+    def take_over(self, task: int | None) -> int:
+        """Delete the draft that a task left before a pool rebuilt it, and return its next episode."""
+        episode = 0
+        for file in self.files():
+            if file.task == task:
+                episode = file.episode if file.writer else file.episode + 1
+                if file.writer:
+                    file.path.unlink(missing_ok=True)
+        return episode
+
 
 class Camera:
     """Films the chosen episodes of one task. ``task`` is its index in a pool."""
@@ -87,21 +98,14 @@ class Camera:
         self._series, self._episodes, self._name, self._task, self._fps = series, episodes, name, task, fps
         self._encoder: Encoder | None = None
         self._under_way = False
-        self._episode = 0
-        # A task that a pool has rebuilt goes on from its predecessor's last file.
-        for file in series.files():
-            if file.task == task:
-                self._episode = file.episode if file.writer else file.episode + 1
-                if file.writer:
-                    file.path.unlink(missing_ok=True)
+        self._episode = series.take_over(task)
 
     def before_step(self, render: Callable[[], Any]) -> None:
         """An episode counts from its first step, so a reset that no step follows leaves no file."""
         if not self._under_way:
             if is_chosen(self._episode, self._episodes):
-                self._encoder = self._series.encoder(
-                    self._name, self._task, self._episode, render(), self._fps
-                )
+                path, draft = self._series.place(self._name, self._task, self._episode)
+                self._encoder = Encoder(path, draft, render(), self._fps)
             self._under_way = True
             self._episode += 1
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from deeprl_tasks._resets import reset_task
 from deeprl_tasks.server.offers import Rules, check_options, checked_seed
 from deeprl_tasks.server.videos import Videos
 from deeprl_tasks.tasks import envs
@@ -45,12 +46,7 @@ class Served:
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
         self.running = False
-        given: dict[str, Any] = {} if options is None else {"options": options}
-        if seed is not None:
-            self.task.seed(seed)
-            if envs.accepts(self.task.reset, "seed"):  # a user's `reset` need not
-                given["seed"] = seed
-        self.state = self.task.reset(**given)
+        self.state = reset_task(self.task, seed, options)
         self.running = True
 
     def step(self, action: Any) -> Transition:

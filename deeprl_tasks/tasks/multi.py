@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from deeprl_tasks._checks import whole_number
+from deeprl_tasks._resets import reset_task
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks import envs
@@ -138,16 +139,12 @@ class _Player:
         self.task.seed(seed)
 
     def start(self, options: Options) -> Any:
-        # A subclass's `reset` may take either keyword, or neither.
-        arguments: dict[str, Any] = {}
-        if self._seed is not None and envs.accepts(self.task.reset, "seed"):
-            arguments["seed"] = self._seed
-        if options and envs.accepts(self.task.reset, "options"):
-            arguments["options"] = copy.deepcopy(options)
-        self._seed = None
+        seed, self._seed = self._seed, None
+        # All agents get the same options, so a task that takes none is no error.
+        takes_options = options and envs.accepts(self.task.reset, "options")
         self.task.abandon_game()
         self.recorder.begin()
-        return self.task.reset(**arguments)
+        return reset_task(self.task, seed, copy.deepcopy(options) if takes_options else None)
 
     def checked(self, action: Any) -> Any:
         """Only a task's own ``step`` knows what it takes, if it has one."""
