@@ -7,6 +7,7 @@ tasks -> env -> emulator -> ALE
 
 from typing import Any
 
+from deeprl_tasks._checks import one_of
 from deeprl_tasks._extras import missing_command
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.atari import names
@@ -18,6 +19,8 @@ __all__ = ["FAMILY", "PixelAtari", "RamAtari"]
 
 
 def _build(name: str, log_dir: LogDir, **options: Any) -> BaseTask:
+    # Gymnasium's users ask for this before they render. Here it is always on.
+    one_of("render_mode", options.pop("render_mode", None), (None, "rgb_array"))
     kind = RamAtari if names.parse(name).ram else PixelAtari
     return kind(name, log_dir=log_dir, **options)
 

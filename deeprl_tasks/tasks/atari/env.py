@@ -74,6 +74,13 @@ class AtariEnv(gymnasium.Env[Any, Any]):
     def get_action_meanings(self) -> list[str]:
         return list(self._meanings)
 
+    def get_saved(self) -> tuple[list[NDArray[np.uint8]], list[int]]:
+        """The dataset's own method, here so that a pool's ``call`` finds it. So is ``clear_saved``."""
+        return self._kept_dataset().get_saved()
+
+    def clear_saved(self) -> None:
+        self._kept_dataset().clear_saved()
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         """Go on after a lost life; otherwise, or with a seed, start a new game.
 
@@ -139,6 +146,11 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         self.np_random.bit_generator.state = game["generator"]
         self._started, self._over, self.was_real_done, self._lives = game["progress"]
         self.recorder.total, self.recorder.length = game["episode"]
+
+    def _kept_dataset(self) -> Dataset:
+        if self._dataset is None:
+            raise ValueError("This task saves no frames. Build it as PixelAtari(name, dataset=True).")
+        return self._dataset
 
     def _seed(self, seed: int | None) -> None:
         # The two streams of ale-py's own env, so that a seed means the same no-ops and sticky actions.

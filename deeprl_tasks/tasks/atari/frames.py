@@ -106,6 +106,10 @@ class Dataset:
         self.saved_obs: list[NDArray[np.uint8]] = []
         self.saved_actions: list[int] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a pool's ``get_attr`` gives, holds what was saved and no emulator."""
+        return {"saved_obs": self.saved_obs, "saved_actions": self.saved_actions}
+
     def save_frame(self, blend: bool) -> None:
         frame = self._palette.take(self._emulator.latest, axis=0)
         if blend:

@@ -108,3 +108,11 @@ make("PongNoFrameskip-v4")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install ale-py" in result.stderr.splitlines()[-1]
+
+
+def test_make_takes_the_render_mode_that_other_families_take():
+    task = make("Pong", render_mode="rgb_array")
+    task.reset()
+    assert task.render().shape == (210, 160, 3)
+    with pytest.raises(ValueError, match="render_mode"):
+        make("Pong", render_mode="human")

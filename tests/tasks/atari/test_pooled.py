@@ -91,3 +91,17 @@ def test_differing_action_sets_are_an_error_with_the_remedy():
         ValueError, match=r"(?s)Pong.*Assault.*full_action_space=True|Assault.*Pong.*full_action"
     ):
         ParallelizedTask(["Pong-ram", "Assault-ram"], 2, processes=0)
+
+
+def test_a_pool_hands_over_and_clears_its_datasets():
+    with ParallelizedTask(partial(PixelAtari, "Pong", dataset=True), 2, processes=0) as tasks:
+        tasks.reset()
+        tasks.step([3, 4])
+        saved = tasks.call("get_saved")
+        assert [(len(frames), actions) for frames, actions in saved] == [(4, [1, 2, 3]), (4, [1, 2, 4])]
+        tasks.call("clear_saved", ids=[0])
+        cleared, kept = tasks.get_attr("dataset_env")
+    assert cleared.get_saved() == ([], [])
+    assert np.array_equal(kept.saved_obs, saved[1][0])
+    with pytest.raises(ValueError, match="dataset=True"):
+        RamAtari("Pong").env.get_saved()
