@@ -38,8 +38,8 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         self._in_episode = False
         # Where the server has ended the episode itself, a step is enough to start the next.
         running = self._last is not None and self._last.state == pb.RUNNING
-        if (settings or running) and self._world.send("reset", settings=settings).specs != self._world.specs:
-            raise RuntimeError("The server changed its specs in a reset. Build a new task for the new ones.")
+        if settings or running:
+            self._send_reset(settings)
         self._step({})
         if self._last.state != pb.RUNNING:
             raise RuntimeError("The server ended an episode in the step that starts it. Reset again.")
@@ -68,6 +68,11 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         if self._last is None:
             raise RuntimeError("There is no frame yet. Call reset() before render().")
         return self._states.frame(self._last)
+
+    def _send_reset(self, settings: dict[str, Any]) -> None:
+        answer = self._world.send("reset", settings=settings)
+        if answer.HasField("specs") and answer.specs != self._world.specs:
+            raise RuntimeError("The server changed its specs in a reset. Build a new task for the new ones.")
 
     def _step(self, actions: dict[int, Any]) -> None:
         self._last = self._world.send("step", actions=actions, requested_observations=self._states.uids)

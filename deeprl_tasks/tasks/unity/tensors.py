@@ -41,10 +41,11 @@ class Actions:
     """One action keeps its own space, several single integers make a MultiDiscrete, and others a Dict."""
 
     def __init__(self, specs: Mapping[int, Any], bounds: Mapping[str, Any]) -> None:
+        usable = _usable(specs, "action", lambda spec: is_supported(spec) and -1 not in spec.shape)
         if {spec.name for spec in specs.values()} == set(_REFERENCE_BOUNDS):
+            usable.sort(key=lambda action: list(_REFERENCE_BOUNDS).index(action[1].name))  # whatever the UIDs
             bare = [spec.name for spec in specs.values() if not spec.HasField("max")]
             bounds = {**{name: _REFERENCE_BOUNDS[name] for name in bare}, **bounds}
-        usable = _usable(specs, "action", lambda spec: is_supported(spec) and -1 not in spec.shape)
         self._fields = [Field(uid, spec, bounds.get(spec.name), is_action=True) for uid, spec in usable]
         self.names = tuple(field.name for field in self._fields)
         parts = [field.space for field in self._fields]

@@ -214,6 +214,8 @@ class Service(dm_env_rpc_pb2_grpc.EnvironmentServicer):
             self.occupied.add(name)
         else:
             game.reset(request.settings)
+            if self.flags.terse:
+                return {}
         return {"specs": game.specs}
 
 
@@ -225,7 +227,7 @@ def note(flags, event, **details):
 
 def main():
     parser = argparse.ArgumentParser()
-    for switch in ("-force-gfx-direct", "-noaudio", "--proper", "--deaf", "--stubborn"):
+    for switch in ("-force-gfx-direct", "-noaudio", "--proper", "--deaf", "--stubborn", "--terse"):
         parser.add_argument(switch, action="store_true")
     for number in ("--Port", "--exit-with", "--chatter", "--drop-streams"):
         parser.add_argument(number, type=int, default=0)

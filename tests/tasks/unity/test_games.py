@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from gymnasium import spaces
 
 from deeprl_tasks import Unity, load_results
+from deeprl_tasks.tasks.unity.tensors import Actions
 
 GO, STOP = {"move": [0.5, -0.5], "stop": 0}, {"move": [0, 0], "stop": 1}
 
@@ -25,6 +27,20 @@ def test_the_reference_game_needs_no_user_code(reference):
         np.testing.assert_array_equal(task.render(), image[..., :3])
         assert task.step([3, 1])[1] == 13.0
         assert task.step({"paddle": 6, "jump": 0})[1] == 6.0
+
+
+def test_paddle_comes_first_whatever_its_uid():
+    names = {1: "jump", 2: "paddle"}
+    actions = Actions({uid: pb.TensorSpec(name=names[uid], dtype=pb.INT8, shape=[1]) for uid in names}, {})
+    assert actions.space == spaces.MultiDiscrete([7, 2])
+    assert {uid: sent.int8s.array for uid, sent in actions.packed([3, 1]).items()} == {2: b"\3", 1: b"\1"}
+
+
+def test_an_answer_to_a_reset_need_not_repeat_the_specs(build):
+    with Unity(build("--terse").path) as task:
+        task.reset()
+        assert frame_of(task.step([0, 0])[0]) == 1
+        assert frame_of(task.reset()) == 0
 
 
 def test_done_ends_the_reference_games_episodes_and_no_step_is_lost(reference, tmp_path):
