@@ -112,15 +112,15 @@ def _as_utf8(data: bytes) -> bytes:
 
 def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
     header: dict[str, Any] = {}
-    stray = None
+    stray, header_is_cells = None, False
     for number, match in zip(range(1, _MOST_HEADER_LINES + 1), _LINE.finditer(data), strict=False):
         line = match[1].decode().strip()
-        if layout := _layout_in(line, number):
+        if layout := _layout_in(line, number, header_is_cells):
             return header, read_rows(path, data[match.end() :], layout)
         if not match[2] and stray is None and (line.startswith("#") or "r,l,t".startswith(line)):
             return header, no_rows()  # the writer has not got further yet
         if re.match(r"""["']?#?\s*\{""", line) and not header:
-            header = _header_in(line)
+            header, header_is_cells = _header_in(line), not line.endswith("}")
             _check_version(header)
             if line.startswith("{") and path.suffix == ".json":
                 return header, read_json_rows(path, data[match.end() :])
@@ -129,14 +129,15 @@ def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
     raise ValueError(f"expected a line with the column names r, l and t, but {stray or 'found none'}.")
 
 
-def _layout_in(line: str, number: int) -> Layout | None:
+def _layout_in(line: str, number: int, header_is_cells: bool) -> Layout | None:
     for delimiter in DELIMITERS:
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
         names = [
             cell.lower() if cell.lower() in CORE and cell.lower() not in cells else cell for cell in cells
         ]
         if set(CORE) <= set(names):
-            return Layout(names, delimiter, number + 1, spaced=f"{delimiter} " in line)
+            resaved = header_is_cells or delimiter != ","
+            return Layout(names, delimiter, number + 1, spaced=f"{delimiter} " in line, resaved=resaved)
     return None
 
 

@@ -39,6 +39,8 @@ class Layout(NamedTuple):
     first_line: int
     #: Whether a space follows each delimiter, as in a file that was typed.
     spaced: bool
+    #: Whether a spreadsheet has saved the file. Some end no last row, and all drop zeros from numbers.
+    resaved: bool
 
 
 def no_rows() -> Columns:
@@ -89,7 +91,7 @@ def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
     if last_line.count('"') % 2 or len(last) < len(layout.names) or _looks_cut(last, above, layout):
         _notice_torn(path)
         return body[:start]
-    if layout.names[-1] not in ("t", "") and layout.delimiter == ",":
+    if layout.names[-1] not in ("t", "") and not layout.resaved:
         notice(f"The last row of {path} has no line end, so its {layout.names[-1]!r} may be cut short.")
     return body
 
@@ -101,7 +103,7 @@ def _looks_cut(last: list[str], above: list[list[str]], layout: Layout) -> bool:
         whole, _, fraction = row[-1].strip().replace(",", ".").partition(".")
         return len(whole), len(fraction)
 
-    if layout.names[-1] != "t":
+    if layout.names[-1] != "t" or layout.resaved:
         return not last[-1] and all(row[-1] for row in above)
     whole, fraction = digits(last)
     if not above:

@@ -108,6 +108,12 @@ def test_a_torn_row_is_reported(tmp_path, caplog, tail):
     assert "0.monitor.csv" in caplog.text
 
 
+@pytest.mark.parametrize("header", ['"#{""t_start"": 5}",,\r\nr,l,t', '#{"t_start": 5}\r\nr;l;t'])
+def test_a_spreadsheets_last_row_needs_no_line_end_and_no_decimals(tmp_path, caplog, header):
+    rows = "\r\n1,10,0.25\r\n2,20,1".replace(",", header[-2])
+    assert (load(tmp_path, header + rows).times.tolist(), caplog.text) == ([0.25, 1], "")
+
+
 def test_a_last_cell_that_may_be_torn_is_reported(tmp_path, caplog):
     assert len(load(tmp_path, f"{HEADER}r,l,t,score\n1.0,1,1.0,15\n2.0,2,2.0,1")) == 2
     assert "'score'" in caplog.text
