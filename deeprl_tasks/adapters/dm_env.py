@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from deeprl_tasks._extras import require
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
+from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
 from deeprl_tasks.tasks.spaces import gymnasium_space
 
@@ -26,6 +27,8 @@ def to_dm_env(task: BaseTask) -> Any:
     """
     if not isinstance(task, BaseTask):
         raise TypeError(f"Expected one task, such as make('CartPole-v1'), but found {task!r}.")
+    if isinstance(task, MultiTask):
+        raise TypeError("A dm_env has one agent. Use to_pettingzoo, or one of the MultiTask's `tasks`.")
     return _TaskEnvironment(task)
 
 

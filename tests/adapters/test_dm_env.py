@@ -4,7 +4,7 @@ from absl.testing import absltest
 from dm_env import specs, test_utils
 from gymnasium import spaces
 
-from deeprl_tasks import make
+from deeprl_tasks import MultiTask, make
 from deeprl_tasks.adapters import to_dm_env
 from tests.server.envs import Echo
 
@@ -58,6 +58,8 @@ def test_time_steps_are_the_tasks_transitions(max_steps, last_discount):
 def test_what_dm_env_cannot_describe_is_refused():
     with pytest.raises(TypeError, match="Expected one task"):
         to_dm_env(Echo())
+    with pytest.raises(TypeError, match="to_pettingzoo"):
+        to_dm_env(MultiTask({"pole": "CartPole-v1"}))
     task = make("CartPole-v1")
     task.observation_space = spaces.Sequence(spaces.Discrete(2))
     with pytest.raises(TypeError, match="observation space is Sequence"):
