@@ -19,7 +19,7 @@ lint: .venv/.test-ready
 
 test-local: .venv/.test-ready system-packages
 	$(BIN)/deeprl-tasks install procgen
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --durations 10
 
 # Ray probes outside addresses, so it runs where there is only loopback.
 test-ray: .venv/.test-ready
