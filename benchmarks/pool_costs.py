@@ -58,7 +58,8 @@ def cost_ratio(first: ParallelizedTask, second: ParallelizedTask, rounds: int, t
 
 def without_record(task: BaseTask) -> BaseTask:
     """``task``, posing as one with a state of its own, of whose episodes a pool keeps no record."""
-    task.__class__ = type("Unrecorded", (type(task),), {"get_state": lambda self: None})
+    methods = {"get_state": lambda self: None, "set_state": lambda self, state: None}
+    task.__class__ = type("Unrecorded", (type(task),), methods)
     return task
 
 
@@ -79,9 +80,8 @@ def main() -> None:
     }.items():
         recorded = ParallelizedTask(task_fn, 8, seed=0, processes=0)
         unrecorded = ParallelizedTask(lambda build=task_fn: without_record(build()), 8, seed=0, processes=0)
-        print(
-            f"Cost of {label} with the record over that without: {cost_ratio(recorded, unrecorded, 31, 2048):.3f}"
-        )
+        ratio = cost_ratio(recorded, unrecorded, 61, 2048)
+        print(f"Cost of {label} with the record over that without: {ratio:.3f}")
 
 
 if __name__ == "__main__":

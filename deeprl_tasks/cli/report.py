@@ -2,8 +2,6 @@
 
 import csv
 import math
-import re
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from deeprl_tasks._extras import require
+from deeprl_tasks.cli._values import count
 from deeprl_tasks.cli.options import json_option, print_json
 from deeprl_tasks.monitor.patterns import Pattern
 from deeprl_tasks.monitor.plots import AXES, FORMATS, plot_curves
@@ -23,20 +22,7 @@ from deeprl_tasks.monitor.writer import text_cell
 
 Rows = list[dict[str, Any]]
 
-_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _FILE = click.Path(dir_okay=False, path_type=Path)
-
-
-def _step(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmb]?)", re.sub(r"[_,](?=\d{3})", "", text.lower()))
-    step = Decimal(match[1]) * _FACTORS[match[2]] if match else Decimal(0)
-    if step < 1 or step != int(step):
-        raise click.BadParameter(
-            f"expected a number of steps such as 500000, 500k or 1e6, but found {text!r}."
-        )
-    return int(step)
 
 
 def _pattern(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -49,7 +35,7 @@ def _pattern(_context: click.Context, _option: click.Parameter, text: str | None
 @click.command("report", short_help="Print tables and draw learning curves from logs.")
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--pattern", callback=_pattern, help="Group folders by their paths: '{algo}/{game}/{seed}'.")
-@click.option("--step", metavar="N", callback=_step, help="Compare the groups at this step, such as 1M.")
+@click.option("--step", metavar="N", callback=count, help="Compare the groups at this step, such as 1M.")
 @click.option("--column", help="Compare and draw this logged column, or l for lengths.  [default: r]")
 @click.option(
     "--window", type=click.IntRange(1), default=100, show_default=True, help="Episodes in a trailing mean."

@@ -1,5 +1,6 @@
 """The record that rebuilds a task without a native state: how its episode began, and what followed."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from deeprl_tasks.tasks.state import TaskState
 
 #: The most that is kept for one task's episode. A longer one cannot be saved until it ends.
 LIMIT_BYTES = 4 * 2**20
+_FORM = attrgetter("dtype", "shape")
 
 
 class Journal:
@@ -79,10 +81,9 @@ class Journal:
 
 def _packed(actions: list[Any]) -> Any:
     """One array, if it gives back each action with its type; else a list."""
-    forms = {
-        (type(action), getattr(action, "dtype", None), getattr(action, "shape", ())) for action in actions
-    }
-    kind, _, shape = forms.pop()
-    if not forms and (kind is int or (kind is np.ndarray and shape)):
+    kinds = set(map(type, actions))
+    if kinds == {int}:
+        return np.array(actions)
+    if kinds == {np.ndarray} and len(set(map(_FORM, actions))) == 1 and actions[0].shape:
         return np.array(actions)
     return list(actions)
