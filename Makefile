@@ -4,6 +4,9 @@ BIN = .venv/bin
 # What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL.
 DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6
 
+# These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
+GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
+
 .PHONY: demo test lint test-local test-ray test-rllib system-packages clean
 
 demo: .venv/.demo-ready
@@ -19,7 +22,8 @@ lint: .venv/.test-ready
 
 test-local: .venv/.test-ready system-packages
 	$(BIN)/deeprl-tasks install procgen
-	$(BIN)/pytest -q -n 2 --dist loadfile --durations 10
+	$(BIN)/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(GRPC_TESTS))
+	$(BIN)/pytest -q -n 2 --dist loadfile $(GRPC_TESTS)
 
 # Ray probes outside addresses, so it runs where there is only loopback.
 test-ray: .venv/.test-ready

@@ -81,7 +81,8 @@ class ProcessWrapper:
             else:
                 reply = self._watched_step(self._watch, request[1], request[2])
         else:
-            with holding_notices() as notices:
+            # In the caller's process, notices can go straight to its log.
+            with holding_notices() if self._own_process else nullcontext([]) as notices:
                 reply = self._reply = Reply(notices=notices)
                 reply.value = self._carry_out(request)
         progress[RUNNING] = IDLE

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -11,8 +12,9 @@ from types import ModuleType, SimpleNamespace
 import gymnasium
 import pytest
 
-from deeprl_tasks import TaskError
+from deeprl_tasks import ParallelizedTask, TaskError
 from deeprl_tasks.pool import placement
+from deeprl_tasks.pool.transports import pipe, process
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Probe
 from tests.pool.scripts import run_script
@@ -212,3 +214,16 @@ def test_the_users_own_thread_settings_stand(make_pool, monkeypatch):
 def test_an_unknown_name_gets_close_matches(make_pool):
     with pytest.raises(TaskError, match="CartPole-v1"):
         make_pool("CartPol-v1", 2)
+
+
+def test_a_fork_that_hangs_before_it_starts_is_tried_again(tmp_path, monkeypatch):
+    def hang_once(caps):
+        if not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(600)
+
+    monkeypatch.setattr(process, "_cap_loaded_libraries", hang_once)
+    monkeypatch.setattr(pipe, "_FORK_SECONDS", 3.0)
+    with ParallelizedTask("FrozenLake-v1", 1, start_method="fork") as pool:
+        assert pool.reset().tolist() == [0]
+    assert (tmp_path / "hung").exists()

@@ -56,7 +56,7 @@ class Faulty(gymnasium.Env):
             open(os.path.join(os.environ["TMPDIR"], f"hanging-{os.getpid()}"), "w").close()
             time.sleep(1000)
         if action in (self.SEGFAULT, self.FORK_AND_SEGFAULT):
-            os.kill(os.getpid(), signal.SIGSEGV)
+            signal.raise_signal(signal.SIGSEGV)
         return (
             np.zeros(1),
             1.0,

@@ -26,10 +26,11 @@ _MAILBOX_BYTES = 1 << 15
 #: The shared memory that a channel needs.
 MEMORY_BYTES = 2 * _MAILBOX_BYTES
 
-# A mailbox starts with two numbers: the length of its message, and whether its reader is asleep.
-_LENGTH, _ASLEEP = 0, 1
+# A mailbox starts with three numbers: the length of its message, whether its reader is asleep, and when the
+# message was sent.
+_LENGTH, _ASLEEP, _SENT = range(3)
 _EMPTY, _IN_PIPE = 0, -1
-_TEXT = 16
+_TEXT = 24
 
 _HEADER = struct.Struct("<Q")
 _RING = _HEADER.pack(0)
@@ -37,7 +38,7 @@ _FIRST_READ_BYTES = 1 << 14
 _PIPE_BYTES = 1 << 20
 _FIRST_SLEEP_SECONDS = 0.05
 _yield: Callable[[], None] = getattr(os, "sched_yield", partial(time.sleep, 0))
-_now = time.perf_counter
+_now, _now_ns = time.perf_counter, time.perf_counter_ns
 
 
 def open_pair() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -118,12 +119,18 @@ class Channel:
         """Whether ``receive`` would find anything, be it only a part of a message or the end."""
         return bool(self._inbox[_LENGTH] > 0 or self._pipe_has_news())
 
+    def delay(self, now: float) -> float:
+        """How long before ``now``, by ``time.perf_counter``, the latest message was sent."""
+        sent: int = self._inbox[_SENT]
+        return now - sent * 1e-9
+
     def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> bool:
         """Send ``message``, and return whether the other end was asleep.
 
         While that end takes nothing, this goes on for as long as ``keep_trying()``.
         """
         outbox, length, self.taking = self._outbox, len(message), False
+        outbox[_SENT] = _now_ns()
         if length > self._capacity:
             asleep, outbox[_LENGTH] = outbox[_ASLEEP], _IN_PIPE
             if length < _PIPE_BYTES:
@@ -172,7 +179,7 @@ class Channel:
         # The numbers may be given to other files, so nothing may use them again.
         self._read, self._write = partial(os.read, -1), partial(os.write, -1)
         self._readable, self._memory = lambda wait: True, None
-        self._inbox, self._outbox, self._capacity = [_EMPTY, 0], [_EMPTY, 0], 0
+        self._inbox, self._outbox, self._capacity = [_EMPTY, 0, 0], [_EMPTY, 0, 0], 0
         if self._socket is not None:
             self._socket.close()
         else:

@@ -15,6 +15,7 @@ from deeprl_tasks.pool.buffers import Buffers
 from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.memory import SharedMemory
+from deeprl_tasks.pool.transports.patience import Patience
 from deeprl_tasks.pool.transports.spread import current_core
 from deeprl_tasks.pool.worker import ProcessWrapper
 
@@ -24,14 +25,9 @@ OUTLASTED_SIGNALS = [
 ]
 #: Makes a worker write its Python stack to its crash file.
 STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
-#: A worker's own shared memory holds its channel's mailboxes, then its progress and its core.
+#: A worker's own shared memory holds its channel's mailboxes, its progress, its core, and whether it is up.
 CONTROL_BYTES = channel.MEMORY_BYTES + 64
-CORE = 2
-
-# A worker polls for as long as it worked, since others may need that long to catch up, and for twice its
-# last wait if that was short, since a policy probably runs between steps.
-_LEAST_SPIN_SECONDS = 300e-6
-_MOST_SPIN_SECONDS = 5e-3
+CORE, BOOTED = 2, 3
 
 
 class Inheritance(NamedTuple):
@@ -44,7 +40,7 @@ class Inheritance(NamedTuple):
 
 
 def progress_in(control: Any) -> Progress:
-    return memoryview(control)[channel.MEMORY_BYTES :][:24].cast("q")
+    return memoryview(control)[channel.MEMORY_BYTES :][:32].cast("q")
 
 
 def main() -> NoReturn:
@@ -81,6 +77,7 @@ def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
     link = channel.Channel(inherited.pipes, control, end=1)
     _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)
+    progress[BOOTED] = True
     memory = SharedMemory(inherited.states)
     worker = ProcessWrapper(
         progress, lambda layout, count: Buffers(layout, count, memory.open()), True, blueprint
@@ -93,19 +90,18 @@ def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
 
 def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Progress) -> None:
     handle, decode, encode, now = worker.handle, wire.decode_request, wire.encode_reply, time.perf_counter
-    last, spin, ended = int(Command.EXIT), 0.0, 0.0
+    last, spin, patience = int(Command.EXIT), 0.0, Patience()
     while True:
         if (message := link.receive(spin, None)) is None:
             continue
         began = now()
+        delay = link.delay(began)
         request = decode(message)
         link.send(encode(handle(request)))
         if request[0] == last:
             return
         progress[CORE] = current_core()
-        waited, ended = began - ended, now()
-        spin = _LEAST_SPIN_SECONDS + ended - began + (2 * waited if waited < _MOST_SPIN_SECONDS / 2 else 0)
-        spin = min(spin, _MOST_SPIN_SECONDS)
+        spin = patience.after(began, now(), delay if spin else 0.0)
 
 
 def _handle_signals(crash_file: int, link: channel.Channel) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from deeprl_tasks.errors import WorkerDied
+from deeprl_tasks.errors import TaskTimeout, WorkerDied
 from deeprl_tasks.pool.buffers import Buffers
 from deeprl_tasks.pool.layout import Layout
 from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Blueprint, Command, Reply, Request
@@ -26,6 +26,7 @@ from deeprl_tasks.pool.transports.spread import UNKNOWN, spread
 
 _SPIN_SECONDS = 2e-3
 _REQUESTS_BETWEEN_SPREADS = 16
+_FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
 
 
 class PipeWorker(Worker):
@@ -67,6 +68,14 @@ class PipeWorker(Worker):
             self.pid = self._process.pid
             self._guardian.tell("+", self._process)
             on_failure.pop_all()
+
+    def boots_within(self, seconds: float) -> bool:
+        """False if the process is neither up nor dead by then."""
+        deadline = time.monotonic() + seconds
+        while not self._progress[child.BOOTED] and self._process.wait(0.001) is None:
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def submit(self, request: Request, limit: float | None) -> None:
         if self._setup is not None:
@@ -113,7 +122,7 @@ class PipeWorker(Worker):
         if self.alive:
             self.alive = False
             self.channel.close()
-            self._progress = [IDLE, LOADING, UNKNOWN]
+            self._progress = [IDLE, LOADING, UNKNOWN, False]
             self._control.close()
             os.close(self._crash_file)
             close_handles(self._spare_readers)
@@ -125,7 +134,7 @@ class PipeWorker(Worker):
         if self._process.poll() is not None and not self.channel.has_news:
             self._died()
         elif self._limit is not None:
-            running, tick, _ = self._progress
+            running, tick, *_ = self._progress
             if self._clock.overdue(self._limit, running, tick, self._requests, self.channel.traffic):
                 self._loss = self.timeout(running, self._limit, self._stack())
                 self.kill()
@@ -178,8 +187,18 @@ class PipeTransport(Transport):
         # An interrupt may have kept an earlier worker for these tasks from reaching the supervisor.
         self.kill([worker for worker in self.workers if worker.first_task == first_task])
         self.workers = [worker for worker in self.workers if worker.alive]
-        with signals_held():
-            return PipeWorker(self, first_task)
+        # A fork deadlocks if another thread held a library's lock just then. The next may not.
+        for _ in range(_FORK_ATTEMPTS):
+            with signals_held():
+                worker = PipeWorker(self, first_task)
+            if not self.forks or worker.boots_within(_FORK_SECONDS):
+                return worker
+            worker.kill()
+        raise TaskTimeout(
+            f"The forked worker for task {first_task} hung {_FORK_ATTEMPTS} times before it could start. "
+            'This process has threads or gRPC channels that do not survive a fork. Use start_method="spawn".',
+            first_task,
+        )
 
     def allocate(self, layout: Layout, count: int) -> Buffers:
         return Buffers(layout, count, self.states.reserve(Buffers.size(layout, count)))

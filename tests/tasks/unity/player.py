@@ -203,7 +203,7 @@ class Service(dm_env_rpc_pb2_grpc.EnvironmentServicer):
             state, observations = game.step(request.actions)
             if game.frame == self.flags.crash_at:
                 print("NullReferenceException in Update", flush=True)
-                os.kill(os.getpid(), signal.SIGSEGV)
+                signal.raise_signal(signal.SIGSEGV)  # in this thread, so that no answer gets out first
             return {
                 "state": state,
                 "observations": {u: observations[u] for u in request.requested_observations},
