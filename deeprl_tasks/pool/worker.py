@@ -82,7 +82,9 @@ class ProcessWrapper:
                 reply = self._watched_step(self._watch, request[1], request[2])
         else:
             # In the caller's process, notices can go straight to its log.
-            with holding_notices() if self._own_process else nullcontext([]) as notices:
+            holding: AbstractContextManager[list[str]]
+            holding = holding_notices() if self._own_process else nullcontext([])
+            with holding as notices:
                 reply = self._reply = Reply(notices=notices)
                 reply.value = self._carry_out(request)
         progress[RUNNING] = IDLE
