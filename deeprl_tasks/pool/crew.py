@@ -79,9 +79,6 @@ class Crew:
         shard.new = True
         shard.worker = self.transport.launch(shard.tasks.start)
 
-    def shard_of(self, task: int) -> Shard:
-        return self._shard_of[task]
-
     def group(self, tasks: Sequence[int]) -> dict[Shard, list[int]]:
         groups: dict[Shard, list[int]] = {}
         for task in tasks:

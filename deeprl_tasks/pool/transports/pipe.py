@@ -33,7 +33,6 @@ class PipeWorker(Worker):
     def __init__(self, transport: "PipeTransport", first_task: int) -> None:
         self.first_task = first_task
         self._transport = transport
-        self._guardian = transport.guardian
         self._was_asleep = True
         self._limit: float | None = None
         self._clock = StallClock()
@@ -66,7 +65,7 @@ class PipeWorker(Worker):
             inherited = child.Inheritance(far, files[0], files[1], files[2])
             self._process = WorkerProcess(inherited, transport.blueprint if transport.forks else None)
             self.pid = self._process.pid
-            self._guardian.tell("+", self._process)
+            self._transport.guardian.tell("+", self._process)
             on_failure.pop_all()
 
     def boots_within(self, seconds: float) -> bool:
@@ -114,7 +113,7 @@ class PipeWorker(Worker):
         if self.alive:
             self._process.wait(grace)
             self._process.kill()
-            self._guardian.tell("-", self._process)
+            self._transport.guardian.tell("-", self._process)
             self.let_go()
 
     def let_go(self) -> None:
