@@ -24,6 +24,8 @@ class _ClassicTask(GymTask):
     _doubles_actions = False
 
     def _kernel_factory(self) -> Callable[..., Kernel] | None:
+        if self.action_space is None:  # its actions pass unchecked, which a kernel cannot take
+            return None
         stack = stack_of(self)
         return None if stack is None else _FACTORIES[stack.physics]
 
