@@ -16,6 +16,7 @@ from deeprl_tasks._checks import whole_number
 
 TRUNCATED = "TimeLimit.truncated"
 
+_SPARE = "_deeprl_tasks_spare"
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
 
 
@@ -113,6 +114,21 @@ def shortcut_step(env: Any) -> Callable[[Any], tuple[Any, Any, bool, dict[str, A
         return state, reward, False, info
 
     return step
+
+
+def speed_up_attributes(layer: Any) -> None:
+    """Undo what a look at ``layer.__dict__`` has cost.
+
+    Before Python 3.13, it makes each of the object's attributes over twice as slow to read, which adds a
+    tenth to a CartPole step. ``popitem`` turns the dict, in place, into a kind that is fast again.
+    """
+    attributes = getattr(layer, "__dict__", None)
+    if sys.version_info < (3, 13) and type(attributes) is dict:
+        attributes[_SPARE] = None
+        name, value = attributes.popitem()
+        if name != _SPARE:  # one of the env's threads added this just now
+            attributes.setdefault(name, value)
+            del attributes[_SPARE]
 
 
 def time_limit(env: Any) -> int | None:
