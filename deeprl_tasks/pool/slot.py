@@ -43,6 +43,9 @@ class Slot:
         keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
         with pooled_recorders() as self.recorders:
             self.task = make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**keywords))
+        if self.task._unfit_for_pools:
+            self.task.close()
+            raise TypeError(self.task._unfit_for_pools)
         # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
         self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]

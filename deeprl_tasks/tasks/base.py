@@ -73,6 +73,8 @@ class BaseTask(Recording):
 
     #: What the constructor was given, by which a snapshot tells a task with other options.
     _arguments: Mapping[str, Any] = {}
+    #: Why a pool must refuse the task, if it must.
+    _unfit_for_pools = ""
     _next_seed: int | None = None
     _next_options: Options = None
 

@@ -31,6 +31,11 @@ class MultiTask(BaseTask):
     States, actions, spaces and dims are dicts by label. A task is a callable or a name, as in a pool.
     """
 
+    _unfit_for_pools = (
+        "Expected a task with one reward a step, but found a MultiTask, which has one per agent. "
+        "Give the pool a list of its tasks instead."
+    )
+
     def __init__(self, task_fns: Mapping[Any, TaskFn], log_dir: LogDir = None) -> None:
         super().__init__()
         _check_task_fns(task_fns)
