@@ -45,6 +45,7 @@ _ACROSS_EPISODES = {
         "length_queue",
     ),
 }
+_NO_NEXT_SEED = [(0, {"_next_seed": None})]
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _WRAPPER_FIELDS = ("env", "_metadata", "_cached_spec", "_saved_kwargs", "_action_space", "_observation_space")
 
@@ -67,6 +68,8 @@ class TaskState:
         self._carriers = [
             (position, paths) for position, part in enumerate(self._parts) if (paths := _carried_fields(part))
         ]
+        self._has_console = type(self._parts[-1]).__module__.startswith("ale_py.")
+        self._only_generators = len(self._carriers) == 1 and not (self._own or self._has_console)
         if unknown and isinstance(self._parts[-1], Env):
             _ = self._parts[-1].np_random  # made on first use, which may be in mid-episode
         self._generators = [
@@ -86,9 +89,11 @@ class TaskState:
 
     def get_origin(self) -> dict[str, Any]:
         """``get_carried``, before a reset. ALE keeps the generator for its sticky actions to itself."""
-        origin, core = self.get_carried(), self._parts[-1]
-        if type(core).__module__.startswith("ale_py."):
-            origin["console"] = core.ale.cloneState(include_rng=True).serialize()
+        if self._only_generators and self._parts[0]._next_seed is None:  # the usual case, at each reset
+            return {"own": [], "fields": _NO_NEXT_SEED, "generators": self.generators()}
+        origin = self.get_carried()
+        if self._has_console:
+            origin["console"] = self._parts[-1].ale.cloneState(include_rng=True).serialize()
         return origin
 
     def generators(self) -> list[tuple[int, str, Any]]:
