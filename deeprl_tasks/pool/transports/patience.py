@@ -1,6 +1,7 @@
 """How long a worker polls for its next request before it goes to sleep."""
 
 _LEAST_SECONDS = 300e-6
+_RESET_SECONDS = 2e-3
 _MOST_SECONDS = 5e-3
 # A poller that yields to a busy program waits out its whole time slice, where a sleeper would be woken
 # ahead of it. So a worker that often finds its requests this late stops polling for a while.
@@ -26,6 +27,7 @@ class Patience:
             self._lateness -= 1
         if ended < self._paused_until:
             return 0.0
-        # Other workers may need as long again to catch up, and after a short wait a policy is likely to run.
-        spin = _LEAST_SECONDS + ended - began + (2 * waited if waited < _MOST_SECONDS / 2 else 0.0)
+        spin = _LEAST_SECONDS + ended - began  # other workers may need as long again to catch up
+        if waited < _MOST_SECONDS / 2:  # a quick caller, who is held up only by a policy or another's reset
+            spin += _RESET_SECONDS + 2 * waited
         return spin if spin < _MOST_SECONDS else _MOST_SECONDS
