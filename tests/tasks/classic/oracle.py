@@ -24,9 +24,13 @@ WIDE_STARTS = {
 }
 
 
-def build(name, limit, log_dir=None, **arguments):
+def require_kernel(name):
     if name.startswith("Pendulum") and not trial._widens_squares_exactly():
         pytest.skip("Pendulum has no kernel under numpy 1 with AVX-512")
+
+
+def build(name, limit, log_dir=None, **arguments):
+    require_kernel(name)
     if name == DOUBLED:
         return Pendulum(log_dir, max_episode_steps=limit, **arguments)
     return ClassicalControl(name, limit, log_dir, **arguments)

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, ParallelizedTask, TaskError, load_results
-from tests.tasks.classic.oracle import NAMES, WIDE_STARTS, Oracle, build, draw_actions, same_bits
+from tests.tasks.classic.oracle import (
+    NAMES,
+    WIDE_STARTS,
+    Oracle,
+    build,
+    draw_actions,
+    require_kernel,
+    same_bits,
+)
 
 COUNT, LIMIT = 5, 12
 SEEDS = [11, 12, 13, 14, 15]
@@ -17,6 +25,7 @@ class Mirror:
 
     def __init__(self, name, task_fn=None, **settings):
         self.name = name
+        require_kernel(name)
         task_fn = task_fn or (lambda log_dir: build(name, LIMIT, log_dir))
         self.pool = ParallelizedTask(task_fn, COUNT, seed=SEEDS, **settings)
         self.oracles = [Oracle(name, LIMIT) for _ in SEEDS]
