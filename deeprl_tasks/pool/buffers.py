@@ -1,7 +1,7 @@
 """The arrays that workers write their results to and the parent reads, one row per task."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,12 +12,14 @@ from deeprl_tasks.pool.layout import Layout
 
 #: A batch of states, as one array per leaf. A loose leaf's array holds a pickle per task.
 Columns: TypeAlias = list[NDArray[Any]]
+#: The shape of a row, and the dtype, of each array.
+Plan: TypeAlias = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
 
 _ALIGNMENT = 64
 _FLOAT = np.dtype(np.float64)
 
 
-def _plan(layout: Layout) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+def _plan(layout: Layout) -> Plan:
     states = [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
     return [((), _FLOAT), ((), np.dtype(bool)), ((3,), _FLOAT), *states, *states]
 
@@ -27,22 +29,32 @@ def _bytes_of(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def _arrays(plan: Plan, count: int, memory: Any) -> Columns:
+    arrays: Columns = []
+    offset = 0
+    for shape, dtype in plan:
+        if memory is None or dtype.hasobject:
+            arrays.append(np.zeros((count, *shape), dtype))
+        else:
+            # Unlike np.ndarray(buffer=...), frombuffer keeps the memory from being unmapped under it.
+            size = count * math.prod(shape)
+            arrays.append(np.frombuffer(memory, dtype, size, offset).reshape(count, *shape))
+        offset += _bytes_of(count, shape, dtype)
+    return arrays
+
+
+def history(layout: Layout, steps: int, count: int, memory_of: Callable[[int], Any]) -> Columns:
+    """Time-major arrays for the states of a rollout, laid over ``memory_of(size)``."""
+    plan = [((count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
+    return _arrays(plan, steps, memory_of(sum(_bytes_of(steps, *entry) for entry in plan)))
+
+
 class Buffers:
     """Arrays for ``count`` tasks, laid over ``memory`` if it is given. See ``tasks.kernel.Outputs``."""
 
     def __init__(self, layout: Layout, count: int, memory: Any = None) -> None:
         self.layout = layout
-        arrays: Columns = []
-        offset = 0
-        for shape, dtype in _plan(layout):
-            if memory is None or dtype.hasobject:
-                arrays.append(np.zeros((count, *shape), dtype))
-            else:
-                # Unlike np.ndarray(buffer=...), frombuffer keeps the memory from being unmapped under it.
-                size = count * math.prod(shape)
-                arrays.append(np.frombuffer(memory, dtype, size, offset).reshape(count, *shape))
-            offset += _bytes_of(count, shape, dtype)
-        self.rewards, self.dones, self.ends, *states = arrays
+        self.rewards, self.dones, self.ends, *states = _arrays(_plan(layout), count, memory)
         self.states = states[: len(layout.leaves)]
         self.terminal_states = states[len(layout.leaves) :]
         self._loose = [array for array in states if array.dtype.hasobject]

@@ -50,12 +50,14 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
     pickled = dump_policy(policy)
     with supervisor.calling(roster.tasks, to_step=True):
         roster.rollouts += 1
+        history = crew.transport.share_history(supervisor.delivery.buffers.layout, steps, len(roster.tasks))
         orders = {
             shard: RolloutOrder(
                 pickled,
                 steps,
                 roster.seeds.for_policy(shard.tasks[0], roster.rollouts),
                 supervisor.ledger.keywords,
+                shared=history is not None,
             )
             for shard in crew.shards
         }
@@ -64,6 +66,9 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
         played = {
             shard: reply.value for shard, reply in zip(sound, replies, strict=True) if not reply.failures
         }
+        if history is not None:
+            for shard, part in played.items():
+                part.states = [column[:, shard.rows] for column in history]
         restarted = np.zeros((steps, len(roster.tasks)), bool)
         parts = [
             played.get(shard) or _step_through(supervisor, checker, shard, orders[shard], restarted)

@@ -25,6 +25,8 @@ class RolloutOrder(NamedTuple):
     seed: int
     #: The keys of the infos that the monitor's rows need.
     keywords: Sequence[str]
+    #: Whether the states go to the transport's shared history, and not into the reply.
+    shared: bool
 
 
 @dataclass
@@ -87,7 +89,12 @@ class Trajectory:
 
 
 def play(
-    batch: Batch, progress: Progress, reply: Reply, order: RolloutOrder, own_process: bool
+    batch: Batch,
+    progress: Progress,
+    reply: Reply,
+    order: RolloutOrder,
+    own_process: bool,
+    history: Columns | None,
 ) -> Trajectory | None:
     """Run a rollout on ``batch``. What else the parent must hear, a failure included, goes into ``reply``."""
     buffers, tasks = batch.buffers, range(min(batch.slots), max(batch.slots) + 1)
@@ -95,7 +102,10 @@ def play(
     checker = ActionChecker(gymnasium_space(batch.slots[tasks[0]].task.action_space))
     trajectory = Trajectory.empty(layout, order.steps, count)
     current, rewards = [column[rows] for column in buffers.states], buffers.rewards[rows]
-    pairs, only = list(zip(trajectory.states, current, strict=True)), current[0] if layout.flat else None
+    kept_states = trajectory.states
+    if history is not None:
+        kept_states, trajectory.states = [column[:, rows] for column in history], []
+    pairs, only = list(zip(kept_states, current, strict=True)), current[0] if layout.flat else None
     try:
         progress[RUNNING], progress[TICK] = tasks[0], LOADING
         policy = load_policy(order.policy, order.seed, own_process)

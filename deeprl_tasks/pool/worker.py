@@ -9,7 +9,7 @@ from deeprl_tasks._notices import holding_notices
 from deeprl_tasks.pool import pickling, shipping
 from deeprl_tasks.pool.actions import Actions
 from deeprl_tasks.pool.batch import Batch, note_reset
-from deeprl_tasks.pool.buffers import Buffers, Columns
+from deeprl_tasks.pool.buffers import Buffers, Columns, history
 from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.kernel_batch import KernelBatch, shared_kernel_factory
 from deeprl_tasks.pool.layout import Layout, space_like
@@ -39,8 +39,9 @@ from deeprl_tasks.tasks.spaces import Space, copy_of
 class ProcessWrapper:
     """One worker of a pool. ``STEP``, ``RESET``, ``EXIT`` and ``SPECS`` are its main commands.
 
-    ``open_buffers(layout, count)`` gives the arrays that its results go to. A worker that is not in
-    its ``own_process`` leaves the global generators alone.
+    ``open_buffers(layout, count)`` gives the arrays that its results go to, and ``open_history(size)`` the
+    memory for a rollout's states. A worker that is not in its ``own_process`` leaves the global generators
+    alone.
     """
 
     STEP = Command.STEP
@@ -56,9 +57,11 @@ class ProcessWrapper:
         open_buffers: Callable[[Layout, int], Buffers],
         own_process: bool = True,
         blueprint: Blueprint | None = None,
+        open_history: Callable[[int], Any] | None = None,
     ) -> None:
         self._progress = progress
         self._open_buffers = open_buffers
+        self._open_history = open_history
         self._own_process = own_process
         self._slots: dict[int, Slot] = {}
         self._attached = False
@@ -222,7 +225,10 @@ class ProcessWrapper:
         return mismatches
 
     def _rollout(self, order: RolloutOrder) -> Trajectory | None:
-        return play(self._batch, self._progress, self._reply, order, self._own_process)
+        buffers, shared = self._batch.buffers, None
+        if order.shared and self._open_history:
+            shared = history(buffers.layout, order.steps, len(buffers.rewards), self._open_history)
+        return play(self._batch, self._progress, self._reply, order, self._own_process, shared)
 
     def _act(self, order: RolloutOrder | None, batches: Sequence[Any]) -> Any:
         """The policy's output for the last of these batches of states. With ``order``, it starts anew."""

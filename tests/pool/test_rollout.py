@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import NotReady, PolicyOutput, TaskError, load_results
+from deeprl_tasks.pool.transports import memory
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, EpisodicLife, Lives, Sampler, Walk
 from tests.pool.oracle import assert_same, batched, row
@@ -85,6 +86,24 @@ def test_rollouts_equal_the_step_loop_and_mix_with_it(twins, tmp_path):
     assert_same(pool.episode_results().returns, expected.returns)
     assert_same(load_results(tmp_path).lengths, expected.lengths)
     np.testing.assert_allclose(load_results(tmp_path).returns, expected.returns, atol=1e-6)
+
+
+def test_a_rollout_is_the_callers_to_keep_while_longer_and_shorter_ones_follow(twins):
+    pool, twin, _ = twins(Walk, 4)
+    lengths = (2, 300, 5, 700)
+    found = [pool.rollout(by_sign(), steps) for steps in lengths]
+    pool.close()
+    for rollout, steps in zip(found, lengths, strict=True):
+        assert_same(rollout.states, twin.rollout(by_sign(), steps).states)
+
+
+@on_transports("pipes")
+def test_a_rollout_takes_the_pipe_when_shared_memory_runs_out(twins, monkeypatch):
+    pool, twin, states = twins(Walk, 4)
+    states = assert_equals_the_loop(pool, twin, states, by_sign(), 3)
+    monkeypatch.setattr(memory, "_available_bytes", lambda: 0)
+    for steps in (50, 2):
+        states = assert_equals_the_loop(pool, twin, states, by_sign(), steps)
 
 
 @on_transports("inline", "fork")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from deeprl_tasks.errors import TaskError, TaskTimeout
-from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.buffers import Buffers, Columns
 from deeprl_tasks.pool.cores import usable_cores
 from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.layout import Layout
@@ -91,6 +91,10 @@ class Transport(ABC):
     @abstractmethod
     def allocate(self, layout: Layout, count: int) -> Buffers:
         """The parent's buffers. Called once, before any worker is told to ATTACH."""
+
+    def share_history(self, layout: Layout, steps: int, count: int) -> Columns | None:
+        """Arrays that the workers can write a rollout's states to. With None, their replies hold these."""
+        return None
 
     @abstractmethod
     def wait(self, workers: Sequence[Worker]) -> None:

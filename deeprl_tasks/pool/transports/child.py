@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.layout import Layout
 from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.memory import SharedMemory
@@ -35,6 +36,7 @@ class Inheritance(NamedTuple):
 
     pipes: tuple[int, int]
     states: int
+    history: int
     control: int
     crash_file: int
 
@@ -50,8 +52,7 @@ def main() -> NoReturn:
         import msvcrt
 
         files = [msvcrt.open_osfhandle(handle, 0) for handle in files]
-    states, control, crash_file = files
-    run(Inheritance((pipes[0], pipes[1]), states, control, crash_file), None)
+    run(Inheritance((pipes[0], pipes[1]), *files), None)
 
 
 def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
@@ -71,17 +72,19 @@ def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
 
 
 def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
-    for descriptor in (inherited.states, inherited.control, inherited.crash_file):
+    for descriptor in inherited[1:]:
         os.set_inheritable(descriptor, False)
-    control = SharedMemory(inherited.control).open()
+    control = SharedMemory(inherited.control).open(CONTROL_BYTES)
     link = channel.Channel(inherited.pipes, control, end=1)
     _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)
     progress[BOOTED] = True
-    memory = SharedMemory(inherited.states)
-    worker = ProcessWrapper(
-        progress, lambda layout, count: Buffers(layout, count, memory.open()), True, blueprint
-    )
+    states, history = SharedMemory(inherited.states), SharedMemory(inherited.history)
+
+    def open_buffers(layout: Layout, count: int) -> Buffers:
+        return Buffers(layout, count, states.open(Buffers.size(layout, count)))
+
+    worker = ProcessWrapper(progress, open_buffers, True, blueprint, history.open)
     try:
         _answer_requests(link, worker, progress)
     except (EOFError, ConnectionError):

@@ -27,7 +27,7 @@ def anonymous_file() -> int:
 
 
 class SharedMemory:
-    """Made empty, so that workers can inherit it before anyone knows the size."""
+    """Made empty, so that workers can inherit it before anyone knows the size. It can grow."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = anonymous_file() if descriptor is None else descriptor
@@ -35,7 +35,9 @@ class SharedMemory:
 
     def reserve(self, size: int) -> mmap.mmap:
         """Get all ``size`` bytes now. A page that is found missing later would be a SIGBUS."""
-        available = _available_bytes()
+        if self._map is not None and len(self._map) >= size:
+            return self._map
+        available = _available_bytes() + len(self._map or b"")
         try:
             if size > available:
                 raise OSError(f"only {available / 2**20:,.0f} MiB are available")
@@ -45,15 +47,17 @@ class SharedMemory:
             else:
                 for offset in range(0, size, 1 << 20):
                     os.write(self.descriptor, bytes(min(1 << 20, size - offset)))
-            return self.open()
+            return self.open(size)
         except OSError as error:
             raise MemoryError(
                 f"The pool needs {size / 2**20:,.1f} MiB of shared memory for its states, and cannot get it: "
                 f"{error}. Use fewer tasks or smaller states."
             ) from error
 
-    def open(self) -> mmap.mmap:
-        self._map = mmap.mmap(self.descriptor, 0)
+    def open(self, size: int) -> mmap.mmap:
+        """At least the first ``size`` bytes, which have been reserved."""
+        if self._map is None or len(self._map) < size:
+            self._map = mmap.mmap(self.descriptor, size)
         return self._map
 
     def close(self) -> None:

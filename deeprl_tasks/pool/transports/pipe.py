@@ -1,6 +1,7 @@
 """Workers as local subprocesses: commands go through pipes, and results through shared memory."""
 
 import os
+import sys
 import time
 import weakref
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from deeprl_tasks.errors import TaskTimeout, WorkerDied
-from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.buffers import Buffers, Columns, history
 from deeprl_tasks.pool.layout import Layout
 from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Blueprint, Command, Reply, Request
 from deeprl_tasks.pool.transports import child, wire
@@ -56,13 +57,15 @@ class PipeWorker(Worker):
             self._spare_readers = [os.dup(far[0])] if far[0] != far[1] else []
             on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
-            files = [os.dup(transport.states.descriptor), os.dup(self._control.descriptor)]
+            files = []
+            for memory in (transport.states, transport.history, self._control):
+                files.append(os.dup(memory.descriptor))
+                always.callback(os.close, files[-1])
             files.append(os.dup(self._crash_file))
-            for descriptor in files:
-                always.callback(os.close, descriptor)
+            always.callback(os.close, files[-1])
             transport.workers.append(self)
             on_failure.callback(transport.workers.remove, self)
-            inherited = child.Inheritance(far, files[0], files[1], files[2])
+            inherited = child.Inheritance(far, *files)
             self._process = WorkerProcess(inherited, transport.blueprint if transport.forks else None)
             self.pid = self._process.pid
             self._transport.guardian.tell("+", self._process)
@@ -177,6 +180,8 @@ class PipeTransport(Transport):
         with ExitStack() as on_failure:
             self.states = SharedMemory()
             on_failure.callback(self.states.close)
+            self.history = SharedMemory()
+            on_failure.callback(self.history.close)
             with signals_held():
                 self.guardian = Guardian()
             on_failure.pop_all()
@@ -202,6 +207,13 @@ class PipeTransport(Transport):
     def allocate(self, layout: Layout, count: int) -> Buffers:
         return Buffers(layout, count, self.states.reserve(Buffers.size(layout, count)))
 
+    def share_history(self, layout: Layout, steps: int, count: int) -> Columns | None:
+        # Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
+        if sys.platform == "linux" and not any(leaf.loose for leaf in layout.leaves):
+            with suppress(MemoryError):
+                return history(layout, steps, count, self.history.reserve)
+        return None
+
     def wait(self, workers: Sequence[Worker]) -> None:
         wait_for_any([worker.channel for worker in workers if isinstance(worker, PipeWorker)], CHECK_SECONDS)
 
@@ -220,6 +232,7 @@ class PipeTransport(Transport):
             worker.let_go()
         self.guardian.let_go()
         self.states.close()
+        self.history.close()
 
 
 _open_transports: "weakref.WeakSet[PipeTransport]" = weakref.WeakSet()

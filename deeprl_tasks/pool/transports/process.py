@@ -149,7 +149,7 @@ def _own_group() -> dict[str, Any]:
 
 
 def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
-    files = [inherited.states, inherited.control, inherited.crash_file]
+    files = list(inherited[1:])
     passing: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
