@@ -28,9 +28,10 @@ class Encoder:
             rate=Fraction(fps).limit_denominator(1001),
             options={"preset": "veryfast", "crf": "20"},
         )
-        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
-        self._stream.codec_context.colorspace = _BT601
-        self._stream.codec_context.thread_count = 1  # the other cores are stepping tasks
+        codec = self._stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
+        codec.colorspace = _BT601
+        codec.thread_count = 1  # the other cores are stepping tasks
         self._container.start_encoding()
         self.add(first_frame)
 
