@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.actions import ActionChecker
-from deeprl_tasks.pool.buffers import batch_of
+from deeprl_tasks.pool.buffers import Columns, batch_of
 from deeprl_tasks.pool.crew import Shard
 from deeprl_tasks.pool.failures import Failure
 from deeprl_tasks.pool.layout import Layout
@@ -50,14 +51,18 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
     pickled = dump_policy(policy)
     with supervisor.calling(roster.tasks, to_step=True):
         roster.rollouts += 1
-        history = crew.transport.share_history(supervisor.delivery.buffers.layout, steps, len(roster.tasks))
+        # Its arrays get no name here: a traceback would keep their memory after the pool has closed.
+        history = partial(
+            crew.transport.share_history, supervisor.delivery.buffers.layout, steps, len(roster.tasks)
+        )
+        shared = history() is not None
         orders = {
             shard: RolloutOrder(
                 pickled,
                 steps,
                 roster.seeds.for_policy(shard.tasks[0], roster.rollouts),
                 supervisor.ledger.keywords,
-                shared=history is not None,
+                shared,
             )
             for shard in crew.shards
         }
@@ -66,9 +71,6 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
         played = {
             shard: reply.value for shard, reply in zip(sound, replies, strict=True) if not reply.failures
         }
-        if history is not None:
-            for shard, part in played.items():
-                part.states = [column[:, shard.rows] for column in history]
         restarted = np.zeros((steps, len(roster.tasks)), bool)
         parts = [
             played.get(shard) or _step_through(supervisor, checker, shard, orders[shard], restarted)
@@ -77,7 +79,9 @@ def run(supervisor: Supervisor, checker: ActionChecker, policy: Callable[[Any], 
         counted = np.repeat(
             [shard not in played for shard in crew.shards], [len(shard.tasks) for shard in crew.shards]
         )
-        rollout = _join(supervisor, checker.layout, parts, counted, restarted)
+        copied = list(map(np.array, history() or ())) if shared else None
+        states = _joined_states(crew.shards, parts, copied)
+        rollout = _join(supervisor, checker.layout, parts, states, counted, restarted)
         # Only now, since a task that is lost over this may be restarted, which overwrites its state.
         for shard in crew.shards:
             supervisor.dispatcher.checkpoint(shard)
@@ -138,6 +142,7 @@ def _join(
     supervisor: Supervisor,
     action_layout: Layout,
     parts: Sequence[Trajectory],
+    states: Columns,
     counted: NDArray[Any],
     restarted: NDArray[Any],
 ) -> Rollout:
@@ -162,9 +167,7 @@ def _join(
     truncated = np.zeros_like(dones)
     truncated[steps, tasks] = ends[:, CUT_SHORT]
     return Rollout(
-        states=batch_of(
-            layout, [_side_by_side(columns) for columns in zip(*(p.states for p in parts), strict=True)]
-        ),
+        states=batch_of(layout, states),
         actions=_joined_actions(action_layout, [part.actions for part in parts]),
         rewards=_side_by_side([part.rewards for part in parts]),
         dones=dones,
@@ -182,6 +185,16 @@ def _join(
             if length
         ],
     )
+
+
+def _joined_states(shards: Sequence[Shard], parts: Sequence[Trajectory], history: Columns | None) -> Columns:
+    """A part that has no states of its own has left them in ``history``."""
+    if history is None:
+        return [_side_by_side(columns) for columns in zip(*(part.states for part in parts), strict=True)]
+    for shard, part in zip(shards, parts, strict=True):
+        for leaf, column in enumerate(part.states):
+            history[leaf][:, shard.rows] = column
+    return history
 
 
 def _side_by_side(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

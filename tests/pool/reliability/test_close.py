@@ -65,6 +65,17 @@ def test_a_close_that_fails_does_not_stop_the_others(walks, traps):
     check_freed(before)
 
 
+@on_workers("fork")
+def test_the_error_of_a_rollout_keeps_no_memory_after_close(walks):
+    before, pool = held(), walks()
+    pool.reset()
+    with pytest.raises(TaskError, match="ZeroDivisionError") as caught:
+        pool.rollout(lambda states: 1 / 0, 50)
+    pool.close()
+    assert caught.tb is not None
+    check_freed(before)
+
+
 def test_a_close_that_fails_does_not_hide_the_callers_exception(walks, traps, caplog):
     traps.set(0, "close", "raise")
     with pytest.raises(KeyError), walks():
