@@ -34,7 +34,8 @@ class Fade(BaseTask):
 
 def frames(path):
     with av.open(str(path)) as video:
-        return [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+        # PyAV keeps its converter. If that has threads, a later fork from another thread hangs on it.
+        return [frame.to_ndarray(format="rgb24", threads=1) for frame in video.decode(video=0)]
 
 
 def shades(path):
