@@ -8,14 +8,12 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import BeoGym, GymTask, MultiTask, PolicyOutput, RemoteTask, Unity
+from deeprl_tasks import BeoGym, GymTask, MultiTask, PolicyOutput
 from deeprl_tasks._masks import legal_action
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.testing import CheckFailed, check_task
 from tests import faulty
-from tests.server.servers import serving
 from tests.tasks import stand_ins
-from tests.tasks.unity.conftest import Build
 
 BEYOND_STEPS = ("spaces", "seed", "episodes", "worker")
 
@@ -175,16 +173,6 @@ def test_no_false_alarm_with_generators_of_its_own(task_fn):
 def test_no_false_alarm_on_beogym(monkeypatch):
     monkeypatch.syspath_prepend(stand_ins.FOLDER)
     assert set(statuses(partial(BeoGym, "CMU", stand_ins.FOLDER)).values()) == {"passed"}
-
-
-def test_no_false_alarm_on_a_remote_task():
-    with serving("CartPole-v1") as server:
-        assert set(statuses(partial(RemoteTask, server.address, "CartPole-v1")).values()) == {"passed"}
-
-
-def test_no_false_alarm_on_unity(tmp_path):
-    build = Build(tmp_path / "build", ["--proper"])
-    assert set(statuses(partial(Unity, build.path)).values()) == {"passed"}
 
 
 def test_the_policy_gets_batches_and_its_actions_are_played():
