@@ -17,8 +17,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-# A pool kills every process that has such a variable when the worker that it names ends.
+if sys.platform == "linux":
+    import resource
+
+# When a worker ends, its pool kills every process that has its mark, in such a variable or in this limit.
 _WORKER_MARK = "DEEPRL_TASKS_WORKER_"
+_RLIMIT_LOCKS = 10
 _SECONDS_OF_RETRIES = 10.0
 
 
@@ -37,6 +41,10 @@ class Keeper:
             env=environment,
             start_new_session=True,
         )
+        if sys.platform == "linux":
+            with suppress(OSError):
+                _, most = resource.getrlimit(_RLIMIT_LOCKS)
+                resource.prlimit(self._process.pid, _RLIMIT_LOCKS, (most, most))
 
     def assign(self, *duty: str | int) -> None:
         self._tell(True, duty)

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from deeprl_tasks import ParallelizedTask, Unity, WorkerDied
@@ -114,10 +115,13 @@ def test_a_killed_worker_leaves_no_player(build):
         assert sum(map(is_running, game.pids())) == 1
 
 
-def test_a_killed_worker_leaves_no_world(reference):
+def test_a_killed_worker_leaves_no_world_however_slow_its_keeper(reference):
     address = reference.address
     with ParallelizedTask(lambda: Unity(address=address), 1) as tasks:
+        (keeper,) = psutil.Process(tasks.pids[0]).children()
+        keeper.suspend()
         os.kill(tasks.pids[0], signal.SIGKILL)
+    keeper.resume()
     eventually(lambda: reference.events("destroy_world"))
 
 
