@@ -51,8 +51,13 @@ $(BIN)/python:
 	$(BIN)/pip install -q -c tests/constraints.txt -e ".[test]"
 	touch $@
 
-.venv-rllib/.ready: setup.cfg tests/rllib/constraints.txt
+# The slow part does not build this project, so it can run beside the other environment's install.
+.venv-rllib/.pinned: tests/rllib/constraints.txt
 	$(PYTHON) -m venv .venv-rllib
+	.venv-rllib/bin/pip install -q -r tests/rllib/constraints.txt
+	touch $@
+
+.venv-rllib/.ready: setup.cfg .venv-rllib/.pinned
 	.venv-rllib/bin/pip install -q -c tests/rllib/constraints.txt -e ".[atari,rllib]" torch pytest pytest-timeout
 	touch $@
 
