@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,7 +13,6 @@ from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
 from deeprl_tasks.cli.bench import engines, loops, race
 from deeprl_tasks.cli.bench.work import Work
-from tests.pool.reliability.watching import wait_until_asleep
 
 BRIEF = ["--window", "0.02", "--rounds", "2"]
 
@@ -161,5 +161,7 @@ def test_the_limit_sleeps_between_windows_and_leaves_nothing(monkeypatch):
         started = set(psutil.Process().children()) - before
         children = [child for child in started if "spawn_main" in " ".join(child.cmdline())]
         assert len(children) == 2
-        wait_until_asleep(*children)
+        used = sum(sum(child.cpu_times()[:2]) for child in children)
+        time.sleep(0.3)
+        assert sum(sum(child.cpu_times()[:2]) for child in children) - used < 0.05
     assert not any(child.is_running() for child in children)

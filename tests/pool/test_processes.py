@@ -1,6 +1,7 @@
 """How many processes a pool takes, what they cost, and the hint when more would help."""
 
 import os
+import time
 from collections import Counter as Tally
 from functools import partial
 
@@ -13,7 +14,6 @@ from deeprl_tasks import GymTask
 from deeprl_tasks.pool.cores import usable_cores
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Sampler, Slow
-from tests.pool.reliability.watching import wait_until_asleep
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +108,10 @@ def test_states_bypass_the_pipe_and_an_idle_pool_sleeps(make_pool):
     for _ in range(10):
         pool.step([0])
     assert worker.io_counters().write_chars - written < 300 * 300
-    wait_until_asleep(worker)
+    time.sleep(0.3)  # after a fork, OpenBLAS starts a thread that spins for about 60 ms
+    busy = sum(worker.cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(worker.cpu_times()[:2]) - busy < 0.03
 
 
 @on_transports("inline", "pipes")

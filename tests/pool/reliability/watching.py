@@ -38,17 +38,3 @@ def wait_for_the_end_of(processes):
     finally:
         for process in filter(is_running, processes):
             process.kill()
-
-
-def wait_until_asleep(*processes, seconds=10.0):
-    """Not at once: after a fork, OpenBLAS starts a thread that spins for about 60 ms."""
-
-    def used():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-    def sleeps():
-        before = used()
-        time.sleep(0.5)
-        return used() - before < 0.025
-
-    wait_until(sleeps, seconds)
