@@ -14,7 +14,8 @@ import pytest
 from deeprl_tasks import ParallelizedTask, evaluate, load_results, load_runs
 from tests import faulty
 from tests.cli.commands import SCRIPT, invoke, reported, script_report, start_script
-from tests.tasks.rpc.processes import eventually, is_running
+from tests.pool.reliability.watching import wait_until
+from tests.tasks.rpc.processes import is_running
 
 WALK = "tests.faulty:Walk"
 INLINE = ("--processes", 0)
@@ -264,8 +265,8 @@ def test_a_signal_keeps_what_was_logged(number, hangs_after, processes, tmp_path
         tmp_path, "run", "mine:Maze", "mine:MyMaze-v0", f"hangs_after={hangs_after}", *arguments
     ) as run:
         try:
-            eventually(lambda: any(path.read_text().count("\n") > 5 for path in logs.glob("*.csv")), 60)
-            eventually(lambda: hangs_after is None or (tmp_path / "hanging").exists())
+            wait_until(lambda: any(path.read_text().count("\n") > 5 for path in logs.glob("*.csv")), 60)
+            wait_until(lambda: hangs_after is None or (tmp_path / "hanging").exists())
             assert record_in(logs)["status"] == "running"
             workers = psutil.Process(run.pid).children(recursive=True)
             run.send_signal(number)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import RemoteTask, make
+from tests.pool.reliability.watching import wait_until
 from tests.server.envs import Faulty
 from tests.server.servers import FAULTY, serving
-from tests.tasks.rpc.processes import descendants, eventually, is_running
+from tests.tasks.rpc.processes import descendants, is_running
 
 CLIENT = f"""
 import sys
@@ -38,7 +39,7 @@ def other_client(server, action):
         try:
             env = int(process.stdout.readline())
             if action == Faulty.HANG:
-                eventually((server.folder / f"hanging-{env}").exists)
+                wait_until((server.folder / f"hanging-{env}").exists)
             yield process, env
         finally:
             process.kill()
@@ -66,7 +67,7 @@ def test_a_crash_harms_no_other_client(server, action):
                 attempt()
         assert other.step(Faulty.FINE)[1] == 1
     hanging = [int(path.name.split("-")[1]) for path in server.folder.glob("hanging-*")]
-    eventually(lambda: not any(map(is_running, hanging)))
+    wait_until(lambda: not any(map(is_running, hanging)))
 
 
 def test_an_exception_reaches_its_client_and_the_env_lives_on(server):
@@ -82,14 +83,14 @@ def test_a_killed_clients_env_is_freed_and_nobody_waits_for_it(server, action):
     with other_client(server, action) as (_, env), RemoteTask(server.address, "CartPole-v1") as task:
         task.reset()
         assert task.step(0)[1] == 1 and is_running(env)
-    eventually(lambda: not is_running(env) and not list(server.folder.glob("deeprl-tasks-world-*")))
+    wait_until(lambda: not is_running(env) and not list(server.folder.glob("deeprl-tasks-world-*")))
 
 
 def test_a_silent_clients_env_is_freed_and_an_idle_ones_is_not():
     with serving(FAULTY, "--keepalive", 5) as server, RemoteTask(server.address, FAULTY) as idle:
         with other_client(server, Faulty.FINE) as (client, env):
             client.send_signal(signal.SIGSTOP)  # its connection stays open, as after a pulled cable
-            eventually(lambda: not is_running(env))
+            wait_until(lambda: not is_running(env))
         assert idle.reset().any()
 
 
@@ -112,7 +113,7 @@ def test_a_stopped_server_leaves_nothing_behind(number, status):
         assert len(processes) == 3  # two envs and the keeper
         server.send_signal(number)
         assert server.wait(30) == status
-        eventually(lambda: not any(map(is_running, processes)))
+        wait_until(lambda: not any(map(is_running, processes)))
         assert not list(server.folder.glob("deeprl-tasks-world-*"))
         assert server.stdout.read() == ""
         with pytest.raises(ConnectionError, match=server.address):

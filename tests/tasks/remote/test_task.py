@@ -11,9 +11,9 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 from deeprl_tasks import ParallelizedTask, RemoteTask, load_results, make
+from tests.pool.reliability.watching import wait_until
 from tests.server.envs import Faulty
 from tests.server.servers import ECHO, FAULTY, HANDMADE, NOISE, serving
-from tests.tasks.rpc.processes import eventually
 
 NAMES = ("CartPole-v1", "Pendulum-v1", "Taxi", "Breakout", "Pong-ramNoFrameskip-v4")
 
@@ -171,7 +171,7 @@ def test_an_interrupted_step_never_answers_the_next(server, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
 
     def interrupt():
-        eventually(lambda: list(server.folder.glob("hanging-*")))
+        wait_until(lambda: list(server.folder.glob("hanging-*")))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with RemoteTask(server.address, FAULTY) as task:

@@ -1,18 +1,8 @@
-"""Waiting for things that other processes do."""
+"""Which processes are running, by their ids."""
 
-import time
 from contextlib import suppress
 
 import psutil
-
-
-def eventually(condition, seconds=30):
-    """The first true value of ``condition()``."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Still false after {seconds} s."
-        time.sleep(0.02)
-    return value
 
 
 def is_running(pid):

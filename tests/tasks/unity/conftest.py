@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.tasks.rpc.processes import eventually, is_running
+from tests.pool.reliability.watching import wait_until
+from tests.tasks.rpc.processes import is_running
 
 PLAYER = Path(__file__).with_name("player.py")
 
@@ -41,14 +42,14 @@ def build(tmp_path):
         return made[-1]
 
     yield make
-    eventually(lambda: not any(is_running(pid) for game in made for pid in game.pids()))
+    wait_until(lambda: not any(is_running(pid) for game in made for pid in game.pids()))
 
 
 def listening(build):
     """Yields ``build`` while its player runs as somebody else's server."""
     with subprocess.Popen([build.path, "--TimeScale", "1"], stdout=subprocess.DEVNULL) as process:
         try:
-            build.address = f"127.0.0.1:{eventually(lambda: build.events('listening'))[0]['port']}"
+            build.address = f"127.0.0.1:{wait_until(lambda: build.events('listening'))[0]['port']}"
             yield build
         finally:
             process.kill()

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from deeprl_tasks import ParallelizedTask, Unity
-from tests.tasks.rpc.processes import eventually
+from tests.pool.reliability.watching import wait_until
 from tests.tasks.unity.engine import Engine
 
 
@@ -59,4 +59,4 @@ def test_a_killed_worker_leaves_no_container(engine, build):
     with ParallelizedTask(lambda: Unity(image="game:1"), 1) as tasks:
         assert len(engine.containers) == 1
         os.kill(tasks.pids[0], signal.SIGKILL)
-    eventually(lambda: not engine.containers)
+    wait_until(lambda: not engine.containers)

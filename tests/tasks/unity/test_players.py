@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from deeprl_tasks import ParallelizedTask, Unity, WorkerDied
-from tests.tasks.rpc.processes import descendants, eventually, is_running
+from tests.pool.reliability.watching import wait_until
+from tests.tasks.rpc.processes import descendants, is_running
 from tests.tasks.unity.conftest import listening
 
 
@@ -59,7 +60,7 @@ def test_a_player_that_never_answers_is_reported_and_ended(build, flags):
 def test_a_launchers_child_that_ignores_sigterm_is_ended_too(build):
     game = build("--stubborn", launcher="")
     Unity(game.path).close()
-    eventually(lambda: not is_running(game.pids()[0]))
+    wait_until(lambda: not is_running(game.pids()[0]))
 
 
 def test_a_crash_is_reported_with_its_signal_and_output(build):
@@ -98,7 +99,7 @@ def test_a_killed_script_leaves_no_player(build):
     game = build()
     script = "import os, sys, deeprl_tasks; task = deeprl_tasks.Unity(sys.argv[1]); os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", script, game.path]).returncode == -signal.SIGKILL
-    eventually(lambda: not is_running(game.pids()[0]))
+    wait_until(lambda: not is_running(game.pids()[0]))
 
 
 def test_a_killed_worker_leaves_no_player(build):
@@ -111,7 +112,7 @@ def test_a_killed_worker_leaves_no_player(build):
         os.kill(tasks.pids[0], signal.SIGKILL)
         with pytest.raises(WorkerDied):
             tasks.step([[0, 0], [0, 0]])
-        eventually(lambda: not any(map(is_running, doomed)))
+        wait_until(lambda: not any(map(is_running, doomed)))
         assert sum(map(is_running, game.pids())) == 1
 
 
@@ -122,7 +123,7 @@ def test_a_killed_worker_leaves_no_world_however_slow_its_keeper(reference):
         keeper.suspend()
         os.kill(tasks.pids[0], signal.SIGKILL)
     keeper.resume()
-    eventually(lambda: reference.events("destroy_world"))
+    wait_until(lambda: reference.events("destroy_world"))
 
 
 def test_a_pool_relaunches_a_crashed_player(build):

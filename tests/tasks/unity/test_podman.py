@@ -18,7 +18,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from tests.tasks.rpc.processes import eventually
+from tests.pool.reliability.watching import wait_until
 from tests.tasks.unity.conftest import PLAYER
 
 ISOLATED = Path(__file__).parents[2] / "isolated.sh"
@@ -78,7 +78,7 @@ def podman():
         with subprocess.Popen([*command, "system", "service", "--time=0", host], env=environment) as service:
             enter = ["nsenter", f"--net=/proc/{service.pid}/ns/net"]
             try:
-                eventually(Path(folder, "socket").exists)
+                wait_until(Path(folder, "socket").exists)
                 engine = docker.APIClient(host, version="1.41")
                 yield engine, enter, environment
             finally:
@@ -102,5 +102,5 @@ def test_containers_run_on_loopback_and_go_with_a_killed_worker_or_a_close(podma
         assert [port["IP"] for container in containers for port in container["Ports"]] == ["127.0.0.1"] * 2
         assert b"Time scale 5.0" in engine.logs(containers[0])
         os.kill(int(worker), signal.SIGKILL)
-        eventually(lambda: len(engine.containers(all=True)) == 1)
+        wait_until(lambda: len(engine.containers(all=True)) == 1)
     assert engine.containers(all=True) == []
