@@ -11,23 +11,24 @@ from .monitor.runs import load_runs as load_runs
 from .monitor.tables import paper_table as paper_table
 from .monitor.tables import summary_table as summary_table
 from .pool.parallelized import ParallelizedTask as ParallelizedTask
-from .pool.policies import PolicyOutput as PolicyOutput
 from .pool.rollout import Rollout as Rollout
+from .pool.rollout.policies import PolicyOutput as PolicyOutput
 from .pool.worker import ProcessWrapper as ProcessWrapper
-from .tasks.atari import PixelAtari as PixelAtari
-from .tasks.atari import RamAtari as RamAtari
 from .tasks.base import BaseTask as BaseTask
-from .tasks.beogym import BeoGym as BeoGym
-from .tasks.box2d import Box2D as Box2D
-from .tasks.box2d import Box2DContinuous as Box2DContinuous
-from .tasks.classic import ClassicalControl as ClassicalControl
-from .tasks.classic import Pendulum as Pendulum
-from .tasks.gym_task import GymTask as GymTask
+from .tasks.base import PoolHooks as PoolHooks
+from .tasks.families.atari import PixelAtari as PixelAtari
+from .tasks.families.atari import RamAtari as RamAtari
+from .tasks.families.beogym import BeoGym as BeoGym
+from .tasks.families.box2d import Box2D as Box2D
+from .tasks.families.box2d import Box2DContinuous as Box2DContinuous
+from .tasks.families.classic import ClassicalControl as ClassicalControl
+from .tasks.families.classic import Pendulum as Pendulum
+from .tasks.families.procgen import Procgen as Procgen
+from .tasks.families.remote import RemoteTask as RemoteTask
+from .tasks.families.roboschool import Roboschool as Roboschool
+from .tasks.families.unity import Unity as Unity
+from .tasks.gym.task import GymTask as GymTask
 from .tasks.multi import MultiTask as MultiTask
-from .tasks.procgen import Procgen as Procgen
 from .tasks.registry import make as make
-from .tasks.remote import RemoteTask as RemoteTask
-from .tasks.roboschool import Roboschool as Roboschool
-from .tasks.unity import Unity as Unity
 
 __version__: str

@@ -1,12 +1,30 @@
 """The exceptions that the library raises, beside ``ValueError`` and ``TypeError`` for bad arguments."""
 
+from typing import Self
+
 
 class TaskError(RuntimeError):
-    """A task in a pool failed. ``index`` is the task that was running; ``__cause__`` is what it raised."""
+    """A task in a pool failed. ``__cause__`` is what it raised. The message joins the fields below."""
+
+    #: What the caller can do next with the pool, if anything.
+    advice: str = ""
+    #: The traceback or the stack from the worker, if there is one.
+    trace: str = ""
 
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)
+        #: The task that was running.
         self.index = index
+        #: What went wrong.
+        self.summary = message
+
+    @classmethod
+    def from_fields(cls, summary: str, index: int | None, advice: str = "", trace: str = "") -> Self:
+        """An error with these fields."""
+        parts = (summary, advice, trace and f"\nIn the worker:\n{trace.rstrip()}")
+        error = cls("\n".join(filter(None, parts)), index)
+        error.summary, error.advice, error.trace = summary, advice, trace
+        return error
 
 
 class WorkerDied(TaskError):

@@ -6,18 +6,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from deeprl_tasks._batches import stacked, with_rows
-from deeprl_tasks._checks import whole_number
-from deeprl_tasks._resets import reset_task
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
 from deeprl_tasks.monitor.results import Results
-from deeprl_tasks.pool.actions import ActionChecker, one_per_task, take
-from deeprl_tasks.pool.layout import Layout, space_like
+from deeprl_tasks.pool.data.actions import ActionChecker, one_per_task, take
+from deeprl_tasks.pool.data.batches import stacked, with_rows
+from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
-from deeprl_tasks.pool.policies import PolicyOutput, on_arrays
-from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.pool.rollout.policies import PolicyOutput, on_arrays
+from deeprl_tasks.tasks.base import BaseTask, reset_task
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
-from deeprl_tasks.tasks.spaces import gymnasium_space
 
 Policy: TypeAlias = Callable[[Any], Any]
 #: The task that played an episode, its return and its length.

@@ -9,8 +9,8 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import BeoGym, GymTask, MultiTask, PolicyOutput
-from deeprl_tasks._masks import legal_action
 from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.tasks.gym.masks import legal_action
 from deeprl_tasks.testing import CheckFailed, check_task
 from tests import faulty
 from tests.tasks import stand_ins

@@ -6,13 +6,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks._resets import reset_task
 from deeprl_tasks.adapters._questions import action_space_of, traits_of
 from deeprl_tasks.adapters._vector_infos import drop_episode
 from deeprl_tasks.monitor.recorder import as_reward
-from deeprl_tasks.pool.layout import Layout, space_like
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
-from deeprl_tasks.tasks.spaces import gymnasium_space
+from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, reset_task
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):

@@ -8,8 +8,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from deeprl_tasks._batches import with_rows
-from deeprl_tasks._checks import whole_number
 from deeprl_tasks.adapters._questions import (
     action_space_of,
     ask,
@@ -18,13 +16,15 @@ from deeprl_tasks.adapters._questions import (
     traits_of,
 )
 from deeprl_tasks.adapters._vector_infos import batched, drop_episode
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.actions import ActionChecker, take
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.actions import ActionChecker, take
+from deeprl_tasks.pool.data.batches import with_rows
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info
-from deeprl_tasks.tasks.spaces import copy_of
+from deeprl_tasks.tasks.gym.spaces import copy_of
 
 _Flags: TypeAlias = NDArray[np.bool_]
 _RowInfos: TypeAlias = list[tuple[int, Info]]

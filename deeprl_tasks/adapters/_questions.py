@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from deeprl_tasks._checks import one_of
+from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
-from deeprl_tasks.tasks import envs
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.spaces import Space, gymnasium_space
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 
 
 class Traits(NamedTuple):

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
-from deeprl_tasks.tasks.spaces import gymnasium_space
 
 dm_env: Any = require("dm_env", "remote")
 specs: Any = require("dm_env.specs", "remote")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from deeprl_tasks._extras import require
 from deeprl_tasks.adapters import _agents
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.multi import ByLabel, MultiTask
 
 ParallelEnv: Any = require("pettingzoo", "pettingzoo").ParallelEnv

@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from deeprl_tasks._extras import install_command
-from deeprl_tasks._notices import notice
 from deeprl_tasks.adapters import _agents
+from deeprl_tasks.common.extras import install_command
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._extras import require
 from deeprl_tasks.adapters._questions import (
     action_space_of,
     ask,
@@ -16,10 +15,11 @@ from deeprl_tasks.adapters._questions import (
     observation_space_of,
     traits_of,
 )
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info
-from deeprl_tasks.tasks.spaces import copy_of
+from deeprl_tasks.tasks.gym.spaces import copy_of
 
 if TYPE_CHECKING:
     VecEnv: Any

@@ -7,8 +7,8 @@ from importlib import import_module
 import click
 
 from deeprl_tasks import __version__
-from deeprl_tasks._explaining import explained
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
+from deeprl_tasks.testing.explaining import explained
 
 _COMMANDS = ("run", "bench", "check", "report", "list", "serve", "install")
 

@@ -11,17 +11,17 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks import _masks
-from deeprl_tasks._batches import with_rows
-from deeprl_tasks._explaining import traced
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.evaluation import Policy
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.actions import ActionChecker, Actions, take
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.actions import ActionChecker, Actions, take
+from deeprl_tasks.pool.data.batches import with_rows
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.policies import PolicyOutput, on_arrays
+from deeprl_tasks.pool.rollout.policies import PolicyOutput, on_arrays
 from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.tasks.gym import masks
+from deeprl_tasks.testing.explaining import traced
 
 RECENT = 100
 
@@ -139,7 +139,7 @@ class _RandomActor:
         self._checked = ActionChecker(pool.action_space)
         self._infos = pool.reset_infos
         self._asks = _has_mask_method(pool)
-        self._masked = self._asks or _masks.mask_in(states, *self._infos) is not None
+        self._masked = self._asks or masks.mask_in(states, *self._infos) is not None
         self._space = copy.deepcopy(pool.action_space)
         if self._space is not None:
             self._space.seed(seed)
@@ -153,13 +153,13 @@ class _RandomActor:
             everyone = playing.size == len(pool)
             return actions if everyone else take(self._checked(actions, len(pool)), playing.tolist())
         if self._asks:
-            masks = pool.call(_masks.METHOD, ids=playing)
-        elif (column := _masks.mask_in(states)) is not None:
-            masks = [_row(column, task) for task in playing]
+            allowed = pool.call(masks.METHOD, ids=playing)
+        elif (column := masks.mask_in(states)) is not None:
+            allowed = [_row(column, task) for task in playing]
         else:
-            masks = [_masks.mask_in(self._infos[task]) for task in playing]
+            allowed = [masks.mask_in(self._infos[task]) for task in playing]
         try:
-            return [_masks.legal_action(self._space, mask) for mask in masks]
+            return [masks.legal_action(self._space, mask) for mask in allowed]
         except ValueError as error:
             raise click.ClickException(f"{pool.name}: {error}") from error
 
@@ -171,9 +171,9 @@ class _RandomActor:
 
 def _has_mask_method(pool: ParallelizedTask) -> bool:
     try:
-        pool.call(_masks.METHOD, ids=[0])
+        pool.call(masks.METHOD, ids=[0])
     except TaskError as error:
-        if isinstance(error.__cause__, AttributeError) and repr(_masks.METHOD) in str(error.__cause__):
+        if isinstance(error.__cause__, AttributeError) and repr(masks.METHOD) in str(error.__cause__):
             return False
         raise
     return True

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from deeprl_tasks._explaining import traced
 from deeprl_tasks.errors import UnknownTask
-from deeprl_tasks.tasks.gym_ids import import_named_module
+from deeprl_tasks.tasks.gym.ids import import_named_module
+from deeprl_tasks.testing.explaining import traced
 
 policy_option = click.option(
     "--policy",

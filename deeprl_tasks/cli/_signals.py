@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Self
 
-from deeprl_tasks._alarms import signal_later
+from deeprl_tasks.testing.alarms import signal_later
 
 _GRACE_SECONDS = 2.0
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from deeprl_tasks.cli.options import json_option, print_json
-from deeprl_tasks.tasks.procgen import engine, install
+from deeprl_tasks.tasks.families.procgen import engine, install
 
 
 @click.command("install")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import click
 
-from deeprl_tasks._extras import missing_command
 from deeprl_tasks.cli.options import json_option, print_json
+from deeprl_tasks.common.extras import missing_command
 from deeprl_tasks.tasks.registry import families
 
 _RPC_MODULES = ("dm_env_rpc", "grpc", "msgpack")

@@ -11,21 +11,21 @@ from typing import Any
 
 import click
 
-from deeprl_tasks._explaining import explained, traced
-from deeprl_tasks._extras import require
 from deeprl_tasks.cli._playing import RECENT, Game
 from deeprl_tasks.cli._policy import import_policy, policy_option
 from deeprl_tasks.cli._record import Record
 from deeprl_tasks.cli._signals import StopRequest
 from deeprl_tasks.cli._values import count, some_tasks, time_limit
 from deeprl_tasks.cli.options import json_option, print_json, progress, stdout_to_stderr
+from deeprl_tasks.common.cores import usable_cores
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
 from deeprl_tasks.evaluation import Policy
 from deeprl_tasks.monitor.video import Episodes
-from deeprl_tasks.pool.cores import usable_cores
+from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.seeds import seed_global_generators
 from deeprl_tasks.tasks.registry import make
+from deeprl_tasks.testing.explaining import explained, traced
 
 _SEEDS = 2**32
 

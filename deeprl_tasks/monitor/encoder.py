@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 
 # FFmpeg's number for the matrix by which it converts RGB. Untold, players guess one from the frame's size.
 _BT601 = 6

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.reader import Log
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._checks import one_of, whole_number
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.arguments import one_of, whole_number
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.monitor.patterns import Labels
 from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, natural_order, trailing_means
 

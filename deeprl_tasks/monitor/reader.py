@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.rows import CORE, DELIMITERS, Columns, Layout, no_rows, read_json_rows, read_rows
 from deeprl_tasks.monitor.writer import FORMAT_VERSION
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.patterns import Labels, Pattern, default_labels
 from deeprl_tasks.monitor.reader import UNKNOWN_GAME, folders_with_logs
 from deeprl_tasks.monitor.results import Results, merged, read_folder

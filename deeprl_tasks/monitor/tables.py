@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks._checks import whole_number
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, trailing_means
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from deeprl_tasks._checks import whole_number
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.monitor.encoder import Encoder
 from deeprl_tasks.monitor.writer import safe_name
 

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
-from deeprl_tasks.pool.layout import space_like
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.tasks.gym.spaces import Space
 
 Array: TypeAlias = NDArray[Any]
 #: Maps a batch of one space's values to a batch of another's.

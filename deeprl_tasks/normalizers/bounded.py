@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.normalizers.base import Array, Normalizer, Stage, as_numbers, bounds_of, box, float_type
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 #: A number, an array of them, or a list in which None stands for the space's own bound.
 Bound: TypeAlias = Any

@@ -19,8 +19,8 @@ from deeprl_tasks.normalizers.transform import (
     frozen,
     normalizers_in,
 )
-from deeprl_tasks.pool.layout import space_like
-from deeprl_tasks.tasks.spaces import Space, dims_of, gymnasium_space
+from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 
 class Normalization:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._notices import logger
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.delivery import StepResult
-from deeprl_tasks.pool.layout import Layout
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
-from deeprl_tasks.pool.policies import on_arrays
 from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.rollout.policies import on_arrays
 from deeprl_tasks.pool.snapshots import files
 from deeprl_tasks.tasks.base import Options
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from deeprl_tasks._checks import whole_number
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.normalizers.base import Array, Normalizer, Stage, as_numbers, bounds_of, box, float_type
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 _EPSILON = 1e-6
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deeprl_tasks.normalizers.base import Normalizer, Stage, as_numbers, bounds_of, box, float_type
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 
 class RescaleNormalizer(Normalizer):

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from deeprl_tasks._checks import whole_number
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.normalizers.base import Normalizer, Stage, bounds_of, box
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 
 class _Reshaping(Normalizer):

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from deeprl_tasks._checks import whole_number
-from deeprl_tasks._resets import reset_task
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.normalizers.normalization import Normalization
-from deeprl_tasks.pool.layout import space_like
-from deeprl_tasks.tasks import envs
-from deeprl_tasks.tasks.base import BaseTask, Info, Options
-from deeprl_tasks.tasks.spaces import gymnasium_space
+from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 
 class _Statistics:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from deeprl_tasks.normalizers.base import Normalizer, Stage
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 #: A normaliser or a function on batches; a list to apply in turn; a dict of choices by key; or None.
 Choice: TypeAlias = Callable[[Any], Any] | Sequence[Any] | Mapping[Any, Any] | None

@@ -5,15 +5,15 @@ from typing import Any
 
 from gymnasium import spaces
 
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.buffers import Buffers
 from deeprl_tasks.pool.crew import Crew, Shard
-from deeprl_tasks.pool.failures import Failure
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.placement import Placement
 from deeprl_tasks.pool.protocol import Access, Command, Reply, Request
 from deeprl_tasks.pool.roster import Roster
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 
 class Assembly:

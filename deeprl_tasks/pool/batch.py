@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.actions import Actions, one_per_task
-from deeprl_tasks.pool.buffers import Buffers, Columns
-from deeprl_tasks.pool.failures import Failure
-from deeprl_tasks.pool.pickling import dump_info
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.actions import Actions, one_per_task
+from deeprl_tasks.pool.data.buffers import Buffers, Columns
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.pickling import dump_info
 from deeprl_tasks.pool.protocol import NONE_DONE, RUNNING, SOME_DONE, TICK, Progress, Reply
 from deeprl_tasks.pool.slot import Slot
 from deeprl_tasks.tasks.base import TRUNCATED, Info

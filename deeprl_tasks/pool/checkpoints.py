@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from deeprl_tasks.pool import pickling
 from deeprl_tasks.pool.assembly import Assembly
-from deeprl_tasks.pool.buffers import Columns
 from deeprl_tasks.pool.crew import Crew, Shard
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Columns
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Command, Request
 from deeprl_tasks.pool.replay import LoggedRequest
+from deeprl_tasks.pool.rollout.trajectory import Trajectory
 from deeprl_tasks.pool.roster import Roster
-from deeprl_tasks.pool.trajectory import Trajectory
 
 # More makes a resumption slower; fewer makes every run slower.
 _REQUESTS_BETWEEN_CHECKPOINTS = 500

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from deeprl_tasks._notices import logger
-from deeprl_tasks.pool.actions import Actions
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.common.notices import logger
+from deeprl_tasks.pool.data.actions import Actions
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.protocol import Command, Reply, Request
 from deeprl_tasks.pool.transports.base import Transport, Worker
 

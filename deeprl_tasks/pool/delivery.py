@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.buffers import Buffers, Columns, batch_of, state_of
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, batch_of, state_of
 from deeprl_tasks.pool.infos import Endings, Infos
 from deeprl_tasks.pool.ledger import Ledger
 from deeprl_tasks.pool.protocol import Reply

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from deeprl_tasks.pool.actions import Actions, take
 from deeprl_tasks.pool.crew import Crew, Job, Shard
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data.actions import Actions, take
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.protocol import NONE_DONE, Command, Reply, Request, remember
 from deeprl_tasks.pool.recovery import ATTEMPTS, Recovery
 from deeprl_tasks.pool.roster import Roster

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.buffers import Columns, state_of
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Columns, state_of
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import Reply
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 

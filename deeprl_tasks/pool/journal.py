@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.protocol import Access, remember
 from deeprl_tasks.tasks.base import BaseTask, Options
-from deeprl_tasks.tasks.state import TaskState
+from deeprl_tasks.tasks.state.layers import TaskState
 
 #: The most that is kept for one task's episode. A longer one cannot be saved until it ends.
 LIMIT_BYTES = 4 * 2**20

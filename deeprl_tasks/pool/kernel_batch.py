@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from deeprl_tasks.pool.actions import Actions
 from deeprl_tasks.pool.batch import Batch
-from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.data.actions import Actions
+from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.protocol import NONE_DONE, RUNNING, SOME_DONE, Progress, Reply
 from deeprl_tasks.pool.slot import Slot
 from deeprl_tasks.tasks.kernel import Kernel, Outputs
@@ -14,7 +14,7 @@ from deeprl_tasks.tasks.kernel import Kernel, Outputs
 
 def shared_kernel_factory(slots: dict[int, Slot]) -> Any:
     """What builds a kernel for all of these tasks, or None."""
-    first, *others = (slot.task._kernel_factory() for slot in slots.values())
+    first, *others = (slot.hooks.engine for slot in slots.values())
     return first if all(other == first for other in others) else None
 
 
@@ -81,7 +81,7 @@ class KernelBatch(Batch):
         return True
 
     def _load_one(self, slot: Slot) -> bool:
-        if slot.task._kernel_factory() != self._factory:
+        if slot.hooks.engine != self._factory:
             return False
         row = slot.index - self._first
         self._kernel.returns[row], self._kernel.lengths[row] = slot.total, slot.length

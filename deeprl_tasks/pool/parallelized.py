@@ -9,21 +9,23 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks._checks import whole_number
-from deeprl_tasks._notices import logger
+from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool import pickling, rollout
-from deeprl_tasks.pool.actions import ActionChecker
-from deeprl_tasks.pool.buffers import state_of
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.actions import ActionChecker
+from deeprl_tasks.pool.data.buffers import state_of
+from deeprl_tasks.pool.data.sampling import ActionSampler
+from deeprl_tasks.pool.data.seeds import task_seeds
+from deeprl_tasks.pool.data.shipping import CannotShip
 from deeprl_tasks.pool.delivery import StepResult
 from deeprl_tasks.pool.placement import Placement
 from deeprl_tasks.pool.protocol import Access, Blueprint, Command
 from deeprl_tasks.pool.recording import PoolRecording
-from deeprl_tasks.pool.sampling import ActionSampler
-from deeprl_tasks.pool.seeds import task_seeds
+from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.rollout import caller as rollout
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
-from deeprl_tasks.pool.shipping import CannotShip
 from deeprl_tasks.pool.snapshots import files
 from deeprl_tasks.pool.snapshots import pool as snapshots
 from deeprl_tasks.pool.supervisor import Supervisor
@@ -172,7 +174,7 @@ class ParallelizedTask(PoolRecording):
         tasks, result = self._supervisor.recv(min_ready)
         return np.array(tasks, np.intp), result
 
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> rollout.Rollout:
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
         """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays."""
         return rollout.run(self._supervisor, self._checked, policy, whole_number("steps", steps, minimum=1))
 

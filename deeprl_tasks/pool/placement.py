@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from deeprl_tasks._extras import require
-from deeprl_tasks._notices import logger
-from deeprl_tasks.pool import shipping
-from deeprl_tasks.pool.cores import PROCESSES_VARIABLE
+from deeprl_tasks.common.cores import PROCESSES_VARIABLE
+from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.notices import logger
+from deeprl_tasks.pool.data import shipping
 from deeprl_tasks.pool.protocol import Blueprint, TaskSpecs
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.inline import InlineTransport

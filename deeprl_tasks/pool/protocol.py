@@ -6,10 +6,10 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.tasks.base import Options
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 
 class Command(IntEnum):

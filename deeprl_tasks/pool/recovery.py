@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from deeprl_tasks._notices import logger
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.pool.assembly import Assembly
 from deeprl_tasks.pool.checkpoints import Checkpoints
 from deeprl_tasks.pool.crew import Crew, Shard
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Command
 from deeprl_tasks.pool.roster import Roster
 

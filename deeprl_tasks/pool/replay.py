@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.actions import Actions, take
 from deeprl_tasks.pool.batch import Batch
-from deeprl_tasks.pool.buffers import Buffers, state_of
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.actions import Actions, take
+from deeprl_tasks.pool.data.buffers import Buffers, state_of
 from deeprl_tasks.pool.journal import LIMIT_BYTES
 from deeprl_tasks.pool.protocol import RUNNING, TICK, Access, Command, Progress, Request, load_options
 from deeprl_tasks.pool.slot import Slot
-from deeprl_tasks.tasks.identity import version_changes, versions_of
+from deeprl_tasks.tasks.state.identity import version_changes, versions_of
 
 _UNRECORDED = (
     f"its episode is not on record: it has over {LIMIT_BYTES >> 20} MiB of actions, or its env was replaced. "

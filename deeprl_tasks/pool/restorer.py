@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from gymnasium import spaces
 
-from deeprl_tasks.pool import pickling
 from deeprl_tasks.pool.batch import Batch
-from deeprl_tasks.pool.buffers import Buffers, Columns, state_of
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, state_of
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import Progress
 from deeprl_tasks.pool.replay import LoggedRequest, Mismatch, OtherTask, Replayer, describe, same
 from deeprl_tasks.pool.slot import Slot

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from deeprl_tasks.pool.data.seeds import Seeds
 from deeprl_tasks.pool.protocol import Access, TaskSpecs
-from deeprl_tasks.pool.seeds import Seeds
 
 NEVER_RESET = "has not been reset yet"
 FINISHED = "has finished its episode, and autoreset is off"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deeprl_tasks._checks import one_of, seconds, whole_number
+from deeprl_tasks.common.arguments import one_of, seconds, whole_number
+from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.placement import Placement
 from deeprl_tasks.pool.protocol import Blueprint
-from deeprl_tasks.pool.seeds import task_seeds
 from deeprl_tasks.pool.transports.process import CAN_FORK
 from deeprl_tasks.tasks.registry import task_keywords
 

@@ -1,23 +1,21 @@
 """One task inside a batch: building it, resetting it, reaching into it, and counting its episodes."""
 
-import copy
 import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
-from deeprl_tasks._notices import notice
-from deeprl_tasks._resets import reset_task
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.journal import Journal
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Access, TaskSpecs
-from deeprl_tasks.tasks import envs
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
-from deeprl_tasks.tasks.identity import identity_of
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import as_task, make, task_keywords
-from deeprl_tasks.tasks.spaces import gymnasium_space
+from deeprl_tasks.tasks.state.identity import identity_of
 
 _ABSENT = object()
 # BaseTask has only defaults for these, so an env's own come first.
@@ -43,9 +41,11 @@ class Slot:
         keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
         with pooled_recorders() as self.recorders:
             self.task = make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**keywords))
-        if self.task._unfit_for_pools:
+        try:
+            self.task.pool_hooks()
+        except TypeError:
             self.task.close()
-            raise TypeError(self.task._unfit_for_pools)
+            raise
         # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
         self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]
@@ -70,30 +70,26 @@ class Slot:
             gymnasium_space(task.action_space),
             tuple(dict.fromkeys(self._folders)),
             task.waits,
-            task._kernel_factory() is not None,
+            self.hooks.engine is not None,
         )
 
     def bind(self) -> None:
         """Look up how to step the task. Needed again after anything that may have changed it."""
         task = self.task
-        self.step = task._fastest_step()
-        self._has_lives = task._may_have_lives()
-        self._own_reset = getattr(task.reset, "__func__", None) is not BaseTask.reset
+        self.hooks = task.pool_hooks()
+        self.step, self._has_lives = self.hooks.step, self.hooks.has_lives
         self.journal.inspect()
 
     def reset(self, seed: int | None = None, new_game: bool = False) -> Any:
         """Reset the task. Unless ``new_game``, one that has lost a life goes on with its game."""
         task = self.task
-        if new_game or seed is not None or (task._next_seed is not None and not self._own_reset):
+        if new_game or seed is not None or self.hooks.seed_is_pending():
             task.abandon_game()
         goes_on = self.length > 0 and self._has_lives and task.game_continues
         if not goes_on:
             self.total, self.length = 0.0, 0
         self.journal.before_reset(seed, self.options, goes_on)
-        if seed is None and self.options is None and task._next_seed is None and not self._own_reset:
-            state, task.reset_info = task._restart(None, None)  # the batch does the copying
-        else:
-            state = reset_task(task, seed, copy.deepcopy(self.options))  # envs are known to pop from them
+        state = self.hooks.reset(seed, self.options)
         self.started = True
         return state
 

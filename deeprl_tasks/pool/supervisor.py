@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.errors import NotReady, TaskError
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.actions import Actions
 from deeprl_tasks.pool.assembly import Assembly
 from deeprl_tasks.pool.crew import Crew, Shard
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.actions import Actions
 from deeprl_tasks.pool.delivery import Delivery, StepResult
 from deeprl_tasks.pool.dispatcher import Dispatcher
 from deeprl_tasks.pool.ledger import Ledger
@@ -24,7 +24,7 @@ from deeprl_tasks.pool.roster import UNSETTLED, Roster
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.waiting import pass_on
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 # Between calls a pool is idle. It is broken after a failure or an interrupt, until its workers are settled.
 _IDLE, _IN_CALL, _BROKEN, _CLOSED = range(4)

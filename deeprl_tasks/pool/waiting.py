@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from deeprl_tasks._notices import logger, notice
-from deeprl_tasks.pool.actions import Actions
+from deeprl_tasks.common.notices import logger, notice
+from deeprl_tasks.pool.data.actions import Actions
 from deeprl_tasks.pool.protocol import Reply
 
 HINT = (

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from deeprl_tasks._notices import holding_notices
-from deeprl_tasks.pool import pickling, shipping
-from deeprl_tasks.pool.actions import Actions
+from deeprl_tasks.common.notices import holding_notices
 from deeprl_tasks.pool.batch import Batch, note_reset
-from deeprl_tasks.pool.buffers import Buffers, Columns, history
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data import pickling, shipping
+from deeprl_tasks.pool.data.actions import Actions
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, history
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.kernel_batch import KernelBatch, shared_kernel_factory
-from deeprl_tasks.pool.layout import Layout, space_like
-from deeprl_tasks.pool.policies import load_policy
 from deeprl_tasks.pool.protocol import (
     IDLE,
     LOADING,
@@ -29,11 +29,11 @@ from deeprl_tasks.pool.protocol import (
 )
 from deeprl_tasks.pool.replay import LoggedRequest, capture
 from deeprl_tasks.pool.restorer import Restorer
-from deeprl_tasks.pool.seeds import seed_global_generators
+from deeprl_tasks.pool.rollout.policies import load_policy
+from deeprl_tasks.pool.rollout.trajectory import RolloutOrder, Trajectory, play
 from deeprl_tasks.pool.slot import Slot
-from deeprl_tasks.pool.trajectory import RolloutOrder, Trajectory, play
 from deeprl_tasks.pool.waiting import HINT, WaitingWatch
-from deeprl_tasks.tasks.spaces import Space, copy_of
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 
 
 class ProcessWrapper:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.server.catalogue import Catalogue
 from deeprl_tasks.server.offers import Terms
 from deeprl_tasks.server.session import Session

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deeprl_tasks._resets import reset_task
 from deeprl_tasks.server.offers import Rules, check_options, checked_seed
 from deeprl_tasks.server.videos import Videos
-from deeprl_tasks.tasks import envs
-from deeprl_tasks.tasks.base import Transition
+from deeprl_tasks.tasks.base import Transition, reset_task
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import families, make
-from deeprl_tasks.tasks.spaces import gymnasium_space
 
 
 class Served:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from deeprl_tasks._checks import whole_number
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.video import Series, checked_episodes
 from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.tasks.base import BaseTask

@@ -1,20 +1,23 @@
 """The class that every task derives from."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
-from deeprl_tasks._checks import whole_number
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward
 from deeprl_tasks.monitor.wrapper import monitored
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of, dims_of, fits_dims, gymnasium_space
 from deeprl_tasks.tasks.recording import Recording
-from deeprl_tasks.tasks.spaces import Space, copy_of, dims_of, fits_dims, gymnasium_space
 
 if TYPE_CHECKING:
     from deeprl_tasks.tasks.kernel import Kernel
@@ -26,6 +29,25 @@ Options: TypeAlias = Mapping[str, Any] | None
 Transition: TypeAlias = tuple[Any, float, bool, Info]
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PoolHooks:
+    """All that a pool needs from a task, beyond its public attributes. See ``BaseTask.pool_hooks``.
+
+    The pool checks the actions and copies the results itself, so ``step`` and ``reset`` need do neither.
+    """
+
+    #: ``step(action)`` returns ``(state, reward, done, info)``.
+    step: Callable[[Any], tuple[Any, Any, Any, Info]]
+    #: ``reset(seed, options)`` returns the first state, and leaves the info in the task's ``reset_info``.
+    reset: Callable[[int | None, Options], Any]
+    #: Whether ``seed`` was called since the last reset, so that the next one starts a new game.
+    seed_is_pending: Callable[[], bool]
+    #: Whether ``done`` may mean a lost life. If so, the pool reads ``game_continues`` after each.
+    has_lives: bool = False
+    #: Builds a faster engine, as ``engine(tasks, outputs)``. All tasks of a process must give the same.
+    engine: "Callable[..., Kernel] | None" = None
 
 
 class _derived(Generic[T]):
@@ -73,8 +95,6 @@ class BaseTask(Recording):
 
     #: What the constructor was given, by which a snapshot tells a task with other options.
     _arguments: Mapping[str, Any] = {}
-    #: Why a pool must refuse the task, if it must.
-    _unfit_for_pools = ""
     _next_seed: int | None = None
     _next_options: Options = None
 
@@ -184,6 +204,20 @@ class BaseTask(Recording):
         """Optional: go back to where ``get_state`` was called."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_state and set_state.")
 
+    def pool_hooks(self) -> PoolHooks:
+        """How a pool drives the task as it is now. The pool asks again after anything that may change it.
+
+        Override it to offer an engine, or raise ``TypeError`` if the task cannot be in a pool.
+        """
+        has_lives = type(self).game_continues is not BaseTask.game_continues or envs.life_layers(self.env)
+        return PoolHooks(
+            self._unchecked_step(),
+            self._uncopied_reset(),
+            # A subclass's own `reset` may never clear the seed.
+            seed_is_pending=lambda: self._next_seed is not None and not self._is_overridden("reset"),
+            has_lives=bool(has_lives),
+        )
+
     def close(self) -> None:
         """Release the env."""
         if hasattr(self.env, "close"):
@@ -198,11 +232,15 @@ class BaseTask(Recording):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    # The families' hooks. A pool checks and copies whole batches, so it calls `_advance` directly.
+    # The built-in families override these two, which a pool calls without the checks of `step` and `reset`.
 
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
         if seed is not None:
             self.abandon_game()
+        elif options is None and isinstance(self.env, Env):
+            result = self.env.reset()
+            has_info = type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)
+            return result if has_info else (result, {})
         return envs.reset_env(self._required_env("reset"), seed, options)
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
@@ -215,21 +253,30 @@ class BaseTask(Recording):
         state, reward, done, info = result
         return state, reward, done, {TRUNCATED: False, **(info or {})} if done else info
 
-    def _fastest_step(self) -> Callable[[Any], tuple[Any, Any, Any, Info]]:
-        """What a pool calls to step the task as it is now, with an action that has been checked."""
-        if getattr(self.step, "__func__", None) is not BaseTask.step:
+    def _is_overridden(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(BaseTask, name)
+
+    def _unchecked_step(self) -> Callable[[Any], tuple[Any, Any, Any, Info]]:
+        if self._is_overridden("step"):
             return self.step
-        own_reset = getattr(self.reset, "__func__", None) is not BaseTask.reset  # may replace the env
-        if own_reset or self.env is None or self._converts_actions():
+        # A subclass's own `reset` may replace the env, so nothing may be bound to the present one.
+        if self._is_overridden("reset") or self.env is None or self._converts_actions():
             return self._advance
-        return envs.shortcut_step(self.env) or self._advance
+        return _step_past_wrappers(self.env) or self._advance
+
+    def _uncopied_reset(self) -> Callable[[int | None, Options], Any]:
+        overridden = self._is_overridden("reset")
+
+        def reset(seed: int | None, options: Options) -> Any:
+            if overridden or seed is not None or options is not None or self._next_seed is not None:
+                return reset_task(self, seed, copy.deepcopy(options))  # envs are known to pop from them
+            state, self.reset_info = self._restart(None, None)
+            return state
+
+        return reset
 
     def _converts_actions(self) -> bool:
         return type(self)._advance is not BaseTask._advance
-
-    def _kernel_factory(self) -> "Callable[..., Kernel] | None":
-        """What builds a compiled batch for this task as it is now. A batch needs the same from all."""
-        return None
 
     def _checked(self, action: Any) -> Any:
         """``action`` in the form that a pool would hand over."""
@@ -266,12 +313,51 @@ class BaseTask(Recording):
             return space
         return None
 
-    def _may_have_lives(self) -> bool:
-        return type(self).game_continues is not BaseTask.game_continues or bool(envs.life_layers(self.env))
-
     def _answer(self, question: Callable[[Self], T]) -> T:
         """Lets the caller of a pool look at a task where it lives: ``pool.call("_answer", question)``."""
         return question(self)
+
+
+def reset_task(task: BaseTask, seed: int | None = None, options: Options = None) -> Any:
+    """Reset ``task`` and return its first state. With a seed, that starts a new game."""
+    arguments: dict[str, Any] = {}
+    if seed is not None:
+        task.abandon_game()
+        task.seed(seed)
+        if envs.accepts(task.reset, "seed"):
+            arguments["seed"] = seed
+    if options is not None:
+        if envs.accepts(task.reset, "options"):
+            arguments["options"] = options
+        else:
+            task._next_options = options  # BaseTask.reset takes them up, if the override calls it
+    state = task.reset(**arguments)
+    unused, task._next_options = task._next_options, None
+    if unused:
+        raise TypeError(f"{type(task).__name__}.reset takes no options. Give it an `options` parameter.")
+    return state
+
+
+def _step_past_wrappers(env: Any) -> Callable[[Any], tuple[Any, Any, bool, Info]] | None:
+    """A four-value ``step`` for an env that has been reset and has just the wrappers of ``gymnasium.make``.
+
+    It keeps the time limit's count itself, which saves four Python calls: a fifth of a CartPole step.
+    """
+    *wrappers, core = envs.layers(env)
+    if [type(wrapper) for wrapper in wrappers] != [TimeLimit, OrderEnforcing]:
+        return None
+    if any("step" in vars(layer) for layer in (*wrappers, core)):
+        return None
+    core_step = core.step
+
+    def step(action: Any) -> tuple[Any, Any, bool, Info]:
+        state, reward, terminated, truncated, info = core_step(action)
+        env._elapsed_steps = steps = env._elapsed_steps + 1
+        if terminated or truncated or steps >= env._max_episode_steps:
+            return state, reward, True, {**(info or {}), TRUNCATED: not terminated}
+        return state, reward, False, info
+
+    return step
 
 
 def _discrete_action(action: Any, space: "spaces.Discrete[Any]") -> int:

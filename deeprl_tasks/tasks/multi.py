@@ -10,14 +10,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from deeprl_tasks._checks import whole_number
-from deeprl_tasks._resets import reset_task
+from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks import envs
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, Transition
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, PoolHooks, Transition, reset_task
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import build_task, takes_log_dir
-from deeprl_tasks.tasks.spaces import gymnasium_space
 
 ALL = "__all__"
 
@@ -30,11 +29,6 @@ class MultiTask(BaseTask):
 
     States, actions, spaces and dims are dicts by label. A task is a callable or a name, as in a pool.
     """
-
-    _unfit_for_pools = (
-        "Expected a task with one reward a step, but found a MultiTask, which has one per agent. "
-        "Give the pool a list of its tasks instead."
-    )
 
     def __init__(self, task_fns: Mapping[Any, TaskFn], log_dir: LogDir = None) -> None:
         super().__init__()
@@ -96,6 +90,12 @@ class MultiTask(BaseTask):
         frames = [task.render() for task in self.tasks.values()]
         height = max(len(frame) for frame in frames)
         return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
+
+    def pool_hooks(self) -> PoolHooks:
+        raise TypeError(
+            "Expected a task with one reward a step, but found a MultiTask, which has one per agent. "
+            "Give the pool a list of its tasks instead."
+        )
 
     def close(self) -> None:
         """Close every task, even if one of them fails to."""

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.recorder import EpisodeRecorder, Tally, as_reward, reported_episode
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
-from deeprl_tasks.tasks import envs
+from deeprl_tasks.tasks.gym import envs
 
 if TYPE_CHECKING:
     from deeprl_tasks.tasks.base import BaseTask

@@ -7,14 +7,15 @@ from typing import Any
 
 import gymnasium
 
-from deeprl_tasks._extras import missing_command
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.extras import missing_command
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks import envs, gym_ids
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.family import Family
-from deeprl_tasks.tasks.gym_task import GymTask, is_env
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym import ids as gym_ids
+from deeprl_tasks.tasks.gym.task import GymTask, is_env
 
 _FAMILY_MODULES = ("classic", "box2d", "atari", "roboschool", "procgen")
 
@@ -36,7 +37,7 @@ _TOY_TEXT = Family(
 def families() -> Iterator[Family]:
     yield from (_MUJOCO, _TOY_TEXT)
     for module in _FAMILY_MODULES:
-        yield import_module(f"{__package__}.{module}").FAMILY
+        yield import_module(f"{__package__}.families.{module}").FAMILY
 
 
 def make(name: str, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:

@@ -9,10 +9,9 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, Literal
 
-from deeprl_tasks._alarms import Overdue, alarm
-from deeprl_tasks._checks import one_of, seconds, whole_number
+from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.parallelized import TaskFn
-from deeprl_tasks.pool.policies import on_arrays
+from deeprl_tasks.pool.rollout.policies import on_arrays
 from deeprl_tasks.pool.settings import checked_task_fns
 from deeprl_tasks.testing import _players
 from deeprl_tasks.testing._chooser import Chooser
@@ -20,6 +19,7 @@ from deeprl_tasks.testing._moments import Fault, Moment
 from deeprl_tasks.testing._players import Lone, Player, Pooled
 from deeprl_tasks.testing._probe import Facts
 from deeprl_tasks.testing._tapes import Tape, compare, placed, play, start, when
+from deeprl_tasks.testing.alarms import Overdue, alarm
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_STEPS = 50_000

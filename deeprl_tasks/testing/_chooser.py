@@ -4,15 +4,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from deeprl_tasks._alarms import Overdue, alarm
-from deeprl_tasks._batches import stacked
-from deeprl_tasks._explaining import traced
-from deeprl_tasks._masks import legal_action
-from deeprl_tasks.pool.actions import ActionChecker, one_per_task
-from deeprl_tasks.pool.layout import Layout, space_like
-from deeprl_tasks.pool.policies import PolicyOutput
+from deeprl_tasks.pool.data.actions import ActionChecker, one_per_task
+from deeprl_tasks.pool.data.batches import stacked
+from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.rollout.policies import PolicyOutput
+from deeprl_tasks.tasks.gym.masks import legal_action
 from deeprl_tasks.testing._moments import Fault, Moment
 from deeprl_tasks.testing._probe import Facts
+from deeprl_tasks.testing.alarms import Overdue, alarm
+from deeprl_tasks.testing.explaining import traced
 
 
 class Chooser:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.pool.layout import Layout, Leaf, space_like
+from deeprl_tasks.pool.data.layout import Layout, Leaf, space_like
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.spaces import dims_of, fits_dims, gymnasium_space
+from deeprl_tasks.tasks.gym.spaces import dims_of, fits_dims, gymnasium_space
 from deeprl_tasks.testing._moments import first_of
 
 

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from deeprl_tasks import _masks
-from deeprl_tasks._explaining import explained
 from deeprl_tasks.errors import TaskError, TaskTimeout, UnknownTask, WorkerDied
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask, TaskFn
 from deeprl_tasks.tasks.base import TRUNCATED
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.testing._moments import Fault, Moment, difference
 from deeprl_tasks.testing._probe import Facts, Probe, build_first
+from deeprl_tasks.testing.explaining import explained
 
 # For a worker's imports and a kernel's compilation, which are not the task's own time.
 _START_SECONDS = 60.0
@@ -98,7 +98,7 @@ class Pooled(Player):
                         bool(done),
                         bool(done and info[TRUNCATED]),
                         info["terminal_observation"] if done else None,
-                        _masks.mask_in(state, info["reset_info"] if done else info),
+                        masks.mask_in(state, info["reset_info"] if done else info),
                     )
                     for state, reward, done, info in zip(
                         self._rows(states), rewards, dones, infos, strict=True
@@ -120,7 +120,7 @@ class Pooled(Player):
 
     def _start(self, states: Any) -> Moment:
         pairs = zip(self._rows(states), self._pool.reset_infos, strict=True)
-        return self._agreed([Moment(state, mask=_masks.mask_in(state, info)) for state, info in pairs])
+        return self._agreed([Moment(state, mask=masks.mask_in(state, info)) for state, info in pairs])
 
     def _rows(self, states: Any) -> list[Any]:
         layout = Layout(self._pool.observation_space)
@@ -132,7 +132,7 @@ class Pooled(Player):
             if found := difference(first, other):
                 raise Fault(f"Two tasks with the same seed and actions disagree: in the second, {found}.")
         if self._asks_for_masks:
-            return first._replace(mask=self._pool.call(_masks.METHOD, ids=[0])[0])
+            return first._replace(mask=self._pool.call(masks.METHOD, ids=[0])[0])
         return first
 
 

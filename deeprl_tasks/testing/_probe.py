@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deeprl_tasks import _masks
-from deeprl_tasks._explaining import traced
-from deeprl_tasks._resets import reset_task
 from deeprl_tasks.errors import MissingDependency, UnknownTask
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
-from deeprl_tasks.tasks import envs
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Transition
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Transition, reset_task
+from deeprl_tasks.tasks.gym import envs, masks
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.registry import as_task, make, task_keywords
-from deeprl_tasks.tasks.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.testing._conformance import Conformance
 from deeprl_tasks.testing._moments import Fault, Moment
+from deeprl_tasks.testing.explaining import traced
 
 _WANDER_SECONDS = 0.05
 
@@ -135,13 +133,13 @@ class Probe(BaseTask):
         return [name for name, state in _global_generators().items() if state != self._globals[name]]
 
     def _mask(self, state: Any, info: Any) -> Any:
-        self._activity = _masks.METHOD
+        self._activity = masks.METHOD
         if (method := self._mask_method()) is None:
-            return _masks.mask_in(state, info)
+            return masks.mask_in(state, info)
         return method() if callable(method) else method
 
     def _mask_method(self) -> Any:
-        found = (getattr(each, _masks.METHOD, None) for each in (self._task, *envs.layers(self._task.env)))
+        found = (getattr(each, masks.METHOD, None) for each in (self._task, *envs.layers(self._task.env)))
         return next((method for method in found if method is not None), None)
 
 

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from deeprl_tasks.cli import main
-from deeprl_tasks.tasks.procgen import FAMILY, engine, install
+from deeprl_tasks.tasks.families.procgen import FAMILY, engine, install
 
 PLAY = "import deeprl_tasks; print(deeprl_tasks.make('procgen:maze').reset().shape)"
 
@@ -76,7 +76,7 @@ def test_several_installs_at_once_give_one_engine_that_plays(real, cache, tmp_pa
     }
     _, digest = write_wheel(tmp_path, {**files, "data/prebuilt/libenv.so": real.library.read_bytes()})
     code = (
-        "from deeprl_tasks.cli import main; from deeprl_tasks.tasks.procgen import install\n"
+        "from deeprl_tasks.cli import main; from deeprl_tasks.tasks.families.procgen import install\n"
         f"install.WHEEL_SHA256 = {digest!r}; main(['install', 'procgen', '--json'])"
     )
     reports = [json.loads(process.communicate()[0]) for process in [python(code) for _ in range(3)]]

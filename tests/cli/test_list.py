@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from deeprl_tasks import _extras
+from deeprl_tasks.common import extras
 from deeprl_tasks.tasks.registry import families
 from tests.cli.commands import invoke, reported
 
@@ -22,7 +22,7 @@ def test_every_name_is_shown_whole_and_belongs_to_one_family():
 
 def test_says_how_to_get_what_is_missing(monkeypatch):
     assert listed()["Atari"]["missing"] is None
-    monkeypatch.setattr(_extras, "find_spec", lambda module: module not in ("ale_py", "docker"))
+    monkeypatch.setattr(extras, "find_spec", lambda module: module not in ("ale_py", "docker"))
     entries = listed()
     assert entries["Atari"]["missing"] == "pip install ale-py"
     assert "Pong" in entries["Atari"]["names"]

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import GymTask
-from deeprl_tasks.pool.cores import usable_cores
+from deeprl_tasks.common.cores import usable_cores
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Sampler, Slow
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import deeprl_tasks
-from deeprl_tasks import ParallelizedTask, _notices, load_results, make
+from deeprl_tasks import ParallelizedTask, load_results, make
 from tests.pool.oracle import assert_same
 
 
 @pytest.fixture
 def notices(monkeypatch, caplog):
     """The warnings that are logged, in a program that has had none yet."""
-    monkeypatch.setattr(_notices, "_given", set())
+    monkeypatch.setattr("deeprl_tasks.common.notices._given", set())
     return lambda: [record.message for record in caplog.records]
 
 

@@ -5,13 +5,13 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from deeprl_tasks._extras import require
 from deeprl_tasks.cli.bench.loops import side_by_side
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.tasks.atari import PixelAtari, RamAtari, names
-from deeprl_tasks.tasks.procgen import Procgen
-from deeprl_tasks.tasks.procgen.engine import Engine
+from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.families.atari import PixelAtari, RamAtari, names
+from deeprl_tasks.tasks.families.procgen import Procgen
+from deeprl_tasks.tasks.families.procgen.engine import Engine
 
 _NO_FRAME_LIMIT = 2**31 - 1
 

@@ -13,7 +13,7 @@ from deeprl_tasks.cli.bench.pools import pool_contenders
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
-from deeprl_tasks.pool.cores import usable_cores
+from deeprl_tasks.common.cores import usable_cores
 
 
 def _list_of(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], list[Any]]:

@@ -16,8 +16,9 @@ import numpy as np
 from deeprl_tasks.cli.bench import engines, loops
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.tasks import envs, gym_ids
-from deeprl_tasks.tasks.atari import PixelAtari
+from deeprl_tasks.tasks.families.atari import PixelAtari
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym import ids as gym_ids
 
 #: Past this many tasks, a peer that starts a process for each runs only when it is asked for.
 MOST_PROCESSES = 64

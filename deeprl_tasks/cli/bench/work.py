@@ -12,8 +12,8 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask
+from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 from deeprl_tasks.tasks.registry import make
-from deeprl_tasks.tasks.spaces import Space, gymnasium_space
 
 # Drawing costs more than the cheapest steps do, so contenders go round this many batches.
 _BATCHES = 509

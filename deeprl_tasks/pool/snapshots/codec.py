@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from deeprl_tasks.tasks.state import generator_state, restored_generator
+from deeprl_tasks.tasks.state.layers import generator_state, restored_generator
 
 _LENGTH = struct.Struct("<Q")
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {

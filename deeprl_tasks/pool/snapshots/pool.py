@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deeprl_tasks._notices import logger
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady, SnapshotError
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.layout import space_like
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Command
 from deeprl_tasks.pool.replay import changes_in
 from deeprl_tasks.pool.roster import FINISHED, NEVER_RESET, UNSETTLED, Roster
-from deeprl_tasks.pool.sampling import ActionSampler
 from deeprl_tasks.pool.snapshots import codec
 from deeprl_tasks.pool.supervisor import Supervisor
 
@@ -82,11 +82,10 @@ def load(supervisor: Supervisor, sampler: ActionSampler, snapshot: Mapping[str, 
     supervisor.raise_any(replies)
     task = min(mismatches)
     others = f" Nor do tasks {sorted(mismatches)[1:]}." if len(mismatches) > 1 else ""
-    raise SnapshotError(
-        f"Task {task} ({roster.name_of(task)}) does not come back: "
-        f"{mismatches[task][0]}.{others} "
-        "The pool is as it was. Pass strict=False to start such tasks anew.",
+    raise SnapshotError.from_fields(
+        f"Task {task} ({roster.name_of(task)}) does not come back: {mismatches[task][0]}.{others}",
         task,
+        advice="The pool is as it was. Pass strict=False to start such tasks anew.",
     )
 
 

@@ -4,11 +4,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.errors import TaskError, TaskTimeout
-from deeprl_tasks.pool.buffers import Buffers, Columns
-from deeprl_tasks.pool.cores import usable_cores
-from deeprl_tasks.pool.failures import Failure
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.buffers import Buffers, Columns
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import IDLE, LOADING, Reply, Request
 
 #: How long a wait may go without a look at whether the worker is alive and getting on.

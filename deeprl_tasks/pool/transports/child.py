@@ -11,8 +11,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from deeprl_tasks.pool.buffers import Buffers
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.memory import SharedMemory

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from deeprl_tasks.pool.buffers import Buffers
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import IDLE, Blueprint, Reply, Request
 from deeprl_tasks.pool.transports.base import Transport, Worker
 from deeprl_tasks.pool.worker import ProcessWrapper

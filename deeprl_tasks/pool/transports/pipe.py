@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from deeprl_tasks.errors import TaskTimeout, WorkerDied
-from deeprl_tasks.pool.buffers import Buffers, Columns, history
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, history
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import IDLE, LOADING, RUNNING, TICK, Blueprint, Command, Reply, Request
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.base import CHECK_SECONDS, StallClock, Transport, Worker

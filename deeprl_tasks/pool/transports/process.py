@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from deeprl_tasks.common import guardian
 from deeprl_tasks.pool.protocol import Blueprint
-from deeprl_tasks.pool.transports import channel, child, guardian
+from deeprl_tasks.pool.transports import channel, child
 
 CAN_FORK = hasattr(os, "fork")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.pool import pickling
+from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.protocol import NONE_DONE, SOME_DONE, Command, Reply, Request
 
 # A pickle starts with this byte. A step starts with STEP, where its actions' bytes start, and a

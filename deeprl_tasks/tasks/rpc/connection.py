@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.rpc.addresses import host_of, is_loopback
 from deeprl_tasks.tasks.rpc.protocol import CALLERS_FAULTS, METHOD, SERVICE, codes, pb
 from deeprl_tasks.tasks.rpc.watchdog import Watchdog

@@ -7,7 +7,7 @@ tail of such a message, and the header depends on nothing but its size. So a ste
 from functools import lru_cache
 from typing import Any
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.rpc.protocol import DecodeError
 
 _BytesValue: Any = require("google.protobuf.wrappers_pb2", "remote").BytesValue

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 
 pb: Any = require("dm_env_rpc.v1.dm_env_rpc_pb2", "remote")
 tensors: Any = require("dm_env_rpc.v1.tensor_utils", "remote")

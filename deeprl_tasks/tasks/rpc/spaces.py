@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.tasks.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space
 
 
 def described(space: Space | None) -> dict[str, Any] | None:

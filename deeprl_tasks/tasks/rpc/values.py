@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from deeprl_tasks._extras import require
+from deeprl_tasks.common.extras import require
 
 _msgpack: Any = require("msgpack", "remote")
 

@@ -9,7 +9,7 @@ from ale_py.registration import rom_id_to_name
 
 from deeprl_tasks import PixelAtari, RamAtari, make
 from deeprl_tasks.errors import UnknownTask
-from deeprl_tasks.tasks.atari import FAMILY, names
+from deeprl_tasks.tasks.families.atari import FAMILY, names
 
 TWO_PLAYERS = ("combat", "joust", "maze_craze", "warlords")
 
@@ -102,7 +102,7 @@ def test_names_need_no_simulator_and_the_error_has_the_install_command():
 import sys
 sys.modules["ale_py"] = None
 from deeprl_tasks import make
-from deeprl_tasks.tasks.atari import FAMILY
+from deeprl_tasks.tasks.families.atari import FAMILY
 assert FAMILY.claims("PongNoFrameskip-v4") and "Pong" in FAMILY.names() and "numba" not in sys.modules
 make("PongNoFrameskip-v4")
 """

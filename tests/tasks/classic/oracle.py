@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, Pendulum
-from deeprl_tasks.tasks.classic import trial
+from deeprl_tasks.tasks.families.classic import trial
 
 # The Pendulum class, which doubles its actions.
 DOUBLED = "Pendulum"

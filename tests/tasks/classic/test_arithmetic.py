@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from deeprl_tasks.tasks.classic.physics import arithmetic, pcg64
+from deeprl_tasks.tasks.families.classic.physics import arithmetic, pcg64
 
 
 @pytest.mark.filterwarnings("ignore:overflow")

@@ -18,12 +18,12 @@ from deeprl_tasks.tasks.kernel import Outputs
 
 task = make("MountainCar-v0")
 states = np.array([task.reset(seed=0)])
-factory = task._kernel_factory()
+factory = task.pool_hooks().engine
 assert "numba" not in sys.modules
 kernel = factory([task], Outputs(states, np.zeros(1), np.zeros(1, bool), states.copy(), np.zeros((1, 3))))
 assert kernel.load(0, None)
 
-from deeprl_tasks.tasks.classic import stepper
+from deeprl_tasks.tasks.families.classic import stepper
 assert stepper.__file__.startswith(sys.argv[1])
 print("cached" if stepper._step_of(kernel._physics).stats.cache_hits else "compiled")
 """

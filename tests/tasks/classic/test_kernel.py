@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv, acrobot
 
-from deeprl_tasks import ClassicalControl, GymTask, _notices, make
+from deeprl_tasks import ClassicalControl, GymTask, make
+from deeprl_tasks.common import notices
 from deeprl_tasks.monitor.recorder import pooled_recorders
-from deeprl_tasks.tasks.classic import stepper
+from deeprl_tasks.tasks.families.classic import stepper
 from deeprl_tasks.tasks.kernel import Outputs
 from tests.tasks.classic.oracle import (
     CONTINUOUS,
@@ -31,7 +32,7 @@ def kernel_for(tasks):
     states = np.array([task.reset(seed=row) for row, task in enumerate(tasks)])
     count = len(tasks)
     outputs = Outputs(states, np.zeros(count), np.zeros(count, bool), states.copy(), np.zeros((count, 3)))
-    return tasks[0]._kernel_factory()(tasks, outputs), outputs
+    return tasks[0].pool_hooks().engine(tasks, outputs), outputs
 
 
 class Pair:
@@ -269,16 +270,16 @@ def test_only_untouched_built_in_tasks_offer_a_kernel(monkeypatch):
     class Mine(ClassicalControl):
         pass
 
-    assert make("CartPole-v1")._kernel_factory() is ClassicalControl()._kernel_factory() is not None
-    assert make("Acrobot-v1")._kernel_factory() is not ClassicalControl()._kernel_factory()
-    assert Mine()._kernel_factory() is None
-    assert GymTask("CartPole-v1")._kernel_factory() is None
-    assert ClassicalControl("FrozenLake-v1")._kernel_factory() is None
-    assert ClassicalControl(render_mode="rgb_array_list")._kernel_factory() is None
+    assert make("CartPole-v1").pool_hooks().engine is ClassicalControl().pool_hooks().engine is not None
+    assert make("Acrobot-v1").pool_hooks().engine is not ClassicalControl().pool_hooks().engine
+    assert Mine().pool_hooks().engine is None
+    assert GymTask("CartPole-v1").pool_hooks().engine is None
+    assert ClassicalControl("FrozenLake-v1").pool_hooks().engine is None
+    assert ClassicalControl(render_mode="rgb_array_list").pool_hooks().engine is None
 
     step = CartPoleEnv.step
     monkeypatch.setattr(CartPoleEnv, "step", functools.wraps(step)(lambda env, action: step(env, action)))
-    assert ClassicalControl()._kernel_factory() is None
+    assert ClassicalControl().pool_hooks().engine is None
 
 
 def broken_compiler(*arguments):
@@ -294,7 +295,7 @@ def broken_compiler(*arguments):
     ],
 )
 def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, reason, monkeypatch, caplog):
-    monkeypatch.setattr(_notices, "_given", set())
+    monkeypatch.setattr(notices, "_given", set())
     monkeypatch.setattr(target, attribute, value)
     with caplog.at_level(logging.WARNING):
         kernel, _ = kernel_for([make("Acrobot-v1")])

@@ -9,8 +9,8 @@ import pytest
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 from deeprl_tasks import Procgen, make
-from deeprl_tasks.tasks.procgen.engine import Engine, with_time_limit
-from deeprl_tasks.tasks.procgen.games import GAMES, Settings
+from deeprl_tasks.tasks.families.procgen.engine import Engine, with_time_limit
+from deeprl_tasks.tasks.families.procgen.games import GAMES, Settings
 from tests.tasks.contract import TRUNCATED, learned, monitor_files, play, same
 
 IDLE = 4

@@ -6,7 +6,7 @@ from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from gymnasium import spaces
 
 from deeprl_tasks import Unity, load_results
-from deeprl_tasks.tasks.unity.tensors import Actions
+from deeprl_tasks.tasks.families.unity.tensors import Actions
 
 GO, STOP = {"move": [0.5, -0.5], "stop": 0}, {"move": [0, 0], "stop": 1}
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import ray
 
-from deeprl_tasks.pool.cores import usable_cores
+from deeprl_tasks.common.cores import usable_cores
 
 _USAGE_STATS = "RAY_USAGE_STATS_ENABLED"
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import ray
 
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.buffers import Buffers
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.common import guardian
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import LOADING, TICK, Command, Progress, Reply, Request
-from deeprl_tasks.pool.transports import guardian, wire
+from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.process import thread_caps
 from deeprl_tasks.pool.transports.ray import trace
 from deeprl_tasks.pool.transports.ray.rows import Index, Rows

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.buffers import Buffers
+from deeprl_tasks.pool.data.buffers import Buffers
 
 Index: TypeAlias = slice | list[int]
 

@@ -12,12 +12,12 @@ from typing import Any
 import psutil
 import ray
 
-from deeprl_tasks._notices import notice
+from deeprl_tasks.common.cores import PROCESSES_VARIABLE, usable_cores
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import NotReady, WorkerDied
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.buffers import Buffers
-from deeprl_tasks.pool.cores import PROCESSES_VARIABLE, usable_cores
-from deeprl_tasks.pool.layout import Layout
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.protocol import Blueprint, Command
 from deeprl_tasks.pool.transports.base import CHECK_SECONDS, Transport, Worker
 from deeprl_tasks.pool.transports.ray.connection import Connection

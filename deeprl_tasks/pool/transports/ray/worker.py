@@ -8,8 +8,8 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
 from deeprl_tasks.errors import TaskError, TaskTimeout, WorkerDied
-from deeprl_tasks.pool import pickling
-from deeprl_tasks.pool.failures import Failure
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.protocol import IDLE, Command, Reply, Request
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.base import CHECK_SECONDS, Worker

@@ -1,0 +1,70 @@
+"""Every seed of a pool, derived from the one that the caller gave."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.common.arguments import whole_number
+
+# Some simulators take only a signed 32-bit seed.
+_LIMIT = 2**31
+_REBUILD, _GLOBALS, _SAMPLING, _POLICY = range(1, 5)
+
+
+def task_seeds(seed: Any, tasks: Sequence[int]) -> list[int | None]:
+    """The seed of each of ``tasks``: derived from an int, or taken from a list."""
+    if seed is None:
+        return [None] * len(tasks)
+    if isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim):
+        if len(seed) != len(tasks):
+            raise ValueError(f"Expected an int or {len(tasks)} seeds, one per task, but found {len(seed)}.")
+        return [None if each is None else whole_number("Each seed", each) for each in seed]
+    start, stride = np.random.SeedSequence(whole_number("seed", seed)).generate_state(2).tolist()
+    # With an odd stride no two tasks of a pool can get the same seed.
+    return [(start + task * (stride | 1)) % _LIMIT for task in tasks]
+
+
+def _derive(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0]) % _LIMIT
+
+
+class Seeds:
+    """Each task's latest seed, and the one that its next reset is still owed."""
+
+    def __init__(self, seed: Any, count: int) -> None:
+        fresh = task_seeds(random.SystemRandom().getrandbits(128), range(count))
+        given = task_seeds(seed, range(count))
+        self.latest = [(other or 0) if one is None else one for one, other in zip(given, fresh, strict=True)]
+        self.owed: dict[int, int] = dict(enumerate(self.latest))
+
+    def for_reset(self, task: int, given: int | None) -> int | None:
+        """The seed to reset ``task`` with. It stays owed until ``used``."""
+        if given is not None:
+            self.owed[task] = self.latest[task] = given
+        return self.owed.get(task)
+
+    def used(self, task: int) -> None:
+        self.owed.pop(task, None)
+
+    def renew(self, task: int) -> None:
+        """Owe a rebuilt task a seed that it has not played, and that the same run would give again."""
+        self.owed[task] = self.latest[task] = _derive(_REBUILD, self.latest[task])
+
+    def for_globals(self, first_task: int) -> int:
+        return _derive(_GLOBALS, self.latest[first_task], first_task)
+
+    def for_policy(self, first_task: int, rollout: int) -> int:
+        return _derive(_POLICY, self.latest[first_task], first_task, rollout)
+
+    def for_sampling(self) -> int:
+        return _derive(_SAMPLING, *self.latest)
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.manual_seed(seed)

@@ -1,0 +1,28 @@
+"""What a rollout returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """``steps`` steps of ``n`` tasks. ``states[t]`` is what the policy saw when it chose ``actions[t]``."""
+
+    #: These six, and each of `extras`, start with the axes (steps, n).
+    states: Any
+    actions: Any
+    rewards: NDArray[np.float64]
+    dones: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    #: Where an end is a restart after a failure, as ``info["restarted"]`` says after a step.
+    restarted: NDArray[np.bool_]
+    extras: dict[str, NDArray[Any]]
+    #: The states after the last step, one per task.
+    next_states: Any
+    #: A batch with the last state of each `done`, in the order of ``dones.nonzero()``.
+    terminal_observations: Any
+    #: The episodes that ended: each has ``r``, ``l`` and ``t``, and its ``step`` and ``task``.
+    episodes: list[dict[str, Any]]

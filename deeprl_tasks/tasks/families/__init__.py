@@ -1,0 +1,1 @@
+"""The built-in families of tasks, one module or package each."""

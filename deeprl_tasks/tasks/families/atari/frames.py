@@ -1,0 +1,135 @@
+"""What the agent sees of the emulator: a stack of small grey frames, or the RAM."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.tasks.families.atari.emulator import Emulator
+
+
+class Ram:
+    """The console's 128 bytes."""
+
+    shape: tuple[int, ...] = (128,)
+
+    def __init__(self, emulator: Emulator) -> None:
+        self._ale = emulator.ale
+
+    def first(self, blend: bool) -> NDArray[np.uint8]:
+        return self.next(blend)
+
+    def next(self, blend: bool) -> NDArray[np.uint8]:
+        ram: NDArray[np.uint8] = self._ale.getRAM()
+        return ram
+
+    def get_state(self) -> None:
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """The emulator holds it all."""
+
+
+class FrameStack:
+    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens."""
+
+    def __init__(
+        self,
+        emulator: Emulator,
+        palette: NDArray[np.uint8],
+        size: tuple[int, int],
+        length: int,
+        channels_last: bool,
+    ) -> None:
+        from deeprl_tasks.tasks.families.atari.kernel import update_frame  # loads numba
+
+        (height, width), (screen_height, screen_width) = size, emulator.latest.shape
+        if height > screen_height or width > screen_width:
+            raise ValueError(
+                f"frame_size must be at most the screen's {screen_height, screen_width}, but is {size}."
+            )
+        self.shape: tuple[int, ...] = (*size, length) if channels_last else (length, *size)
+        self._emulator = emulator
+        self._update_frame = update_frame
+
+        # The kernel's memory starts as that of two screens of index 0, which is black in every palette.
+        self._frame = np.zeros(size, np.uint8)
+        self._kernel_arguments = (
+            _grey_table(palette),
+            *_area_taps(screen_width, width),
+            *_area_taps(screen_height, height),
+            np.zeros((2, screen_height * screen_width // 8), np.uint64),
+            np.zeros((screen_height, width), np.float32),
+            self._frame,
+        )
+
+        self._stack = np.zeros(self.shape, np.uint8)
+        self._frames = np.moveaxis(self._stack, -1, 0) if channels_last else self._stack
+        self._newest = self._frames[-1]
+        # In either layout, one move of the flat bytes makes every frame a step older.
+        flat, step = self._stack.reshape(-1).data, 1 if channels_last else height * width
+        self._older, self._newer = flat[:-step], flat[step:]
+
+    def first(self, blend: bool) -> NDArray[np.uint8]:
+        self.next(blend)
+        self._frames[:] = self._frame
+        return self._stack.copy()
+
+    def next(self, blend: bool) -> NDArray[np.uint8]:
+        latest = self._emulator.latest
+        self._update_frame(self._emulator.previous if blend else latest, latest, *self._kernel_arguments)
+        self._older[:] = self._newer
+        self._newest[...] = self._frame
+        return self._stack.copy()
+
+    def get_state(self) -> NDArray[np.uint8]:
+        return self._stack.copy()
+
+    def set_state(self, state: Any) -> None:
+        self._stack[...] = state
+
+
+class Dataset:
+    """Full-size RGB frames, one after each step and each new game's no-ops, and the actions between them."""
+
+    def __init__(self, emulator: Emulator, palette: NDArray[np.uint8]) -> None:
+        self._emulator = emulator
+        self._palette = palette
+        self.clear_saved()
+
+    def get_saved(self) -> tuple[list[NDArray[np.uint8]], list[int]]:
+        return self.saved_obs, self.saved_actions
+
+    def clear_saved(self) -> None:
+        """Start new lists. Those that ``get_saved`` returned stay as they are."""
+        self.saved_obs: list[NDArray[np.uint8]] = []
+        self.saved_actions: list[int] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a pool's ``get_attr`` gives, holds what was saved and no emulator."""
+        return {"saved_obs": self.saved_obs, "saved_actions": self.saved_actions}
+
+    def save_frame(self, blend: bool) -> None:
+        frame = self._palette.take(self._emulator.latest, axis=0)
+        if blend:
+            np.maximum(frame, self._palette.take(self._emulator.previous, axis=0), out=frame)
+        self.saved_obs.append(frame)
+
+
+def _grey_table(palette: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """For each pair of indices, the grey of their per-channel maximum, in OpenCV's fixed point."""
+    red, green, blue = (np.maximum.outer(channel, channel) for channel in palette.T.astype(np.int32))
+    greys: NDArray[np.uint8] = ((9798 * red + 19235 * green + 3735 * blue + 2**14) >> 15).astype(np.uint8)
+    return greys
+
+
+def _area_taps(size: int, new_size: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """The pixels that each new pixel covers and their shares, both indexed by [tap, new pixel]."""
+    # In units of 1 / new_size of a pixel, all edges are whole numbers.
+    starts = np.arange(new_size) * size
+    sources = starts // new_size + np.arange(math.ceil(size / new_size) + 1)[:, None]
+    covered = np.minimum((sources + 1) * new_size, starts + size) - np.maximum(sources * new_size, starts)
+    used = (covered > 0).any(axis=1)
+    weights = np.maximum(covered[used], 0) / size
+    return np.minimum(sources[used], size - 1).astype(np.uint8), weights.astype(np.float32)

@@ -1,0 +1,68 @@
+"""The classic control tasks."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.tasks.base import Info, PoolHooks
+from deeprl_tasks.tasks.families.classic.stack import PHYSICS_OF_CLASS, stack_of
+from deeprl_tasks.tasks.families.classic.trial import tried_kernel
+from deeprl_tasks.tasks.family import Family
+from deeprl_tasks.tasks.gym.ids import ids_in, package_of
+from deeprl_tasks.tasks.gym.task import GymTask
+
+_FACTORIES = {physics: partial(tried_kernel, physics) for physics in PHYSICS_OF_CLASS.values()}
+
+
+class _ClassicTask(GymTask):
+    _doubles_actions = False
+
+    def pool_hooks(self) -> PoolHooks:
+        # Without an action space the pool checks no actions, and a kernel relies on that check.
+        stack = None if self.action_space is None else stack_of(self)
+        return replace(super().pool_hooks(), engine=stack and _FACTORIES[stack.physics])
+
+
+class ClassicalControl(_ClassicTask):
+    """CartPole, MountainCar, Acrobot and their kin. ``max_steps=None`` keeps the env's own time limit."""
+
+    def __init__(
+        self,
+        name: str = "CartPole-v0",
+        max_steps: int | None = 200,
+        log_dir: LogDir = None,
+        **make_kwargs: Any,
+    ) -> None:
+        if max_steps is not None:
+            make_kwargs.setdefault("max_episode_steps", whole_number("max_steps", max_steps, minimum=1))
+        super().__init__(name, log_dir, **make_kwargs)
+
+
+class Pendulum(_ClassicTask):
+    """Pendulum-v1 with actions in [-1, 1], which are doubled and clipped to the env's [-2, 2]."""
+
+    _doubles_actions = True
+
+    def __init__(self, log_dir: LogDir = None, **make_kwargs: Any) -> None:
+        super().__init__("Pendulum-v1", log_dir, **make_kwargs)
+        self.action_space = spaces.Box(-1.0, 1.0, (1,), np.float32)
+
+    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+        return super()._advance(np.clip(2 * action, -2, 2))
+
+
+def _build(name: str, log_dir: LogDir, max_steps: int | None = None, **options: Any) -> ClassicalControl:
+    return ClassicalControl(name, max_steps, log_dir, **options)
+
+
+FAMILY = Family(
+    title="Classic control",
+    names=lambda: ids_in("classic_control"),
+    claims=lambda name: package_of(name) == "classic_control",
+    build=_build,
+)

@@ -1,0 +1,189 @@
+"""Starting a player, from disk or in a container. Each registers its own end on the stack it is given."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.notices import notice
+from deeprl_tasks.tasks.rpc.keeper import Keeper, ending, kill_group
+
+_LOOPBACK = "127.0.0.1"
+# Below the ranges from which systems give ports to outgoing connections.
+_PORTS = range(20000, 32768)
+_CONTAINER_PORT = "30051/tcp"
+_OUTPUT_BYTES = 2000
+_SECONDS_TO_EXIT = 2.0
+
+
+class Player(Protocol):
+    address: str
+
+    def ending(self) -> str | None:
+        """How it ended, or None while it runs."""
+
+    def output(self) -> bytes:
+        """The end of what it has printed."""
+
+
+def executable(path: str | os.PathLike[str]) -> Path:
+    """The program that ``path`` means: a file, a macOS bundle, or a command on the PATH."""
+    program = Path(path).expanduser().absolute()
+    inside = sorted(program.glob("Contents/MacOS/*"))
+    if inside:
+        program = inside[0]
+    elif not program.exists():
+        program = Path(shutil.which(path) or program)
+    if not program.is_file():
+        raise FileNotFoundError(f"Expected the player's executable at {program}, but no file is there.")
+    if not os.access(program, os.X_OK):
+        raise PermissionError(f"The player {program} is not executable. Run `chmod +x` on it.")
+    return program
+
+
+class Process:
+    """A player started from disk."""
+
+    def __init__(self, program: Path, timescale: str, keeper: Keeper, stack: ExitStack) -> None:
+        port = _claim_port(stack)
+        self.address = f"{_LOOPBACK}:{port}"
+        self._keeper = keeper
+        self._output = b""
+        self._process = subprocess.Popen(
+            [program, "-force-gfx-direct", "-noaudio", "--Port", str(port), "--TimeScale", timescale],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            start_new_session=True,  # so that a launcher script's children can be ended with it
+        )
+        stack.callback(self._stop)
+        keeper.assign("processes", self._process.pid)
+        self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
+        self._reader.start()
+
+    def ending(self) -> str | None:
+        if self._process.returncode is None and self._process.poll() is not None:
+            self._end_group()  # now, because its id is free to be given to another process
+        return None if self._process.returncode is None else ending(self._process.returncode)
+
+    def output(self) -> bytes:
+        self._reader.join(0.2)
+        return self._output
+
+    def _read(self, pipe: Any) -> None:
+        with pipe:
+            while chunk := pipe.read(2**16):
+                self._output = (self._output + chunk)[-_OUTPUT_BYTES:]
+
+    def _stop(self) -> None:
+        if self.ending() is None:
+            try:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_SECONDS_TO_EXIT)
+            finally:
+                self._end_group()
+
+    def _end_group(self) -> None:
+        kill_group(self._process.pid)
+        self._process.wait()
+        self._keeper.release("processes", self._process.pid)
+
+
+def _claim_port(stack: ExitStack) -> int:
+    """A free TCP port that no other task will pick, however long its player takes to bind it.
+
+    The claim is the UDP port of the same number: it is exclusive across processes, ends with this one,
+    and does not stand in the player's way.
+    """
+    for _ in range(200):
+        port = secrets.choice(_PORTS)  # `random` may be seeded alike in every worker
+        with ExitStack() as attempt, socket.socket() as probe, suppress(OSError):
+            attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((_LOOPBACK, port))
+            probe.bind((_LOOPBACK, port))
+            stack.push(attempt.pop_all())
+            return port
+    raise OSError(f"Found no free port from {_PORTS[0]} to {_PORTS[-1]} on {_LOOPBACK}.")
+
+
+class Container:
+    """A player in a container of the engine that ``DOCKER_HOST`` names, or else of the local Docker."""
+
+    def __init__(self, image: str, timescale: str, keeper: Keeper, stack: ExitStack) -> None:
+        docker: Any = require("docker", "unity")
+        self._errors = docker.errors
+        try:
+            self._api = docker.from_env().api
+        except self._errors.DockerException as error:
+            raise ConnectionError(
+                f"Cannot reach a Docker engine ({error}). Start one, or point DOCKER_HOST at it."
+            ) from None
+        stack.callback(self._api.close)
+        # Named here, so that the keeper knows it before it exists.
+        self._name = f"deeprl-tasks-{secrets.token_hex(8)}"
+        try:
+            config = self._inspect_or_pull(image).get("Config") or {}
+            keeper.assign("container", self._name)
+            stack.callback(self._remove)
+            self._api.create_container(
+                image,
+                command=_command(config, timescale),
+                name=self._name,
+                detach=True,
+                ports=[tuple(_CONTAINER_PORT.split("/"))],
+                host_config=self._api.create_host_config(port_bindings={_CONTAINER_PORT: (_LOOPBACK,)}),
+            )
+            self._api.start(self._name)
+            ports = self._api.inspect_container(self._name)["NetworkSettings"]["Ports"] or {}
+        except self._errors.APIError as error:
+            raise RuntimeError(f"Cannot start a container of {image}: {error.explanation}") from None
+        if not ports.get(_CONTAINER_PORT):
+            raise ConnectionError(f"The container of {image} has no port open at its start. {report(self)}")
+        self.address = f"{_LOOPBACK}:{ports[_CONTAINER_PORT][0]['HostPort']}"
+
+    def ending(self) -> str | None:
+        try:
+            state = self._api.inspect_container(self._name)["State"]
+        except self._errors.NotFound:
+            return "was removed"
+        return None if state["Running"] else ending(state["ExitCode"])
+
+    def output(self) -> bytes:
+        with suppress(OSError):  # the SDK's errors derive from it
+            return bytes(self._api.logs(self._name, tail=50)[-_OUTPUT_BYTES:])
+        return b""
+
+    def _inspect_or_pull(self, image: str) -> Any:
+        with suppress(self._errors.NotFound):
+            return self._api.inspect_image(image)
+        notice(f"Pulling the image {image}, which the Docker engine does not have yet.")
+        for event in self._api.pull(image, stream=True, decode=True):
+            if "error" in event:  # the request has succeeded by then, so the SDK raises nothing
+                raise RuntimeError(f"Cannot pull {image}: {event['error']}")
+        return self._api.inspect_image(image)
+
+    def _remove(self) -> None:
+        try:
+            with suppress(self._errors.NotFound):
+                self._api.remove_container(self._name, v=True, force=True)
+        except OSError as error:
+            notice(f"Could not remove a container ({error}). Run `docker rm --force {self._name}`.")
+
+
+def _command(config: dict[str, Any], timescale: str) -> list[str] | None:
+    """The image's own command, which chooses the port, with the time scale added."""
+    own = config.get("Cmd") or []
+    return [*own, "--TimeScale", timescale] if own or config.get("Entrypoint") else None
+
+
+def report(player: Player) -> str:
+    """What became of ``player``, for an error message."""
+    fate, output = player.ending() or "is still running", player.output().decode(errors="replace").strip()
+    return f"The player {fate}. " + (f"Its output ends:\n{output}" if output else "It printed nothing.")

@@ -1,0 +1,160 @@
+"""One way to reset, seed, render and look into an env, be it Gymnasium's or any generation of Gym's."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+from gymnasium import Env
+from gymnasium.utils import seeding
+
+from deeprl_tasks.common.arguments import whole_number
+
+TRUNCATED = "TimeLimit.truncated"
+
+_SPARE = "_deeprl_tasks_spare"
+_DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """``env`` and everything that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        inner = getattr(env, "__dict__", {}).get("env")
+        env = inner if inner is not env and hasattr(inner, "step") else None
+
+
+def innermost(env: Any) -> Any:
+    *_, last = layers(env)
+    return last
+
+
+def accepts(function: Callable[..., Any], keyword: str, *, by_name: bool = False) -> bool:
+    """Whether ``function`` takes ``keyword``. With ``by_name``, ``**kwargs`` does not count."""
+    names, takes_any = _keywords(function)
+    return keyword in names or (takes_any and not by_name)
+
+
+def _keywords(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    if inspect.ismethod(function):
+        return _method_keywords(function.__func__)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # compiled functions may have no signature
+        return frozenset(), False
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return (
+        frozenset(parameter.name for parameter in parameters if parameter.kind in named),
+        any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
+    )
+
+
+_method_keywords = lru_cache(maxsize=256)(_keywords)
+
+
+def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """Reset ``env`` and return its state and info."""
+    arguments: dict[str, Any] = {} if options is None else {"options": options}
+    if seed is not None:
+        if _seeds_in_reset(env):
+            arguments["seed"] = seed
+        else:
+            seed_generator(env, seed)
+    result = env.reset(**arguments)
+    if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
+        return result, {}
+    # An old env's state looks like (state, info) if its space is a Tuple that ends in a Dict.
+    if (
+        not isinstance(env, Env)
+        and type(getattr(env, "observation_space", None)).__name__ == "Tuple"
+        and not _seeds_in_reset(env)
+    ):
+        return result, {}
+    return result[0], result[1]
+
+
+def _seeds_in_reset(env: Any) -> bool:
+    *wrappers, core = layers(env)
+    return accepts(core.reset, "seed", by_name=hasattr(core, "seed")) and all(
+        accepts(wrapper.reset, "seed") for wrapper in wrappers
+    )
+
+
+def seed_generator(env: Any, seed: int) -> None:
+    """Seed ``env`` now, without a reset."""
+    for layer in layers(env):
+        if callable(getattr(layer, "seed", None)):
+            layer.seed(seed)
+            return
+    if hasattr(layer, "np_random"):
+        layer.np_random = seeding.np_random(seed)[0]
+
+
+def speed_up_attributes(layer: Any) -> None:
+    """Undo what a look at ``layer.__dict__`` has cost.
+
+    Before Python 3.13, it makes each of the object's attributes over twice as slow to read, which adds a
+    tenth to a CartPole step. ``popitem`` turns the dict, in place, into a kind that is fast again.
+    """
+    attributes = getattr(layer, "__dict__", None)
+    if sys.version_info < (3, 13) and type(attributes) is dict:
+        attributes[_SPARE] = None
+        name, value = attributes.popitem()
+        if name != _SPARE:  # one of the env's threads added this just now
+            attributes.setdefault(name, value)
+            del attributes[_SPARE]
+
+
+def time_limit(env: Any) -> int | None:
+    limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env)]
+    return min((int(limit) for limit in limits if limit is not None), default=None)
+
+
+def set_time_limit(env: Any, steps: int) -> None:
+    limits = [layer for layer in layers(env) if "_max_episode_steps" in getattr(layer, "__dict__", ())]
+    if not limits:
+        raise AttributeError("The env has no TimeLimit wrapper whose limit could change. Wrap it in one.")
+    for limit in limits:
+        limit._max_episode_steps = whole_number("max_steps", steps, minimum=1)
+
+
+def life_layers(env: Any) -> list[Any]:
+    """The episodic-life wrappers in ``env``. From Baselines on, they all keep the same flag."""
+    return [layer for layer in layers(env) if "was_real_done" in getattr(layer, "__dict__", ())]
+
+
+def render_env(env: Any) -> Any:
+    """An RGB frame of ``env``, also if it was made without a render mode."""
+    core = innermost(env)
+    wants_a_window = getattr(core, "render_mode", None) == "human"
+    with nullcontext() if wants_a_window else _no_search_for_a_display():
+        return _frame(env, core)
+
+
+@contextmanager
+def _no_search_for_a_display() -> Iterator[None]:
+    """Where there is none, pygame's search prints an error, though a frame needs no window."""
+    if sys.platform != "linux" or any(name in os.environ for name in _DISPLAY_VARIABLES):
+        yield
+        return
+    os.environ["SDL_VIDEODRIVER"] = "dummy"
+    try:
+        yield
+    finally:
+        os.environ.pop("SDL_VIDEODRIVER", None)
+
+
+def _frame(env: Any, core: Any) -> Any:
+    if accepts(core.render, "mode", by_name=True):
+        return env.render(mode="rgb_array")
+    modes = getattr(core, "metadata", {}).get("render_modes", ())
+    if getattr(core, "render_mode", None) is not None or "rgb_array" not in modes:
+        return env.render()
+    core.render_mode = "rgb_array"
+    try:
+        return env.render()
+    finally:
+        core.render_mode = None

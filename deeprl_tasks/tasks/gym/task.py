@@ -1,0 +1,35 @@
+"""Any Gymnasium or old Gym env as a task."""
+
+from typing import Any
+
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.ids import make_env
+
+
+class GymTask(BaseTask):
+    """A task over an env, or over the env that ``gymnasium.make(env_or_id, **make_kwargs)`` builds."""
+
+    def __init__(self, env_or_id: Any, log_dir: LogDir = None, **make_kwargs: Any) -> None:
+        super().__init__()
+        if isinstance(env_or_id, str):
+            env, name = make_env(env_or_id, **make_kwargs)
+        elif not is_env(env_or_id):
+            raise TypeError(
+                f"Expected an env id, or an env with `reset` and `step`, but found {env_or_id!r}."
+            )
+        elif make_kwargs:
+            raise TypeError(
+                f"The options {sorted(make_kwargs)} cannot apply to an env that is already built. "
+                "Pass its id instead."
+            )
+        else:
+            env, core = env_or_id, envs.innermost(env_or_id)
+            name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
+        self.name = safe_name(name)
+        self.env = self.set_monitor(env, log_dir)
+
+
+def is_env(candidate: Any) -> bool:
+    return not isinstance(candidate, type) and hasattr(candidate, "reset") and hasattr(candidate, "step")

@@ -1,5 +1,0 @@
-"""The sixteen Procgen games, on their makers' engine."""
-
-from deeprl_tasks.tasks.procgen.task import FAMILY, Procgen
-
-__all__ = ["FAMILY", "Procgen"]

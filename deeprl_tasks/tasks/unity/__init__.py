@@ -1,5 +1,0 @@
-"""Unity players, and other simulators that speak dm_env_rpc."""
-
-from deeprl_tasks.tasks.unity.task import Unity
-
-__all__ = ["Unity"]
