@@ -9,8 +9,10 @@ from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as("_Statistics")
 class _Statistics:
     """The outermost layer of a normalised task's env, where a snapshot finds the normalisers' states.
 
@@ -28,6 +30,7 @@ class _Statistics:
         self.normalization.set_state(state)
 
 
+@saved_as("NormalizedTask")
 class NormalizedTask(BaseTask):
     """``task`` has the raw states and rewards. Closing this closes it."""
 
@@ -99,6 +102,7 @@ class NormalizedTask(BaseTask):
         self.state_dim = self._normalization.dims(self.task.state_dim)
 
 
+@saved_as("SavingNormalizedTask")
 class SavingNormalizedTask(NormalizedTask):
     """For a task that defines ``get_state``. A pool replays the episodes of the others."""
 

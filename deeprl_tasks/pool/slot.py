@@ -1,25 +1,20 @@
 """One task inside a batch: building it, resetting it, reaching into it, and counting its episodes."""
 
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
-from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.journal import Journal
 from deeprl_tasks.pool.protocol import RECORDING_CALLS, Access, TaskSpecs
-from deeprl_tasks.tasks.base import BaseTask, Info, Options
+from deeprl_tasks.tasks.attributes import Attributes
+from deeprl_tasks.tasks.base import Info, Options
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import as_task, make, task_keywords
 from deeprl_tasks.tasks.state.identity import identity_of
-
-_ABSENT = object()
-# BaseTask has only defaults for these, so an env's own come first.
-_YIELDING = ("max_steps", "get_state", "set_state")
 
 
 class Slot:
@@ -35,8 +30,6 @@ class Slot:
         self.length = 0
         #: Whether the parent may hold a reset info of this task that is not empty.
         self.had_reset_info = True
-        #: What `set_attr` added to the task. An env may make such an attribute later, in its first reset.
-        self._added: set[str] = set()
 
         keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
         with pooled_recorders() as self.recorders:
@@ -46,6 +39,7 @@ class Slot:
         except TypeError:
             self.task.close()
             raise
+        self._attributes = Attributes(self.task)
         # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
         self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]
@@ -123,9 +117,9 @@ class Slot:
         """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
         result: Any = None
         if access.kind == "set":
-            self._set(access.name, pickling.load(access.payload))
+            self._attributes.set(access.name, pickling.load(access.payload))
         else:
-            result = self._lookup(access.name)
+            result = self._attributes.get(access.name)
         if access.kind == "call":
             args, kwargs = pickling.load(access.payload)
             if callable(result) or args or kwargs:
@@ -137,42 +131,3 @@ class Slot:
         if access.lasting and access.name not in RECORDING_CALLS:
             self.journal.changed(access)
         return result
-
-    def _set(self, name: str, value: Any) -> None:
-        owner = self._owner(name)
-        # On the task, it only reports the env's limit, unless a user's class has made it its own.
-        reported = name == "max_steps" and owner is self.task
-        built_in = type(owner).__module__.startswith("deeprl_tasks.")
-        if reported and (built_in or inspect.getattr_static(owner, name) is vars(BaseTask)[name]):
-            envs.set_time_limit(self.task.env, value)
-        else:
-            setattr(owner, name, value)
-
-    def _holders(self, name: str) -> list[Any]:
-        layers = list(envs.layers(self.task.env))
-        if name in self._added or (
-            name in _YIELDING and inspect.getattr_static(self.task, name) is vars(BaseTask)[name]
-        ):
-            return [*layers, self.task]
-        return [self.task, *layers]
-
-    def _lookup(self, name: str) -> Any:
-        for holder in self._holders(name):
-            if (value := getattr(holder, name, _ABSENT)) is not _ABSENT:
-                return value
-        raise AttributeError(f"Neither the task nor any layer of its env has {name!r}.")
-
-    def _owner(self, name: str) -> Any:
-        read_only = None
-        for holder in self._holders(name):
-            # A static lookup, because old Gym's wrappers pretend to have all that they wrap.
-            found = inspect.getattr_static(holder, name, _ABSENT)
-            if isinstance(found, property) and found.fset is None:
-                read_only = holder
-            elif found is not _ABSENT:
-                return holder
-        if read_only is not None:
-            return read_only
-        notice(f"Neither {self.task.name} nor its env has {name!r}, so set_attr adds it to the task.")
-        self._added.add(name)
-        return self.task

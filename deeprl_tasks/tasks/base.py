@@ -1,8 +1,6 @@
 """The class that every task derives from."""
 
 import copy
-import functools
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
@@ -65,21 +63,6 @@ class _derived(Generic[T]):
         def __set__(self, task: Any, value: T) -> None: ...
 
 
-def _noting_arguments(constructor: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(constructor)
-
-    @functools.wraps(constructor)
-    def noting(task: "BaseTask", /, *args: Any, **kwargs: Any) -> None:
-        constructor(task, *args, **kwargs)
-        bound = signature.bind(task, *args, **kwargs)
-        bound.apply_defaults()
-        plain = (bool, int, float, str, type(None))
-        given = {**bound.kwargs, **bound.arguments}
-        task._arguments = {name: value for name, value in given.items() if type(value) in plain}
-
-    return noting
-
-
 class BaseTask(Recording):
     """An environment with a four-value ``step``.
 
@@ -93,16 +76,8 @@ class BaseTask(Recording):
     #: True for tasks that wait on something outside, such as a server. A pool gives each a process.
     waits: bool = False
 
-    #: What the constructor was given, by which a snapshot tells a task with other options.
-    _arguments: Mapping[str, Any] = {}
     _next_seed: int | None = None
     _next_options: Options = None
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # Only the built-in classes: a user's own may take arguments that differ from run to run.
-        if cls.__module__.startswith("deeprl_tasks.") and "__init__" in vars(cls):
-            cls.__init__ = _noting_arguments(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self) -> None:
         if self.name is BaseTask.name:

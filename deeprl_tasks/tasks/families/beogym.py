@@ -15,10 +15,12 @@ from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, Options
 from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.state.formats import saved_as
 
 _CITIES = ("Wall_Street", "Union_Square", "Hudson_River", "CMU", "Allegheny", "South_Shore")
 
 
+@saved_as("BeoGym", arguments=["city", "data_path"])
 class BeoGym(BaseTask):
     """One city, with its panoramas in ``data_path``. A state is ``{"obs": the view, "aux": the goal}``."""
 

@@ -13,8 +13,10 @@ from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
 from deeprl_tasks.tasks.gym.task import GymTask
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as("Box2D")
 class Box2D(GymTask):
     """LunarLander, BipedalWalker or CarRacing. Continuous actions are clipped to [-1, 1]."""
 
@@ -33,6 +35,7 @@ class Box2D(GymTask):
         return self._continuous
 
 
+@saved_as("Box2DContinuous")
 class Box2DContinuous(Box2D):
     """The same as ``Box2D``, for envs with continuous actions."""
 

@@ -19,6 +19,7 @@ from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import BaseTask, Info
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym.ids import make_env, unknown_name
+from deeprl_tasks.tasks.state.formats import saved_as
 
 _ROBOTS = (
     "InvertedPendulum",
@@ -37,6 +38,7 @@ _BULLET_IDS = {f"Roboschool{robot}-v1": f"{robot.replace('2d', '2D')}BulletEnv-v
 _WITHOUT_COUNTERPART = re.compile(r"Roboschool(AtlasForwardWalk|Pong)(-v\d+)?")
 
 
+@saved_as("Roboschool", arguments=["make_kwargs"])
 class Roboschool(BaseTask):
     """A robot, by its Roboschool or its Bullet id. Actions are clipped to [-1, 1]."""
 
@@ -54,6 +56,7 @@ class Roboschool(BaseTask):
         return super()._advance(np.clip(action, -1, 1))
 
 
+@saved_as("_CleanWorld")
 class _CleanWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Makes every episode the one that a new env would play with the same generator."""
 

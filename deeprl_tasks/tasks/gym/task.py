@@ -6,8 +6,10 @@ from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import make_env
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as("GymTask", arguments=["make_kwargs"])
 class GymTask(BaseTask):
     """A task over an env, or over the env that ``gymnasium.make(env_or_id, **make_kwargs)`` builds."""
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.state.formats import arguments_of, tag_of
 
 # These do not change how a task plays. `name` is compared in its resolved form, and a pool gives the seeds.
 _INCIDENTAL = (
@@ -41,7 +42,7 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
     """The task's name, layers and options. Only tasks that agree in these can share a snapshot."""
     layers = playing_layers(task)
     made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
-    options = {**(made_with or {}), **task._arguments}
+    options = {**(made_with or {}), **arguments_of(task)}
     for layer in layers:
         if type(layer).__module__.startswith(_TRANSFORMING):
             arguments = vars(layer).get("_saved_kwargs", {})
@@ -52,7 +53,7 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
         options["largest action"] = float(actions.high.astype(float).max(initial=-math.inf))
     return {
         "name": str(task.name),
-        "layers": [type(layer).__name__ for layer in layers],
+        "layers": [tag_of(type(layer)) for layer in layers],
         "actions": _form(actions),
         "time limit": envs.time_limit(task.env),
         **{key: value for key, value in options.items() if key not in _INCIDENTAL and _comparable(value)},

@@ -13,6 +13,7 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.families.atari.emulator import FIRE, NOOP, Emulator
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
+from deeprl_tasks.tasks.state.formats import saved_as
 
 # So many games in a row that end inside one reset mean that none will ever start.
 _MAX_FALSE_STARTS = 20
@@ -29,6 +30,7 @@ class Rules:
     reward_scale: float
 
 
+@saved_as("AtariEnv")
 class AtariEnv(gymnasium.Env[Any, Any]):
     """All that is usually a chain of wrappers, in one layer."""
 

@@ -18,9 +18,23 @@ from deeprl_tasks.tasks.families.atari.emulator import Emulator
 from deeprl_tasks.tasks.families.atari.env import AtariEnv, Rules
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
 from deeprl_tasks.tasks.families.atari.palette import read_palette
+from deeprl_tasks.tasks.state.formats import saved_as
 
 _USUAL_STICKINESS = 0.25
 _HALF_AN_HOUR = 108_000
+_SAVED_ARGUMENTS = (
+    "frame_skip",
+    "episode_life",
+    "clip_rewards",
+    "full_action_space",
+    "sticky_actions",
+    "scale_states",
+    "scale_rewards",
+    "max_frames",
+    "mode",
+    "difficulty",
+)
+_SAVED_FRAME_ARGUMENTS = ("history_length", "dataset", "channels_last", "frame_size")
 
 
 class _Atari(BaseTask):
@@ -101,6 +115,7 @@ class _Atari(BaseTask):
         raise NotImplementedError
 
 
+@saved_as("PixelAtari", arguments=(*_SAVED_ARGUMENTS, "noop_max", *_SAVED_FRAME_ARGUMENTS))
 class PixelAtari(_Atari):
     """An Atari game, seen as its last ``history_length`` small grey frames."""
 
@@ -145,6 +160,7 @@ class PixelAtari(_Atari):
         return frames, self.dataset_env
 
 
+@saved_as("RamAtari", arguments=(*_SAVED_ARGUMENTS, "no_op"))
 class RamAtari(_Atari):
     """An Atari game, seen as the console's 128 bytes of RAM."""
 

@@ -15,6 +15,7 @@ from deeprl_tasks.tasks.families.classic.trial import tried_kernel
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
 from deeprl_tasks.tasks.gym.task import GymTask
+from deeprl_tasks.tasks.state.formats import saved_as
 
 _FACTORIES = {physics: partial(tried_kernel, physics) for physics in PHYSICS_OF_CLASS.values()}
 
@@ -28,6 +29,7 @@ class _ClassicTask(GymTask):
         return replace(super().pool_hooks(), engine=stack and _FACTORIES[stack.physics])
 
 
+@saved_as("ClassicalControl")
 class ClassicalControl(_ClassicTask):
     """CartPole, MountainCar, Acrobot and their kin. ``max_steps=None`` keeps the env's own time limit."""
 
@@ -43,6 +45,7 @@ class ClassicalControl(_ClassicTask):
         super().__init__(name, log_dir, **make_kwargs)
 
 
+@saved_as("Pendulum")
 class Pendulum(_ClassicTask):
     """Pendulum-v1 with actions in [-1, 1], which are doubled and clipped to the env's [-2, 2]."""
 

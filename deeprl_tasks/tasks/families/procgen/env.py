@@ -20,10 +20,12 @@ from deeprl_tasks.tasks.families.procgen.engine import (
     with_time_limit,
 )
 from deeprl_tasks.tasks.families.procgen.games import COMBOS, INT32_MAX, Settings
+from deeprl_tasks.tasks.state.formats import saved_as
 
 Frame: TypeAlias = NDArray[np.uint8]
 
 
+@saved_as("ProcgenEnv")
 class ProcgenEnv(gymnasium.Env[Frame, Any]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
     render_mode = "rgb_array"

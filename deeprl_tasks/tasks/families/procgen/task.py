@@ -14,8 +14,10 @@ from deeprl_tasks.tasks.families.procgen import install
 from deeprl_tasks.tasks.families.procgen.env import ProcgenEnv
 from deeprl_tasks.tasks.families.procgen.games import COMBOS, GAMES, Settings, game_named, switch
 from deeprl_tasks.tasks.family import Family
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as("Procgen", arguments=["distribution_mode", "num_levels", "start_level", "render_human", "options"])
 class Procgen(BaseTask):
     """One of the sixteen Procgen games. ``options`` are the engine's, such as ``use_backgrounds``."""
 

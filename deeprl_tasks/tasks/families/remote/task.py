@@ -14,12 +14,14 @@ from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
 from deeprl_tasks.tasks.families.remote.downloads import Downloads
 from deeprl_tasks.tasks.rpc.spaces import rebuilt
+from deeprl_tasks.tasks.state.formats import saved_as
 
 # A little more than a server's own limits, so that its fuller error comes first.
 _TIMEOUT = 70.0
 _START_TIMEOUT = 130.0
 
 
+@saved_as("RemoteTask", arguments=["tls", "token", "timeout", "start_timeout", "options"])
 class RemoteTask(BaseTask):
     """The task ``name``, run by ``deeprl-tasks serve`` at ``address``. ``options`` go to ``make`` there.
 

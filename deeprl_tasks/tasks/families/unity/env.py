@@ -7,8 +7,10 @@ import gymnasium
 from deeprl_tasks.tasks.families.unity.tensors import Actions, Observations, packed_settings
 from deeprl_tasks.tasks.families.unity.world import World
 from deeprl_tasks.tasks.rpc.protocol import pb
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as("WorldEnv")
 class WorldEnv(gymnasium.Env[Any, Any]):
     """Steps a world. An episode ends where the protocol's state or a ``done`` observation says so."""
 

@@ -16,8 +16,23 @@ from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.families.unity.players import Container, Player, Process, executable
 from deeprl_tasks.tasks.rpc.addresses import host_of
 from deeprl_tasks.tasks.rpc.keeper import Keeper
+from deeprl_tasks.tasks.state.formats import saved_as
 
 
+@saved_as(
+    "Unity",
+    arguments=[
+        "path",
+        "image",
+        "num_action_repeats",
+        "timescale",
+        "observations",
+        "flip_images",
+        "seed_setting",
+        "timeout",
+        "start_timeout",
+    ],
+)
 class Unity(BaseTask):
     """A simulator that speaks dm_env_rpc: a player at ``path``, one in a Docker ``image``, or a server
     that is running at ``address``.
