@@ -1,1 +1,1 @@
-"""What every package needs: argument checks, optional imports, notices, and ending orphaned processes."""
+"""What every package needs: argument checks, optional imports, notices, and handling subprocesses."""

@@ -1,116 +1,89 @@
-"""A tiny process that ends a pool's workers, and whatever they started, when their parent is gone.
+"""Cleaning up after a process that was killed: its workers, players, containers and folders.
 
-Nothing inside a worker can do this: ``PR_SET_PDEATHSIG`` fires when the creating thread ends, and a
-watchdog thread starves while native code holds the GIL. This file runs as a script, with only the
-standard library. It reads "+ pid mark" and "- pid mark" lines until the parent's end of the pipe closes.
+    owner --- what to end and what to call ---> guardian process --- once the owner is gone ---> clean-up
+
+A child cannot do this for itself. ``PR_SET_PDEATHSIG`` fires when the thread that started the child ends,
+and a watchdog thread cannot run while native code holds the GIL. ``orphans`` is the guardian's program.
 """
 
+import json
 import os
-import signal
+import pickle
+import subprocess
 import sys
-import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-if sys.platform == "linux":
-    import resource
-
-#: Time for idle workers to notice by themselves, and to close their tasks.
-_GRACE_SECONDS = 2.5
-_TERM_SECONDS = 0.5
-# Linux has not enforced this limit since version 2.4, so its value is free to carry a mark.
-_RLIMIT_LOCKS = 10
+from deeprl_tasks.common import orphans
+from deeprl_tasks.common.processes import own_group, search_path
 
 
-def brand(pid: int, mark: str) -> None:
-    """Put ``mark`` where it also reaches a descendant that is forked, or given an environment of its own."""
-    if sys.platform == "linux":
-        with suppress(OSError, ValueError):
-            resource.prlimit(pid, _RLIMIT_LOCKS, (_number(mark), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+class Guardian:
+    """Starts a guardian process, and tells it what to clean up if this process dies.
+
+    Watched processes have ``grace`` seconds to end by themselves, as idle workers do.
+    """
+
+    def __init__(self, grace: float = 2.5, *, grandchild: bool = False) -> None:
+        command = [sys.executable, "-P", "-S", orphans.__file__, str(grace), json.dumps(search_path())]
+        if grandchild:
+            command = ["/bin/sh", "-c", '"$0" "$@" $$; exit', *command]
+        else:
+            command.append(str(os.getpid()))
+        # If the owner is a worker, its pool ends all that has its mark. The guardian must outlive that.
+        unmarked = {name: value for name, value in os.environ.items() if not name.startswith(orphans.PREFIX)}
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            env=unmarked,
+            **own_group(),
+        )
+        self._pipe: Any = self._process.stdin
+        orphans.set_mark(self._process.pid, None)
+
+    def watch(self, pid: int, mark: str | None = None) -> None:
+        """Have the group that ``pid`` leads ended, and every process that has ``mark``."""
+        self._send("watch", pid, mark)
+
+    def unwatch(self, pid: int) -> None:
+        """Call this as soon as the process has ended, since another may get its id."""
+        self._send("unwatch", pid, None)
+
+    def add_cleanup(self, key: str, cleanup: Callable[[], object]) -> None:
+        """Have ``cleanup`` called after the processes have ended, and again for a while if it raises.
+
+        It must be picklable.
+        """
+        self._send("add", key, pickle.dumps(cleanup).hex())
+
+    def remove_cleanup(self, key: str) -> None:
+        self._send("remove", key, None)
+
+    def close(self) -> None:
+        """End the guardian without any clean-up."""
+        self._process.kill()
+        self._process.wait()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Close this process's end of the pipe. For a fork of the owner, which would keep it open."""
+        self._pipe.close()
+
+    def _send(self, verb: str, key: int | str, value: str | None) -> None:
+        with suppress(OSError, ValueError):  # a guardian that is gone must not stop its owner
+            self._pipe.write(f"{json.dumps([verb, key, value])}\n".encode())
 
 
-def sweep(workers: dict[int, str]) -> None:
-    """End these workers, their process groups, and every process that has a worker's mark."""
-    if sys.platform == "win32":
-        for pid in workers:
-            os.system(f"taskkill /F /T /PID {pid} >NUL 2>&1")
-        return
-    targets = [-pid for pid in workers]
-    if _signal([*targets, *_marked(workers)], signal.SIGTERM):
-        deadline = time.monotonic() + _TERM_SECONDS
-        while time.monotonic() < deadline and _signal([*targets, *_marked(workers)], 0):
-            time.sleep(0.02)
-        _signal([*targets, *_marked(workers)], signal.SIGKILL)
-
-
-def _signal(pids: list[int], number: int) -> bool:
-    """Whether any of ``pids`` was there to get the signal. A negative one is a process group."""
-    reached = False
-    for pid in pids:
-        try:
-            os.kill(pid, number)
-        except OSError:
-            continue
-        reached = True
-    return reached
-
-
-def _marked(workers: dict[int, str]) -> list[int]:
-    """Finds the descendants that left the process group, as daemons do. Needs Linux's /proc."""
-    found = []
-    if sys.platform == "linux" and workers:
-        variables = [f"{mark}=".encode() for mark in workers.values()]
-        numbers = set(map(_number, workers.values()))
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
-                environment = file.read()
-                # A pool inside a task brands its own workers anew, but passes the variable on.
-                if any(variable in environment for variable in variables) or (
-                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and not _is_zombie(pid)
-                ):
-                    found.append(pid)
-    return found
-
-
-def _number(mark: str) -> int:
-    return int(mark.rpartition("_")[2], 16)
-
-
-def _is_zombie(pid: int) -> bool:
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] == b"Z"
-
-
-def _read_roster(parent: int) -> dict[int, str]:
-    import select
-
-    text = b""
-    workers: dict[int, str] = {}
-    while True:
-        # A child that the parent forked from native code may hold the pipe open after the parent is gone.
-        if sys.platform != "win32" and not select.select([0], [], [], 1.0)[0]:
-            if os.getppid() != parent:
-                return workers
-            continue
-        if not (more := os.read(0, 65536)):
-            return workers
-        *lines, text = (text + more).split(b"\n")
-        for sign, pid, mark in (line.decode().split() for line in lines):
-            if sign == "+":
-                workers[int(pid)] = mark
-            else:
-                workers.pop(int(pid), None)
-
-
-def _main(parent: int) -> None:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    workers = _read_roster(parent)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while workers and time.monotonic() < deadline and (sys.platform == "win32" or _signal(list(workers), 0)):
-        time.sleep(0.05)
-    sweep(workers)
-
-
-if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+def guard_this_process() -> Guardian:
+    """Have all that this process starts ended with it. For a Ray actor, whose parent is not ours."""
+    # Ray kills an actor's children and its group, so the guardian must be in neither.
+    guardian, mark = Guardian(grandchild=True), orphans.new_mark()
+    guardian.watch(os.getpid(), mark)
+    os.register_at_fork(after_in_child=guardian.let_go)
+    os.environ[mark] = "1"
+    orphans.set_mark(os.getpid(), mark)
+    return guardian

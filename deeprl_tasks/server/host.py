@@ -4,17 +4,21 @@ import os
 import sys
 import traceback
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
 from deeprl_tasks.server.calls import Calls
-from deeprl_tasks.server.frames import read_frame, write_frame
 from deeprl_tasks.server.refusals import Refusal, parsed_request, serialised_response
 from deeprl_tasks.server.served import Served
 from deeprl_tasks.server.stepping import Stepping
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped
 from deeprl_tasks.tasks.rpc.protocol import codes
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 _CODES: list[tuple[Any, int]] = [
     (UnknownTask, codes.NOT_FOUND),
@@ -23,34 +27,35 @@ _CODES: list[tuple[Any, int]] = [
 ]
 
 
-def main(request_pipe: int, response_pipe: int) -> None:
-    if hasattr(os, "register_at_fork"):
-        # An env's forked child would keep the pipe open, and so hide this process's death.
-        os.register_at_fork(after_in_child=lambda: _blind(response_pipe))
-    with suppress(EOFError, BrokenPipeError):
-        _serve(os.fdopen(request_pipe, "rb"), os.fdopen(response_pipe, "wb", closefd=False))
+def main() -> None:
+    """The first argument is this process's end of the pipe to the server."""
+    connection = Connection(int(sys.argv[1]))
+    del sys.argv[1:]
+    # A process that the env starts must not keep the pipe open, or the server would miss this one's death.
+    if sys.platform == "win32":
+        os.set_handle_inheritable(connection.fileno(), False)
+    else:
+        os.set_inheritable(connection.fileno(), False)
+        os.register_at_fork(after_in_child=connection.close)
+    with suppress(EOFError, ConnectionError):
+        _serve(connection)
     # The server waits for this exit, and an env's leftover threads must not hold it up.
     sys.stdout.flush()
     os._exit(0)
 
 
-def _blind(descriptor: int) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
-
-
-def _serve(requests: IO[bytes], responses: IO[bytes]) -> None:
-    brief = values.decode(read_frame(requests))
+def _serve(connection: Connection) -> None:
+    brief = values.decode(connection.recv_bytes())
     try:
         served = Served(**brief)
     except Exception as error:
-        write_frame(responses, _refusal(error).response())
+        connection.send_bytes(_refusal(error).response())
         return
     with served.task:
         stepping, calls = Stepping(served), Calls(served)
-        write_frame(responses, serialised_response(create_world={}))
+        connection.send_bytes(serialised_response(create_world={}))
         while True:
-            write_frame(responses, _answer(read_frame(requests), stepping, calls))
+            connection.send_bytes(_answer(connection.recv_bytes(), stepping, calls))
 
 
 def _answer(message: bytes, stepping: Stepping, calls: Calls) -> bytes:

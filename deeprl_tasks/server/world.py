@@ -1,6 +1,5 @@
 """The process that holds one world, as the server sees it."""
 
-import json
 import logging
 import os
 import secrets
@@ -11,34 +10,29 @@ import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Pipe
 from typing import Any
 
-from deeprl_tasks.server.frames import read_frame, write_frame
+from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.common.processes import describe_status, inheriting, kill_group, search_path
 from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.keeper import Keeper, ending, kill_group, search_path
 from deeprl_tasks.tasks.rpc.protocol import codes, pb
 from deeprl_tasks.tasks.rpc.watchdog import Watchdog
 
 logger = logging.getLogger("deeprl_tasks.server")
 
 _SECONDS_TO_CLOSE = 2.0
+_STDERR = 2
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-
-# The pipes move off stdin and stdout before any import can print to them.
-_BOOTSTRAP = """\
-import json, os, sys
-pipes = os.dup(0), os.dup(1)
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-os.dup2(2, 1)
-sys.path[:] = json.loads(sys.argv.pop())
-from deeprl_tasks.server.host import main
-main(*pipes)
-"""
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from deeprl_tasks.server.host import main; main()"
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What the operator allows the server's clients."""
+
     envs: int
     clients: int
     message_bytes: int
@@ -52,24 +46,27 @@ class Limits:
 class World:
     """One task in its own process. It answers one request at a time."""
 
-    def __init__(self, task_name: str, limits: Limits, keeper: Keeper) -> None:
+    def __init__(self, task_name: str, limits: Limits, guardian: Guardian) -> None:
         # Whoever knows the name can join, so it cannot be guessed.
         self.name = f"world-{secrets.token_hex(16)}"
         self.task_name = task_name
-        self._limits, self._keeper = limits, keeper
+        self._limits, self._guardian = limits, guardian
         self._busy, self._closing = threading.Lock(), threading.Lock()
         self._fate: str | None = None
         self._closed = False
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, json.dumps(search_path())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**_ONE_THREAD, **os.environ},
-            start_new_session=True,
-        )
+        self._connection, far_end = Pipe()
+        with far_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(far_end.fileno()), *search_path()],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # the server's stdout may be read as JSON
+                env={**_ONE_THREAD, **os.environ},
+                start_new_session=True,
+                **inheriting([far_end.fileno()]),
+            )
         self._folder = tempfile.mkdtemp(prefix="deeprl-tasks-world-")
-        keeper.assign("folder", self._folder)
-        keeper.assign("processes", self._process.pid)
+        guardian.add_cleanup(self._folder, partial(shutil.rmtree, self._folder))
+        guardian.watch(self._process.pid)
         self._watchdog = Watchdog(limits.timeout, self._kill)
 
     def build(self, **brief: Any) -> None:
@@ -92,10 +89,10 @@ class World:
                 timeout = timeout or self._limits.timeout
                 self._watchdog.arm(timeout)
                 try:
-                    write_frame(self._process.stdin, request)
-                    return read_frame(self._process.stdout)
+                    self._connection.send_bytes(request)
+                    return self._connection.recv_bytes()
                 except (EOFError, OSError):
-                    self._fate = self._post_mortem(timeout)
+                    self._fate = self._cause_of_death(timeout)
                 finally:
                     self._watchdog.disarm()
         raise Refusal(codes.ABORTED, f"The env {self.task_name} {self._fate}. Create a new one.")
@@ -111,15 +108,13 @@ class World:
                 self._kill()
                 self._busy.acquire()
             try:
-                with suppress(OSError):
-                    self._process.stdin.close()
+                self._connection.close()
                 self._reap()
                 self._fate = self._fate or "was closed"
-                self._process.stdout.close()
             finally:
                 self._busy.release()
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._keeper.release("folder", self._folder)
+            self._guardian.remove_cleanup(self._folder)
 
     def _kill(self) -> None:
         kill_group(self._process.pid)
@@ -131,11 +126,11 @@ class World:
             self._kill()  # also whatever the env has started
             self._process.wait()
             self._watchdog.stop()
-            self._keeper.release("processes", self._process.pid)
+            self._guardian.unwatch(self._process.pid)
 
-    def _post_mortem(self, timeout: float) -> str:
+    def _cause_of_death(self, timeout: float) -> str:
         self._reap()
-        fate = ending(self._process.returncode)
+        fate = describe_status(self._process.returncode)
         if self._watchdog.expired:
             fate = f"took more than the server's limit of {timeout:g} s, and was ended"
         if not self._closed:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.server.refusals import Refusal
 from deeprl_tasks.server.world import Limits, World
-from deeprl_tasks.tasks.rpc.keeper import Keeper
 from deeprl_tasks.tasks.rpc.protocol import codes
 
 
@@ -15,7 +15,7 @@ class Worlds:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._keeper = Keeper()
+        self._guardian = Guardian(grace=0)
         self._lock = threading.Lock()
         self._worlds: dict[str, World] = {}
         self._creators: dict[World, object] = {}
@@ -35,7 +35,7 @@ class Worlds:
                     "Close one, or ask its operator for a higher --max-envs.",
                 )
             try:
-                world = World(task_name, self._limits, self._keeper)
+                world = World(task_name, self._limits, self._guardian)
             except OSError as error:
                 raise Refusal(codes.RESOURCE_EXHAUSTED, f"Cannot start an env: {error.strerror}.") from error
             self._worlds[world.name], self._creators[world] = world, creator
@@ -85,7 +85,7 @@ class Worlds:
             self._closed = True
             living = list(self._living)
         self._free(living)
-        self._keeper.close()
+        self._guardian.close()
 
     def _without_agent(self, name: str) -> World:
         world = self.find(name)

@@ -110,7 +110,7 @@ def test_a_stopped_server_leaves_nothing_behind(number, status):
         other_client(server, Faulty.HANG),
     ):
         processes = descendants(server.pid)
-        assert len(processes) == 3  # two envs and the keeper
+        assert len(processes) == 3  # two envs and the guardian
         server.send_signal(number)
         assert server.wait(30) == status
         wait_until(lambda: not any(map(is_running, processes)))

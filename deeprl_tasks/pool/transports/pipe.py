@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.errors import TaskTimeout, WorkerDied
 from deeprl_tasks.pool.data.buffers import Buffers, Columns, history
 from deeprl_tasks.pool.data.layout import Layout
@@ -17,7 +18,6 @@ from deeprl_tasks.pool.transports.base import CHECK_SECONDS, StallClock, Transpo
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair, wait_for_any
 from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
 from deeprl_tasks.pool.transports.process import (
-    Guardian,
     WorkerProcess,
     describe_exit,
     kill_together,
@@ -68,7 +68,7 @@ class PipeWorker(Worker):
             inherited = child.Inheritance(far, *files)
             self._process = WorkerProcess(inherited, transport.blueprint if transport.forks else None)
             self.pid = self._process.pid
-            self._transport.guardian.tell("+", self._process)
+            self._transport.guardian.watch(self.pid, self._process.mark)
             on_failure.pop_all()
 
     def boots_within(self, seconds: float) -> bool:
@@ -116,7 +116,7 @@ class PipeWorker(Worker):
         if self.alive:
             self._process.wait(grace)
             self._process.kill()
-            self._transport.guardian.tell("-", self._process)
+            self._transport.guardian.unwatch(self.pid)
             self.let_go()
 
     def let_go(self) -> None:

@@ -1,4 +1,4 @@
-"""Starting and ending operating-system processes: clean interpreters, forks, and the guardian."""
+"""Starting and ending operating-system processes: clean interpreters and forks."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from deeprl_tasks.common import guardian
+from deeprl_tasks.common import orphans
+from deeprl_tasks.common.processes import inheriting, own_group, search_path
 from deeprl_tasks.pool.protocol import Blueprint
 from deeprl_tasks.pool.transports import channel, child
 
@@ -36,7 +37,7 @@ class WorkerProcess:
 
     def __init__(self, inherited: child.Inheritance, fork_with: Blueprint | None) -> None:
         #: An environment variable that all its descendants inherit.
-        self.mark = f"DEEPRL_TASKS_WORKER_{os.urandom(7).hex()}"
+        self.mark = orphans.new_mark()
         self.ended = False
         self._status: int | None = None
         self._popen = None
@@ -46,7 +47,7 @@ class WorkerProcess:
             self.pid = self._popen.pid
         else:
             self.pid = _fork(inherited, variables, fork_with)
-        guardian.brand(self.pid, self.mark)
+        orphans.set_mark(self.pid, self.mark)
 
     def poll(self) -> int | None:
         """The exit code, the negated signal, or None while it runs."""
@@ -80,13 +81,13 @@ def kill_together(processes: Sequence[WorkerProcess], grace: float = 0.0) -> Non
     """End these workers and all that they started, after ``grace`` seconds for them to end by themselves."""
     processes = [process for process in processes if not process.ended]
     _wait_for_all(processes, grace)
-    if sys.platform == "win32":  # it reuses ids at once
-        guardian.sweep({process.pid: process.mark for process in processes if process.poll() is None})
+    if sys.platform == "win32":  # Windows reuses ids at once, so only those still running are safe to kill
+        orphans.end_all({process.pid: process.mark for process in processes if process.poll() is None})
     else:
         for process in processes:
             process.send_signal(signal.SIGKILL)
         _wait_for_all(processes, _DYING_SECONDS)
-        guardian.sweep({process.pid: process.mark for process in processes})
+        orphans.end_all({process.pid: process.mark for process in processes})
     for process in processes:
         process.ended = True
 
@@ -108,31 +109,9 @@ def describe_exit(status: int | None) -> str:
     return f"was killed by {name} (signal {-status}){causes.get(name, '')}"
 
 
-class Guardian:
-    """The parent's end of the guardian process."""
-
-    def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", guardian.__file__, str(os.getpid())]
-        self._popen = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, **_own_group()
-        )
-
-    def tell(self, sign: str, process: WorkerProcess) -> None:
-        with suppress(OSError, ValueError):
-            self._popen.stdin.write(f"{sign} {process.pid} {process.mark}\n".encode())  # type: ignore[union-attr]
-
-    def close(self) -> None:
-        self._popen.kill()
-        self._popen.wait()
-        self.let_go()
-
-    def let_go(self) -> None:
-        self._popen.stdin.close()  # type: ignore[union-attr]
-
-
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Hold back the signals that workers outlast. A process started in this block inherits the hold."""
+    """Block the signals that workers ignore. A process started in this block begins with them blocked."""
     if sys.platform == "win32":
         yield
         return
@@ -143,34 +122,20 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _own_group() -> dict[str, Any]:
-    if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return {"process_group": 0}
-
-
 def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
     files = list(inherited[1:])
-    passing: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
 
         files = [msvcrt.get_osfhandle(descriptor) for descriptor in files]
-        handles = list({*inherited.pipes, *files})
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        passing = {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
-    else:
-        passing = {"pass_fds": [*inherited.pipes, *files]}
     settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, sys.argv[:1]])
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     return subprocess.Popen(
-        [sys.executable, *flags, "-c", _BOOT, settings, *path],
+        [sys.executable, *flags, "-c", _BOOT, settings, *search_path()],
         stdin=subprocess.DEVNULL,
         env={**os.environ, **variables},
-        **passing,
-        **_own_group(),
+        **inheriting([*inherited.pipes, *files]),
+        **own_group(),
     )
 
 

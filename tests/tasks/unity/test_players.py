@@ -116,13 +116,13 @@ def test_a_killed_worker_leaves_no_player(build):
         assert sum(map(is_running, game.pids())) == 1
 
 
-def test_a_killed_worker_leaves_no_world_however_slow_its_keeper(reference):
+def test_a_killed_worker_leaves_no_world_however_slow_its_guardian(reference):
     address = reference.address
     with ParallelizedTask(lambda: Unity(address=address), 1) as tasks:
-        (keeper,) = psutil.Process(tasks.pids[0]).children()
-        keeper.suspend()
+        (guardian,) = psutil.Process(tasks.pids[0]).children()
+        guardian.suspend()
         os.kill(tasks.pids[0], signal.SIGKILL)
-    keeper.resume()
+    guardian.resume()
     wait_until(lambda: reference.events("destroy_world"))
 
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from deeprl_tasks.common import guardian
+from deeprl_tasks.common.guardian import guard_this_process
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.layout import Layout
@@ -69,7 +68,7 @@ class Host:
         trace_file, self._progress = trace.begin()
         self._whereabouts = Whereabouts(os.getpid(), ray.get_runtime_context().get_node_id(), trace_file)
         if sys.platform != "win32":
-            self._guardian = _start_guardian()
+            self._guardian = guard_this_process()
         self._wrapper = _MirroredWrapper(self._progress)
 
     def whereabouts(self) -> Whereabouts:
@@ -104,19 +103,3 @@ class Host:
                 stream.flush()
         with suppress(OSError):
             os.remove(self._whereabouts.trace_file)
-
-
-def _start_guardian() -> "subprocess.Popen[bytes]":
-    """Have all that this process starts ended with it, also what leaves its process group."""
-    pid, mark = os.getpid(), f"DEEPRL_TASKS_WORKER_{os.urandom(7).hex()}"
-    # Ray kills an actor's children and its group, so the guardian is a grandchild in a group of its own.
-    command = ["/bin/sh", "-c", '"$0" -I -S "$1" $$; exit', sys.executable, guardian.__file__]
-    process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, process_group=0
-    )
-    pipe: Any = process.stdin
-    pipe.write(f"+ {pid} {mark}\n".encode())
-    os.register_at_fork(after_in_child=pipe.close)
-    os.environ[mark] = "1"
-    guardian.brand(pid, mark)
-    return process

@@ -7,12 +7,14 @@ import socket
 import subprocess
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.tasks.rpc.keeper import Keeper, ending, kill_group
+from deeprl_tasks.common.processes import describe_status, kill_group
 
 _LOOPBACK = "127.0.0.1"
 # Below the ranges from which systems give ports to outgoing connections.
@@ -50,10 +52,10 @@ def executable(path: str | os.PathLike[str]) -> Path:
 class Process:
     """A player started from disk."""
 
-    def __init__(self, program: Path, timescale: str, keeper: Keeper, stack: ExitStack) -> None:
+    def __init__(self, program: Path, timescale: str, guardian: Guardian, stack: ExitStack) -> None:
         port = _claim_port(stack)
         self.address = f"{_LOOPBACK}:{port}"
-        self._keeper = keeper
+        self._guardian = guardian
         self._output = b""
         self._process = subprocess.Popen(
             [program, "-force-gfx-direct", "-noaudio", "--Port", str(port), "--TimeScale", timescale],
@@ -64,14 +66,14 @@ class Process:
             start_new_session=True,  # so that a launcher script's children can be ended with it
         )
         stack.callback(self._stop)
-        keeper.assign("processes", self._process.pid)
+        guardian.watch(self._process.pid)
         self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
         self._reader.start()
 
     def ending(self) -> str | None:
         if self._process.returncode is None and self._process.poll() is not None:
             self._end_group()  # now, because its id is free to be given to another process
-        return None if self._process.returncode is None else ending(self._process.returncode)
+        return None if self._process.returncode is None else describe_status(self._process.returncode)
 
     def output(self) -> bytes:
         self._reader.join(0.2)
@@ -94,7 +96,7 @@ class Process:
     def _end_group(self) -> None:
         kill_group(self._process.pid)
         self._process.wait()
-        self._keeper.release("processes", self._process.pid)
+        self._guardian.unwatch(self._process.pid)
 
 
 def _claim_port(stack: ExitStack) -> int:
@@ -116,7 +118,7 @@ def _claim_port(stack: ExitStack) -> int:
 class Container:
     """A player in a container of the engine that ``DOCKER_HOST`` names, or else of the local Docker."""
 
-    def __init__(self, image: str, timescale: str, keeper: Keeper, stack: ExitStack) -> None:
+    def __init__(self, image: str, timescale: str, guardian: Guardian, stack: ExitStack) -> None:
         docker: Any = require("docker", "unity")
         self._errors = docker.errors
         try:
@@ -126,11 +128,11 @@ class Container:
                 f"Cannot reach a Docker engine ({error}). Start one, or point DOCKER_HOST at it."
             ) from None
         stack.callback(self._api.close)
-        # Named here, so that the keeper knows it before it exists.
+        # Named here, so that the guardian knows it before it exists.
         self._name = f"deeprl-tasks-{secrets.token_hex(8)}"
         try:
             config = self._inspect_or_pull(image).get("Config") or {}
-            keeper.assign("container", self._name)
+            guardian.add_cleanup("container", partial(_remove_container, self._name))
             stack.callback(self._remove)
             self._api.create_container(
                 image,
@@ -153,7 +155,7 @@ class Container:
             state = self._api.inspect_container(self._name)["State"]
         except self._errors.NotFound:
             return "was removed"
-        return None if state["Running"] else ending(state["ExitCode"])
+        return None if state["Running"] else describe_status(state["ExitCode"])
 
     def output(self) -> bytes:
         with suppress(OSError):  # the SDK's errors derive from it
@@ -175,6 +177,10 @@ class Container:
                 self._api.remove_container(self._name, v=True, force=True)
         except OSError as error:
             notice(f"Could not remove a container ({error}). Run `docker rm --force {self._name}`.")
+
+
+def _remove_container(name: str) -> None:
+    require("docker", "unity").from_env().api.remove_container(name, v=True, force=True)
 
 
 def _command(config: dict[str, Any], timescale: str) -> list[str] | None:

@@ -11,11 +11,11 @@ import numpy as np
 
 from deeprl_tasks.common.arguments import seconds, whole_number
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.families.unity.players import Container, Player, Process, executable
 from deeprl_tasks.tasks.rpc.addresses import host_of
-from deeprl_tasks.tasks.rpc.keeper import Keeper
 from deeprl_tasks.tasks.state.formats import saved_as
 
 
@@ -81,16 +81,16 @@ class Unity(BaseTask):
         join = packed_settings("join_world_settings", join_world_settings)
 
         with ExitStack() as stack:
-            keeper = Keeper()
-            stack.callback(keeper.close)
+            guardian = Guardian(grace=0)
+            stack.callback(guardian.close)
             player: Player | None = None
             if program is not None:
-                player = Process(program, f"{timescale:g}", keeper, stack)
+                player = Process(program, f"{timescale:g}", guardian, stack)
             elif image is not None:
-                player = Container(image, f"{timescale:g}", keeper, stack)
+                player = Container(image, f"{timescale:g}", guardian, stack)
             #: Where the simulator listens, as "host:port".
             self.address = str(address) if player is None else player.address
-            world = World(self.address, player, keeper, timeout)
+            world = World(self.address, player, guardian, timeout)
             stack.callback(world.close)
             specs = world.enter(create, join, start_timeout or np.inf)
             bounds = _checked_bounds(bounds, specs)

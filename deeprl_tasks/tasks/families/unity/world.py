@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.tasks.families.unity.players import Player, report
 from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, PATIENCE, Connection
-from deeprl_tasks.tasks.rpc.keeper import Keeper
 
 _FAILURES = (OSError, RuntimeError, ValueError)
 # A crash breaks the stream a moment before its exit status can be read.
@@ -18,10 +19,12 @@ _SECONDS_FOR_STATUS = 1.0
 class World:
     """The requests of one task. ``player`` is None if the server is somebody else's."""
 
-    def __init__(self, address: str, player: Player | None, keeper: Keeper, timeout: float | None) -> None:
+    def __init__(
+        self, address: str, player: Player | None, guardian: Guardian, timeout: float | None
+    ) -> None:
         self._connection = Connection(address, timeout)
         self._player = player
-        self._keeper = keeper
+        self._guardian = guardian
         self._close_timeout = min(timeout or CLOSE_TIMEOUT, CLOSE_TIMEOUT)
         self._name: str | None = None
         self.specs: Any = None
@@ -34,7 +37,9 @@ class World:
             raise self._explained(error) from None
         self._name = created.world_name
         if self._player is None:
-            self._keeper.assign("world", self._connection.address, created.world_name)
+            self._guardian.add_cleanup(
+                "world", partial(_destroy, self._connection.address, created.world_name)
+            )
         # Joining may load a scene, so it counts as part of the start.
         self.specs = self.send("join_world", timeout, world_name=self._name, settings=join).specs
         return self.specs
@@ -91,3 +96,11 @@ class World:
                 break
             time.sleep(0.02)
         return type(error)(f"{error} {report(self._player)}")
+
+
+def _destroy(address: str, name: str) -> None:
+    connection = Connection(address, CLOSE_TIMEOUT)
+    try:
+        connection.send("destroy_world", world_name=name)
+    finally:
+        connection.close()

@@ -1,0 +1,47 @@
+"""Starting and ending subprocesses in the same way on every system."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+
+def search_path() -> list[str]:
+    """``sys.path``, for a child that has to import the same modules."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def inheriting(handles: Iterable[int]) -> dict[str, Any]:
+    """The keywords of ``Popen`` that give the child these descriptors, or on Windows these handles."""
+    if sys.platform == "win32":
+        unique = list(set(handles))
+        for handle in unique:
+            os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": unique})}
+    return {"pass_fds": list(handles)}
+
+
+def own_group() -> dict[str, Any]:
+    """The keywords of ``Popen`` that put the child in a process group of its own."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"process_group": 0}
+
+
+def kill_group(leader: int) -> None:
+    """Kill a process that leads a group, and the others in that group."""
+    with suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def describe_status(status: int) -> str:
+    """How a process ended, from its ``returncode``."""
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
