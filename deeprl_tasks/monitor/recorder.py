@@ -38,29 +38,15 @@ def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
     return None
 
 
-class EpisodeRecorder:
-    """The statistics of one task's running episode.
+class EpisodeCounter:
+    """Adds up the return and the length of one task's episodes, and remembers the latest."""
 
-    Alone, it writes finished episodes to a file in ``log_dir``, if there is one. Made inside
-    ``pooled_recorders``, it only keeps them in ``unclaimed``, and the pool's parent writes the rows.
-    """
-
-    def __init__(self, name: str, log_dir: LogDir = None) -> None:
-        self.name = name
-        self.folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+    def __init__(self) -> None:
         self.total = 0.0
         self.length = 0
-        self.unclaimed: list[dict[str, Any]] = []
-        #: Outside a pool: the return, length and time of the latest episodes.
+        #: The return, length and time of the latest finished episodes.
         self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
         self._started = time.monotonic()
-        pool = _pooled.get()
-        self._in_pool = pool is not None
-        self._file = None
-        if pool is not None:
-            pool.append(self)
-        elif self.folder is not None:
-            self._file = EpisodeFile(self.folder, name)
 
     def begin(self) -> None:
         """Start an episode. One that was under way is dropped."""
@@ -73,42 +59,43 @@ class EpisodeRecorder:
         self.length += 1
 
     def finish(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        """Report the episode, and return ``info`` with its ``episode``. One that is already there wins."""
+        """End the episode, and return ``info`` with its ``episode``. One that is already there is kept."""
         total, length = reported_episode(info) or (self.total, self.length)
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
-        if self._in_pool:
-            self.unclaimed.append(episode)
-        else:
-            self.recent.append((total, length, episode["t"]))
-            if self._file is not None:
-                self._file.write([total], [length])
+        self._report(episode)
         self.begin()
         return {"episode": episode, **info}
 
+    def _report(self, episode: dict[str, Any]) -> None:
+        self.recent.append((episode["r"], episode["l"], episode["t"]))
 
-class Tally:
-    """The episodes of a lone task that has no recorder. Unlike one, it leaves infos and files alone."""
 
-    def __init__(self) -> None:
-        self.total = 0.0
-        self.length = 0
-        self.steps = 0
-        self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
-        self._started = time.monotonic()
-        # None until the first `begin`: a subclass's own `reset` may never tell us.
-        self._ended: bool | None = None
+class EpisodeRecorder(EpisodeCounter):
+    """A counter that also logs each finished episode to a file in ``log_dir``, if there is one.
 
-    def begin(self) -> None:
-        self.total, self.length, self._ended = 0.0, 0, False
+    Made inside ``pooled_recorders``, it only puts them in ``unclaimed``, and the pool writes the rows.
+    """
 
-    def finish(self, info: Mapping[str, Any]) -> None:
-        """Steps past an episode's end make no second one."""
-        if not self._ended:
-            total, length = reported_episode(info) or (self.total, self.length)
-            self.recent.append((total, length, time.monotonic() - self._started))
-        self.total, self.length = 0.0, 0
-        if self._ended is not None:
-            self._ended = True
+    def __init__(self, name: str, log_dir: LogDir = None) -> None:
+        super().__init__()
+        self.name = name
+        self.folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+        self.unclaimed: list[dict[str, Any]] = []
+        pool = _pooled.get()
+        self.in_pool = pool is not None
+        self._file = None
+        if pool is not None:
+            pool.append(self)
+        elif self.folder is not None:
+            self._file = EpisodeFile(self.folder, name)
+
+    def _report(self, episode: dict[str, Any]) -> None:
+        if self.in_pool:
+            self.unclaimed.append(episode)
+            return
+        super()._report(episode)
+        if self._file is not None:
+            self._file.write([episode["r"]], [episode["l"]])
 
 
 @contextmanager

@@ -1,33 +1,34 @@
 """What a task and a pool both offer about the episodes that they have played."""
 
-from typing import TYPE_CHECKING
+import functools
+from pathlib import Path
 
+from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Series
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from deeprl_tasks.monitor.results import Results
 
 
 class Records:
-    """Results and videos. All of these also work after ``close``."""
+    """Results and videos, which can also be read after ``close``.
 
-    _video_series: tuple[Series, ...] = ()
+    A subclass defines ``episode_results``, and appends to ``video_series`` when it starts to record.
+    """
 
-    def episode_results(self) -> "Results":
+    @functools.cached_property
+    def video_series(self) -> list[Series]:
+        """The folder and the tag of the videos from each call of ``record_video``."""
+        return []
+
+    def episode_results(self) -> Results:
         """The latest 10,000 finished episodes. A game with several lives is one episode."""
-        from deeprl_tasks.monitor.results import Results
-
-        return Results(*self._recent_episodes())
+        raise NotImplementedError
 
     def average_return(self) -> float:
         """The mean return of ``episode_results``; NaN before the first episode ends."""
         return self.episode_results().mean_return
 
-    def video_paths(self) -> "list[Path]":
+    def video_paths(self) -> list[Path]:
         """The finished videos that this object has recorded, by task and episode."""
-        return [file.path for series in self._video_series for file in series.files() if not file.writer]
+        return [file.path for series in self.video_series for file in series.files() if not file.writer]
 
     def open_videos(self) -> None:
         """Open each of ``video_paths`` in the system's player."""
@@ -44,11 +45,7 @@ class Records:
         """Delete ``video_paths`` and what killed workers left half written. Other files stay."""
         import psutil
 
-        for series in self._video_series:
+        for series in self.video_series:
             for file in series.files():
                 if not (file.writer and psutil.pid_exists(file.writer)):
                     file.path.unlink(missing_ok=True)
-
-    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
-        """Returns, lengths, seconds since the start, and task names."""
-        raise NotImplementedError

@@ -9,26 +9,29 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 
 
 class _Recording:
-    env: Any
-    recorder: EpisodeRecorder
-    #: Episodic-life wrappers inside this one, whose `done` may be only a lost life.
-    _lives: Sequence[Any] = ()
-    # Set from an episode's end to the next reset, so that steps past the end log no second row.
-    _finished = False
+    """Passes an env's rewards and the ends of its episodes to ``recorder``."""
+
+    def __init__(self, env: Any, recorder: EpisodeRecorder, lives: Sequence[Any] = ()) -> None:
+        self.env = env
+        self.recorder = recorder
+        # Episodic-life wrappers inside this one, whose `done` may be only a lost life.
+        self._lives = lives
+        #: True from an episode's end to the next reset, so that steps past the end log no second row.
+        self.finished = False
 
     def reset(self, **kwargs: Any) -> Any:
         if not (self._lives and self._game_continues()):
             self.recorder.begin()
-        self._finished = False
+        self.finished = False
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.recorder.add(result[1])
         if (result[2] or (len(result) == 5 and result[3])) and not (
-            self._finished or (self._lives and self._game_continues())
+            self.finished or (self._lives and self._game_continues())
         ):
-            self._finished = True
+            self.finished = True
             return (*result[:-1], self.recorder.finish(result[-1] or {}))
         return result
 
@@ -39,17 +42,15 @@ class _Recording:
 class Monitor(_Recording, gymnasium.Wrapper[Any, Any, Any, Any]):
     """Records the episodes of a Gymnasium env."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], recorder: EpisodeRecorder) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], recorder: EpisodeRecorder, lives: Sequence[Any] = ()
+    ) -> None:
         gymnasium.Wrapper.__init__(self, env)
-        self.recorder = recorder
+        _Recording.__init__(self, env, recorder, lives)
 
 
 class OldGymMonitor(_Recording):
     """Records the episodes of any other env, and forwards attributes as old Gym's wrappers do."""
-
-    def __init__(self, env: Any, recorder: EpisodeRecorder) -> None:
-        self.env = env
-        self.recorder = recorder
 
     def __getattr__(self, name: str) -> Any:
         if name == "env":
@@ -58,6 +59,4 @@ class OldGymMonitor(_Recording):
 
 
 def monitored(env: Any, recorder: EpisodeRecorder, lives: Sequence[Any]) -> Any:
-    monitor = (Monitor if isinstance(env, gymnasium.Env) else OldGymMonitor)(env, recorder)
-    monitor._lives = lives
-    return monitor
+    return (Monitor if isinstance(env, gymnasium.Env) else OldGymMonitor)(env, recorder, lives)

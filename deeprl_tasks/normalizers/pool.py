@@ -28,6 +28,7 @@ class NormalizedPool(ParallelizedTask):
 
     def __init__(self, pool: ParallelizedTask, normalization: Normalization) -> None:
         self.pool, self._normalization = pool, normalization
+        self.video_series = pool.video_series
         normalization.fit(pool.observation_space)
 
     def __getattr__(self, name: str) -> Any:
@@ -42,14 +43,6 @@ class NormalizedPool(ParallelizedTask):
     def state_dim(self) -> Any:
         """Of one task's normalised states."""
         return self._fitted().dims(self.pool.state_dim)
-
-    @property
-    def _video_series(self) -> Any:
-        return self.pool._video_series
-
-    @_video_series.setter
-    def _video_series(self, series: Any) -> None:
-        self.pool._video_series = series
 
     def reset(
         self,

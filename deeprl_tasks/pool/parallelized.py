@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.actions import ActionChecker
@@ -251,8 +252,9 @@ class ParallelizedTask(PoolRecording):
     def __reduce__(self) -> Any:
         raise TypeError("A pool cannot be pickled or copied. Keep its state_dict() instead.")
 
-    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
-        return self._supervisor.ledger.recent()
+    def episode_results(self) -> Results:
+        """The latest 10,000 finished episodes. A game with several lives is one episode."""
+        return Results(*self._supervisor.ledger.recent())
 
     def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
         if not isinstance(name, str):

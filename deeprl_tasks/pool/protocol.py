@@ -107,7 +107,7 @@ class Access(NamedTuple):
 
 
 #: Lasting calls that belong to a pool, not to its tasks' history. Snapshots leave them out.
-RECORDING_CALLS = ("_film", "stop_recording")
+RECORDING_CALLS = ("start_filming", "stop_recording")
 
 
 def load_options(pickled: bytes) -> Options:

@@ -27,9 +27,9 @@ class PoolRecording(Records):
         episodes = checked_episodes(episodes)
         indices = self._tasks(ids)
         series = Series.create(folder)
-        self._video_series += (series,)
+        self.video_series.append(series)
         for index in indices:
-            self.call_lasting("_film", *series, episodes, index, ids=[index])
+            self.call_lasting("start_filming", *series, episodes, index, ids=[index])
 
     def stop_recording(self) -> None:
         """Finish the videos that are under way, and record no more. ``close`` does this too."""

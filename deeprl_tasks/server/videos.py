@@ -15,6 +15,8 @@ _CHUNK_BYTES = 2**20
 
 
 class Videos:
+    """Records a world's episodes into ``folder``, within ``limit`` bytes, for its client to download."""
+
     def __init__(self, task: BaseTask, folder: str, limit: int) -> None:
         self._task, self._folder, self._limit = task, folder, limit
         self._series: Series | None = None
@@ -28,7 +30,7 @@ class Videos:
         self.stop()
         self._task.delete_videos()
         self._task.record_video(self._folder, episodes)
-        self._series = self._task._video_series[-1]
+        self._series = self._task.video_series[-1]
         self._recording = True
 
     def stop(self) -> None:

@@ -12,6 +12,7 @@ from gymnasium.error import ResetNeeded
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
+from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, PoolHooks, Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
@@ -122,12 +123,12 @@ class MultiTask(BaseTask):
         parts = [(label, gymnasium_space(getattr(task, attribute))) for label, task in self.tasks.items()]
         return None if any(part is None for _, part in parts) else spaces.Dict(parts)  # type: ignore[arg-type]
 
-    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
+    def episode_results(self) -> Results:
+        """The latest 10,000 finished episodes of all agents."""
         recorders = [player.recorder for player in self._players.values()]
         rows = [(*episode, recorder.name) for recorder in recorders for episode in recorder.recent]
         rows = sorted(rows, key=lambda row: row[2])[-RECENT_EPISODES:]
-        returns, lengths, times, names = ([row[field] for row in rows] for field in range(4))
-        return returns, lengths, times, names  # type: ignore[return-value]
+        return Results(*([row[field] for row in rows] for field in range(4)))  # type: ignore[arg-type]
 
 
 class _Player:

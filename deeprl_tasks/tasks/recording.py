@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, Tally, as_reward, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeCounter, EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.monitor.records import Records
+from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
 from deeprl_tasks.tasks.gym import envs
 
@@ -20,9 +21,12 @@ _FPS_KEYS = ("render_fps", "video.frames_per_second")
 
 
 class Recording(Records):
-    """The part of ``BaseTask`` that records."""
+    """The part of ``BaseTask`` that counts episodes and records videos."""
 
     _filming: "_Filming | None" = None
+    _counted_steps = 0
+    # None until a reset is counted. A subclass's own `reset` may never call ours.
+    _episode_over: bool | None = None
 
     def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
         """From the next step on, write an MP4 of each chosen episode to ``folder``.
@@ -30,7 +34,7 @@ class Recording(Records):
         ``episodes`` is "all", n for every n-th, or "cubic" for 0, 1, 8, 27 ... 1000 and every 1000th after.
         """
         episodes = checked_episodes(episodes)
-        self._film(*Series.create(folder), episodes)
+        self.start_filming(*Series.create(folder), episodes)
 
     def stop_recording(self) -> None:
         """Finish the video that is under way, and record no more. ``close`` does this too."""
@@ -38,93 +42,97 @@ class Recording(Records):
         if filming is not None:
             filming.stop()
 
-    def _film(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
-        """Takes plain data, since a pool sends it to its workers."""
+    def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
+        """Record into a series that exists, as task ``index`` of a pool. For ``record_video``."""
         self.stop_recording()
         task, series = cast("BaseTask", self), Series(folder, tag)
         self._filming = _Filming(task, Camera(series, episodes, task.name, index, _frame_rate(task)))
-        self._video_series += (series,)
+        self.video_series.append(series)
 
-    @functools.cached_property
-    def _episode_tally(self) -> Tally:
-        return Tally()
-
-    def _count_reset(self, seed: int | None) -> None:
-        tally = self._episode_tally
-        if not (tally.length and seed is None and cast("BaseTask", self).game_continues):
-            tally.begin()
-
-    def _count_step(self, reward: float, done: bool, info: Mapping[str, Any]) -> None:
-        tally = self._episode_tally
-        tally.total += reward
-        tally.length += 1
-        tally.steps += 1
-        if done and not cast("BaseTask", self).game_continues:
-            tally.finish(info)
-
-    def _recent_episodes(self) -> tuple[list[float], list[int], list[float], list[str]]:
+    def episode_results(self) -> Results:
+        """The latest 10,000 finished episodes. A game with several lives is one episode."""
         task = cast("BaseTask", self)
         # A recorder also sees steps that go straight to the env, and games that end inside a reset.
         recorders = (recorder.recent for recorder in _recorders(task) if recorder.recent)
-        recent = next(recorders, self._episode_tally.recent)
-        if not recent and not self._episode_tally.steps and _has_own_step(task):
+        recent = next(recorders, self._episode_counter.recent)
+        if not recent and not self._counted_steps and _has_own_step(task):
             notice(
                 f"{type(task).__name__}.step does not call BaseTask.step, so its episodes are counted only "
                 "under set_monitor with a log_dir, while recording, or in a pool."
             )
         returns, lengths, times = ([episode[field] for episode in recent] for field in range(3))
-        return returns, cast("list[int]", lengths), times, [task.name] * len(recent)
+        return Results(returns, lengths, times, [task.name] * len(recent))
+
+    @functools.cached_property
+    def _episode_counter(self) -> EpisodeCounter:
+        return EpisodeCounter()
+
+    def _count_reset(self, seed: int | None) -> None:
+        counter = self._episode_counter
+        if not (counter.length and seed is None and cast("BaseTask", self).game_continues):
+            counter.begin()
+            self._episode_over = False
+
+    def _count_step(self, reward: float, done: bool, info: Mapping[str, Any]) -> None:
+        self._counted_steps += 1
+        if self._episode_over:  # steps past an episode's end make no second episode
+            return
+        self._episode_counter.add(reward)
+        if done and not cast("BaseTask", self).game_continues:
+            self._episode_counter.finish(info)
+            if self._episode_over is not None:
+                self._episode_over = True
 
 
 class _Filming:
-    """Stands in for a task's ``step``, ``reset`` and ``close`` on the instance, until it is stopped.
+    """Wraps ``step``, ``reset`` and ``close`` of one task object to film it, until ``stop``.
 
-    So it sees what the caller sees, whatever a subclass overrides, and other tasks pay nothing.
+    Wrapping the object catches the calls whatever a subclass overrides, and does not slow other tasks.
     """
 
     def __init__(self, task: "BaseTask", camera: Camera) -> None:
         self._task, self._camera = task, camera
-        self._passing = False
+        self._inside_call = False
         # A script that never closes its task still gets its last video.
         self._finish = weakref.finalize(task, camera.end_episode)
         hooks: dict[str, Callable[..., Any]] = {"step": self._step, "reset": self._reset}
         self._replaced = {name: vars(task).get(name) for name in (*hooks, "close")}
-        self._stand_ins = {name: self._stand_in(getattr(task, name), hook) for name, hook in hooks.items()}
-        self._stand_ins["close"] = self._stand_in(task.close, self._close)
-        vars(task).update(self._stand_ins)
+        self._wrappers = {name: self._wrap(getattr(task, name), hook) for name, hook in hooks.items()}
+        self._wrappers["close"] = self._wrap(task.close, self._close)
+        vars(task).update(self._wrappers)
 
     def stop(self) -> None:
         attributes = vars(self._task)
-        for name, stand_in in self._stand_ins.items():
-            # One that somebody has wrapped since must stay. It passes calls on.
-            if attributes.get(name) is stand_in:
+        for name, wrapper in self._wrappers.items():
+            # If other code has wrapped our wrapper since, it must stay. It then only passes calls on.
+            if attributes.get(name) is wrapper:
                 del attributes[name]
                 if self._replaced[name] is not None:
                     attributes[name] = self._replaced[name]
         self._finish()
 
-    def _stand_in(self, method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)  # callers read from the signature whether `reset` takes a seed
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            # A `reset` that takes steps, or a `step` that resets, is one call to the viewer.
-            if self._passing or self._task._filming is not self:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # A `reset` that takes steps, or a `step` that resets, is filmed as one call.
+            if self._inside_call or self._task._filming is not self:
                 return method(*args, **kwargs)
-            self._passing = True
+            self._inside_call = True
             try:
                 return hook(method, *args, **kwargs)
             finally:
-                self._passing = False
+                self._inside_call = False
 
-        return stand_in
+        return wrapper
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         task = self._task
         self._camera.before_step(task.render)
-        counted = task._episode_tally.steps
+        counted = task._counted_steps
         result = _, reward, done, info = step(*args, **kwargs)
         if isinstance(done, Mapping):  # several agents
             done = done["__all__"]
-        elif task._episode_tally.steps == counted:
+        elif task._counted_steps == counted:
             task._count_step(as_reward(reward), bool(done), info or {})
         self._camera.after_step(task.render)
         if done and not task.game_continues:
@@ -135,7 +143,8 @@ class _Filming:
         task = self._task
         if not (task.game_continues and kwargs.get("seed") is None and task._next_seed is None):
             self._camera.end_episode()
-            task._episode_tally.begin()
+            task._episode_counter.begin()
+            task._episode_over = False
         state = reset(*args, **kwargs)
         if reported_episode(task.reset_info):  # the game ended in the steps that follow a lost life
             self._camera.end_episode()

@@ -68,7 +68,7 @@ class ClassicKernel:
             return False
         if stack.monitor is not None:
             recorder = stack.monitor.recorder
-            if not recorder._in_pool:  # it writes a file of its own
+            if not recorder.in_pool:  # it writes a file of its own
                 return False
             self.returns[row], self.lengths[row] = recorder.total, recorder.length
         try:
@@ -110,7 +110,7 @@ class ClassicKernel:
             time_limit._elapsed_steps = int(episode["elapsed"])
         if monitor is not None:
             monitor.recorder.total, monitor.recorder.length = float(episode["total"]), int(episode["length"])
-            monitor._finished = bool(episode["finished"])
+            monitor.finished = bool(episode["finished"])
 
     def step(self, rows: Sequence[int] | None, actions: NDArray[Any], autoreset: bool) -> bool:
         if rows is None:

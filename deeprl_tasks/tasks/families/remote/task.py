@@ -137,10 +137,10 @@ class RemoteTask(BaseTask):
                 self._downloads.fetch()
         return state, reward, done, info
 
-    def _film(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
+    def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
         """The server encodes, so that only finished videos cross the network and not every frame."""
         self.stop_recording()
         self._client.call("record", episodes=episodes)
         series = Series(folder, tag)
         self._downloads = Downloads(self._client, series, self.name, index)
-        self._video_series += (series,)
+        self.video_series.append(series)
