@@ -24,11 +24,13 @@ from .tasks.families.box2d import Box2DContinuous as Box2DContinuous
 from .tasks.families.classic import ClassicalControl as ClassicalControl
 from .tasks.families.classic import Pendulum as Pendulum
 from .tasks.families.procgen import Procgen as Procgen
-from .tasks.families.remote import RemoteTask as RemoteTask
+from .tasks.families.remote.task import RemoteTask as RemoteTask
 from .tasks.families.roboschool import Roboschool as Roboschool
-from .tasks.families.unity import Unity as Unity
+from .tasks.families.unity.task import Unity as Unity
+from .tasks.family import Family as Family
 from .tasks.gym.task import GymTask as GymTask
 from .tasks.multi import MultiTask as MultiTask
 from .tasks.registry import make as make
+from .tasks.state.formats import saved_as as saved_as
 
 __version__: str

@@ -3,17 +3,12 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import click
 
 from deeprl_tasks.cli.options import json_option, print_json
-from deeprl_tasks.common.extras import missing_command
 from deeprl_tasks.tasks.registry import families
-
-_RPC_MODULES = ("dm_env_rpc", "grpc", "msgpack")
-_BEOGYM_MISSING = "install beogym from its makers' source, and get its panoramas"
 
 
 class _Entry(NamedTuple):
@@ -26,11 +21,8 @@ class _Entry(NamedTuple):
 
 
 def _entries() -> Iterator[_Entry]:
-    for family in sorted(families(), key=lambda family: family.title):
-        yield _Entry(family.title, list(family.names()), family.missing())
-    yield _Entry("BeoGym", [], None if find_spec("beogym") else _BEOGYM_MISSING, "BeoGym(city, data_path)")
-    yield _Entry("Remote", [], missing_command("remote", *_RPC_MODULES), "RemoteTask(address, name)")
-    yield _Entry("Unity", [], missing_command("unity", *_RPC_MODULES, "docker"), "Unity(path)")
+    for family in sorted(families(), key=lambda family: (family.constructor is not None, family.title)):
+        yield _Entry(family.title, list(family.names()), family.missing(), family.constructor)
 
 
 @click.command("list", short_help="Show the families, their names and what is missing.")

@@ -51,8 +51,6 @@ class Slot:
             self._folders.append(os.path.abspath(os.path.expanduser(log_dir)))
         self.journal = Journal(self.task)
         self.bind()
-        for part in (self.task, *envs.layers(self.task.env)):
-            envs.speed_up_attributes(part)
 
     def specs(self) -> TaskSpecs:
         task = self.task

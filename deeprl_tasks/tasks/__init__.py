@@ -1,1 +1,1 @@
-"""Tasks: the base class, the registry of names, and one module or package per family."""
+"""Tasks: the base class, the registry of names, the families, and how a task is saved."""

@@ -147,10 +147,10 @@ class BaseTask(Recording):
         """Seed the next reset, and ``sample_action``."""
         self._next_seed = whole_number("seed", random_seed)
         if isinstance(self.action_space, spaces.Space):
-            # Offset, so that sampled actions are not the env's own random numbers.
+            # The offset keeps the sampled actions independent of the env's own random numbers.
             self.action_space.seed(self._next_seed + 2**32)
         if self.env is not None and type(self).reset is not BaseTask.reset:
-            # Such a `reset` may go straight to the env and never come by ours.
+            # A subclass's `reset` may call the env directly, and so never pass the seed on.
             envs.seed_generator(self.env, self._next_seed)
 
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
@@ -244,7 +244,7 @@ class BaseTask(Recording):
 
         def reset(seed: int | None, options: Options) -> Any:
             if overridden or seed is not None or options is not None or self._next_seed is not None:
-                return reset_task(self, seed, copy.deepcopy(options))  # envs are known to pop from them
+                return reset_task(self, seed, copy.deepcopy(options))  # some envs change the dict
             state, self.reset_info = self._restart(None, None)
             return state
 
@@ -254,7 +254,7 @@ class BaseTask(Recording):
         return type(self)._advance is not BaseTask._advance
 
     def _checked(self, action: Any) -> Any:
-        """``action`` in the form that a pool would hand over."""
+        """Check ``action``, and convert it to the type that it would have in a pool."""
         # A subclass's `step` has already turned its own action into the env's.
         overridden = type(self).step is not BaseTask.step and self.env is not None
         space = self._env_space("action_space") if overridden else self.action_space
@@ -276,7 +276,7 @@ class BaseTask(Recording):
         space = getattr(self.env, attribute, None)
         if space is None or isinstance(space, spaces.Space):
             return space
-        # Kept, because a space holds the generator that `sample_action` draws from.
+        # Convert only once, because the space holds the generator that `sample_action` draws from.
         if self._converted_spaces.get(attribute, (None,))[0] is not space:
             self._converted_spaces[attribute] = (space, gymnasium_space(space))
         return self._converted_spaces[attribute][1]
@@ -305,7 +305,7 @@ def reset_task(task: BaseTask, seed: int | None = None, options: Options = None)
         if envs.accepts(task.reset, "options"):
             arguments["options"] = options
         else:
-            task._next_options = options  # BaseTask.reset takes them up, if the override calls it
+            task._next_options = options  # for BaseTask.reset, in case the override calls it
     state = task.reset(**arguments)
     unused, task._next_options = task._next_options, None
     if unused:

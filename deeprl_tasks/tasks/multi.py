@@ -153,7 +153,7 @@ class _Player:
         return reset_task(self.task, seed, copy.deepcopy(options) if takes_options else None)
 
     def checked(self, action: Any) -> Any:
-        """Only a task's own ``step`` knows what it takes, if it has one."""
+        """Check the action, unless the task has its own ``step``, which may take other actions."""
         return self.task._checked(action) if type(self.task).step is BaseTask.step else action
 
     def step(self, action: Any) -> Transition:

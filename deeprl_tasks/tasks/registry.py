@@ -1,43 +1,64 @@
-"""From a name, or from whatever a user's function returns, to a task."""
+"""Finds the families, and builds a task from a name or from a user's function."""
 
+import pkgutil
+import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
 import gymnasium
 
-from deeprl_tasks.common.extras import missing_command
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.tasks import families as built_in
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym import ids as gym_ids
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
 
-_FAMILY_MODULES = ("classic", "box2d", "atari", "roboschool", "procgen")
+ENTRY_POINT_GROUP = "deeprl_tasks.families"
 
-_MUJOCO = Family(
-    title="MuJoCo",
-    names=lambda: gym_ids.ids_in("mujoco"),
-    claims=lambda name: gym_ids.package_of(name) == "mujoco",
-    build=GymTask,
-    missing=lambda: missing_command("mujoco", *gym_ids.SIMULATORS["mujoco"]),
-)
-_TOY_TEXT = Family(
-    title="Toy text",
-    names=lambda: gym_ids.ids_in("toy_text"),
-    claims=lambda name: gym_ids.package_of(name) == "toy_text",
-    build=GymTask,
-)
+_BUILT_IN = [module.name for module in pkgutil.iter_modules(built_in.__path__)]
 
 
-def families() -> Iterator[Family]:
-    yield from (_MUJOCO, _TOY_TEXT)
-    for module in _FAMILY_MODULES:
-        yield import_module(f"{__package__}.families.{module}").FAMILY
+def families(first: str = "") -> Iterator[Family]:
+    """The built-in families, then those of other packages. Each is imported only when it is reached.
+
+    A family whose module's name begins ``first`` comes before the others.
+    """
+    for module in sorted(_BUILT_IN, key=lambda module: not first.startswith(module)):
+        yield import_module(f"{built_in.__name__}.{module}").FAMILY
+    yield from _installed_families(tuple(sys.path))
+
+
+@lru_cache(maxsize=1)
+def _installed_families(search_path: tuple[str, ...]) -> list[Family]:
+    """The families behind entry points. They are looked up again only if ``search_path`` changes."""
+    from importlib.metadata import entry_points  # slow to import, and built-in names do not need it
+
+    found = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            found.append(_checked_family(entry.load()))
+        except Exception as error:
+            notice(
+                f"The family {entry.name!r} is left out, because its entry point {entry.value} failed with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. Update or uninstall its package."
+            )
+    return found
+
+
+def _checked_family(family: Any) -> Family:
+    if not isinstance(family, Family):
+        raise TypeError(f"Expected a deeprl_tasks.Family, but found {family!r:.80}.")
+    # Called once now, so that an error in one of these cannot stop the search for another family's name.
+    family.names()
+    family.claims("")
+    family.missing()
+    return family
 
 
 def make(name: str, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
@@ -48,7 +69,8 @@ def make(name: str, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
     """
     if not isinstance(name, str):
         raise TypeError(f"Expected a task's name, such as 'CartPole-v1', but found {name!r}.")
-    for family in families():
+    # Most names show their family, as "procgen:maze" does. Asking it first saves importing the others.
+    for family in families(first=gym_ids.package_of(name) or name.lower()):
         if family.claims(name):
             return family.build(name, log_dir, **kwargs)
     module_name, _, rest = name.rpartition(":")
@@ -90,7 +112,7 @@ def takes_log_dir(task_fn: Callable[..., Any]) -> bool:
 
 
 def task_keywords(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> dict[str, Any]:
-    """What a pool passes to ``task_fn``."""
+    """The keywords that a pool passes to ``task_fn``: ``log_dir`` and ``rank``, if it takes them."""
     keywords: dict[str, Any] = {"log_dir": log_dir} if takes_log_dir(task_fn) else {}
     return {**keywords, "rank": rank} if envs.accepts(task_fn, "rank", by_name=True) else keywords
 

@@ -12,7 +12,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from deeprl_tasks import GymTask, NotReady, ParallelizedTask, ProcessWrapper, TaskError, make
 from tests.pool.conftest import on_transports
-from tests.pool.envs import Counter, Gated, Walk
+from tests.pool.envs import Counter, Gated
 from tests.pool.oracle import assert_same
 
 
@@ -303,14 +303,3 @@ def test_every_form_of_task_fn_plays_and_logs(open_pool, task_fn, tmp_path):
 def test_a_task_fn_that_returns_no_task_is_an_error(open_pool):
     with pytest.raises(TaskError, match="task or an env"):
         open_pool(lambda: None, 1, processes=0)
-
-
-def test_a_pool_leaves_an_envs_attributes_as_they_were(open_pool):
-    env = Walk()
-    env.reset(seed=0)
-    attributes, before = vars(env), list(vars(env).items())
-    open_pool(lambda: env, 1, processes=0)
-    assert vars(env) is attributes
-    assert [(name, id(value)) for name, value in attributes.items()] == [
-        (name, id(value)) for name, value in before
-    ]

@@ -106,7 +106,7 @@ def test_the_number_of_clients_is_limited():
 
 
 def test_tls_and_a_token(tmp_path, monkeypatch):
-    monkeypatch.setattr("deeprl_tasks.tasks.families.remote.client.PATIENCE", 0)
+    monkeypatch.setattr("deeprl_tasks.tasks.families.remote.client.CONNECT_WAIT", 0)
     for name in ("own", "other"):
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
         files = f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"

@@ -1,1 +1,1 @@
-"""The built-in families of tasks, one module or package each."""
+"""The built-in families of tasks. The registry finds each module or package here by its ``FAMILY``."""

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, Options
+from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.state.formats import saved_as
 
 _CITIES = ("Wall_Street", "Union_Square", "Hudson_River", "CMU", "Allegheny", "South_Shore")
+_HOW_TO_INSTALL = "install beogym from its makers' source, and get its panoramas"
 
 
 @saved_as("BeoGym", arguments=["city", "data_path"])
@@ -101,3 +104,10 @@ def _build(city: str, folder: str) -> Any:
         if not os.path.isdir(folder):
             error.add_note(f"There is no folder {folder}. Give data_path the one that holds BeoGym's data.")
         raise
+
+
+FAMILY = Family(
+    title="BeoGym",
+    missing=lambda: None if find_spec("beogym") else _HOW_TO_INSTALL,
+    constructor="BeoGym(city, data_path)",
+)

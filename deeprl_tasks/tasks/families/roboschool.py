@@ -85,11 +85,11 @@ class _CleanWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
         core._p, core.physicsClientId, core.ownsPhysicsClient = world, world.id, True
 
     def _forget_episode(self, core: Any) -> None:
-        """Drop what outlives the env's own reset. That is far cheaper than loading the robot again."""
+        """Clear the state that the env's own reset leaves. Loading the robot again costs far more."""
         world = core._p
         for body in range(world.getNumBodies()):
             for link in range(-1, world.getNumJoints(body)):
-                # A link never meets itself, but setting any filter discards its cached contacts.
+                # This filter has no effect on collisions, but setting it discards the link's cached contacts.
                 world.setCollisionFilterPair(body, body, link, link, False)
         # A walker averages its position over its parts. The floor joins them only after a first reset.
         core.robot.parts.pop("floor", None)

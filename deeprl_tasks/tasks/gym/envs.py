@@ -15,7 +15,6 @@ from deeprl_tasks.common.arguments import whole_number
 
 TRUNCATED = "TimeLimit.truncated"
 
-_SPARE = "_deeprl_tasks_spare"
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
 
 
@@ -30,6 +29,12 @@ def layers(env: Any) -> Iterator[Any]:
 def innermost(env: Any) -> Any:
     *_, last = layers(env)
     return last
+
+
+def is_exactly(env: Any, class_path: str) -> bool:
+    """Whether the env's own class is the one at "module.Class". The module is not imported for this."""
+    module, _, name = class_path.rpartition(".")
+    return type(env) is getattr(sys.modules.get(module), name, None)
 
 
 def accepts(function: Callable[..., Any], keyword: str, *, by_name: bool = False) -> bool:
@@ -93,21 +98,6 @@ def seed_generator(env: Any, seed: int) -> None:
         layer.np_random = seeding.np_random(seed)[0]
 
 
-def speed_up_attributes(layer: Any) -> None:
-    """Undo what a look at ``layer.__dict__`` has cost.
-
-    Before Python 3.13, it makes each of the object's attributes over twice as slow to read, which adds a
-    tenth to a CartPole step. ``popitem`` turns the dict, in place, into a kind that is fast again.
-    """
-    attributes = getattr(layer, "__dict__", None)
-    if sys.version_info < (3, 13) and type(attributes) is dict:
-        attributes[_SPARE] = None
-        name, value = attributes.popitem()
-        if name != _SPARE:  # one of the env's threads added this just now
-            attributes.setdefault(name, value)
-            del attributes[_SPARE]
-
-
 def time_limit(env: Any) -> int | None:
     limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env)]
     return min((int(limit) for limit in limits if limit is not None), default=None)
@@ -122,7 +112,7 @@ def set_time_limit(env: Any, steps: int) -> None:
 
 
 def life_layers(env: Any) -> list[Any]:
-    """The episodic-life wrappers in ``env``. From Baselines on, they all keep the same flag."""
+    """The episodic-life wrappers in ``env``. Baselines' and all its descendants have ``was_real_done``."""
     return [layer for layer in layers(env) if "was_real_done" in getattr(layer, "__dict__", ())]
 
 
@@ -136,7 +126,7 @@ def render_env(env: Any) -> Any:
 
 @contextmanager
 def _no_search_for_a_display() -> Iterator[None]:
-    """Where there is none, pygame's search prints an error, though a frame needs no window."""
+    """Without a display, pygame prints an error when it looks for one, though a frame needs none."""
     if sys.platform != "linux" or any(name in os.environ for name in _DISPLAY_VARIABLES):
         yield
         return

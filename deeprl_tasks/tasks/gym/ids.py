@@ -20,7 +20,7 @@ SIMULATORS = {"box2d": ("Box2D",), "mujoco": ("mujoco", "imageio")}
 def find_spec(env_id: str) -> EnvSpec | None:
     """The spec registered as ``env_id``, or else its newest version, if that id is retired or has none."""
     spec = gymnasium.registry.get(env_id)
-    if spec is not None and not _is_tombstone(spec):
+    if spec is not None and not _is_retired(spec):
         return spec
     stem, _, version = env_id.rpartition("-v")
     if not version.isdigit():
@@ -33,7 +33,7 @@ def find_spec(env_id: str) -> EnvSpec | None:
     return max(successors, key=lambda spec: spec.version or 0, default=None)
 
 
-def _is_tombstone(spec: EnvSpec) -> bool:
+def _is_retired(spec: EnvSpec) -> bool:
     # Gymnasium keeps the mujoco-py ids registered, with a function that only raises.
     # Pusher-v4 refuses MuJoCo 3.
     return spec.id == "Pusher-v4" or getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error"
@@ -51,7 +51,7 @@ def package_of(env_id: str) -> str | None:
 def ids_in(package: str) -> list[str]:
     prefix = f"gymnasium.envs.{package}"
     specs = [spec for spec in gymnasium.registry.values() if str(spec.entry_point).startswith(prefix)]
-    return [spec.id for spec in specs if not _is_tombstone(spec)]
+    return [spec.id for spec in specs if not _is_retired(spec)]
 
 
 def unknown_name(name: str, known: Iterable[str]) -> UnknownTask:
@@ -66,7 +66,7 @@ def make_env(env_id: str, **make_kwargs: Any) -> tuple[Any, str]:
     module, _, env_id = env_id.rpartition(":")
     if module:
         import_named_module(module)
-    # These checks only warn, or repeat ours, and cost time in every step.
+    # Gymnasium's checks only warn, or repeat ours, and they cost time in every step.
     make_kwargs.setdefault("disable_env_checker", True)
     spec = find_spec(env_id)
     if spec is None:

@@ -17,7 +17,7 @@ from deeprl_tasks.tasks.rpc.watchdog import Watchdog
 grpc: Any = require("grpc", "remote")
 
 #: How long a server that should be running already may refuse connections, in seconds.
-PATIENCE = 5.0
+CONNECT_WAIT = 5.0
 #: The most that any one request may add to a close, in seconds.
 CLOSE_TIMEOUT = 5.0
 
@@ -60,7 +60,7 @@ class Connection:
         ``timeout`` replaces the connection's own for this request.
         """
         request = pb.EnvironmentRequest(**{kind: fields}).SerializeToString()
-        return self.opened(kind, self.exchange(kind, request, timeout))
+        return self.response_in(kind, self.exchange(kind, request, timeout))
 
     def exchange(self, kind: str, request: bytes, timeout: float | None = None) -> bytes:
         """The serialised answer to a serialised request."""
@@ -85,8 +85,8 @@ class Connection:
         self._watchdog.disarm()
         return answer
 
-    def opened(self, kind: str, answer: bytes) -> Any:
-        """The response in a serialised answer, unless that is a refusal."""
+    def response_in(self, kind: str, answer: bytes) -> Any:
+        """Parse an answer and return its response. Raises if the server refused the request."""
         response = pb.EnvironmentResponse.FromString(answer)
         found = response.WhichOneof("payload")
         if found == kind:
@@ -126,7 +126,7 @@ class Connection:
         self._ended = self._ended or reason
 
     def _open(self) -> None:
-        # Without the scheme, gRPC would read a host called "unix" as one.
+        # Name the scheme, or gRPC would take a host called "unix" for the scheme of Unix sockets.
         target = f"dns:///{self.address}"
         if self._credentials is None:
             self._channel = grpc.insecure_channel(target, self._options)
@@ -159,7 +159,7 @@ class Connection:
 
 
 def _readable(message: str) -> str:
-    """``message``, with a JSON object inside it replaced by what that says."""
+    """``message``, with any JSON object inside it replaced by that object's own message."""
     start = message.find('{"')
     if start < 0:
         start = message.find("{")

@@ -35,7 +35,7 @@ def described(space: Space | None) -> dict[str, Any] | None:
 
 
 def rebuilt(description: dict[str, Any] | None) -> Any:
-    """The space that ``described`` gave this for."""
+    """The inverse of ``described``."""
     if description is None:
         return None
     given = dict(description)
@@ -73,7 +73,7 @@ def _part(description: dict[str, Any] | None) -> Any:
 
 
 def compact(bound: Any) -> Any:
-    """One number in place of an array that holds no other."""
+    """The array's one value if all its elements are equal; else the whole array."""
     bound = np.asarray(bound)
     return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound
 

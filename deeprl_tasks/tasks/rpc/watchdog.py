@@ -1,4 +1,4 @@
-"""Deadlines for blocking calls that take none."""
+"""Deadlines for blocking calls that have no timeout parameter."""
 
 import math
 import threading

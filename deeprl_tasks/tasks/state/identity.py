@@ -1,4 +1,4 @@
-"""What a task is, so that a snapshot can tell when it is being loaded into another."""
+"""Describes a task, so that a snapshot can refuse to load into a different one."""
 
 import math
 import os
@@ -7,12 +7,15 @@ from typing import Any
 
 from gymnasium import spaces
 
+from deeprl_tasks.monitor.wrapper import Monitor, OldGymMonitor
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.state import wrappers
 from deeprl_tasks.tasks.state.formats import arguments_of, tag_of
 
-# These do not change how a task plays. `name` is compared in its resolved form, and a pool gives the seeds.
+# Options that are not compared. They do not change how a task plays, or the identity has them in another
+# form: the resolved name, and the time limit. A pool gives the seeds.
 _INCIDENTAL = (
     "name",
     "env_or_id",
@@ -21,20 +24,19 @@ _INCIDENTAL = (
     "render_mode",
     "disable_env_checker",
     "address",
-    "max_steps",  # the time limit says it, however it was spelt
+    "max_steps",
     "max_episode_steps",
 )
-_TRANSFORMING = ("gymnasium.wrappers.transform_", "gymnasium.wrappers.stateful_")
 _SIMULATORS = ("ale_py", "Box2D", "gym", "gymnasium", "mujoco", "numpy")
 
 
 def playing_layers(task: BaseTask) -> list[Any]:
-    """The layers of the task's env, less those that only watch, which a run may have or not."""
+    """The layers of the task's env without monitors and env checkers, in which two runs may differ."""
     return [
         layer
         for layer in envs.layers(task.env)
-        if not type(layer).__module__.startswith("deeprl_tasks.monitor")
-        and type(layer).__name__ != "PassiveEnvChecker"
+        # By name, because old Gym has a checker of its own.
+        if not isinstance(layer, Monitor | OldGymMonitor) and type(layer).__name__ != "PassiveEnvChecker"
     ]
 
 
@@ -44,9 +46,7 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
     made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
     options = {**(made_with or {}), **arguments_of(task)}
     for layer in layers:
-        if type(layer).__module__.startswith(_TRANSFORMING):
-            arguments = vars(layer).get("_saved_kwargs", {})
-            options.update({f"{type(layer).__name__} {key}": value for key, value in arguments.items()})
+        options.update(wrappers.options(layer))
     actions = gymnasium_space(task.action_space)
     if isinstance(actions, spaces.Box) and actions != task._env_space("action_space"):
         # The task rescales them, as Pendulum does.
@@ -62,6 +62,7 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
 
 def versions_of(task: BaseTask) -> dict[str, str]:
     """The versions of the libraries that the task may run on."""
+    # A module's name only says whose version to report here. It chooses no behaviour.
     packages = {type(layer).__module__.partition(".")[0] for layer in envs.layers(task.env)}
     modules = {name: sys.modules.get(name) for name in sorted({*packages, *_SIMULATORS})}
     return {
@@ -72,7 +73,7 @@ def versions_of(task: BaseTask) -> dict[str, str]:
 
 
 def version_changes(saved: dict[str, str], task: BaseTask) -> str:
-    """A remark on the versions that differ from ``saved``, to end a message with; or nothing."""
+    """A remark on the versions that differ from ``saved``, for the end of a message. Empty if none do."""
     current = versions_of(task)
     changes = [
         f"{name} from {was} to {current[name]}"
@@ -83,6 +84,7 @@ def version_changes(saved: dict[str, str], task: BaseTask) -> str:
 
 
 def _comparable(value: Any) -> bool:
+    """Whether an option means the same on another machine, which a path does not."""
     return value is None or type(value) in (bool, int, float) or (type(value) is str and os.sep not in value)
 
 

@@ -1,77 +1,56 @@
 """Reads and writes the state of a task and of each layer of its env, as plain data.
 
-Pickling an env is no way to do that: MuJoCo's come back subtly different, and Box2D's unusable.
+Pickling cannot do this: MuJoCo envs come back subtly different, and Box2D envs unusable. The task and its
+layers are called parts, and are numbered from the task inwards. A saved state has three lists, by position:
+
+- "own": what the parts with a ``get_state`` return;
+- "fields": the attributes that ``wrappers`` and ``simulators`` know to hold state;
+- "generators": every random generator that is an attribute of a part.
 """
 
 import copy
 import random
-import sys
 from collections import deque
 from typing import Any
 
 import numpy as np
-from gymnasium import Env, spaces
+from gymnasium import Env
 
 from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.state import simulators, wrappers
+from deeprl_tasks.tasks.state.formats import is_declared
 from deeprl_tasks.tasks.state.identity import playing_layers
 
-# The attributes that hold all the state of Gymnasium's classes. Those of the first table start anew at
-# each reset, and those of the second carry over from one episode to the next.
-_WITHIN_EPISODES = {
-    "AcrobotEnv": ("state",),
-    "CartPoleEnv": ("state", "steps_beyond_terminated"),
-    "Continuous_MountainCarEnv": ("state",),
-    "FrameStackObservation": ("obs_queue", "padding_value"),
-    "MountainCarEnv": ("state",),
-    "OrderEnforcing": ("_has_reset",),
-    "PendulumEnv": ("state", "last_u"),
-    "TimeLimit": ("_elapsed_steps",),
-}
-_RUNNING_STATS = ("mean", "var", "count")
-_ACROSS_EPISODES = {
-    "MaxAndSkipObservation": ("_obs_buffer",),
-    "NormalizeObservation": ("_update_running_mean", *(f"obs_rms.{name}" for name in _RUNNING_STATS)),
-    "NormalizeReward": (
-        "_update_running_mean",
-        "discounted_reward",
-        *(f"return_rms.{name}" for name in _RUNNING_STATS),
-    ),
-    "RecordEpisodeStatistics": (
-        "episode_count",
-        "episode_returns",
-        "episode_lengths",
-        "time_queue",
-        "return_queue",
-        "length_queue",
-    ),
-}
-_NO_NEXT_SEED = [(0, {"_next_seed": None})]
+# What snapshots call the seed that a task keeps for its next reset.
+_PENDING_SEED = "_next_seed"
+_NO_PENDING_SEED = [(0, {_PENDING_SEED: None})]
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_WRAPPER_FIELDS = ("env", "_metadata", "_cached_spec", "_saved_kwargs", "_action_space", "_observation_space")
 
 
 class TaskState:
-    """The parts of one task that hold state.
+    """Saves and restores one task, with all layers of its env.
 
-    If the task is ``native``, ``get`` covers all of it. Otherwise ``get_carried`` covers what an
-    episode starts from, and the rest comes from playing the episode again. It is ``surely_native``
-    unless that rests on a wrapper which has shown no state so far.
+    If ``native`` is true, ``get`` holds the whole state. Otherwise the episode must be replayed from
+    ``get_origin``. ``surely_native`` is false if a wrapper is only assumed to be stateless, because it has
+    set no attribute yet; the episode must then be recorded in case it does.
     """
 
     def __init__(self, task: BaseTask) -> None:
         self._parts: list[Any] = [task, *playing_layers(task)]
+        core = self._parts[-1]
         self._own, unknown = _survey(self._parts)
         self.surely_native = not unknown
-        # A wrapper without state may still change the env below it, which only the env's own state shows.
-        core_is_known = _known_name(self._parts[-1]) in _WITHIN_EPISODES
-        self.native = not unknown or (not core_is_known and all(map(_looks_stateless, unknown)))
+        # A stateless wrapper may still change the env's constants, which `simulators.fields` leaves out.
+        self.native = not unknown or (
+            not simulators.fields(core) and all(map(wrappers.looks_stateless, unknown))
+        )
         self._carriers = [
             (position, paths) for position, part in enumerate(self._parts) if (paths := _carried_fields(part))
         ]
-        self._has_console = type(self._parts[-1]).__module__.startswith("ale_py.")
+        self._has_console = simulators.has_console(core)
         self._only_generators = len(self._carriers) == 1 and not (self._own or self._has_console)
-        if unknown and isinstance(self._parts[-1], Env):
-            _ = self._parts[-1].np_random  # made on first use, which may be in mid-episode
+        if unknown and isinstance(core, Env):
+            _ = core.np_random  # Gymnasium creates it on first use, which could be in mid-episode
         self._generators = [
             (position, name)
             for position, part in enumerate(self._parts)
@@ -80,20 +59,21 @@ class TaskState:
         ]
 
     def get(self) -> dict[str, Any]:
+        """All state that can be read."""
         fields = [(position, _fields(part)) for position, part in enumerate(self._parts)]
         return self._read(fields, strict=True)
 
     def get_carried(self) -> dict[str, Any]:
-        # Before its first reset an env may have no state to give, and then needs none.
+        """The state that outlives an episode. Before its first reset, an env may have none to give."""
         return self._read(self._carriers, strict=False)
 
     def get_origin(self) -> dict[str, Any]:
-        """``get_carried``, before a reset. ALE keeps the generator for its sticky actions to itself."""
+        """What a replay of the next episode starts from. Call it just before the reset."""
         if self._only_generators and self._parts[0]._next_seed is None:  # the usual case, at each reset
-            return {"own": [], "fields": _NO_NEXT_SEED, "generators": self.generators()}
+            return {"own": [], "fields": _NO_PENDING_SEED, "generators": self.generators()}
         origin = self.get_carried()
         if self._has_console:
-            origin["console"] = self._parts[-1].ale.cloneState(include_rng=True).serialize()
+            origin["console"] = simulators.console_state(self._parts[-1])
         return origin
 
     def generators(self) -> list[tuple[int, str, Any]]:
@@ -106,7 +86,7 @@ class TaskState:
         """Write back what ``get``, ``get_carried`` or ``get_origin`` gave."""
         state = copy.deepcopy(state)
         if "console" in state:
-            self._parts[-1].ale.restoreState(sys.modules["ale_py"].ALEState(state["console"]))
+            simulators.restore_console(self._parts[-1], state["console"])
         for position, own in state["own"]:
             self._parts[position].set_state(own)
         for position, values in state["fields"]:
@@ -118,14 +98,8 @@ class TaskState:
             setattr(part, name, restored_generator(getattr(part, name, None), generator))
 
     def settings(self) -> dict[str, Any]:
-        """The numbers that a known env runs on, such as its gravity. A native state does not hold them."""
-        core = self._parts[-1]
-        fields = _WITHIN_EPISODES.get(_known_name(core))
-        return {
-            name: value
-            for name, value in (vars(core).items() if fields else ())
-            if type(value) is float and name not in (fields or ())
-        }
+        """The env's constants, such as its gravity, to compare on loading. ``get`` does not hold them."""
+        return simulators.settings(self._parts[-1])
 
     def _read(self, fields: list[tuple[int, tuple[str, ...]]], strict: bool) -> dict[str, Any]:
         own = []
@@ -143,31 +117,28 @@ def _survey(parts: list[Any]) -> tuple[list[int], list[Any]]:
     """The positions of the parts to ask for their state, and the parts whose state nothing covers."""
     own: list[int] = []
     unknown = []
-    covered = False  # by a built-in `get_state`, which knows nothing of what a user has added
+    covered = False  # by a family's `get_state`, which knows nothing of what a user has added
     for position, part in enumerate(parts):
-        built_in = _is_built_in(type(part))
-        if isinstance(part, BaseTask) and _saves_itself(part):
+        declared, is_task = is_declared(type(part)), isinstance(part, BaseTask)
+        if is_task and _saves_itself(part):
             if not covered:
                 own.append(position)
-            if not _is_built_in(type(part).get_state):
-                break
+            if not _has_family_state(part):
+                break  # a user's `get_state` answers for everything below it
             covered = True
-            if not built_in:
+            if not declared:
                 unknown.append(part)
-        elif covered and built_in:
+        elif covered and (declared or (part is parts[-1] and not is_task)):
             continue
-        elif isinstance(part, BaseTask):
-            if not built_in or position or len(parts) == 1:
+        elif is_task:
+            # Only a family's outermost task is known to keep all of its state in its env.
+            if not declared or position > 0 or len(parts) == 1:
                 unknown.append(part)
         elif _saves_itself(part):
             own.append(position)
-        elif not _is_known(part):
+        elif not (wrappers.is_known(part) or simulators.fields(part)):
             unknown.append(part)
     return own, unknown
-
-
-def _is_built_in(definition: Any) -> bool:
-    return str(definition.__module__).startswith("deeprl_tasks.")
 
 
 def _saves_itself(part: Any) -> bool:
@@ -175,42 +146,27 @@ def _saves_itself(part: Any) -> bool:
     return all(getattr(type(part), default.__name__, default) is not default for default in defaults)
 
 
-def _known_name(part: Any) -> str:
-    return type(part).__name__ if type(part).__module__.startswith("gymnasium.") else ""
-
-
-def _is_known(layer: Any) -> bool:
-    """Whether ``_fields`` holds all of the layer's state."""
-    name, module = _known_name(layer), type(layer).__module__
-    return (
-        name in _WITHIN_EPISODES
-        or name in _ACROSS_EPISODES
-        or module.startswith("gymnasium.wrappers.transform_")
-    )
-
-
-def _looks_stateless(part: Any) -> bool:
-    attributes = getattr(part, "__dict__", {})
-    return "env" in attributes and all(
-        name in _WRAPPER_FIELDS or isinstance(value, spaces.Space) for name, value in attributes.items()
+def _has_family_state(task: BaseTask) -> bool:
+    """Whether the task's ``get_state`` is that of a declared class, and not a user's override."""
+    method = type(task).get_state
+    return any(
+        is_declared(kind) and getattr(kind, "get_state", None) is method for kind in type(task).__mro__
     )
 
 
 def _fields(part: Any) -> tuple[str, ...]:
-    """The attributes that are known to hold state."""
-    return _WITHIN_EPISODES.get(_known_name(part)) or _carried_fields(part)
+    return (
+        (_PENDING_SEED,) if isinstance(part, BaseTask) else wrappers.fields(part) or simulators.fields(part)
+    )
 
 
 def _carried_fields(part: Any) -> tuple[str, ...]:
-    if isinstance(part, BaseTask):
-        return ("_next_seed",)
-    for kind in type(part).__mro__:
-        if kind.__name__ in _ACROSS_EPISODES and kind.__module__.startswith("gymnasium."):
-            return _ACROSS_EPISODES[kind.__name__]
-    return ()
+    return (_PENDING_SEED,) if isinstance(part, BaseTask) else wrappers.carried_fields(part)
 
 
 def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:
+    if isinstance(part, BaseTask):
+        return {_PENDING_SEED: part._next_seed}
     values = {}
     for path in paths:
         holder, name = _resolve(part, path)
@@ -221,6 +177,9 @@ def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _write(part: Any, path: str, value: Any) -> None:
+    if isinstance(part, BaseTask):
+        part._next_seed = value
+        return
     holder, name = _resolve(part, path)
     current = getattr(holder, name, None)
     setattr(holder, name, deque(value, current.maxlen) if isinstance(current, deque) else value)
@@ -238,7 +197,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def restored_generator(current: Any, state: Any) -> Any:
-    """``current`` in this state, since others may hold it too; or a new generator if there is none yet."""
+    """A generator in ``state``. ``current`` is reused if it is of that kind, since others may refer to it."""
     if isinstance(state, dict):
         kinds = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
         kind = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]

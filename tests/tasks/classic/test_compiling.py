@@ -46,14 +46,14 @@ def run(folder):
 
 def test_code_is_compiled_once_and_again_when_its_physics_changes(installed):
     assert [run(installed), run(installed)] == ["compiled", "cached"]
-    with open(installed / "deeprl_tasks/tasks/classic/physics/mountain_car.py", "a") as source:
+    with open(installed / "deeprl_tasks/tasks/families/classic/physics/mountain_car.py", "a") as source:
         source.write("# changed\n")
     assert run(installed) == "compiled"
 
 
 def test_a_read_only_install_caches_at_home_or_not_at_all(installed):
     # A file where the folder would go stops root too, which permissions do not.
-    (installed / "deeprl_tasks/tasks/classic/__pycache__").touch()
+    (installed / "deeprl_tasks/tasks/families/classic/__pycache__").touch()
     (installed / "home").touch()
     assert run(installed) == "compiled"
     (installed / "home").unlink()

@@ -25,11 +25,13 @@ _FRAMES_PER_CHECKPOINT = 200
 
 
 class Emulator:
+    """The console with one game loaded. It plays frames, with sticky actions, and records them."""
+
     def __init__(
         self, rom: str, stickiness: float, max_frames: int | None, mode: int | None, difficulty: int | None
     ) -> None:
         ale_py = require("ale_py", "atari")
-        # First, or the constructor prints a banner.
+        # This must come first, or the constructor prints a banner.
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
@@ -64,10 +66,10 @@ class Emulator:
         self._next_checkpoint = _FRAMES_PER_CHECKPOINT
 
     def switch_on(self, seed: int) -> None:
-        """Forget all earlier play, as of the next ``new_game``. ``seed`` is ALE's ``random_seed``."""
+        """Make the next ``new_game`` that of a new console. ``seed`` is ALE's ``random_seed``."""
         self.ale.restoreState(self._switched_on)
         self._before_game = None
-        # Numpy's legacy seeding is C++'s; Python's own is not.
+        # ALE seeds its Mersenne Twister as C++ does. So does numpy's RandomState, but `random` does not.
         words = np.random.RandomState(seed).get_state(legacy=False)["state"]["key"].tolist()
         self._twister.setstate((random.Random.VERSION, (*words, len(words)), None))
 
@@ -89,7 +91,7 @@ class Emulator:
             self._next_checkpoint = len(played) + _FRAMES_PER_CHECKPOINT
         reward = 0
         for _ in range(frames):
-            # Two words a frame: the second is for the other player.
+            # ALE draws two 32-bit numbers a frame. The second is for the other player.
             if not sticky or self._twister.getrandbits(64) & 0xFFFFFFFF >= sticky:
                 self._held = action
             reward += ale.act(self._held)

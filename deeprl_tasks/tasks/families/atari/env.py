@@ -15,12 +15,14 @@ from deeprl_tasks.tasks.families.atari.emulator import FIRE, NOOP, Emulator
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
 from deeprl_tasks.tasks.state.formats import saved_as
 
-# So many games in a row that end inside one reset mean that none will ever start.
+# A reset gives up once this many games in a row have ended during its own steps.
 _MAX_FALSE_STARTS = 20
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The options that decide how frames become an agent's steps, episodes and rewards."""
+
     frame_skip: int
     noop_max: int
     episode_life: bool
@@ -32,7 +34,7 @@ class Rules:
 
 @saved_as("AtariEnv")
 class AtariEnv(gymnasium.Env[Any, Any]):
-    """All that is usually a chain of wrappers, in one layer."""
+    """An Atari game with the usual preprocessing, in one layer instead of a chain of wrappers."""
 
     render_mode = "rgb_array"
 
@@ -77,7 +79,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         return list(self._meanings)
 
     def get_saved(self) -> tuple[list[NDArray[np.uint8]], list[int]]:
-        """The dataset's own method, here so that a pool's ``call`` finds it. So is ``clear_saved``."""
+        """Forwards to the dataset, as ``clear_saved`` does, so that a pool's ``call`` finds it."""
         return self._kept_dataset().get_saved()
 
     def clear_saved(self) -> None:
@@ -155,7 +157,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         return self._dataset
 
     def _seed(self, seed: int | None) -> None:
-        # The two streams of ale-py's own env, so that a seed means the same no-ops and sticky actions.
+        # Split the seed as ale-py's own env does, so that it gives the same no-ops and sticky actions.
         noop_seed, sticky_seed = np.random.SeedSequence(seed).generate_state(2).tolist()
         self.np_random = np.random.default_rng(noop_seed)
         self._emulator.switch_on(sticky_seed)

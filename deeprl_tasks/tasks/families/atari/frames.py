@@ -28,7 +28,7 @@ class Ram:
         return None
 
     def set_state(self, state: Any) -> None:
-        """The emulator holds it all."""
+        """Nothing to restore: the RAM is part of the emulator's state."""
 
 
 class FrameStack:
@@ -53,7 +53,7 @@ class FrameStack:
         self._emulator = emulator
         self._update_frame = update_frame
 
-        # The kernel's memory starts as that of two screens of index 0, which is black in every palette.
+        # The kernel updates only what changed. Zeros describe two black screens, so they are a valid start.
         self._frame = np.zeros(size, np.uint8)
         self._kernel_arguments = (
             _grey_table(palette),
@@ -67,7 +67,7 @@ class FrameStack:
         self._stack = np.zeros(self.shape, np.uint8)
         self._frames = np.moveaxis(self._stack, -1, 0) if channels_last else self._stack
         self._newest = self._frames[-1]
-        # In either layout, one move of the flat bytes makes every frame a step older.
+        # In either layout, one shift of the flat bytes moves every frame to the next older place.
         flat, step = self._stack.reshape(-1).data, 1 if channels_last else height * width
         self._older, self._newer = flat[:-step], flat[step:]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -38,6 +38,8 @@ _SAVED_FRAME_ARGUMENTS = ("history_length", "dataset", "channels_last", "frame_s
 
 
 class _Atari(BaseTask):
+    """What the pixel and the RAM task share: building the game, logging it and saving it."""
+
     #: For training on many games at once: ``scale_rewards`` makes each of these returns worth 100.
     REFERENCE_RETURNS: Mapping[str, int] = MappingProxyType(
         {
@@ -76,6 +78,7 @@ class _Atari(BaseTask):
         emulator = Emulator(game.rom, stickiness, max_frames, mode, difficulty)
         view, dataset = self._views(emulator)
         self.env = self._game = AtariEnv(emulator, view, rules, EpisodeRecorder(self.name, log_dir), dataset)
+        # These keys are stored in snapshots, so they must not change.
         self._settings = {
             "game": game.title,
             "state shape": str(view.shape),
@@ -83,13 +86,19 @@ class _Atari(BaseTask):
             "max_frames": max_frames,
             "mode": emulator.mode,
             "difficulty": emulator.difficulty,
-            **asdict(rules),
+            "frame_skip": rules.frame_skip,
+            "noop_max": rules.noop_max,
+            "episode_life": rules.episode_life,
+            "full_action_space": rules.full_action_space,
+            "scale_states": rules.scale_states,
+            "clip_rewards": rules.clip_rewards,
+            "reward_scale": rules.reward_scale,
         }
         if seed is not None:
             self.seed(seed)
 
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
-        """Log whole, unclipped games in ``log_dir`` too. A wrapper around ``env`` would see only lives."""
+        """Have the game itself log to ``log_dir``. A wrapper would take each life for an episode."""
         if log_dir is not None:
             self._game.other_recorders.append(EpisodeRecorder(self.name, log_dir))
         return env

@@ -1,6 +1,8 @@
-"""Recognising a task's env as one that a kernel plays: a known core under known wrappers, all untouched."""
+"""Checks that a kernel can stand in for a task: a known env under known wrappers, with no method replaced."""
 
+import inspect
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
@@ -14,6 +16,7 @@ from deeprl_tasks.tasks.families.classic.physics import (
     pendulum,
 )
 from deeprl_tasks.tasks.families.classic.physics.model import Physics
+from deeprl_tasks.tasks.gym.envs import is_exactly
 
 PHYSICS_OF_CLASS = {
     f"gymnasium.envs.classic_control.{module.PHYSICS.env_class}": module.PHYSICS
@@ -28,6 +31,8 @@ _KNOWN_ARGUMENTS = frozenset({"render_mode", "sutton_barto_reward", "g", "goal_v
 
 
 class Stack(NamedTuple):
+    """The layers of a task's env that a kernel reads and writes. A wrapper that is absent is None."""
+
     physics: Physics
     core: Any
     time_limit: Any
@@ -36,15 +41,15 @@ class Stack(NamedTuple):
 
 def stack_of(task: Any) -> Stack | None:
     """The layers of ``task.env``, or None if a kernel would miss something that they do."""
-    is_subclass = type(task).__module__ != f"{__package__}.tasks"
-    if is_subclass or not _is_untouched(task, _TASK_METHODS):
+    # Read from the class itself: a subclass may change anything, so it does not inherit the kernel.
+    if not vars(type(task)).get("_has_kernel") or not _is_untouched(task, _TASK_METHODS):
         return None
     env = task.env
     wrappers: dict[type, Any] = {}
     for kind in (Monitor, TimeLimit, OrderEnforcing):
         if type(env) is kind:
             wrappers[kind], env = env, env.env
-    physics = PHYSICS_OF_CLASS.get(f"{type(env).__module__}.{type(env).__qualname__}")
+    physics = next((each for path, each in PHYSICS_OF_CLASS.items() if is_exactly(env, path)), None)
     if (
         physics is None
         or env.render_mode == "human"
@@ -57,15 +62,16 @@ def stack_of(task: Any) -> Stack | None:
 
 def _is_untouched(layer: Any, methods: Iterable[str]) -> bool:
     """Whether nobody has replaced one of ``methods``, on the instance or by patching its class."""
-    kind, attributes = type(layer), vars(layer)
+    kind: type = type(layer)
     for name in methods:
         method = getattr(kind, name, None)
-        if name in attributes or (method is not None and not _is_original(method)):
+        # Judged by its code's file, which functools.wraps does not copy onto a patch.
+        source = getattr(getattr(method, "__code__", None), "co_filename", None)
+        if name in vars(layer) or (method is not None and source not in _source_files(kind)):
             return False
     return True
 
 
-def _is_original(method: Any) -> bool:
-    # Not `__module__`, which functools.wraps copies.
-    home: str = getattr(method, "__globals__", {}).get("__name__", "")
-    return home.startswith(("gymnasium.", "deeprl_tasks."))
+@cache
+def _source_files(kind: type) -> frozenset[str]:
+    return frozenset(inspect.getfile(base) for base in kind.__mro__ if base is not object)

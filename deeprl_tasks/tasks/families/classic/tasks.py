@@ -21,6 +21,8 @@ _FACTORIES = {physics: partial(tried_kernel, physics) for physics in PHYSICS_OF_
 
 
 class _ClassicTask(GymTask):
+    """A classic control task, which offers a pool its kernel while nothing about it has been changed."""
+
     _doubles_actions = False
 
     def pool_hooks(self) -> PoolHooks:
@@ -32,6 +34,8 @@ class _ClassicTask(GymTask):
 @saved_as("ClassicalControl")
 class ClassicalControl(_ClassicTask):
     """CartPole, MountainCar, Acrobot and their kin. ``max_steps=None`` keeps the env's own time limit."""
+
+    _has_kernel = True
 
     def __init__(
         self,
@@ -49,6 +53,7 @@ class ClassicalControl(_ClassicTask):
 class Pendulum(_ClassicTask):
     """Pendulum-v1 with actions in [-1, 1], which are doubled and clipped to the env's [-2, 2]."""
 
+    _has_kernel = True
     _doubles_actions = True
 
     def __init__(self, log_dir: LogDir = None, **make_kwargs: Any) -> None:

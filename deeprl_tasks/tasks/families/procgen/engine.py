@@ -26,14 +26,20 @@ _UINT8, _INT32 = 1, 2
 
 
 class _Option(ctypes.Structure):
+    """``libenv_option``: one named setting."""
+
     _fields_ = (("name", c_char * 128), ("dtype", c_int), ("count", c_int), ("data", c_char_p))
 
 
 class _Options(ctypes.Structure):
+    """``libenv_options``: all settings of a new game."""
+
     _fields_ = (("items", ctypes.POINTER(_Option)), ("count", c_int))
 
 
 class _Buffers(ctypes.Structure):
+    """``libenv_buffers``: where the engine reads the action and writes its results."""
+
     _fields_ = tuple((name, c_void_p) for name in ("ob", "rew", "first", "info", "ac"))
 
 
@@ -58,7 +64,7 @@ class Engine:
 
         options = settings.engine_options()
         # Without threads, the engine survives a fork and `libenv_act` fills the buffers itself.
-        # That leaves `libenv_observe` only the large picture to draw, so it costs nothing until asked for.
+        # So only `picture` calls `libenv_observe`, and `render_human` costs nothing in a step.
         options.update(num_threads=0, render_human=True)
         options.update(num_actions=len(COMBOS), rand_seed=seed, resource_root=f"{assets}{os.sep}")
         items = (_Option * len(options))(*(_option(name, value) for name, value in options.items()))

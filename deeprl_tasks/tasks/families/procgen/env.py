@@ -27,6 +27,8 @@ Frame: TypeAlias = NDArray[np.uint8]
 
 @saved_as("ProcgenEnv")
 class ProcgenEnv(gymnasium.Env[Frame, Any]):
+    """One Procgen game behind Gymnasium's interface, with a state that can be saved."""
+
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
     render_mode = "rgb_array"
 
@@ -102,7 +104,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
     def get_state(self) -> dict[str, Any]:
         game = self._open_engine().get_state()
         return {
-            "settings": dict(vars(self.settings)),
+            "settings": self.settings.saved(),
             "game": game,
             "checksum": zlib.crc32(game),
             "frame": self._frame.copy(),
@@ -133,7 +135,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
     def _frame_if_cut_short(self, engine: Engine, action: int) -> Frame | None:
         """The frame after a level's last allowed step, or None if that step ends the level anyway.
 
-        The engine tells neither, so a copy with more time takes the step.
+        The engine reports neither, so a copy of the game with a higher time limit takes the step.
         """
         if self.settings.use_generated_assets:  # such a game cannot be copied
             return self._frame

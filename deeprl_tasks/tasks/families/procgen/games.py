@@ -1,4 +1,4 @@
-"""Facts about the games, and the settings that choose one. The engine exits on any that it dislikes."""
+"""Facts about the games, and their settings. These are checked here, since the engine exits on a bad one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -19,9 +19,24 @@ COMBOS: tuple[tuple[str, ...], ...] = (
 
 # The engine's number for each mode. Exploration is hard mode on one level.
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10, "exploration": 1}
+_SAVED_OPTIONS = (
+    "distribution_mode",
+    "num_levels",
+    "start_level",
+    "center_agent",
+    "use_backgrounds",
+    "use_monochrome_assets",
+    "restrict_themes",
+    "use_generated_assets",
+    "paint_vel_info",
+    "use_sequential_levels",
+    "debug_mode",
+)
 
 
 class Game(NamedTuple):
+    """What differs between the games: score bounds, time limit and available modes."""
+
     #: The returns that count as 0 and 1 in a normalised score, from openai/train-procgen.
     easy: tuple[float, float]
     hard: tuple[float, float]
@@ -66,7 +81,7 @@ def game_named(name: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """A game with its options. Whatever can be built here, the engine takes."""
+    """A game with its options, checked so that the engine accepts them."""
 
     game: str
     distribution_mode: str = "hard"
@@ -112,6 +127,10 @@ class Settings:
         if (self.game, self.distribution_mode) == ("jumper", "memory"):
             return 2000
         return GAMES[self.game].time_limit
+
+    def saved(self) -> dict[str, Any]:
+        """The settings as snapshots store them. The options keep the engine's names."""
+        return {"game": self.game, **{name: getattr(self, name) for name in _SAVED_OPTIONS}}
 
     def engine_options(self) -> dict[str, Any]:
         options = {**vars(self), "distribution_mode": _MODES[self.distribution_mode]}

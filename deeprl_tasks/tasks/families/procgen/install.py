@@ -34,6 +34,8 @@ class InstallError(OSError):
 
 
 class Installation(NamedTuple):
+    """The paths of an installed engine: its C library, and the folder of its pictures."""
+
     library: Path
     assets: Path
 
@@ -66,7 +68,7 @@ def install(wheel: Path | None = None) -> tuple[Installation, bool]:
             try:
                 (draft / "new").rename(home)
             except OSError:
-                if not _cached():  # on a file system without locks, another install may have won
+                if not _cached():  # on a file system without locks, another install may have finished first
                     raise
     return _layout(home), True
 
@@ -92,7 +94,7 @@ def _packaged() -> Installation | None:
 
 
 def _cached() -> Installation | None:
-    # Caches get cleaned, and the engine exits the process over one missing picture.
+    # A cache cleaner may delete files, and the engine exits the process if a picture is missing.
     home = _home()
     try:
         sizes = json.loads((home / _MANIFEST).read_bytes())

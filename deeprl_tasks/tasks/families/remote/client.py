@@ -11,12 +11,14 @@ from typing import Any
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.addresses import checked_token, host_of, is_loopback
-from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, PATIENCE, Connection, grpc
+from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, CONNECT_WAIT, Connection, grpc
 from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped, wrapped
 from deeprl_tasks.tasks.rpc.protocol import pb, tensors
 
 
 class Client:
+    """The requests of one ``RemoteTask``: it creates a world on the server, and calls the task in it."""
+
     def __init__(
         self, address: str, tls: bool | str | os.PathLike[str], token: str | None, timeout: float | None
     ) -> None:
@@ -32,11 +34,13 @@ class Client:
         self._message_limit = math.inf
 
     def offers(self) -> dict[str, Any]:
-        """What the server has. As the first request, this also waits for it briefly."""
+        """The tasks that the server offers. As the first request, this waits briefly for the server."""
         extension = pb.EnvironmentRequest.FromString(self._request({"call": "list"})).extension
         fields = {"type_url": extension.type_url, "value": extension.value}
         try:
-            answer = self._connection.send_first("extension", None, lambda spent: spent > PATIENCE, **fields)
+            answer = self._connection.send_first(
+                "extension", None, lambda spent: spent > CONNECT_WAIT, **fields
+            )
         except (RuntimeError, ValueError) as error:
             if not self._connection.usable:
                 raise
@@ -60,10 +64,10 @@ class Client:
     def call(self, name: str, /, **arguments: Any) -> Any:
         arguments["call"] = name
         answer = self._connection.exchange("extension", self._request(arguments))
-        return values.decode(peeled(answer) or unwrapped(self._connection.opened("extension", answer)))
+        return values.decode(peeled(answer) or unwrapped(self._connection.response_in("extension", answer)))
 
     def close(self) -> None:
-        """The server would free the world anyway, but after this its place is free for certain."""
+        """Destroy the world now. The server would do so itself, but only some time later."""
         try:
             if self._world is not None:
                 with suppress(OSError, RuntimeError, ValueError):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Downloads:
-    """Files get the names that a local task would give them. ``task`` is the index in a pool."""
+    """Fetches videos under the names that a local task would give them. ``task`` is its index in a pool."""
 
     def __init__(self, client: "Client", series: Series, name: str, task: int | None) -> None:
         self._client, self._series, self._name, self._task = client, series, name, task

@@ -93,7 +93,7 @@ class Field:
         return values
 
     def _bounds(self, spec: Any, limits: Any, shape: tuple[int, ...]) -> tuple[Any, Any, bool]:
-        """Low, high, and whether anybody has given both."""
+        """The low and high bounds, and whether the server or the caller has given both."""
         sides: list[Any] = [False, True]
         known = [True, True]
         if self._dtype.kind != "b":

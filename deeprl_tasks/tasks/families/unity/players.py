@@ -1,4 +1,4 @@
-"""Starting a player, from disk or in a container. Each registers its own end on the stack it is given."""
+"""Starts a player, from disk or in a container. Each adds its clean-up to the ``ExitStack`` it is given."""
 
 import os
 import secrets
@@ -25,6 +25,8 @@ _SECONDS_TO_EXIT = 2.0
 
 
 class Player(Protocol):
+    """A running Unity player that a task has started, and must watch and end."""
+
     address: str
 
     def ending(self) -> str | None:
@@ -72,7 +74,7 @@ class Process:
 
     def ending(self) -> str | None:
         if self._process.returncode is None and self._process.poll() is not None:
-            self._end_group()  # now, because its id is free to be given to another process
+            self._end_group()  # at once: later, its id may belong to another process
         return None if self._process.returncode is None else describe_status(self._process.returncode)
 
     def output(self) -> bytes:
@@ -128,7 +130,7 @@ class Container:
                 f"Cannot reach a Docker engine ({error}). Start one, or point DOCKER_HOST at it."
             ) from None
         stack.callback(self._api.close)
-        # Named here, so that the guardian knows it before it exists.
+        # We choose the name, so that clean-up after a crash can be arranged before the container exists.
         self._name = f"deeprl-tasks-{secrets.token_hex(8)}"
         try:
             config = self._inspect_or_pull(image).get("Config") or {}
@@ -167,7 +169,7 @@ class Container:
             return self._api.inspect_image(image)
         notice(f"Pulling the image {image}, which the Docker engine does not have yet.")
         for event in self._api.pull(image, stream=True, decode=True):
-            if "error" in event:  # the request has succeeded by then, so the SDK raises nothing
+            if "error" in event:  # the SDK raises nothing for an error in mid-stream
                 raise RuntimeError(f"Cannot pull {image}: {event['error']}")
         return self._api.inspect_image(image)
 

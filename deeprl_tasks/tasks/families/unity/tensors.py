@@ -43,7 +43,7 @@ class Actions:
     def __init__(self, specs: Mapping[int, Any], bounds: Mapping[str, Any]) -> None:
         usable = _usable(specs, "action", lambda spec: is_supported(spec) and -1 not in spec.shape)
         if {spec.name for spec in specs.values()} == set(_REFERENCE_BOUNDS):
-            usable.sort(key=lambda action: list(_REFERENCE_BOUNDS).index(action[1].name))  # whatever the UIDs
+            usable.sort(key=lambda action: list(_REFERENCE_BOUNDS).index(action[1].name))  # not by UID
             bare = [spec.name for spec in specs.values() if not spec.HasField("max")]
             bounds = {**{name: _REFERENCE_BOUNDS[name] for name in bare}, **bounds}
         self._fields = [Field(uid, spec, bounds.get(spec.name), is_action=True) for uid, spec in usable]

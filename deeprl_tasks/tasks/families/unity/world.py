@@ -9,7 +9,7 @@ from typing import Any
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.tasks.families.unity.players import Player, report
-from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, PATIENCE, Connection
+from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, CONNECT_WAIT, Connection
 
 _FAILURES = (OSError, RuntimeError, ValueError)
 # A crash breaks the stream a moment before its exit status can be read.
@@ -66,7 +66,7 @@ class World:
             self._destroy_from_outside()
 
     def _destroy_from_outside(self) -> None:
-        """After a broken stream. The server may take a moment to see that its agent has left."""
+        """Use a new stream, as the old one broke. The server may be slow to notice that we left."""
         connection = Connection(self._connection.address, self._close_timeout)
         deadline = time.monotonic() + self._close_timeout
         try:
@@ -85,7 +85,7 @@ class World:
             connection.close()
 
     def _hopeless(self, waited: float) -> bool:
-        return waited > PATIENCE if self._player is None else self._player.ending() is not None
+        return waited > CONNECT_WAIT if self._player is None else self._player.ending() is not None
 
     def _explained(self, error: Exception) -> Exception:
         if self._player is None:

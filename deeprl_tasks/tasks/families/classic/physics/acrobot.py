@@ -101,8 +101,8 @@ def _moved(start: Vector, time: float, rates: Vector) -> Vector:
 
 @compilable
 def _wrapped(angle: float) -> float:
-    # Turn by turn, as Gymnasium does: a remainder would round differently. Its loop never ends on a
-    # simulation that has blown up, and this one must, since Ctrl-C cannot stop compiled code.
+    # Subtract one turn at a time, as Gymnasium does: a remainder would round differently. Unlike
+    # Gymnasium's, this loop must end even if the angle has blown up, since Ctrl-C cannot stop compiled code.
     if abs(angle) > 1e9:
         return math.nan
     while angle > math.pi:

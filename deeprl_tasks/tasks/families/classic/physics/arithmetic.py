@@ -14,7 +14,7 @@ from deeprl_tasks.tasks.families.classic.physics.model import compilable
 
 Number: TypeAlias = tuple[float, int]
 
-# A Python number yields to any numpy scalar in numpy 2. In numpy 1 it counts as a float64.
+# In numpy 2, a Python number takes the precision of the other operand. In numpy 1 it is a float64.
 _PYTHON_BITS = 0 if (np.float32(1) * 1.0).dtype == np.float32 else 64
 
 

@@ -60,7 +60,7 @@ def _advance(body: Any, stream: Any, action: float, action_bits: int) -> tuple[f
 
 @compilable
 def _bounded(number: Number, low: float, high: float) -> Number:
-    """``number``, or else the bound that it passes, which is a Python float."""
+    """``number`` clipped to the bounds. A clipped value has the precision of a Python float."""
     if excess(number, low) < 0:
         return python(low)
     return python(high) if excess(number, high) > 0 else number

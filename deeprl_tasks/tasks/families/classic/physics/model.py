@@ -14,7 +14,10 @@ COMPILABLE: list[Callable[..., Any]] = []
 
 @dataclass(frozen=True, eq=False)
 class Physics:
-    """A ``body`` is one task's record of ``fields``. A ``stream`` is its generator, for ``pcg64.uniform``."""
+    """One env's equations, and how to move its state between the env and a kernel.
+
+    A ``body`` is one task's record of ``fields``. A ``stream`` is its generator, for ``pcg64.uniform``.
+    """
 
     #: The env's class, as ``module.name``.
     env_class: str
@@ -29,7 +32,7 @@ class Physics:
     restart: Callable[[Any, Any], None]
     #: Compiled. ``observe(body)`` gives the state that the agent sees.
     observe: Callable[[Any], tuple[float, ...]]
-    #: Reset options under which a few short episodes meet the walls, goals and speed limits.
+    #: Reset options for the self-check. With them, short episodes reach the walls, goals and speed limits.
     trial_options: Mapping[str, float]
     #: ``observe_first(bodies)`` gives episodes' first states, where only numpy can compute them exactly.
     observe_first: Callable[[Any], Any] | None = None
