@@ -8,6 +8,8 @@ class TaskError(RuntimeError):
 
     #: What the caller can do next with the pool, if anything.
     advice: str = ""
+    #: The summary without the task that it starts with, as in "failed in step: ...". Empty if it names none.
+    problem: str = ""
     #: The traceback or the stack from the worker, if there is one.
     trace: str = ""
 

@@ -1,26 +1,38 @@
-"""Scoring a policy over a fixed number of whole episodes."""
+"""Scoring a policy over a fixed number of whole episodes, and the loop that ``deeprl-tasks run`` shares."""
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.recorder import as_reward, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeCounter, reported_episode
 from deeprl_tasks.monitor.results import Results
-from deeprl_tasks.pool.data.actions import ActionChecker, one_per_task, take
+from deeprl_tasks.pool.data.actions import ActionChecker, Actions, one_per_task, take
 from deeprl_tasks.pool.data.batches import stacked, with_rows
 from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout.policies import PolicyOutput, on_arrays
-from deeprl_tasks.tasks.base import BaseTask, reset_task
+from deeprl_tasks.tasks.base import BaseTask, Info, reset_task
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
 
 Policy: TypeAlias = Callable[[Any], Any]
-#: The task that played an episode, its return and its length.
-_Episode: TypeAlias = tuple[int, float, int]
+#: Takes the states of all tasks and the indices of those that still play, and gives the latter's actions.
+ChooseActions: TypeAlias = Callable[[Any, NDArray[np.intp]], Actions]
+
+
+class Step(NamedTuple):
+    """One step of ``play``. ``dones`` and ``infos`` have an entry for each of ``tasks``."""
+
+    tasks: NDArray[np.intp]
+    dones: NDArray[np.bool_]
+    infos: Sequence[Info]
+    #: The task, the return and the length of each episode that ended.
+    episodes: list[tuple[int, float, int]]
 
 
 def evaluate(
@@ -32,75 +44,104 @@ def evaluate(
     always sees a row for every task. The results' column ``task`` says who played each episode.
     """
     episodes = whole_number("episodes", episodes, minimum=1)
+    policy = checked_policy(policy)
+    if isinstance(tasks, MultiTask):
+        raise TypeError("A MultiTask has a return for each agent. Evaluate each of its `tasks` instead.")
+    if not isinstance(tasks, ParallelizedTask | BaseTask):
+        raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
+    pool = _PoolOfOne(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
+    started = time.monotonic()
+    with ExitStack() as afterwards:
+        states = pool.reset(seed=seed)
+        if not pool.autoreset:
+            pool.autoreset = True
+            afterwards.callback(setattr, pool, "autoreset", False)
+        steps = play(pool, states, following(policy, pool), episodes)
+        rows = [(*episode, time.monotonic() - started) for step in steps for episode in step.episodes]
+    players, returns, lengths, times = zip(*rows, strict=True)
+    return Results(returns, lengths, times, [pool.names[task] for task in players], {"task": players})
+
+
+def play(
+    pool: "ParallelizedTask | _PoolOfOne",
+    states: Any,
+    choose: ChooseActions,
+    budget: int,
+    in_episodes: bool = True,
+) -> Iterator[Step]:
+    """Go on from ``states`` for ``budget`` episodes, or else steps, shared evenly among the tasks.
+
+    A task that has played its share stands still, and so logs no further episodes.
+    """
+    count, layout = len(pool), Layout(pool.observation_space)
+    left = budget // count + (np.arange(count) < budget % count)
+    while (playing := left.nonzero()[0]).size:
+        everyone = playing.size == count
+        moved, _, dones, infos = pool.step(choose(states, playing), None if everyone else playing)
+        states = moved if everyone else with_rows(layout, states, playing.tolist(), moved)
+        episodes = [
+            (int(playing[row]), *episode)
+            for row in dones.nonzero()[0].tolist()
+            if (episode := reported_episode(infos[row]))  # a lost life and a restart have none
+        ]
+        if episodes or not in_episodes:
+            left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
+        yield Step(playing, dones, infos, episodes)
+
+
+def checked_policy(policy: Any) -> Policy:
+    """``policy`` as a function from numpy states to numpy actions, without a ``PolicyOutput``'s extras."""
     if not callable(policy):
         raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
-    choose = on_arrays(policy)
+    on_numpy = on_arrays(policy)
 
     def act(states: Any) -> Any:
-        output = choose(states)
+        output = on_numpy(states)
         return output.actions if isinstance(output, PolicyOutput) else output
 
-    if isinstance(tasks, ParallelizedTask):
-        names, played = tasks.names, _play_pool(tasks, act, episodes, seed)
-    elif isinstance(tasks, MultiTask):
-        raise TypeError("A MultiTask has a return for each agent. Evaluate each of its `tasks` instead.")
-    elif isinstance(tasks, BaseTask):
-        seed = None if seed is None else whole_number("seed", seed)
-        names, played = [tasks.name], _play_task(tasks, act, episodes, seed)
-    else:
-        raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
-    started = time.monotonic()
-    players, returns, lengths, times = zip(
-        *[(*each, time.monotonic() - started) for each in played], strict=True
-    )
-    return Results(returns, lengths, times, [names[task] for task in players], {"task": players})
+    return act
 
 
-def _play_pool(pool: ParallelizedTask, policy: Policy, episodes: int, seed: Seed) -> Iterator[_Episode]:
+def following(policy: Policy, pool: "ParallelizedTask | _PoolOfOne") -> ChooseActions:
+    """Asks ``policy`` for the actions of all tasks, so that a recurrent one keeps its rows."""
     count, checked = len(pool), ActionChecker(pool.action_space)
-    owed = episodes // count + (np.arange(count) < episodes % count)
-    # For tasks that use the key "episode" for something of their own.
-    totals, lengths = np.zeros(count), np.zeros(count, int)
-    states = pool.reset(seed=seed)
-    layout = Layout(pool.observation_space)
-    autoreset, pool.autoreset = pool.autoreset, True
-    try:
-        while (playing := owed.nonzero()[0]).size:
-            if playing.size == count:
-                states, rewards, dones, infos = pool.step(policy(states))
-            else:
-                # Tasks that have played their share stand still, and so log no further episodes.
-                actions = take(checked(policy(states), count), playing.tolist())
-                moved, rewards, dones, infos = pool.step(actions, playing)
-                states = with_rows(layout, states, playing.tolist(), moved)
-            totals[playing] += rewards
-            lengths[playing] += 1
-            for position in dones.nonzero()[0].tolist():
-                task, info = int(playing[position]), infos[position]
-                if "episode" in info:  # a lost life and a restart have none
-                    owed[task] -= 1
-                    yield task, *(reported_episode(info) or (float(totals[task]), int(lengths[task])))
-                totals[task] = lengths[task] = 0
-    finally:
-        if not autoreset:
-            pool.autoreset = False
+
+    def choose(states: Any, playing: NDArray[np.intp]) -> Actions:
+        actions = checked(policy(states), count)
+        return actions if playing.size == count else take(actions, playing.tolist())
+
+    return choose
 
 
-def _play_task(task: BaseTask, policy: Policy, episodes: int, seed: int | None) -> Iterator[_Episode]:
-    checked = ActionChecker(gymnasium_space(task.action_space))
-    for episode in range(episodes):
-        task.abandon_game()
-        state = reset_task(task, None if episode else seed)
-        space = gymnasium_space(task.observation_space)
-        layout = Layout(space_like(state) if space is None else space)
-        total, length = 0.0, 0
-        while True:
-            (action,) = one_per_task(checked(policy(stacked(layout, [state])), 1))
-            state, reward, done, info = task.step(action)
-            total, length = total + as_reward(reward), length + 1
-            if done and task.game_continues:
-                state, info = task.reset(), task.reset_info
-                done = reported_episode(info) is not None  # the game may end in the reset's own steps
-            if done:
-                yield 0, *(reported_episode(info or {}) or (total, length))
-                break
+class _PoolOfOne:
+    """Gives a lone task as much of a pool's interface as ``play`` uses, for so many ``episodes``."""
+
+    autoreset = True
+
+    def __init__(self, task: BaseTask, episodes: int) -> None:
+        self._task, self._episodes_left, self._counter = task, episodes, EpisodeCounter()
+        self.names, self.action_space = [task.name], gymnasium_space(task.action_space)
+
+    def __len__(self) -> int:
+        return 1
+
+    def reset(self, seed: Seed = None) -> Any:
+        self._task.abandon_game()
+        state = reset_task(self._task, None if seed is None else whole_number("seed", seed))
+        space = gymnasium_space(self._task.observation_space)
+        self.observation_space = space_like(state) if space is None else space
+        self._layout = Layout(self.observation_space)
+        return stacked(self._layout, [state])
+
+    def step(self, actions: Actions, _ids: Any) -> tuple[Any, None, NDArray[np.bool_], list[Info]]:
+        task = self._task
+        state, reward, done, info = task.step(one_per_task(actions)[0])
+        self._counter.add(reward)
+        if done and task.game_continues:
+            state, info = task.reset(), task.reset_info
+            done = reported_episode(info) is not None  # the game may end in the reset's own steps
+        if not done:
+            return stacked(self._layout, [state]), None, np.zeros(1, bool), [{}]
+        self._episodes_left -= 1
+        info = self._counter.finish(info or {})
+        return self.reset() if self._episodes_left else None, None, np.ones(1, bool), [info]

@@ -79,6 +79,48 @@ def test_only_resume_finds_what_a_snapshot_misses(task_fn):
     assert "get_state and set_state" in found["resume"]
 
 
+class ForgetsFromItsSecondEpisodeOn(gymnasium.Env):
+    """Keeps a generator where no snapshot finds it. A seeded first episode replays all the same."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,), np.float64), spaces.Discrete(2)
+    hidden = None
+
+    def __init__(self, pause):
+        self.pause = pause
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None or not self.hidden:
+            self.hidden = [np.random.default_rng(seed)]
+        self.state, self.t = self.hidden[0].random(1), 0
+        return self.state, {}
+
+    def step(self, action):
+        time.sleep(self.pause)
+        self.t += 1
+        return self.state, 0.0, False, self.t == 700, {}
+
+
+@pytest.mark.parametrize("pause", [0, 0.004])
+def test_resume_reaches_the_second_episode_at_any_speed(pause):
+    task_fn = partial(ForgetsFromItsSecondEpisodeOn, pause)
+    found = failures(task_fn, resume=True, timeout=2, skip=["seed", "worker", "episodes"])
+    assert list(found) == ["resume"]
+    assert "step 707" in found["resume"]
+
+
+def test_resume_says_whether_it_crossed_an_episodes_end():
+    crossed = check_task(faulty.Walk, resume=True, skip=BEYOND_STEPS)["resume"]
+    assert (crossed.status, "end at step 12" in crossed.detail) == ("passed", True)
+    endless = check_task(faulty.Endless, resume=True, skip=BEYOND_STEPS, max_steps=50)["resume"]
+    assert (endless.status, "could not cross" in endless.detail) == ("skipped", True)
+
+
+def test_a_failure_has_neither_the_pools_frames_nor_its_advice():
+    cause = failures(faulty.LockInInfo, skip="seed")["worker"]
+    assert "It failed in step" in cause
+    assert [word for word in ("Task 0", "reset()", "deeprl_tasks/pool") if word in cause] == []
+
+
 @pytest.mark.parametrize(
     ("task_fn", "check", "frame"),
     [(faulty.HangsInConstructor, "build", "__init__"), (faulty.Hangs, "step", "reward")],

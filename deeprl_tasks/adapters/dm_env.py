@@ -33,6 +33,8 @@ def to_dm_env(task: BaseTask) -> Any:
 
 
 class _TaskEnvironment(Environment):
+    """One task behind dm_env's time steps and specs."""
+
     def __init__(self, task: BaseTask) -> None:
         self.task = task
         self.info: Info = {}
@@ -86,7 +88,7 @@ def _spec(space: Any, name: str) -> Any:
 
 
 def _conformed(state: Any, spec: Any) -> Any:
-    """Specs insist on dtypes and containers, which envs are loose about."""
+    """``state`` in exactly the dtypes and containers of ``spec``, which envs often do not keep to."""
     if isinstance(spec, dict):
         return {key: _conformed(state[key], part) for key, part in spec.items()}
     if isinstance(spec, tuple):

@@ -7,13 +7,12 @@ from typing import Any
 
 import gymnasium
 
-from deeprl_tasks.adapters import _agents
+from deeprl_tasks.adapters.multi_agent import MultiTaskEnv
 from deeprl_tasks.common.extras import install_command
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.multi import ALL, ByLabel, MultiTask, TaskFn
 
 _PLAYER = "player"
@@ -21,7 +20,7 @@ _EPISODES_AVERAGED = 100
 
 
 def _rllib_class(module: str, name: str) -> Any:
-    """RLlib's class, or one that says how to install it. RLlib is mostly absent, as it pins Gymnasium."""
+    """RLlib's class or, if RLlib is not installed, a stand-in whose constructor says how to get it."""
     try:
         return getattr(import_module(module), name)
     except ImportError as error:  # plain Ray has RLlib's modules, but not what they need
@@ -74,38 +73,19 @@ class RLlibGameReturns(RLlibCallback):  # type: ignore[misc, valid-type]
                     metrics_logger.log_value(key, value, reduce="mean", window=_EPISODES_AVERAGED)
 
 
-class _MultiAgentEnv(MultiAgentEnv):  # type: ignore[misc, valid-type]
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
-    render_mode = "rgb_array"
-
-    def __init__(self, multi: MultiTask) -> None:
-        self.observation_spaces, self.action_spaces = _agents.spaces_of(multi)
-        self.possible_agents = list(multi.tasks)
-        self.agents = list(multi.tasks)
-        self._multi = multi
-        super().__init__()
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[ByLabel, ByLabel]:
-        states = self._multi.reset(seed=seed, options=options)
-        self.agents = list(states)
-        return states, self._multi.reset_info
+class _MultiAgentEnv(MultiTaskEnv, MultiAgentEnv):  # type: ignore[misc, valid-type]
+    """A ``MultiTask`` with RLlib's flags for the end of all agents."""
 
     def step(self, action_dict: ByLabel) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel, ByLabel]:
-        states, rewards, terminated, truncated, infos = _agents.step(self._multi, action_dict)
+        states, rewards, terminated, truncated, infos = super().step(action_dict)
         # RLlib wants an agent listed for as long as a step's dicts mention it.
         self.agents = list(states)
         over = not self._multi.agents
-        # RLlib passes a termination of all on to each agent, which would stop one that was only cut short
-        # from bootstrapping.
+        # If any agent was truncated, report the whole as truncated. RLlib would pass a termination on
+        # to that agent, which would then not bootstrap.
         truncated[ALL] = over and any(truncated.values())
         terminated[ALL] = over and not truncated[ALL]
         return states, rewards, terminated, truncated, infos
-
-    def render(self) -> Any:
-        return self._multi.render()
-
-    def close(self) -> None:
-        self._multi.close()
 
 
 def _worker_env(task_fns: Sequence[TaskFn], log_dir: LogDir, env_config: Any) -> "_OneGame":
@@ -118,22 +98,23 @@ def _worker_env(task_fns: Sequence[TaskFn], log_dir: LogDir, env_config: Any) ->
 
 
 class _OneGame(gymnasium.Env[Any, Any]):
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
-    render_mode = "rgb_array"
+    """A ``MultiTask`` of one agent as a plain env, so that an episode is a whole game."""
 
     def __init__(self, multi: MultiTask) -> None:
-        self.observation_space, self.action_space = (spaces[_PLAYER] for spaces in _agents.spaces_of(multi))
-        self._multi = multi
+        self._env = env = MultiTaskEnv(multi)
+        self.metadata, self.render_mode = env.metadata, env.render_mode
+        self.observation_space = env.observation_spaces[_PLAYER]
+        self.action_space = env.action_spaces[_PLAYER]
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        return self._multi.reset(seed=seed, options=options)[_PLAYER], self._multi.reset_info[_PLAYER]
+        return tuple(part[_PLAYER] for part in self._env.reset(seed, options))
 
     def step(self, action: Any) -> Any:
-        return tuple(part[_PLAYER] for part in _agents.step(self._multi, {_PLAYER: action}))
+        return tuple(part[_PLAYER] for part in self._env.step({_PLAYER: action}))
 
     def render(self) -> Any:
-        return self._multi.render()
+        return self._env.render()
 
     def close(self) -> None:
-        self._multi.close()
+        self._env.close()

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters._questions import (
+from deeprl_tasks.adapters.inspection import (
     action_space_of,
-    ask,
     attribute_errors,
     has_attribute,
     is_wrapped,
@@ -42,9 +41,11 @@ def to_sb3(tasks: ParallelizedTask, *, render_mode: str | None = None) -> Any:
 
 
 class _PoolVecEnv(VecEnv):  # type: ignore[misc]
+    """A pool behind Stable-Baselines3's ``VecEnv`` interface."""
+
     def __init__(self, tasks: ParallelizedTask, render_mode: str | None) -> None:
         self.tasks = tasks
-        traits = ask(tasks, traits_of, 0)[0].rendering(render_mode)
+        traits = tasks.apply(traits_of, 0)[0].rendering(render_mode)
         self.render_mode = traits.render_mode
         super().__init__(len(tasks), observation_space_of(tasks), action_space_of(tasks))
         self.metadata = traits.metadata
@@ -87,7 +88,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         return self.tasks.render()
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(ask(self.tasks, partial(has_attribute, attr_name)))
+        return all(self.tasks.apply(partial(has_attribute, attr_name)))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         if attr_name == "render_mode":
@@ -106,7 +107,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         """The pool reports episodes as ``Monitor`` does, and SB3 trusts them only if this says so."""
         if wrapper_class is Monitor:
             return [True] * len(self._ids(indices))
-        return ask(self.tasks, partial(is_wrapped, wrapper_class), self._ids(indices))
+        return self.tasks.apply(partial(is_wrapped, wrapper_class), self._ids(indices))
 
     def _ids(self, indices: Any) -> list[int]:
         everyone = range(len(self.tasks))

@@ -8,7 +8,7 @@ import click
 
 from deeprl_tasks import __version__
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
-from deeprl_tasks.testing.explaining import explained
+from deeprl_tasks.testing.reports import explained
 
 _COMMANDS = ("run", "bench", "check", "report", "list", "serve", "install")
 
@@ -17,7 +17,7 @@ class _Commands(click.Group):
     """Imports a subcommand only when it is used, and turns known failures into exit statuses."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_COMMANDS]  # once that command is imported, `list` here is its module
+        return [*_COMMANDS]  # not list(): importing the `list` command hides the built-in here
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

@@ -8,12 +8,12 @@ from functools import partial
 
 import click
 
-from deeprl_tasks.cli._policy import import_policy, policy_option
-from deeprl_tasks.cli._values import count, some_tasks, time_limit
 from deeprl_tasks.cli.options import json_option, print_json, stdout_to_stderr
+from deeprl_tasks.cli.policy import import_policy, policy_option
+from deeprl_tasks.cli.values import count, some_tasks, time_limit
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.registry import make
-from deeprl_tasks.testing._checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Examination, Outcome
+from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Outcome, TaskChecker
 
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
 
@@ -80,7 +80,7 @@ def command(
         if not as_json:
             click.secho(name, bold=True)
         task_fn = partial(make, name, **options) if options else name
-        for outcome in _outcomes(Examination(task_fn, act, timeout, max_steps, skip, resume, seed), unknown):
+        for outcome in _outcomes(TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed), unknown):
             outcomes[name].append(outcome)
             if not as_json:
                 click.echo(_line(outcome))
@@ -98,15 +98,15 @@ def command(
         raise SystemExit(2 if unknown else 1)
 
 
-def _outcomes(examination: Examination, unknown: list[str]) -> Iterator[Outcome]:
+def _outcomes(checker: TaskChecker, unknown: list[str]) -> Iterator[Outcome]:
     """The outcomes, with the task's own prints kept off stdout. A wrong name is added to ``unknown``."""
-    with closing(examination.outcomes()) as outcomes:
+    with closing(checker.outcomes()) as outcomes:
         while True:
             try:
                 with stdout_to_stderr():
                     outcome = next(outcomes, None)
             except UnknownTask as error:
-                unknown.append(examination.name)
+                unknown.append(checker.name)
                 outcome = Outcome("build", "failed", str(error), 0.0)
             if outcome is None:
                 return

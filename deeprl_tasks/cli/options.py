@@ -3,7 +3,6 @@
 import ast
 import ctypes
 import json
-import math
 import os
 import sys
 import time
@@ -13,6 +12,8 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
+
+from deeprl_tasks.common.json_values import plain
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SECONDS_BETWEEN_LINES = 5.0
@@ -65,19 +66,9 @@ def print_json(report: Any) -> None:
     click.echo(json.dumps(plain(report), indent=2, default=str))
 
 
-def plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keep what is printed in this block out of the report, be it by Python, C or a process started here."""
+    """Send to stderr what Python, C code or a subprocess prints in this block, so that reports stay clean."""
     _flush_stdout()
     kept = os.dup(1)
     os.dup2(2, 1)

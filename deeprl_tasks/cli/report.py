@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from deeprl_tasks.cli._values import count
 from deeprl_tasks.cli.options import json_option, print_json
+from deeprl_tasks.cli.values import count
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.monitor.patterns import Pattern
 from deeprl_tasks.monitor.plots import AXES, FORMATS, plot_curves

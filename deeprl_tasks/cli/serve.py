@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import click
 
 from deeprl_tasks.cli.options import json_option, print_json, split_arguments
@@ -52,8 +53,8 @@ def command(arguments: tuple[str, ...], host: str, port: int, as_json: bool, **g
     check_exposure(host, tls is not None, token is not None, given["insecure"])
 
     from deeprl_tasks.server.listener import Server
-    from deeprl_tasks.server.offers import Terms
-    from deeprl_tasks.server.refusals import Refusal
+    from deeprl_tasks.server.offers import OptionRules
+    from deeprl_tasks.server.responses import Refusal
     from deeprl_tasks.server.world import Limits
     from deeprl_tasks.tasks.rpc.protocol import CALLERS_FAULTS
 
@@ -66,22 +67,22 @@ def command(arguments: tuple[str, ...], host: str, port: int, as_json: bool, **g
         start_timeout=given["start_timeout"],
         keepalive=given["keepalive"],
     )
-    terms = Terms(fixed, allowed, allowed_at_reset, given["family_options"])
+    rules = OptionRules(fixed, allowed, allowed_at_reset, given["family_options"])
     if given["log_dir"] is not None:
         Path(given["log_dir"]).expanduser().mkdir(parents=True, exist_ok=True)
     server = Server(host, port, limits, tls, token)
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        server.start(names, terms, given["log_dir"])
+        server.start(names, rules, given["log_dir"])
         if as_json:
             print_json({"address": server.address, "tasks": names})
         else:
             click.echo(f"Serving {', '.join(names)} on {server.address}")
         while True:
             time.sleep(1)  # a signal that lands on one of gRPC's threads does not end a sleep
-    except Refusal as refusal:
-        failure = click.UsageError if refusal.code in CALLERS_FAULTS else click.ClickException
-        raise failure(str(refusal)) from None
+    except Refusal as error:
+        failure = click.UsageError if error.code in CALLERS_FAULTS else click.ClickException
+        raise failure(str(error)) from None
     except KeyboardInterrupt:
         pass
     finally:
@@ -142,10 +143,9 @@ def _tls(certificate: Path | None, key: Path | None) -> tuple[bytes, bytes] | No
 
 
 def _token(file: Path | None) -> str | None:
-    token = os.environ.pop(_TOKEN_VARIABLE, None)  # envs have no need of it
+    token = os.environ.pop(_TOKEN_VARIABLE, None)  # removed, so that the envs' processes do not inherit it
     if file is not None:
-        data = file.read_bytes()
-        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        token = str(charset_normalizer.from_path(file, cp_isolation=["utf_8", "utf_16"]).best() or "")
     try:
         return None if token is None else checked_token(token)
     except ValueError as error:

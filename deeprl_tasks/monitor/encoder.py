@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.extras import require
 
-# FFmpeg's number for the matrix by which it converts RGB. Untold, players guess one from the frame's size.
+# FFmpeg's number for the colour matrix that it uses. Unless the file names it, players guess by frame size.
 _BT601 = 6
 
 
 class Encoder:
-    """Writes to ``draft``, and moves that to ``path`` once it is a whole video."""
+    """Encodes one video. It writes to ``draft``, and moves that to ``path`` once the video is whole."""
 
     def __init__(self, path: Path, draft: Path, first_frame: Any, fps: float) -> None:
         self._av = require("av", "video")

@@ -39,6 +39,8 @@ _STYLE = {
 
 
 class _Curve(NamedTuple):
+    """The points of one line: the mean and the standard deviation over a group's seeds."""
+
     x: NDArray[Any]
     mean: NDArray[Any]
     std: NDArray[Any]

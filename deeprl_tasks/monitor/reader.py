@@ -1,6 +1,5 @@
 """Finds episode files and reads one: ours, Stable-Baselines3's or OpenAI Baselines'."""
 
-import codecs
 import csv
 import json
 import math
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +24,8 @@ UNKNOWN_GAME = "unknown"
 _SUFFIXES = ("monitor.csv", "monitor.json")
 # How far down the column names may stand, below a title that someone added.
 _MOST_HEADER_LINES = 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_UNSURE_AT_THE_END = bytes([0, 0x1A, *range(0x80, 0x100)])
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
 
 
@@ -97,17 +99,18 @@ def read_log(path: Path) -> Log:
 def _as_utf8(data: bytes) -> bytes:
     if data.startswith(b"PK\x03\x04"):
         raise ValueError("it is a spreadsheet's own file or an archive. Save it as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16").encode()
+    # The end of a torn row may be half a character, which would rule out the file's true encoding.
+    # The length stays even for UTF-16.
+    intact = data[: len(data.rstrip(_UNSURE_AT_THE_END)) // 2 * 2]
+    # These settings turn off the scoring, which is meant for prose and takes some UTF-8 for Windows-1252.
+    # The first of the encodings that can decode the file then wins.
+    found = charset_normalizer.from_bytes(
+        intact, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise ValueError("expected text with the column names r, l and t, but found other data.")
     # A machine that lost power may leave zeros at the end of a file.
-    data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0\x1a")
-    if not data.isascii():
-        try:
-            # Incremental, because a torn row may end in half a character.
-            return codecs.getincrementaldecoder("utf-8")().decode(data).encode()
-        except UnicodeDecodeError:
-            return data.decode("cp1252", errors="replace").encode()
-    return data
+    return data.decode(found.encoding, "replace").removeprefix("\ufeff").rstrip("\0\x1a").encode()
 
 
 def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:

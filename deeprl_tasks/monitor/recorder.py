@@ -14,6 +14,8 @@ from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
 
 # How many finished episodes a lone task remembers.
 RECENT_EPISODES = 10_000
+#: The key of a last step's info that keeps what the env itself had under "episode".
+ENV_EPISODE = "env_episode"
 
 _pooled: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
 
@@ -31,11 +33,24 @@ def as_reward(reward: Any) -> float:
 
 
 def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
-    """The return and length in ``info["episode"]``, if that holds episode statistics."""
+    """The return and length in ``info["episode"]``; None if that is absent or is no episode record."""
     episode = info.get("episode")
-    if isinstance(episode, Mapping) and "r" in episode and "l" in episode:
-        return as_reward(episode["r"]), int(np.asarray(episode["l"]).item())
-    return None
+    if not isinstance(episode, Mapping):
+        return None
+    try:
+        total, length = as_reward(episode["r"]), as_reward(episode["l"])
+    except (KeyError, ValueError):
+        return None
+    return (total, int(length)) if length >= 1 and length.is_integer() else None
+
+
+def add_episode(info: dict[str, Any], episode: dict[str, Any]) -> None:
+    """Set ``info["episode"]``, unless it has a record already. Any other value moves to ``ENV_EPISODE``."""
+    if "episode" in info:
+        if reported_episode(info):
+            return
+        info[ENV_EPISODE] = info["episode"]
+    info["episode"] = episode
 
 
 class EpisodeCounter:
@@ -59,12 +74,14 @@ class EpisodeCounter:
         self.length += 1
 
     def finish(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        """End the episode, and return ``info`` with its ``episode``. One that is already there is kept."""
+        """End the episode, and return ``info`` with its ``episode``. A record that is already there stays."""
         total, length = reported_episode(info) or (self.total, self.length)
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
         self._report(episode)
         self.begin()
-        return {"episode": episode, **info}
+        finished = dict(info)
+        add_episode(finished, episode)
+        return finished
 
     def _report(self, episode: dict[str, Any]) -> None:
         self.recent.append((episode["r"], episode["l"], episode["t"]))

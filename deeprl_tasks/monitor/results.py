@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from deeprl_tasks.monitor.lineage import unbroken_run
 from deeprl_tasks.monitor.reader import UNKNOWN_GAME, Log, episode_files, folders_with_logs, read_log
+from deeprl_tasks.monitor.resumed import unbroken_run
 
 
 class Results:

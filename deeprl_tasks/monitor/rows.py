@@ -1,6 +1,6 @@
 """Turns the rows of an episode file into arrays.
 
-Rows as programs write them go through pandas' parser. If that balks, they are read one by one, which
+Rows as programs write them go through pandas' parser. If that fails, they are read one by one, which
 makes sense of what a spreadsheet has done to them or names the line that is wrong.
 """
 
@@ -34,6 +34,8 @@ _STYLES = {
 
 
 class Layout(NamedTuple):
+    """The columns of a file, and how its rows are written."""
+
     names: list[str]
     delimiter: str
     first_line: int
@@ -88,7 +90,8 @@ def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
         next(csv.reader([line], delimiter=layout.delimiter)) for line in [*lines_above, last_line]
     )
     above = [row for row in above if len(row) == len(layout.names)]
-    if last_line.count('"') % 2 or len(last) < len(layout.names) or _looks_cut(last, above, layout):
+    cut_in_text = last_line.count('"') % 2 or last_line.endswith("\N{REPLACEMENT CHARACTER}")
+    if cut_in_text or len(last) < len(layout.names) or _looks_cut(last, above, layout):
         _notice_torn(path)
         return body[:start]
     if layout.names[-1] not in ("t", "") and not layout.resaved:

@@ -16,7 +16,7 @@ from deeprl_tasks.monitor.patterns import Labels, Pattern, default_labels
 from deeprl_tasks.monitor.reader import UNKNOWN_GAME, folders_with_logs
 from deeprl_tasks.monitor.results import Results, merged, read_folder
 
-# The episodes under way at a run's end are in no log, so a run this close to a step has reached it.
+# A run with this share of some steps counts as having them all, since its last episodes are not logged.
 NEARLY = 0.95
 
 

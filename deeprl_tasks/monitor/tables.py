@@ -63,7 +63,7 @@ def paper_table(runs: Iterable[Run], step: int | None = None, *, column: str = "
 
 
 def _usual_end(runs: list[Run]) -> int:
-    """As far as all finished runs got. Without records the middle run decides: some may have crashed."""
+    """The steps of the shortest finished run or, if no record says which finished, of the median run."""
     finished = [run.steps for run in runs if run.status == "finished" and run.steps]
     return (
         min(finished) if finished else statistics.median_high([run.steps for run in runs if run.steps] or [0])

@@ -39,6 +39,8 @@ def is_chosen(episode: int, episodes: Episodes) -> bool:
 
 
 class VideoFile(NamedTuple):
+    """A finished video or a draft, as its name describes it."""
+
     task: int | None
     episode: int
     path: Path

@@ -16,7 +16,7 @@ Stage: TypeAlias = Callable[[Array], Array]
 
 
 class Normalizer:
-    """A subclass defines ``__call__`` on a batch. One that learns does so only while not ``read_only``."""
+    """The base of all normalisers. A subclass defines ``__call__``, and must not learn if ``read_only``."""
 
     read_only = False
 
@@ -43,7 +43,7 @@ class Normalizer:
             )
 
     def _bind(self, space: Space, path: str) -> tuple[Stage, Space]:
-        """What to do with values of ``space``, and the space of the results. ``path`` leads to it in a state.
+        """The function for batches of ``space``, and the space of its results. ``path`` names the part.
 
         Called while read-only. One normaliser may be bound to many spaces.
         """

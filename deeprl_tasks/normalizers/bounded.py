@@ -40,6 +40,8 @@ class _Range:
 
 
 class _Bounded(Normalizer):
+    """The base of normalisers that need bounds. Those that are not given come from the space."""
+
     def __init__(self, low: Bound = None, high: Bound = None) -> None:
         if isinstance(low, spaces.Space) and high is None:
             low, high = bounds_of(low)

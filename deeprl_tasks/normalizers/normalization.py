@@ -24,7 +24,7 @@ from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 
 class Normalization:
-    """``states`` works once ``fit`` has been given the tasks' space."""
+    """Applies the chosen normalisers. ``states`` can be called once ``fit`` has been given the space."""
 
     states: Mapper
 
@@ -76,7 +76,7 @@ class Normalization:
             known = (self._goal_space, gymnasium_space(declared_space()), widest)
             with self.frozen():
                 self._goal, _ = bind(next(space for space in known if space is not None), self._goals)
-        # Goals that are part of the states have been learnt from there.
+        # If goals are part of the states, they were learnt from with those and must not count twice.
         with nullcontext() if self._goal_space is None else self.frozen():
             return self._goal(goal)
 

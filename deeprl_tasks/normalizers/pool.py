@@ -74,7 +74,7 @@ class NormalizedPool(ParallelizedTask):
                 for field in ("states", "next_states", "terminal_observations")
             }
         if any(normalization.get_state()):
-            # Like the steps' results: the first states were learnt from when they were handed out.
+            # Skip the first states: they were learnt from when the previous call returned them.
             layout = Layout(self.pool.observation_space)
             normalization.states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]))
             normalization.states(raw.next_states)
@@ -149,7 +149,7 @@ class NormalizedPool(ParallelizedTask):
 
 
 class _NormalizedPolicy:
-    """Goes to the workers, with a read-only copy of the normalisers."""
+    """A rollout's policy that normalises its states first. Workers get read-only copies of the statistics."""
 
     def __init__(self, policy: Callable[[Any], Any], normalization: Normalization) -> None:
         self._policy, self._normalization = policy, normalization

@@ -16,6 +16,8 @@ _EPSILON = 1e-6
 
 
 class _Moments(NamedTuple):
+    """The count, mean and variance of the values so far."""
+
     samples: int
     mean: Array
     variance: Array

@@ -13,6 +13,8 @@ from deeprl_tasks.tasks.gym.spaces import Space
 
 
 class _Reshaping(Normalizer):
+    """The base of normalisers whose direct call reshapes one state, not a batch."""
+
     def _bind(self, space: Space, path: str) -> tuple[Stage, Space]:
         low, high = map(self, bounds_of(space))
         result: Space = box(low, high, low.dtype)

@@ -32,7 +32,7 @@ class _Statistics:
 
 @saved_as("NormalizedTask")
 class NormalizedTask(BaseTask):
-    """``task`` has the raw states and rewards. Closing this closes it."""
+    """``task`` with normalised states, goals and rewards. Closing this closes ``task``."""
 
     def __init__(self, task: BaseTask, normalization: Normalization) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class NormalizedTask(BaseTask):
         self.name, self.waits, self.max_steps = task.name, task.waits, task.max_steps
         self.action_space, self.action_dim = task.action_space, task.action_dim
         self._fit(gymnasium_space(task.observation_space))
-        # Whatever counts episodes from outside would add up the normalised rewards.
+        # Count the raw rewards here, since a counter outside would add up the normalised ones.
         self._recorder = EpisodeRecorder(task.name) if normalization.changes_rewards else None
 
     @property
@@ -104,7 +104,7 @@ class NormalizedTask(BaseTask):
 
 @saved_as("SavingNormalizedTask")
 class SavingNormalizedTask(NormalizedTask):
-    """For a task that defines ``get_state``. A pool replays the episodes of the others."""
+    """A normalised task that also passes on ``get_state`` and ``set_state``, for a task that has them."""
 
     def get_state(self) -> Any:
         counters = self._recorder and (self._recorder.total, self._recorder.length)

@@ -20,6 +20,8 @@ DESIRED_GOAL, ACHIEVED_GOAL = "desired_goal", "achieved_goal"
 
 
 class _Function(Normalizer):
+    """A plain function on batches, as a normaliser."""
+
     def __init__(self, function: Mapper) -> None:
         self._function = function
 
@@ -100,7 +102,7 @@ def bind(space: Space, choice: Any, path: str = "") -> tuple[Mapper, Space]:
     stages: list[Stage] = []
     result = space
     for normalizer in choice:
-        stage, result = normalizer._bind(result, path)
+        stage, result = normalizer._bind(result, path)  # noqa: SLF001 (private to this package)
         stages.append(stage)
     shape, dtype, new_shape = space.shape or (), space.dtype, result.shape or ()
     is_discrete = isinstance(result, spaces.Discrete)
@@ -125,7 +127,7 @@ def _parts(space: Any) -> dict[Any, Space]:
 
 
 def _by_key(space: Any, choice: Any, spared: Sequence[str] = ()) -> dict[Any, Any]:
-    """The choice for each part. One that is for the whole goes to every Box, and spares masks and labels."""
+    """The choice for each part. A choice for the whole goes to each Box, so masks and labels are kept."""
     parts = _parts(space)
     if isinstance(choice, dict):
         if unknown := [key for key in choice if key not in parts]:

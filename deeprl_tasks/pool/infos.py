@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.monitor.recorder import add_episode
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Columns, state_of
 from deeprl_tasks.pool.data.layout import Layout
@@ -121,7 +122,7 @@ class Infos(Sequence[Info]):
             if endings.autoreset:
                 info["reset_info"] = pickling.load(reset_infos[task]) if task in reset_infos else {}
             if length:
-                info.setdefault("episode", {"r": total, "l": int(length), "t": round(endings.time, 6)})
+                add_episode(info, {"r": total, "l": int(length), "t": round(endings.time, 6)})
             if endings.games:
                 info.setdefault("game", endings.games[task])
         return by_task

@@ -187,6 +187,10 @@ class ParallelizedTask(PoolRecording):
         """Like ``call``, and made again on a task that is restarted, resumed or loaded."""
         return self._access("call", name, (args, kwargs), ids, lasting=True)
 
+    def apply(self, function: Callable[[Any], Any], ids: Ids = None) -> list[Any]:
+        """``function(task)`` for each task, in the process where the task lives."""
+        return self.call("_answer", function, ids=ids)
+
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """Read an attribute of each task, or else of the outermost layer of its env that has it."""
         return self._access("get", name, None, ids, lasting=False)

@@ -114,11 +114,11 @@ class Recovery:
         roster, task = self._roster, failure.index
         strikes = roster.strikes.pop(task, 0)
         if strikes >= self._max_restarts:
-            raise failure.error(
-                roster.name_of(task),
-                f"Giving up: it was restarted {strikes} times without finishing an episode "
-                f"(max_restarts={self._max_restarts}). {_RESET_ADVICE}",
+            failure.problem += (
+                f"\nGiving up: it was restarted {strikes} times without finishing an episode "
+                f"(max_restarts={self._max_restarts})."
             )
+            raise failure.error(roster.name_of(task), _RESET_ADVICE)
         roster.strikes[task] = strikes + 1
         logger.warning(
             "%s Restarting it (%d of %d)%s.%s",

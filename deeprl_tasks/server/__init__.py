@@ -1,10 +1,9 @@
 """Tasks offered over dm_env_rpc. Each world has a process, so a crash or a hang stays inside it.
 
     the server's process, a thread per client           a world's process
-    listener -> session ----------------> world ==pipe==> host -> stepping -> layout    the protocol
+    listener -> session ----------------> world ==pipe==> host -> requests -> layout    the protocol
                    |                        |               |
-                   +--> catalogue -> worlds-+               +---> calls -> videos       its extension
+                   +--> catalogue -> worlds-+               +---> extension -> videos   its extension
 
-Steps cross the server's process as bytes, unread. That keeps them cheap, and clients out of each
-other's way.
+The server's process passes steps on as bytes, without parsing them, so that clients do not slow each other.
 """

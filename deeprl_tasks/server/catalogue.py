@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from deeprl_tasks.server.offers import Terms, check_options, checked_seed, plain_settings
-from deeprl_tasks.server.refusals import Refusal
+from deeprl_tasks.server.offers import OptionRules, check_options, checked_seed, plain_settings
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
@@ -16,19 +16,22 @@ from deeprl_tasks.tasks.rpc.protocol import codes
 
 
 class Catalogue:
-    """Builds each task once, ``at_once`` at a time, so that the operator hears of a bad name or option."""
+    """Checks a client's settings against what is offered, and creates its world.
+
+    It first builds each task once, ``at_once`` at a time, so that a bad name or option stops the start.
+    """
 
     def __init__(
-        self, names: Sequence[str], terms: Terms, log_dir: str | None, worlds: Worlds, at_once: int
+        self, names: Sequence[str], rules: OptionRules, log_dir: str | None, worlds: Worlds, at_once: int
     ) -> None:
-        self._terms, self._log_dir, self._worlds = terms, log_dir, worlds
+        self._rules, self._log_dir, self._worlds = rules, log_dir, worlds
         threads = ThreadPoolExecutor(min(at_once, os.cpu_count() or 1))
         try:
             classes = list(threads.map(self._family_class, names))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         #: What the "list" call answers.
-        self.offers = {name: terms.offer(kind) for name, kind in zip(names, classes, strict=True)}
+        self.offers = {name: rules.offer(kind) for name, kind in zip(names, classes, strict=True)}
 
     def create(self, settings: Mapping[str, Any], creator: object) -> World:
         options = plain_settings(settings)
@@ -42,13 +45,13 @@ class Catalogue:
                 f"{hint}This server has {', '.join(self.offers)}.",
             )
         check_options(options, self.offers[name]["options"])
-        options.update(self._terms.fixed)
-        brief = {"options": options, "seed": seed, "log_dir": self._log_dir, "offers": self.offers}
-        return self._worlds.create(name, creator, brief)
+        options.update(self._rules.fixed)
+        arguments = {"options": options, "seed": seed, "log_dir": self._log_dir, "offers": self.offers}
+        return self._worlds.create(name, creator, arguments)
 
     def _family_class(self, name: str) -> str | None:
-        brief = {"options": dict(self._terms.fixed), "seed": None, "log_dir": None, "offers": {}}
-        world = self._worlds.create(name, self, brief)
+        arguments = {"options": dict(self._rules.fixed), "seed": None, "log_dir": None, "offers": {}}
+        world = self._worlds.create(name, self, arguments)
         response = world.ask_or_raise(wrapped(values.encoder()({"call": "describe"})))
         self._worlds.destroy(world.name)
         family_class: str | None = values.decode(unwrapped(response.extension))["class"]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
-from deeprl_tasks.server.calls import Calls
-from deeprl_tasks.server.refusals import Refusal, parsed_request, serialised_response
-from deeprl_tasks.server.served import Served
-from deeprl_tasks.server.stepping import Stepping
+from deeprl_tasks.server.extension import ExtensionHandler
+from deeprl_tasks.server.requests import RequestHandler
+from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_response
+from deeprl_tasks.server.served import ServedTask
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped
 from deeprl_tasks.tasks.rpc.protocol import codes
@@ -45,20 +45,20 @@ def main() -> None:
 
 
 def _serve(connection: Connection) -> None:
-    brief = values.decode(connection.recv_bytes())
+    arguments = values.decode(connection.recv_bytes())
     try:
-        served = Served(**brief)
+        served = ServedTask(**arguments)
     except Exception as error:
         connection.send_bytes(_refusal(error).response())
         return
     with served.task:
-        stepping, calls = Stepping(served), Calls(served)
+        requests, calls = RequestHandler(served), ExtensionHandler(served)
         connection.send_bytes(serialised_response(create_world={}))
         while True:
-            connection.send_bytes(_answer(connection.recv_bytes(), stepping, calls))
+            connection.send_bytes(_answer(connection.recv_bytes(), requests, calls))
 
 
-def _answer(message: bytes, stepping: Stepping, calls: Calls) -> bytes:
+def _answer(message: bytes, requests: RequestHandler, calls: ExtensionHandler) -> bytes:
     try:
         if payload := peeled(message):
             return calls.answer(payload)
@@ -67,13 +67,13 @@ def _answer(message: bytes, stepping: Stepping, calls: Calls) -> bytes:
             case "extension":
                 return calls.answer(unwrapped(request.extension))
             case "step":
-                return stepping.step(request.step)
+                return requests.step(request.step)
             case "reset":
-                return stepping.reset(request.reset.settings)
+                return requests.reset(request.reset.settings)
             case "reset_world":
-                return stepping.reset_world(request.reset_world.settings)
+                return requests.reset_world(request.reset_world.settings)
             case "join_world":
-                return stepping.join(request.join_world.settings)
+                return requests.join(request.join_world.settings)
         raise Refusal(codes.INVALID_ARGUMENT, "The message holds more than one request.")
     except Exception as error:
         return _refusal(error).response()

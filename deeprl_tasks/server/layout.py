@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from deeprl_tasks.common.json_values import plain
+from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.tasks.rpc.protocol import pb, tensor_specs, tensors
 from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
 
@@ -37,7 +39,7 @@ class _Leaf:
 
     def pack(self, value: Any, tensor: Any) -> None:
         if self._bounds is None and not isinstance(self._space, spaces.Text):
-            value = json.dumps(_jsonable(value))
+            value = json.dumps(plain(value), default=repr)
         array = np.asarray(value, self._dtype)
         if array.size != math.prod(self._shape):
             raise RuntimeError(f"Expected {self._name} to have shape {self._shape}, but found {array.shape}.")
@@ -46,7 +48,7 @@ class _Leaf:
             tensor.shape.extend(self._shape)
 
     def unpack(self, tensor: Any) -> Any:
-        """``tensor`` is None for an action that was left out, which is the value nearest to zero."""
+        """An action that was left out has no ``tensor``, and gets the allowed value nearest to zero."""
         if self._bounds is None:
             return self._from_text("" if tensor is None else str(self._array(tensor)))
         low, high = self._bounds
@@ -60,7 +62,7 @@ class _Leaf:
         if payload != self._packer.name:
             raise ValueError(f"Expected {self._packer.name} as {self._name}, but found {payload}.")
         flat, shape = self._packer.unpack(tensor), tuple(tensor.shape)
-        # Checked before any broadcast, since a shape costs nothing to send.
+        # Check the shape before broadcasting, or a tiny request could claim a huge array.
         same = len(shape) == len(self._shape) and all(
             size in (-1, own) for size, own in zip(shape, self._shape, strict=True)
         )
@@ -80,12 +82,12 @@ class _Leaf:
         )
 
 
-class Layout:
-    """Nested spaces give one tensor per leaf, named as in "observation.goal" or "action.0"."""
+class TensorLayout:
+    """A task's specs, with one tensor per innermost space, named as in "observation.goal" or "action.0"."""
 
     def __init__(self, observation_space: Any, action_space: Any, extras: Sequence[str]) -> None:
         self.extras = extras
-        self._action_space = action_space
+        self._action_layout = Layout(action_space)
         signals = [
             _Leaf(("reward",), spaces.Box(-np.inf, np.inf, (), np.float64)),
             _Leaf(("discount",), spaces.Box(0.0, 1.0, (), np.float64)),
@@ -105,8 +107,7 @@ class Layout:
 
     def action(self, given: Mapping[int, Any]) -> Any:
         _check_uids("action", set(given), self._actions)
-        parts = (leaf.unpack(given.get(uid)) for uid, leaf in self._actions.items())
-        return _assembled(self._action_space, parts.__next__)
+        return self._action_layout.join([leaf.unpack(given.get(uid)) for uid, leaf in self._actions.items()])
 
     def step_response(self, state: int, uids: set[int], found: Mapping[str, Any]) -> bytes:
         response = pb.EnvironmentResponse()
@@ -133,24 +134,3 @@ def _leaves(path: tuple[Any, ...], space: Any) -> Iterator[_Leaf]:
             yield from _leaves((*path, key), part)
     else:
         yield _Leaf(path, space)
-
-
-def _assembled(space: Any, next_part: Callable[[], Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _assembled(part, next_part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_assembled(part, next_part) for part in space)
-    return next_part()
-
-
-def _jsonable(value: Any) -> Any:
-    """Strict JSON, which has no NaN or infinity: they become null."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else repr(value)

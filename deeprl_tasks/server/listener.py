@@ -8,7 +8,7 @@ from typing import Any
 
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.server.catalogue import Catalogue
-from deeprl_tasks.server.offers import Terms
+from deeprl_tasks.server.offers import OptionRules
 from deeprl_tasks.server.session import Session
 from deeprl_tasks.server.world import Limits
 from deeprl_tasks.server.worlds import Worlds
@@ -18,7 +18,10 @@ grpc: Any = require("grpc", "remote")
 
 
 class Server:
-    """Takes its port at once, and answers from ``start`` on. ``tls`` is a PEM key and certificate chain."""
+    """The gRPC server. It binds its port at once, and answers from ``start`` on.
+
+    ``tls`` is a PEM key and certificate chain.
+    """
 
     def __init__(
         self, host: str, port: int, limits: Limits, tls: tuple[bytes, bytes] | None, token: str | None
@@ -46,9 +49,9 @@ class Server:
         self.address = f"{host}:{port}"
         self._worlds = Worlds(limits)
 
-    def start(self, names: Sequence[str], terms: Terms, log_dir: str | None) -> None:
+    def start(self, names: Sequence[str], rules: OptionRules, log_dir: str | None) -> None:
         """Raises a ``Refusal`` if one of the tasks cannot be built."""
-        self._catalogue = Catalogue(names, terms, log_dir, self._worlds, self._limits.envs)
+        self._catalogue = Catalogue(names, rules, log_dir, self._worlds, self._limits.envs)
         self._grpc.start()
 
     def close(self) -> None:
@@ -61,7 +64,7 @@ class Server:
         if not self._is_authorized(context):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
         session = Session(self._catalogue, self._worlds)
-        # This thread may be waiting for a hung env when its client goes, and gRPC's own must not block.
+        # Clean up in a new thread: this one may be waiting for a hung env, and gRPC's must not block.
         context.add_callback(lambda: threading.Thread(target=session.end).start())
         try:
             yield from map(session.answer, requests)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from deeprl_tasks.server.refusals import Refusal
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.rpc.protocol import codes, tensors
 
 Rule: TypeAlias = list[Any]
@@ -43,7 +43,7 @@ _PROCGEN = {
     **_flags("paint_vel_info use_sequential_levels"),
 }
 
-# By the class that `make` picks. None of these names a file or lets an env grow without bound.
+# Keyed by the class that `make` picks. No option here names a file or lets an env grow without bound.
 _FAMILY_OPTIONS: dict[str, Rules] = {
     "ClassicalControl": {"max_steps": _TIME_LIMIT},
     "GymTask": {"max_episode_steps": _TIME_LIMIT},
@@ -54,13 +54,13 @@ _FAMILY_OPTIONS: dict[str, Rules] = {
     "Procgen": _PROCGEN,
 }
 _FAMILY_RESET_OPTIONS: dict[str, Rules] = {
-    "ClassicalControl": {name: _between(-10.0, 10.0) for name in ("low", "high", "x_init", "y_init")},
+    "ClassicalControl": {name: _between(-10.0, 10.0) for name in ("low", "high", "x_init", "y_init")}
 }
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the operator has said of options. It holds for every name."""
+class OptionRules:
+    """The options that the operator has fixed or allowed, for all served tasks."""
 
     fixed: Mapping[str, Any] = field(default_factory=dict)
     allowed: Rules = field(default_factory=dict)
@@ -82,7 +82,7 @@ def check_options(options: Mapping[Any, Any], rules: Rules, kind: str = "option"
         if key not in rules:
             offered = f"It offers {', '.join(sorted(rules))}" if rules else "It offers none"
             raise Refusal(codes.INVALID_ARGUMENT, f"This task has no {kind} {key!r:.80} here. {offered}.")
-        if not any(_admits(choice, value) for choice in rules[key]):
+        if not any(_allows(choice, value) for choice in rules[key]):
             expected = " or ".join(map(_in_words, rules[key]))
             raise Refusal(codes.INVALID_ARGUMENT, f"{key} must be {expected}, but is {value!r:.80}.")
 
@@ -105,7 +105,7 @@ def checked_seed(seed: Any) -> int | None:
     return seed
 
 
-def _admits(choice: Any, value: Any) -> bool:
+def _allows(choice: Any, value: Any) -> bool:
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(choice, dict):

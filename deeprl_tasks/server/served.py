@@ -11,7 +11,9 @@ from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import families, make
 
 
-class Served:
+class ServedTask:
+    """Builds a world's task, and keeps its latest state, its videos and its rules for options."""
+
     def __init__(
         self,
         name: str,
@@ -26,7 +28,7 @@ class Served:
         self.task = task = make(name, log_dir, **options)
         if seed is not None:
             task.seed(seed)
-        # A user's function may return one of our classes and yet take none of its options.
+        # None for a user's function, which may return one of our classes but not take its options.
         self.family_class = type(task).__name__ if any(f.claims(name) for f in families()) else None
         self.observation_space = gymnasium_space(task.observation_space)
         self.action_space = gymnasium_space(task.action_space)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from deeprl_tasks.server.catalogue import Catalogue
-from deeprl_tasks.server.refusals import Refusal, parsed_request, serialised_response
+from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_response
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
@@ -12,11 +12,13 @@ from deeprl_tasks.tasks.rpc.protocol import codes, pb
 
 # A request's first byte says which kind it is.
 _RELAYED = [pb.EnvironmentRequest(**{kind: {}}).SerializeToString()[:1] for kind in ("step", "extension")]
-# Decoding a large call is for a world's process to do.
+# Longer calls are not decoded here, since that would hold up the other clients.
 _LONGEST_LIST_CALL = 64
 
 
 class Session:
+    """Answers one client. Requests for the world that it has joined are passed on to that world."""
+
     def __init__(self, catalogue: Catalogue, worlds: Worlds) -> None:
         self._catalogue, self._worlds = catalogue, worlds
         self._joined: World | None = None
@@ -26,8 +28,8 @@ class Session:
             if self._joined is not None and message[:1] in _RELAYED:
                 return self._joined.ask(message)
             return self._dispatch(parsed_request(message), message)
-        except Refusal as refusal:
-            return refusal.response()
+        except Refusal as error:
+            return error.response()
 
     def end(self) -> None:
         self._worlds.forget(self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.video import Series, checked_episodes
-from deeprl_tasks.server.refusals import Refusal
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.rpc.protocol import codes
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.processes import describe_status, inheriting, kill_group, search_path
-from deeprl_tasks.server.refusals import Refusal
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.protocol import codes, pb
 from deeprl_tasks.tasks.rpc.watchdog import Watchdog
@@ -47,12 +47,12 @@ class World:
     """One task in its own process. It answers one request at a time."""
 
     def __init__(self, task_name: str, limits: Limits, guardian: Guardian) -> None:
-        # Whoever knows the name can join, so it cannot be guessed.
+        # Whoever knows the name can join, so it must be hard to guess.
         self.name = f"world-{secrets.token_hex(16)}"
         self.task_name = task_name
         self._limits, self._guardian = limits, guardian
         self._busy, self._closing = threading.Lock(), threading.Lock()
-        self._fate: str | None = None
+        self._end: str | None = None
         self._closed = False
         self._connection, far_end = Pipe()
         with far_end:
@@ -69,11 +69,11 @@ class World:
         guardian.watch(self._process.pid)
         self._watchdog = Watchdog(limits.timeout, self._kill)
 
-    def build(self, **brief: Any) -> None:
-        """Have the process build its task. ``brief`` is for ``host``."""
+    def build(self, **arguments: Any) -> None:
+        """Have the process build its task. ``arguments`` go to ``ServedTask``."""
         limits = {"video_bytes": self._limits.video_bytes, "message_bytes": self._limits.message_bytes}
-        brief = {**brief, **limits, "name": self.task_name, "folder": self._folder}
-        self.ask_or_raise(values.encoder()(brief), self._limits.start_timeout)
+        arguments = {**arguments, **limits, "name": self.task_name, "folder": self._folder}
+        self.ask_or_raise(values.encoder()(arguments), self._limits.start_timeout)
 
     def ask_or_raise(self, request: bytes, timeout: float | None = None) -> Any:
         """The parsed response, unless it is a refusal."""
@@ -85,17 +85,17 @@ class World:
     def ask(self, request: bytes, timeout: float | None = None) -> bytes:
         """The serialised response. Raises only if the process is gone."""
         with self._busy:
-            if self._fate is None:
+            if self._end is None:
                 timeout = timeout or self._limits.timeout
                 self._watchdog.arm(timeout)
                 try:
                     self._connection.send_bytes(request)
                     return self._connection.recv_bytes()
                 except (EOFError, OSError):
-                    self._fate = self._cause_of_death(timeout)
+                    self._end = self._cause_of_death(timeout)
                 finally:
                     self._watchdog.disarm()
-        raise Refusal(codes.ABORTED, f"The env {self.task_name} {self._fate}. Create a new one.")
+        raise Refusal(codes.ABORTED, f"The env {self.task_name} {self._end}. Create a new one.")
 
     def close(self) -> None:
         """Let the task close, briefly, then end its process whatever that is doing."""
@@ -110,7 +110,7 @@ class World:
             try:
                 self._connection.close()
                 self._reap()
-                self._fate = self._fate or "was closed"
+                self._end = self._end or "was closed"
             finally:
                 self._busy.release()
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -130,9 +130,9 @@ class World:
 
     def _cause_of_death(self, timeout: float) -> str:
         self._reap()
-        fate = describe_status(self._process.returncode)
+        cause = describe_status(self._process.returncode)
         if self._watchdog.expired:
-            fate = f"took more than the server's limit of {timeout:g} s, and was ended"
+            cause = f"took more than the server's limit of {timeout:g} s, and was ended"
         if not self._closed:
-            logger.warning("An env of %s %s.", self.task_name, fate)
-        return fate
+            logger.warning("An env of %s %s.", self.task_name, cause)
+        return cause

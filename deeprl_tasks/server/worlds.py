@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deeprl_tasks.common.guardian import Guardian
-from deeprl_tasks.server.refusals import Refusal
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.server.world import Limits, World
 from deeprl_tasks.tasks.rpc.protocol import codes
 
@@ -21,14 +21,14 @@ class Worlds:
         self._creators: dict[World, object] = {}
         self._agents: dict[World, object] = {}
         # Includes those that are closing, since they still take up a process.
-        self._living: set[World] = set()
+        self._running: set[World] = set()
         self._closed = False
 
-    def create(self, task_name: str, creator: object, brief: Mapping[str, Any]) -> World:
+    def create(self, task_name: str, creator: object, arguments: Mapping[str, Any]) -> World:
         with self._lock:
             if self._closed:
                 raise Refusal(codes.UNAVAILABLE, "The server is shutting down.")
-            if len(self._living) >= self._limits.envs:
+            if len(self._running) >= self._limits.envs:
                 raise Refusal(
                     codes.RESOURCE_EXHAUSTED,
                     f"The server has reached its limit of {self._limits.envs} envs. "
@@ -39,12 +39,12 @@ class Worlds:
             except OSError as error:
                 raise Refusal(codes.RESOURCE_EXHAUSTED, f"Cannot start an env: {error.strerror}.") from error
             self._worlds[world.name], self._creators[world] = world, creator
-            self._living.add(world)
+            self._running.add(world)
         try:
-            world.build(**brief)
+            world.build(**arguments)
         except Refusal:
             self._creators.pop(world, None)
-            self._free_unheld()
+            self._close_unused()
             raise
         return world
 
@@ -62,29 +62,29 @@ class Worlds:
 
     def leave(self, world: World) -> None:
         self._agents.pop(world, None)
-        self._free_unheld()
+        self._close_unused()
 
     def destroy(self, name: str) -> None:
         with self._lock:
             world = self._without_agent(name)
             del self._worlds[name]
             self._creators.pop(world, None)
-        self._free([world])
+        self._close_all([world])
 
     def forget(self, session: object) -> None:
-        """Free what only ``session`` held."""
+        """Close the worlds that only ``session`` kept alive."""
         with self._lock:
             for holders in (self._creators, self._agents):
                 for world, holder in list(holders.items()):
                     if holder is session:
                         holders.pop(world, None)
-        self._free_unheld()
+        self._close_unused()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            living = list(self._living)
-        self._free(living)
+            running = list(self._running)
+        self._close_all(running)
         self._guardian.close()
 
     def _without_agent(self, name: str) -> World:
@@ -93,18 +93,18 @@ class Worlds:
             raise Refusal(codes.FAILED_PRECONDITION, "An agent is in this world. It has to leave first.")
         return world
 
-    def _free_unheld(self) -> None:
+    def _close_unused(self) -> None:
         with self._lock:
-            unheld = [w for w in self._worlds.values() if w not in self._creators and w not in self._agents]
-            for world in unheld:
+            unused = [w for w in self._worlds.values() if w not in self._creators and w not in self._agents]
+            for world in unused:
                 del self._worlds[world.name]
-        self._free(unheld)
+        self._close_all(unused)
 
-    def _free(self, worlds: list[World]) -> None:
+    def _close_all(self, worlds: list[World]) -> None:
         closers = [threading.Thread(target=world.close) for world in worlds]
         for closer in closers:
             closer.start()
         for closer in closers:
             closer.join()
         with self._lock:
-            self._living.difference_update(worlds)
+            self._running.difference_update(worlds)

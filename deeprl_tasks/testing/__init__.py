@@ -1,14 +1,14 @@
 """Smoke tests for a task, be it built in or your own.
 
-checks -> tapes -> players -> probe -> the task alone, in a worker that can be stopped or in the caller
-            |         +-----> the task in an ordinary pool
-            +-> chooser: the policy, or random legal actions
+checks -> trajectories -> runners -> probe -> the task alone, in a worker or in the caller
+               |             +-----> the task in an ordinary pool
+               +-> actions: the policy's, or random legal ones
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from deeprl_tasks.testing._checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, Examination, Outcome
+from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, Outcome, TaskChecker
 
 __all__ = ["CheckFailed", "Outcome", "check_task"]
 
@@ -36,13 +36,14 @@ def check_task(
     ``task_fn`` is a name or a function, as for a pool. Actions come from ``policy``, or else are random
     and legal. A build or a step that takes ``timeout`` seconds is stopped, and an episode must end within
     that time and ``max_steps``. ``skip`` names any of "spaces", "seed", "episodes" and "worker".
-    ``resume`` adds a check of snapshots. Raises ``CheckFailed``, or returns each check's outcome by name.
+    ``resume`` adds a check of snapshots, and then only ``max_steps`` bounds the wait for an episode's end.
+    Raises ``CheckFailed``, or returns each check's outcome by name.
     """
     __tracebackhide__ = True
-    examination = Examination(task_fn, policy, timeout, max_steps, skip, resume, seed)
-    outcomes = {outcome.check: outcome for outcome in examination.outcomes()}
+    checker = TaskChecker(task_fn, policy, timeout, max_steps, skip, resume, seed)
+    outcomes = {outcome.check: outcome for outcome in checker.outcomes()}
     if failed := [outcome for outcome in outcomes.values() if outcome.status == "failed"]:
         causes = "".join(f"\n\n{outcome.check}: {outcome.detail}" for outcome in failed)
         names = ", ".join(outcome.check for outcome in failed)
-        raise CheckFailed(f"{examination.name} fails these checks: {names}.{causes}", outcomes)
+        raise CheckFailed(f"{checker.name} fails these checks: {names}.{causes}", outcomes)
     return outcomes

@@ -11,8 +11,8 @@ from typing import NoReturn
 _ALARM = getattr(signal, "SIGVTALRM", None)
 
 
-class Overdue(BaseException):
-    """Not an Exception, so that the code that hangs does not catch it."""
+class AlarmTimeout(BaseException):
+    """Raised by ``alarm``. It is no ``Exception``, so that the code that hangs does not catch it."""
 
 
 def signal_later(seconds: float, number: int) -> threading.Timer:
@@ -32,13 +32,13 @@ def signal_later(seconds: float, number: int) -> threading.Timer:
 
 @contextmanager
 def alarm(seconds: float) -> Iterator[None]:
-    """Raise ``Overdue`` in a block that takes longer. Does nothing on Windows or off the main thread."""
+    """Raise ``AlarmTimeout`` in a block that takes longer. Does nothing on Windows or off the main thread."""
     if _ALARM is None or threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def ring(*_: object) -> NoReturn:
-        raise Overdue
+        raise AlarmTimeout
 
     previous = signal.signal(_ALARM, ring)
     timer = signal_later(seconds, _ALARM)

@@ -69,6 +69,18 @@ def test_a_task_that_cannot_be_built_stops_the_start(arguments, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("token", ["ab", "+/v8x", "#~!{^|}$%&*;<>?@`", "0aZ9+/=" * 40])
+def test_any_token_is_read_as_it_was_saved(tmp_path, monkeypatch, encoding, token):
+    def stop(*arguments):
+        raise click.ClickException(f"[{arguments[-1]}]")
+
+    monkeypatch.setattr("deeprl_tasks.server.listener.Server", stop)
+    (tmp_path / "token").write_text(token, encoding)
+    arguments = ["serve", "CartPole-v1", "--token-file", str(tmp_path / "token")]
+    assert f"[{token}]" in CliRunner().invoke(main, arguments).output
+
+
 def test_it_listens_on_loopback_and_a_second_server_cannot_share_its_port():
     with serving("CartPole-v1") as server:
         host, port = server.address.split(":")

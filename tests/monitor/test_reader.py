@@ -119,6 +119,28 @@ def test_a_last_cell_that_may_be_torn_is_reported(tmp_path, caplog):
     assert "'score'" in caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["café", "a\N{NO-BREAK SPACE}b", "½ of ÀÉÎ, €5", "“q” coding: latin-1"])
+@pytest.mark.parametrize("end", ["\n", ""])
+def test_text_in_each_encoding(tmp_path, encoding, text, end):
+    content = f'#{{"t_start": 1}}\nr,l,t,level\n1.0,1,1.0,"{text}"{end}'
+    assert load(tmp_path, content.encode(encoding)).columns["level"].tolist() == [text]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cut"), [("utf-8", 1), ("utf-8", 2), ("utf-8", 3), ("utf-16", 1), ("utf-16", 2)]
+)
+def test_a_row_torn_in_mid_character_is_left_out_and_spoils_no_other(tmp_path, caplog, encoding, cut):
+    content = f"{HEADER}r,l,t,level\n1.0,1,1.0,日本語\n2.0,2,2.0,日😀".encode(encoding)[:-cut]
+    results = load(tmp_path, content)
+    assert (results.columns["level"].tolist(), set(results.games)) == (["日本語"], {"Café-v0"})
+    assert "incomplete" in caplog.text
+
+
+def test_a_file_in_another_encoding_still_gives_its_numbers(tmp_path):
+    assert load(tmp_path, "r,l,t,level\n5.0,1,1.0,→日本語\n".encode("shift_jis")).returns.tolist() == [5]
+
+
 def test_sorted_rows_are_put_back_in_order(tmp_path, caplog):
     assert load(tmp_path, f"{HEADER}t,r,l\n2.0,9,1\n1.0,5,1\n").returns.tolist() == [5, 9]
     assert "backwards" in caplog.text

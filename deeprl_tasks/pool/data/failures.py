@@ -36,7 +36,7 @@ class Failure:
 
     @classmethod
     def caught(cls, index: int, activity: str, error: BaseException) -> "Failure":
-        """For use in ``except BaseException``. Only a Ctrl-C, which an inline worker can get, passes."""
+        """For use in ``except BaseException``. A Ctrl-C, which an inline worker can get, is raised again."""
         if isinstance(error, KeyboardInterrupt):
             raise error
         trace = "".join(traceback.format_exception(error))
@@ -47,7 +47,7 @@ class Failure:
 
     def error(self, name: str | None, advice: str = "") -> TaskError:
         error = self.error_class.from_fields(self.headline(name), self.index, advice, self.trace)
-        error.__cause__ = self.cause
+        error.problem, error.__cause__ = self.problem, self.cause
         return error
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,7 +67,8 @@ class Failure:
         in_worker = WorkerTraceback(f"\n{self.trace}")
         try:
             self.cause = pickling.load(pickled)
-            BaseException.__setattr__(self.cause, "__cause__", in_worker)  # refuses all but an exception
+            # This raises if what was unpickled is no exception, and works on a frozen dataclass.
+            BaseException.__setattr__(self.cause, "__cause__", in_worker)
         except Exception:
             self.cause = UnpicklableError(summary)
             self.cause.__cause__ = in_worker

@@ -1,4 +1,4 @@
-"""A lone task, under the eye of a probe. Held by a pool's worker, it can be stopped when it hangs."""
+"""Runs a lone task and checks what it returns. Inside a pool's worker, it can be stopped when it hangs."""
 
 import math
 import pickle
@@ -16,14 +16,16 @@ from deeprl_tasks.tasks.gym import envs, masks
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.registry import as_task, make, task_keywords
-from deeprl_tasks.testing._conformance import Conformance
-from deeprl_tasks.testing._moments import Fault, Moment
-from deeprl_tasks.testing.explaining import traced
+from deeprl_tasks.testing.reports import traced
+from deeprl_tasks.testing.spaces import SpaceChecker
+from deeprl_tasks.testing.time_steps import CheckError, TimeStep
 
-_WANDER_SECONDS = 0.05
+_SECONDS_PER_CALL = 0.05
 
 
-class Facts(NamedTuple):
+class Specs(NamedTuple):
+    """What the checks need to know of a built task."""
+
     name: str
     observation_space: Space | None
     action_space: Space | None
@@ -40,10 +42,10 @@ def build_first(task_fn: str | Callable[..., Any]) -> BaseTask:
 
 
 class Probe(BaseTask):
-    """It is a task only so that a pool will hold it. Everything goes through ``do``."""
+    """Holds the task under test, and runs commands on it in ``do``. It is a task so that a pool takes it."""
 
     _task: BaseTask
-    _conformance: Conformance
+    _space_checker: SpaceChecker
     _globals: dict[str, bytes]
 
     def __init__(self, task_fn: str | Callable[..., Any]) -> None:
@@ -53,28 +55,28 @@ class Probe(BaseTask):
         self._activity = ""
 
     def do(self, command: str, *args: Any) -> Any:
-        """The result of a command, or the ``Fault`` that it has run into."""
+        """The result of a command, or the ``CheckError`` that it has run into."""
         self._activity = command
         try:
             return getattr(self, f"_{command}")(*args)
         except UnknownTask:
             raise
-        except (Fault, MissingDependency) as error:
-            return Fault(str(error))
+        except (CheckError, MissingDependency) as error:
+            return CheckError(str(error))
         except (Exception, SystemExit) as error:
-            return Fault(f"Its {self._activity} raised {traced(error)}")
+            return CheckError(f"Its {self._activity} raised {traced(error)}")
 
     def close(self) -> None:
         self.do("close")
 
-    def _build(self) -> Facts:
+    def _build(self) -> Specs:
         self._close()
         self._activity, self._globals = "constructor", _global_generators()
         task = self._task = build_first(self._task_fn)
         self._built = True
         if isinstance(task, MultiTask):
-            raise Fault("A MultiTask is several tasks. Check each of them instead.")
-        return Facts(
+            raise CheckError("A MultiTask is several tasks. Check each of them instead.")
+        return Specs(
             str(task.name),
             gymnasium_space(task.observation_space),
             gymnasium_space(task.action_space),
@@ -89,41 +91,43 @@ class Probe(BaseTask):
         if built:
             self._task.close()
 
-    def _reset(self, seed: int) -> Moment:
+    def _reset(self, seed: int) -> TimeStep:
         task = self._task
         state = copy_of(reset_task(task, seed))
-        self._conformance = Conformance(task, state)
-        misfit = self._conformance.wrong_dims or self._conformance.misfit(state, "the state")
-        return Moment(state, mask=self._mask(state, task.reset_info), misfit=misfit)
+        self._space_checker = SpaceChecker(task, state)
+        violation = self._space_checker.wrong_dims or self._space_checker.violation(state, "the state")
+        return TimeStep(state, mask=self._mask(state, task.reset_info), violation=violation)
 
-    def _step(self, action: Any) -> Moment:
-        task, conformance = self._task, self._conformance
+    def _step(self, action: Any) -> TimeStep:
+        task, space_checker = self._task, self._space_checker
         state, reward, done, info = _transition(task.step(action))
-        misfit = conformance.misfit(state, "the terminal state" if done else "the state")
+        violation = space_checker.violation(state, "the terminal state" if done else "the state")
         if not math.isfinite(reward):
-            misfit = misfit or f"Expected a finite reward, but found {reward}."
+            violation = violation or f"Expected a finite reward, but found {reward}."
         if not done:
-            return Moment(state, reward, mask=self._mask(state, info), misfit=misfit)
+            return TimeStep(state, reward, mask=self._mask(state, info), violation=violation)
         ended, truncated, self._activity = not task.game_continues, bool(info.get(TRUNCATED)), "reset"
         first = copy_of(task.reset())
         ended = ended or reported_episode(task.reset_info) is not None
-        misfit = misfit or conformance.misfit(first, "the state after a reset")
-        return Moment(
-            first, reward, True, truncated, state, self._mask(first, task.reset_info), ended, misfit
+        violation = violation or space_checker.violation(first, "the state after a reset")
+        return TimeStep(
+            first, reward, True, truncated, state, self._mask(first, task.reset_info), ended, violation
         )
 
-    def _wander(self, choose: Callable[..., Any], moment: Moment, most: int) -> tuple[Any, Moment, int, Any]:
+    def _play_towards_an_end(
+        self, choose: Callable[..., Any], time_step: TimeStep, most: int
+    ) -> tuple[Any, TimeStep, int, Any]:
         """Take up to ``most`` steps here, which is faster than a round trip for each.
 
-        Returns ``choose`` as it is now, the last moment, the steps taken, and the first misfit among them.
+        Returns ``choose`` as it is now, the last time step, the steps taken, and their first violation.
         """
-        until, steps, misfits = time.monotonic() + _WANDER_SECONDS, 0, []
-        while steps < most and not moment.ended and (not steps or time.monotonic() < until):
+        until, steps, violations = time.monotonic() + _SECONDS_PER_CALL, 0, []
+        while steps < most and not time_step.ended and (not steps or time.monotonic() < until):
             self._activity = "step"
-            moment = self._step(choose(moment, self._sample_action))
+            time_step = self._step(choose(time_step, self._sample_action))
             steps += 1
-            misfits.append(moment.misfit)
-        return choose, moment, steps, next(filter(None, misfits), None)
+            violations.append(time_step.violation)
+        return choose, time_step, steps, next(filter(None, violations), None)
 
     def _sample_action(self) -> Any:
         return self._task.sample_action()
@@ -147,10 +151,10 @@ def _transition(result: Any) -> Transition:
     """What a subclass's own ``step`` has returned, in the form that ``BaseTask.step`` gives."""
     if not isinstance(result, tuple | list) or len(result) != 4:
         found = f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
-        raise Fault(f"Expected a task's step to return (state, reward, done, info), but found {found}.")
+        raise CheckError(f"Expected a task's step to return (state, reward, done, info), but found {found}.")
     state, reward, done, info = result
     if not isinstance(info, Mapping | None):
-        raise Fault(f"Expected a dict as the info, but found {info!r:.80}.")
+        raise CheckError(f"Expected a dict as the info, but found {info!r:.80}.")
     return copy_of(state), as_reward(reward), bool(done), dict(info or {})
 
 

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.adapters._questions import action_space_of, traits_of
-from deeprl_tasks.adapters._vector_infos import drop_episode
+from deeprl_tasks.adapters.gymnasium.infos import drop_episode
+from deeprl_tasks.adapters.inspection import action_space_of, traits_of
 from deeprl_tasks.monitor.recorder import as_reward
 from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, reset_task
@@ -15,7 +15,7 @@ from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):
-    """Closing it closes ``task``."""
+    """Gives ``task`` Gymnasium's five-value step. Closing it closes the task."""
 
     def __init__(self, task: BaseTask, render_mode: str | None) -> None:
         self.task = task

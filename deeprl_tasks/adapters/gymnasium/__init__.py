@@ -4,8 +4,8 @@ from typing import overload
 
 from gymnasium.vector import AutoresetMode
 
-from deeprl_tasks.adapters._gymnasium_env import TaskEnv
-from deeprl_tasks.adapters._gymnasium_vector import PoolVectorEnv
+from deeprl_tasks.adapters.gymnasium.env import TaskEnv
+from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import BaseTask

@@ -9,11 +9,11 @@ from gymnasium import spaces
 from deeprl_tasks.pool.data.layout import Layout, Leaf, space_like
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.spaces import dims_of, fits_dims, gymnasium_space
-from deeprl_tasks.testing._moments import first_of
+from deeprl_tasks.testing.time_steps import first_of
 
 
-class Conformance:
-    """A task without an observation space is held to the layout of its first state."""
+class SpaceChecker:
+    """Checks states against a task's observation space or, without one, against its first state's layout."""
 
     def __init__(self, task: BaseTask, first_state: Any) -> None:
         declared = gymnasium_space(task.observation_space)
@@ -24,7 +24,7 @@ class Conformance:
             "action_dim", task.action_dim, gymnasium_space(task.action_space)
         )
 
-    def misfit(self, state: Any, what: str) -> str | None:
+    def violation(self, state: Any, what: str) -> str | None:
         try:
             for leaf, part in zip(self._layout.leaves, self._layout.split(state, what), strict=True):
                 if leaf.loose:
@@ -74,7 +74,7 @@ def _contains(space: Any, value: Any) -> bool:
 
 
 def _wrong_dims(name: str, dims: Any, space: Any) -> str | None:
-    # Only these have one reading. For an image, say, agents also take the channels or the pixels.
+    # Other spaces have no single right value: for an image it may be the channels or the pixels.
     plain = isinstance(space, spaces.Discrete) or (isinstance(space, spaces.Box) and len(space.shape) == 1)
     if not plain or fits_dims(space, dims):
         return None

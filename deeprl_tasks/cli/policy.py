@@ -7,7 +7,7 @@ import click
 
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.gym.ids import import_named_module
-from deeprl_tasks.testing.explaining import traced
+from deeprl_tasks.testing.reports import traced
 
 policy_option = click.option(
     "--policy",

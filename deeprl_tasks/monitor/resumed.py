@@ -9,12 +9,12 @@ from deeprl_tasks.monitor.reader import Log
 
 def unbroken_run(logs: Sequence[Log]) -> list[Log]:
     """The parts of one folder's ``logs`` that count, with all times measured from the run's start."""
-    lineages = _newest_lineages(logs)
-    origin = min((first.t_start for first, *_ in lineages if first.t_start is not None), default=0.0)
+    chains = _newest_chains(logs)
+    origin = min((first.t_start for first, *_ in chains if first.t_start is not None), default=0.0)
     parts = []
-    for lineage in lineages:
-        start = 0.0 if lineage[0].t_start is None else lineage[0].t_start - origin
-        for log, successor in zip(lineage, [*lineage[1:], None], strict=True):
+    for chain in chains:
+        start = 0.0 if chain[0].t_start is None else chain[0].t_start - origin
+        for log, successor in zip(chain, [*chain[1:], None], strict=True):
             link = successor.resumes if successor else None
             if link and len(log.returns) < link.rows:
                 notice(f"{log.path} has {len(log.returns)} rows, but had {link.rows} when its run was saved.")
@@ -23,20 +23,20 @@ def unbroken_run(logs: Sequence[Log]) -> list[Log]:
     return parts
 
 
-def _newest_lineages(logs: Sequence[Log]) -> list[list[Log]]:
-    """For each family of files, those from the first to the newest."""
+def _newest_chains(logs: Sequence[Log]) -> list[list[Log]]:
+    """For each first file, the chain of files from it to the newest one that goes on from it."""
     by_name = {log.path.name: log for log in logs}
     resumed = {log.resumes.file for log in logs if log.resumes}
-    families: dict[str, list[Log]] = {}
-    # Files that were resumed come first, so that a clock set back cannot make one of them the newest.
+    newest: dict[str, list[Log]] = {}
+    # The last log wins. Resumed ones sort first, so that they lose even if the clock was set back.
     for log in sorted(logs, key=lambda log: (log.path.name not in resumed, log.t_start or 0.0)):
-        lineage = _lineage(log, by_name)
-        first = lineage[0]
-        families[first.resumes.file if first.resumes else first.path.name] = lineage
-    return list(families.values())
+        chain = _chain(log, by_name)
+        first = chain[0]
+        newest[first.resumes.file if first.resumes else first.path.name] = chain
+    return list(newest.values())
 
 
-def _lineage(log: Log, by_name: dict[str, Log]) -> list[Log]:
+def _chain(log: Log, by_name: dict[str, Log]) -> list[Log]:
     ancestors = [log]
     while log.resumes and log.resumes.file in by_name:
         log = by_name[log.resumes.file]

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.server.refusals import Refusal
-from deeprl_tasks.server.served import Served
+from deeprl_tasks.server.responses import Refusal
+from deeprl_tasks.server.served import ServedTask
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.envelope import wrapped
 from deeprl_tasks.tasks.rpc.protocol import codes
 from deeprl_tasks.tasks.rpc.spaces import described
 
 
-class Calls:
-    def __init__(self, served: Served) -> None:
+class ExtensionHandler:
+    """Answers the extension's calls to one world."""
+
+    def __init__(self, served: ServedTask) -> None:
         self._served, self._task = served, served.task
         self._encode = values.encoder()
         self._calls: dict[str, Callable[..., Any]] = {

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters._questions import Traits
+from deeprl_tasks.adapters.inspection import Traits
+from deeprl_tasks.monitor.recorder import ENV_EPISODE
 from deeprl_tasks.tasks.base import Info
 
 _NUMBERS = (bool, int, float)
@@ -17,6 +18,8 @@ def drop_episode(info: Info, traits: Traits) -> Info:
     episode = info.get("episode")
     if isinstance(episode, Mapping) and episode.keys() == {"r", "l", "t"} and not traits.reports_episodes:
         del info["episode"]
+    if ENV_EPISODE in info:
+        info["episode"] = info.pop(ENV_EPISODE)
     return info
 
 

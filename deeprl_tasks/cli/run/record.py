@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from deeprl_tasks import __version__
-from deeprl_tasks.cli._playing import Game
-from deeprl_tasks.cli.options import plain
+from deeprl_tasks.cli.run.game import Game
+from deeprl_tasks.common.json_values import plain
 
 _FORMAT = 1
 
 
 class Record:
+    """The settings, the status and the totals of one run, and the JSON file that holds them."""
+
     def __init__(self, settings: dict[str, Any], log_dir: Path | None) -> None:
         self.status = "running"
         #: The signal or the error that ended the run.
@@ -23,7 +25,7 @@ class Record:
         self.games: list[Game] = []
         self._settings = settings
         self._started = datetime.now(UTC)
-        # The reader takes these in the order of their names.
+        # The name starts with the time, because `report` takes the last name as the latest run.
         name = f"run-{self._started:%Y%m%d-%H%M%S-%f}-{os.urandom(3).hex()}.json"
         self.path = log_dir and log_dir / name
         self._environment = _environment() if log_dir else {}
@@ -41,7 +43,7 @@ class Record:
         }
 
     def write(self) -> None:
-        """Replace the file in one move. A run that started no game leaves none."""
+        """Replace the file atomically. A run that started no game leaves none."""
         if self.path is None or not self.games:
             return
         draft = self.path.with_suffix(".new")

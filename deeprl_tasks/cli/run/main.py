@@ -1,4 +1,4 @@
-"""``deeprl-tasks run``: play tasks with a policy, and log their episodes."""
+"""The options of ``deeprl-tasks run``, its loop over the games, and what it prints."""
 
 import math
 import secrets
@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.cli._playing import RECENT, Game
-from deeprl_tasks.cli._policy import import_policy, policy_option
-from deeprl_tasks.cli._record import Record
-from deeprl_tasks.cli._signals import StopRequest
-from deeprl_tasks.cli._values import count, some_tasks, time_limit
 from deeprl_tasks.cli.options import json_option, print_json, progress, stdout_to_stderr
+from deeprl_tasks.cli.policy import import_policy, policy_option
+from deeprl_tasks.cli.run.game import RECENT, Game
+from deeprl_tasks.cli.run.record import Record
+from deeprl_tasks.cli.run.signals import StopRequest
+from deeprl_tasks.cli.values import count, some_tasks, time_limit
 from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
@@ -25,14 +25,14 @@ from deeprl_tasks.monitor.video import Episodes
 from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.registry import make
-from deeprl_tasks.testing.explaining import explained, traced
+from deeprl_tasks.testing.reports import explained, traced
 
 _SEEDS = 2**32
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What the command line asks for. The record holds it as it is."""
+    """The options from the command line, as the run's record stores them."""
 
     names: list[str]
     options: dict[str, Any]
@@ -156,11 +156,11 @@ def command(
 
 
 def _run(settings: Settings, record: Record, stop: StopRequest) -> None:
-    """However this ends, the record says so."""
+    """Play the games. However that ends, the record is written with its status."""
     try:
         seed_global_generators(settings.seed)  # the policy's module may draw its weights
         policy = None if settings.policy is None else import_policy(settings.policy)
-        # A slip in a later name must not wait until the earlier ones have played for hours.
+        # Build the later games once now, so that a mistyped name fails before the first game is played.
         for name in settings.names[1:]:
             with _building(name, settings):
                 make(name, **settings.options).close()
@@ -176,7 +176,7 @@ def _run(settings: Settings, record: Record, stop: StopRequest) -> None:
             raise click.ClickException(record.reason) from error
         raise
     finally:
-        stop.heard()
+        stop.acknowledge()
         record.write()
 
 
@@ -205,7 +205,7 @@ def _play(name: str, policy: Policy | None, settings: Settings, record: Record, 
         note, noted = "", 0
         for _ in game.play(policy, settings.seed, budget, in_episodes):
             if stop.signal:
-                stop.heard()
+                stop.acknowledge()
                 return False
             if game.episodes != noted:
                 note, noted = f"return {game.recent_return:,.2f}", game.episodes
@@ -215,7 +215,7 @@ def _play(name: str, policy: Policy | None, settings: Settings, record: Record, 
 
 @contextmanager
 def _building(name: str, settings: Settings) -> Iterator[None]:
-    """Tells a wrong name or option, which is wrong usage, from a task that is broken."""
+    """Report a wrong name or option as wrong usage, and any other failure to build as a failed job."""
     try:
         yield
     except Exception as error:

@@ -3,22 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deeprl_tasks.server.layout import Layout
+from deeprl_tasks.server.layout import TensorLayout
 from deeprl_tasks.server.offers import check_options, checked_seed, plain_settings
-from deeprl_tasks.server.refusals import serialised_response
-from deeprl_tasks.server.served import Served
+from deeprl_tasks.server.responses import serialised_response
+from deeprl_tasks.server.served import ServedTask
 from deeprl_tasks.tasks.base import TRUNCATED
 from deeprl_tasks.tasks.rpc.protocol import pb
 
 _JOIN_SETTINGS = {"observe_info": [False, True], "observe_goal": [False, True]}
 
 
-class Stepping:
-    """A reset only takes note. The step after it, or after a join or an episode's end, starts an episode."""
+class RequestHandler:
+    """Answers join, reset and step requests.
 
-    _layout: Layout
+    A reset only stores its settings. The next step starts the episode, as it does after a join or an end.
+    """
 
-    def __init__(self, served: Served) -> None:
+    _layout: TensorLayout
+
+    def __init__(self, served: ServedTask) -> None:
         self._served = served
         self._seed: int | None = None
         self._options: dict[str, Any] = {}
@@ -29,20 +32,20 @@ class Stepping:
         seed = checked_seed(given.pop("seed", None))
         check_options(given, _JOIN_SETTINGS, "join setting")
         extras = [key.removeprefix("observe_") for key in _JOIN_SETTINGS if given.get(key)]
-        self._layout = Layout(served.observation_space, served.action_space, extras)
+        self._layout = TensorLayout(served.observation_space, served.action_space, extras)
         served.running = self._interrupted = False
         if seed is not None:
             self._seed = seed
         return serialised_response(join_world={"specs": self._layout.specs})
 
     def reset(self, settings: Mapping[str, Any]) -> bytes:
-        self._take_note(settings)
+        self._remember(settings)
         self._served.running = self._interrupted = False
         return serialised_response(reset={"specs": self._layout.specs})
 
     def reset_world(self, settings: Mapping[str, Any]) -> bytes:
-        """From another connection than the agent's. The agent's next step tells it."""
-        self._take_note(settings)
+        """A reset by another connection than the agent's, whose next step then reports an interruption."""
+        self._remember(settings)
         self._interrupted = self._served.running
         return serialised_response(reset_world={})
 
@@ -67,7 +70,7 @@ class Stepping:
             found["goal"] = served.goal()
         return layout.step_response(status, wanted, found)
 
-    def _take_note(self, settings: Mapping[str, Any]) -> None:
+    def _remember(self, settings: Mapping[str, Any]) -> None:
         options = plain_settings(settings)
         seed = options.pop("seed", None)
         self._served.check_reset(seed, options)

@@ -13,10 +13,10 @@ _GRACE_SECONDS = 2.0
 
 
 class StopRequest:
-    """While this is entered, the first signal only sets ``signal``.
+    """Inside this context, the first signal only sets ``signal``, for the loop to check.
 
-    Unless ``heard`` is called within the grace time, as when a task hangs, KeyboardInterrupt follows.
-    Further signals wait for that time too, since ``timeout`` and schedulers send several at once.
+    If the loop does not ``acknowledge`` it within two seconds, as when a task hangs, KeyboardInterrupt is
+    raised. Further signals in that time are ignored, since ``timeout`` and schedulers send several at once.
     """
 
     def __init__(self) -> None:
@@ -31,11 +31,11 @@ class StopRequest:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.heard()
+        self.acknowledge()
         self._handlers.close()
 
-    def heard(self) -> None:
-        """The work has stopped, and tidying up may take its time."""
+    def acknowledge(self) -> None:
+        """Say that the loop has stopped, so that no KeyboardInterrupt breaks into the clean-up."""
         if self._reminder is not None:
             self._reminder.cancel()
 

@@ -1,4 +1,4 @@
-"""Saying no to one request, while the stream goes on."""
+"""Building responses, and refusing one request without ending the client's stream."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _LONGEST_MESSAGE = 2000
 
 
 class Refusal(Exception):
-    """``code`` is one of ``google.rpc.Code``."""
+    """Becomes the error response to a request. ``code`` is one of ``google.rpc.Code``."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode())

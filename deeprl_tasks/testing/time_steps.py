@@ -1,4 +1,4 @@
-"""What a caller sees of a task after a reset or a step, and where two such moments differ."""
+"""What a caller sees of a task after a reset or a step, and where two such time steps differ."""
 
 import pickle
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Fault(Exception):
+class CheckError(Exception):
     """A check fails. The message is the cause."""
 
 
-class Moment(NamedTuple):
-    """As in a pool, a task that is done has been reset, and ``state`` is then the new episode's."""
+class TimeStep(NamedTuple):
+    """The result of a reset or a step. As in a pool, after ``done`` the ``state`` is the next episode's."""
 
     state: Any
     reward: float = 0.0
@@ -23,7 +23,7 @@ class Moment(NamedTuple):
     #: Whether ``done`` ended an episode, and not only a life.
     ended: bool = False
     #: What does not fit the spaces. Only a probe looks for it.
-    misfit: str | None = None
+    violation: str | None = None
 
 
 _COMPARED = {
@@ -36,7 +36,7 @@ _COMPARED = {
 }
 
 
-def difference(expected: Moment, found: Moment) -> str | None:
+def difference(expected: TimeStep, found: TimeStep) -> str | None:
     """The first thing that differs, as in "the state[2] is 0.5 instead of 0.25"; or None."""
     differences = (
         _differs(getattr(expected, key), getattr(found, key), what) for key, what in _COMPARED.items()
@@ -66,7 +66,7 @@ def _arrays_differ(expected: Any, found: np.ndarray[Any, Any], what: str) -> str
     if found.dtype.hasobject:
         return _differs(np.asarray(expected, object).tolist(), found.tolist(), what)
     try:
-        # A pool rounds floats to the space's dtype. That is for the check of spaces to report.
+        # A pool rounds floats to the space's dtype. The check of spaces reports that, so allow it here.
         wanted = np.asarray(expected, found.dtype if found.dtype.kind == "f" else None)
     except (TypeError, ValueError):
         return _instead(what, expected, found)

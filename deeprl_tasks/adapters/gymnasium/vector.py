@@ -8,14 +8,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters._questions import (
+from deeprl_tasks.adapters.gymnasium.infos import batched, drop_episode
+from deeprl_tasks.adapters.inspection import (
     action_space_of,
-    ask,
     attribute_errors,
     observation_space_of,
     traits_of,
 )
-from deeprl_tasks.adapters._vector_infos import batched, drop_episode
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import reported_episode
@@ -31,13 +30,13 @@ _RowInfos: TypeAlias = list[tuple[int, Info]]
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """Closing it closes the pool ``tasks``, whose ``autoreset`` it has set to suit the mode."""
+    """The pool ``tasks`` as a ``VectorEnv``. It sets the pool's ``autoreset``, and closes it in ``close``."""
 
     def __init__(
         self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode, render_mode: str | None
     ) -> None:
         self.tasks, self.autoreset_mode, self.num_envs = tasks, autoreset_mode, len(tasks)
-        self._traits = ask(tasks, traits_of)
+        self._traits = tasks.apply(traits_of)
         first = self._traits[0].rendering(render_mode)
         self.metadata = {**first.metadata, "autoreset_mode": autoreset_mode}
         self.render_mode = first.render_mode
@@ -69,7 +68,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, Info]:
         """An int ``seed`` gives task ``i`` the seed ``seed + i``. ``options`` are for this reset alone."""
         seeds = self._seeds(seed)
-        options = dict(options or {})  # wrappers read the mask from the caller's after this
+        options = dict(options or {})  # a copy, since wrappers read reset_mask from the original later
         partial = "reset_mask" in options
         rows = self._masked(options.pop("reset_mask")) if partial else list(range(self.num_envs))
         everyone = len(rows) == self.num_envs
@@ -125,13 +124,13 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         else:
             for row, value in enumerate(values):
                 self.tasks.set_attr(name, value, row)
-        self._traits = ask(self.tasks, traits_of)
+        self._traits = self.tasks.apply(traits_of)
 
     def close_extras(self, **kwargs: Any) -> None:
         self.tasks.close()
 
     def __del__(self) -> None:
-        """Gymnasium 1.2 would close the pool here, while the caller may still hold it."""
+        """Do nothing. Gymnasium 1.2 would close the pool here, though the caller may still use it."""
 
     def _step_and_reset(self, actions: Any) -> tuple[NDArray[np.float64], _Flags, _RowInfos]:
         """Reset the finished tasks, which drop their actions, while the others step."""

@@ -1,4 +1,4 @@
-"""What the adapters ask of a task. For a pool, these run in the workers."""
+"""What the adapters need to know of a task. For a pool, ``apply`` runs these functions in the workers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.errors import TaskError
-from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
+from deeprl_tasks.monitor.wrapper import Monitor
+from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 
 
 class Traits(NamedTuple):
+    """The facts about a task's env that an adapter passes on or acts on."""
+
     metadata: dict[str, Any]
     render_mode: str | None
-    #: That of a TimeLimit wrapper, which also truncates an episode that terminates at its last step.
+    #: The limit of a TimeLimit wrapper. It reports truncation at that step even if the env terminates too.
     time_limit: int | None
     #: Whether a wrapper that is not ours writes `info["episode"]`.
     reports_episodes: bool
@@ -35,9 +38,8 @@ def traits_of(task: BaseTask) -> Traits:
     render_mode = next((layer.render_mode for layer in layers if getattr(layer, "render_mode", None)), None)
     reports_episodes = any(
         kind.__name__ in ("RecordEpisodeStatistics", "Monitor")
-        and not kind.__module__.startswith("deeprl_tasks.")
         for layer in layers
-        if getattr(layer, "_stats_key", "episode") == "episode"
+        if not isinstance(layer, Monitor) and getattr(layer, "_stats_key", "episode") == "episode"
         for kind in type(layer).__mro__
     )
     return Traits({"render_modes": [], **metadata}, render_mode, envs.time_limit(task.env), reports_episodes)
@@ -49,10 +51,6 @@ def is_wrapped(wrapper: type, task: BaseTask) -> bool:
 
 def has_attribute(name: str, task: BaseTask) -> bool:
     return any(hasattr(layer, name) for layer in envs.layers(task))
-
-
-def ask(pool: ParallelizedTask, question: Any, ids: Ids = None) -> list[Any]:
-    return pool.call("_answer", question, ids=ids)
 
 
 @contextmanager

@@ -1,0 +1,182 @@
+"""The places where the checks play a task. Each turns whatever goes wrong there into a ``CheckError``."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from deeprl_tasks.errors import TaskError, TaskTimeout, UnknownTask, WorkerDied
+from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.parallelized import ParallelizedTask, TaskFn
+from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.gym import masks
+from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
+from deeprl_tasks.testing.probe import Probe, Specs, build_first
+from deeprl_tasks.testing.reports import with_frames
+from deeprl_tasks.testing.time_steps import CheckError, TimeStep, difference
+
+# For a worker's imports and a kernel's compilation, which are not the task's own time.
+_START_SECONDS = 60.0
+_ACTIVITIES = {"build": "constructor", "play_towards_an_end": "step"}
+
+
+Runner: TypeAlias = "LoneRunner | PoolRunner"
+
+
+class LoneRunner:
+    """The task by itself. ``do`` carries out a probe's command, here or in a worker."""
+
+    def __init__(self, do: Callable[..., Any]) -> None:
+        self._do = do
+
+    def ask(self, command: str, *args: Any) -> Any:
+        answer = self._do(command, *args)
+        if isinstance(answer, CheckError):
+            raise answer
+        return answer
+
+    def reset(self, seed: int) -> TimeStep:
+        return TimeStep(*self.ask("reset", seed))
+
+    def step(self, action: Any) -> TimeStep:
+        return TimeStep(*self.ask("step", action))
+
+    def sample_action(self) -> Any:
+        return self.ask("sample_action")
+
+
+@contextmanager
+def in_this_process(task_fn: TaskFn, timeout: float) -> Iterator[LoneRunner]:
+    def do(command: str, *args: Any) -> Any:
+        try:
+            with alarm(timeout + _START_SECONDS * (command == "build")):
+                return probe.do(command, *args)
+        except AlarmTimeout:
+            return CheckError("It works in a worker, but hangs in this process, and was stopped.")
+
+    probe = Probe(task_fn)
+    try:
+        yield LoneRunner(do)
+    finally:
+        do("close")
+
+
+@contextmanager
+def in_a_worker(task_fn: TaskFn, timeout: float) -> Iterator[LoneRunner]:
+    def do(command: str, *args: Any) -> Any:
+        try:
+            return pool.call("do", command, *args)[0]
+        except TaskError as error:
+            if isinstance(error.__cause__, UnknownTask):
+                raise UnknownTask(str(error.__cause__)) from None
+            raise _check_error(error, timeout, _ACTIVITIES.get(command, command)) from None
+
+    with _pool(partial(Probe, task_fn), 1, 1, 0, timeout) as pool:
+        yield LoneRunner(do)
+
+
+class PoolRunner:
+    """Tasks in an ordinary pool. All get the same seed and actions, and so must agree."""
+
+    def __init__(self, pool: ParallelizedTask, specs: Specs, timeout: float) -> None:
+        self._pool = pool
+        self._timeout = timeout
+        self._asks_for_masks = specs.has_mask_method
+
+    def reset(self, seed: int) -> TimeStep:
+        with _check_errors(self._timeout):
+            return self._start(self._pool.reset(seed=[seed] * len(self._pool)))
+
+    def step(self, action: Any) -> TimeStep:
+        with _check_errors(self._timeout):
+            states, rewards, dones, infos = self._pool.step([action] * len(self._pool))
+            return self._agreed([*map(_time_step, self._rows(states), rewards, dones, infos)])
+
+    def sample_action(self) -> Any:
+        with _check_errors(self._timeout):
+            return self._pool.call("sample_action", ids=[0])[0]
+
+    def save(self) -> dict[str, Any]:
+        with _check_errors(self._timeout):
+            return self._pool.state_dict()
+
+    def load(self, snapshot: dict[str, Any]) -> TimeStep:
+        with _check_errors(self._timeout):
+            return self._start(self._pool.load_state_dict(snapshot))
+
+    def _start(self, states: Any) -> TimeStep:
+        pairs = zip(self._rows(states), self._pool.reset_infos, strict=True)
+        return self._agreed([TimeStep(state, mask=masks.mask_in(state, info)) for state, info in pairs])
+
+    def _rows(self, states: Any) -> list[Any]:
+        layout = Layout(self._pool.observation_space)
+        return [layout.join(row) for row in zip(*layout.split(states, "the states"), strict=True)]
+
+    def _agreed(self, time_steps: list[TimeStep]) -> TimeStep:
+        first, *others = time_steps
+        for other in others:
+            if found := difference(first, other):
+                raise CheckError(
+                    f"Two tasks with the same seed and actions disagree: in the second, {found}."
+                )
+        if self._asks_for_masks:
+            return first._replace(mask=self._pool.call(masks.METHOD, ids=[0])[0])
+        return first
+
+
+@contextmanager
+def in_a_pool(task_fn: TaskFn, specs: Specs, count: int, seed: int, timeout: float) -> Iterator[PoolRunner]:
+    """The tasks share a process if they would in a large pool."""
+    with _pool(partial(build_first, task_fn), count, count if specs.waits else 1, seed, timeout) as pool:
+        yield PoolRunner(pool, specs, timeout)
+
+
+@contextmanager
+def _pool(
+    task_fn: TaskFn, count: int, processes: int, seed: int, timeout: float
+) -> Iterator[ParallelizedTask]:
+    with _check_errors(timeout + _START_SECONDS):
+        pool = ParallelizedTask(
+            task_fn,
+            count,
+            seed=[seed] * count,
+            processes=processes,
+            timeout=timeout,
+            start_timeout=timeout + _START_SECONDS,
+        )
+    try:
+        yield pool
+    finally:
+        with suppress(TaskError):  # the check of steps has already reported a faulty close
+            pool.close()
+
+
+@contextmanager
+def _check_errors(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except TaskError as error:
+        raise _check_error(error, timeout, None) from None
+    except (TypeError, ValueError) as error:  # the pool refuses the task or its actions
+        raise CheckError(str(error)) from None
+
+
+def _check_error(error: TaskError, timeout: float, activity: str | None) -> CheckError:
+    who = f"Its {activity}" if activity else "It"
+    if isinstance(error, TaskTimeout):
+        headline = f"{who} did not return within the time limit of {timeout:g} s, and was stopped."
+    elif error.problem:
+        headline = f"{who if isinstance(error, WorkerDied) else 'It'} {error.problem}"
+    else:
+        headline = error.summary
+    return CheckError(with_frames(headline, error.trace))
+
+
+def _time_step(state: Any, reward: Any, done: Any, info: Info) -> TimeStep:
+    if not done:
+        return TimeStep(state, float(reward), mask=masks.mask_in(state, info))
+    mask, ended = masks.mask_in(state, info["reset_info"]), reported_episode(info) is not None
+    return TimeStep(
+        state, float(reward), True, bool(info[TRUNCATED]), info["terminal_observation"], mask, ended
+    )
