@@ -78,6 +78,7 @@ class BaseTask(Recording):
 
     _next_seed: int | None = None
     _next_options: Options = None
+    _was_reset = False  # by a pool
 
     def __init__(self) -> None:
         if self.name is BaseTask.name:
@@ -243,6 +244,7 @@ class BaseTask(Recording):
         overridden = self._is_overridden("reset")
 
         def reset(seed: int | None, options: Options) -> Any:
+            self._was_reset = True
             if overridden or seed is not None or options is not None or self._next_seed is not None:
                 return reset_task(self, seed, copy.deepcopy(options))  # some envs change the dict
             state, self.reset_info = self._restart(None, None)

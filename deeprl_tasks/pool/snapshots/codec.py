@@ -9,13 +9,14 @@ import json
 import struct
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from deeprl_tasks.tasks.state.layers import generator_state, restored_generator
+from deeprl_tasks.common.notices import notice
+from deeprl_tasks.tasks.state import generators
 
 _LENGTH = struct.Struct("<Q")
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
@@ -26,13 +27,24 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "GraphInstance": lambda parts: GraphInstance(*parts),
 }
 _KINDS = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset", GraphInstance: "GraphInstance"}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
+_PATHS: dict[str, type] = {
+    "path": type(Path()),
+    "PurePosixPath": PurePosixPath,
+    "PureWindowsPath": PureWindowsPath,
+}
+_PATH_KINDS = {kind: name for name, kind in _PATHS.items()}
+_DTYPE_KINDS = "biufcSU"
+# About what a small Python object takes in memory, with the pointer to it.
+_BYTES_PER_VALUE = 64
 
 
 class NotPlainData(TypeError):
-    pass
+    """A tree holds a value of a type that cannot be stored."""
 
 
 def encode(tree: Any) -> bytes:
+    """The bytes of ``tree``. Warns of any value that will come back with another type."""
     contents = bytearray()
 
     def stored(data: bytes) -> list[int]:
@@ -46,48 +58,97 @@ def encode(tree: Any) -> bytes:
         if kind in _KINDS:
             return [_KINDS[kind], *map(node, value)]
         if kind in (dict, OrderedDict):
-            return ["dict", *([node(key), node(part)] for key, part in value.items())]
+            return [kind.__name__, *([node(key), node(part)] for key, part in value.items())]
         if kind in (bytes, bytearray):
             return [kind.__name__, *stored(value)]
-        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
-            name = "array" if kind is np.ndarray else "scalar"
-            return [name, value.dtype.str, list(value.shape), *stored(np.asarray(value).tobytes())]
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _DTYPE_KINDS:
+            name, array = "array" if kind is np.ndarray else "scalar", np.asarray(value)
+            code = _code_of(array.dtype)
+            if name == "scalar":
+                _warn_if_changed(kind, np.dtype(code).type)
+            return [name, code, list(array.shape), *stored(array.tobytes())]
         if kind is deque:
             return ["deque", value.maxlen, *map(node, value)]
         if isinstance(value, PurePath):
-            return ["path", str(value)]
-        if kind in (np.random.Generator, np.random.RandomState):
-            return ["generator", node(generator_state(value))]
+            name = _PATH_KINDS.get(kind, "path")
+            _warn_if_changed(kind, _PATHS[name])
+            return [name, str(value)]
+        if kind in generators.KINDS:
+            return ["generator", node(_generator_state(value))]
         raise NotPlainData(f"it holds a {kind.__qualname__}, {repr(value)[:60]}")
 
-    text = json.dumps(node(tree), separators=(",", ":")).encode()
+    try:
+        text = json.dumps(node(tree), separators=(",", ":")).encode()
+    except RecursionError:
+        raise NotPlainData("it holds a list or dict that contains itself, or is nested too deeply") from None
     return _LENGTH.pack(len(text)) + text + contents
 
 
 def decode(data: bytes) -> Any:
+    """The tree that ``encode`` was given. Other bytes may raise any ``Exception``."""
     start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     contents = memoryview(data)[start:]
+    unread = len(contents)
+
+    def stored(first: int, last: int) -> memoryview:
+        # Or a small file could fill the memory, by referring to the same bytes again and again.
+        nonlocal unread
+        if not 0 <= last - first <= unread or not 0 <= first <= last <= len(contents):
+            raise ValueError("it refers to more bytes than it holds")
+        unread -= last - first
+        return contents[first:last]
 
     def value(node: Any) -> Any:
         if not isinstance(node, list):
             return node
         kind, *parts = node
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind]([(value(key), value(part)) for key, part in parts])
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](map(value, parts))
-        if kind == "dict":
-            return {value(key): value(part) for key, part in parts}
         if kind in ("bytes", "bytearray"):
-            return (bytes if kind == "bytes" else bytearray)(contents[parts[0] : parts[1]])
+            return (bytes if kind == "bytes" else bytearray)(stored(*parts))
         if kind in ("array", "scalar"):
             dtype, shape, first, last = parts
-            array = np.frombuffer(contents[first:last], dtype).reshape(shape).copy()  # refuses objects
+            array = np.frombuffer(stored(first, last), dtype).reshape(shape).copy()  # refuses objects
             return array if kind == "array" else array[()]
         if kind == "deque":
             return deque(map(value, parts[1:]), parts[0])
-        if kind == "path":
-            return Path(parts[0])
+        if kind in _PATHS:
+            return _PATHS[kind](parts[0])
         if kind == "generator":
-            return restored_generator(None, value(parts[0]))
-        raise ValueError(f"unknown kind of value {kind!r}")
+            return generators.restored(None, value(parts[0]))
+        raise ValueError(f"unknown kind of value {kind!r:.60}")
 
     return value(json.loads(data[_LENGTH.size : start]))
+
+
+def object_bytes(data: bytes) -> int:
+    """About how much memory the Python objects take that ``decode`` would build, without building them."""
+    end = min(_LENGTH.size + int.from_bytes(data[: _LENGTH.size], "little"), len(data))
+    return _BYTES_PER_VALUE * sum(data.count(mark, _LENGTH.size, end) for mark in (b",", b"[", b"{"))
+
+
+def _code_of(dtype: np.dtype[Any]) -> str:
+    # longlong and int64 may be two types with one `str`. Only its own letter brings longlong back.
+    return f"{dtype.str[0]}{dtype.char}" if dtype.char in "qQ" else dtype.str
+
+
+def _generator_state(generator: Any) -> Any:
+    state = generators.state_of(generator)
+    if isinstance(generator, np.random.Generator) and state["bit_generator"] not in generators.BIT_GENERATORS:
+        notice(
+            f"The snapshot holds a generator on {state['bit_generator']}, and will not load because of it. "
+            f"Use one of {', '.join(generators.BIT_GENERATORS)}, or save its `bit_generator.state` instead."
+        )
+    elif isinstance(generator, np.random.Generator):
+        _warn_if_changed(type(generator.bit_generator), generators.BIT_GENERATORS[state["bit_generator"]])
+    return state
+
+
+def _warn_if_changed(saved: type, loaded: type) -> None:
+    if saved is not loaded:
+        notice(
+            f"A {saved.__qualname__} in the snapshot will load as a {loaded.__qualname__}. "
+            "If that matters, convert it back in set_state."
+        )

@@ -1,29 +1,38 @@
-"""The envelope of a snapshot: a version and a checksum, as a ``state_dict`` or as a file."""
+"""A snapshot as a ``state_dict`` or as a file: its version, its compression and the limit on its size."""
 
 import os
 import struct
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import SnapshotError
-from deeprl_tasks.pool.snapshots import codec
+from deeprl_tasks.pool.snapshots import codec, schema
 
 VERSION = 1
+LIMIT_VARIABLE = "DEEPRL_TASKS_MAX_SNAPSHOT_MIB"
+DEFAULT_LIMIT_MIB = 1024
 
 _MAGIC = b"deeprl_tasks snapshot\n"
 _VERSION_FIELD = struct.Struct("<I")
+# zlib inflates by a factor of about 1,000 at most, so one piece gives 4 MiB at most.
+_PIECE_BYTES = 4096
 
 
 def seal(tree: Any) -> dict[str, Any]:
+    """``tree`` as a ``state_dict``. Warns if it is too large to load under the present limit."""
+    data = codec.encode(tree)
+    if _size_with_tasks(data, tree) > (limit := _limit()):
+        notice(f"This snapshot inflates to over {limit >> 20} MiB. To load it, raise {LIMIT_VARIABLE}.")
     # A zlib stream knows where it ends, and carries its own checksum.
-    return {"version": VERSION, "data": zlib.compress(codec.encode(tree), level=1)}
+    return {"version": VERSION, "data": zlib.compress(data, level=1)}
 
 
 def unseal(state: Any, source: str) -> Any:
-    """The tree in a ``state_dict``. ``source`` names where that came from, for errors."""
+    """The pool's snapshot in a ``state_dict``. ``source`` names where that came from, for errors."""
     if not (
         isinstance(state, Mapping)
         and type(state.get("version")) is int
@@ -36,10 +45,30 @@ def unseal(state: Any, source: str) -> Any:
             f"{source} has format version {state['version']}, but this release reads up to {VERSION}. "
             "If a newer release made it, upgrade deeprl_tasks."
         )
-    try:
-        return codec.decode(zlib.decompress(state["data"]))
-    except (zlib.error, struct.error, ValueError, TypeError, LookupError, RecursionError) as error:
-        raise SnapshotError(f"{source} is truncated or damaged ({error}). Load an earlier one.") from error
+    snapshot = inflate(state["data"], source)
+    with _reading(source):
+        schema.check_pool(snapshot)
+        for task, record in enumerate(snapshot["tasks"]):
+            schema.check_task(codec.decode(record), f"tasks[{task}]")
+    return snapshot
+
+
+def inflate(stream: bytes, source: str) -> Any:
+    """The tree in the ``data`` of a ``state_dict``, whatever its layout."""
+    limit = _limit()
+    with _reading(source):
+        # Measure first and keep nothing, so that a stream over the limit takes no memory.
+        size, inflater = 0, zlib.decompressobj()
+        for start in range(0, len(stream), _PIECE_BYTES):
+            size += len(inflater.decompress(stream[start : start + _PIECE_BYTES]))
+            _check_size(size, limit, source)
+            if inflater.eof:
+                break
+        data = zlib.decompress(stream, bufsize=size)
+        _check_size(size + codec.object_bytes(data), limit, source)
+        tree = codec.decode(data)
+        _check_size(_size_with_tasks(data, tree), limit, source)
+    return tree
 
 
 def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
@@ -68,4 +97,42 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             )
         if len(version) < _VERSION_FIELD.size:
             raise SnapshotError(f"{path} is empty or truncated. Load an earlier snapshot.")
+        _check_size(os.fstat(file.fileno()).st_size, _limit(), os.fspath(path))
         return {"version": _VERSION_FIELD.unpack(version)[0], "data": file.read()}
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    """Turn whatever bad bytes make the decoder raise into a ``SnapshotError``."""
+    try:
+        yield
+    except SnapshotError:
+        raise
+    except schema.WrongLayout as error:
+        raise SnapshotError(
+            f"{source} is not a pool's snapshot: {error}. Give one that save() or state_dict() made."
+        ) from None
+    except Exception as error:
+        raise SnapshotError(f"{source} is truncated or damaged ({error}). Load an earlier one.") from error
+
+
+def _limit() -> int:
+    chosen = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MIB)
+    if not chosen.isdecimal() or int(chosen) < 1:
+        raise ValueError(f"{LIMIT_VARIABLE} must be a whole number of at least 1, but is {chosen!r}.")
+    return int(chosen) << 20
+
+
+def _size_with_tasks(data: bytes, tree: Any) -> int:
+    """The inflated size of ``tree``, once the records of its tasks are decoded too."""
+    records = tree.get("tasks") if isinstance(tree, dict) else None
+    nested = [record for record in records if isinstance(record, bytes)] if isinstance(records, list) else []
+    return len(data) + sum(map(codec.object_bytes, (data, *nested)))
+
+
+def _check_size(size: int, limit: int, source: str) -> None:
+    if size > limit:
+        raise SnapshotError(
+            f"{source} inflates to more than the limit of {limit >> 20} MiB. If you trust it, set the "
+            f"environment variable {LIMIT_VARIABLE} to a higher number of MiB."
+        )

@@ -31,10 +31,10 @@ def innermost(env: Any) -> Any:
     return last
 
 
-def is_exactly(env: Any, class_path: str) -> bool:
-    """Whether the env's own class is the one at "module.Class". The module is not imported for this."""
-    module, _, name = class_path.rpartition(".")
-    return type(env) is getattr(sys.modules.get(module), name, None)
+def class_at(path: str) -> type | None:
+    """The class at "module.Class", or None if nothing has imported that module yet."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
 
 
 def accepts(function: Callable[..., Any], keyword: str, *, by_name: bool = False) -> bool:

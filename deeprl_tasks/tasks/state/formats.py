@@ -70,7 +70,6 @@ def _keeping_arguments(constructor: Callable[..., None], parameters: dict[str, s
                 kept.update(bound.arguments[name])
             else:
                 kept[stored] = bound.arguments[name]
-        plain = (bool, int, float, str, type(None))
-        setattr(task, _ARGUMENTS, {name: value for name, value in kept.items() if type(value) in plain})
+        setattr(task, _ARGUMENTS, kept)
 
     return construct

@@ -1,7 +1,6 @@
 """Describes a task, so that a snapshot can refuse to load into a different one."""
 
 import math
-import os
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.state import wrappers
 from deeprl_tasks.tasks.state.formats import arguments_of, tag_of
+from deeprl_tasks.tasks.state.options import is_scalar, recorded
 
 # Options that are not compared. They do not change how a task plays, or the identity has them in another
 # form: the resolved name, and the time limit. A pool gives the seeds.
@@ -41,7 +41,7 @@ def playing_layers(task: BaseTask) -> list[Any]:
 
 
 def identity_of(task: BaseTask) -> dict[str, Any]:
-    """The task's name, layers and options. Only tasks that agree in these can share a snapshot."""
+    """The task's name, layers and options. Compare two with ``options.difference``."""
     layers = playing_layers(task)
     made_with = getattr(getattr(layers[-1], "spec", None), "kwargs", None) if layers else None
     options = {**(made_with or {}), **arguments_of(task)}
@@ -51,13 +51,15 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
     if isinstance(actions, spaces.Box) and actions != task._env_space("action_space"):
         # The task rescales them, as Pendulum does.
         options["largest action"] = float(actions.high.astype(float).max(initial=-math.inf))
-    return {
+    options = {name: value for name, value in options.items() if name not in _INCIDENTAL}
+    scalars = {
         "name": str(task.name),
         "layers": [tag_of(type(layer)) for layer in layers],
         "actions": _form(actions),
         "time limit": envs.time_limit(task.env),
-        **{key: value for key, value in options.items() if key not in _INCIDENTAL and _comparable(value)},
+        **{name: value for name, value in options.items() if is_scalar(value)},
     }
+    return recorded(scalars, {name: value for name, value in options.items() if not is_scalar(value)})
 
 
 def versions_of(task: BaseTask) -> dict[str, str]:
@@ -81,11 +83,6 @@ def version_changes(saved: dict[str, str], task: BaseTask) -> str:
         if current.get(name, was) != was
     ]
     return f". Since the snapshot, these have changed: {', '.join(changes)}" if changes else ""
-
-
-def _comparable(value: Any) -> bool:
-    """Whether an option means the same on another machine, which a path does not."""
-    return value is None or type(value) in (bool, int, float) or (type(value) is str and os.sep not in value)
 
 
 def _form(space: Any) -> str:

@@ -3,28 +3,25 @@
 Pickling cannot do this: MuJoCo envs come back subtly different, and Box2D envs unusable. The task and its
 layers are called parts, and are numbered from the task inwards. A saved state has three lists, by position:
 
-- "own": what the parts with a ``get_state`` return;
+- "own": what the parts with a ``get_state`` return, and a MuJoCo env's physics;
 - "fields": the attributes that ``wrappers`` and ``simulators`` know to hold state;
-- "generators": every random generator that is an attribute of a part.
+- "generators": the random generators of each part.
 """
 
 import copy
-import random
 from collections import deque
 from typing import Any
 
-import numpy as np
-from gymnasium import Env
-
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.state import simulators, wrappers
+from deeprl_tasks.tasks.gym.spaces import copy_of
+from deeprl_tasks.tasks.state import diagnosis, generators, mujoco, simulators, wrappers
 from deeprl_tasks.tasks.state.formats import is_declared
 from deeprl_tasks.tasks.state.identity import playing_layers
+from deeprl_tasks.tasks.state.options import same
 
 # What snapshots call the seed that a task keeps for its next reset.
 _PENDING_SEED = "_next_seed"
 _NO_PENDING_SEED = [(0, {_PENDING_SEED: None})]
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class TaskState:
@@ -36,72 +33,108 @@ class TaskState:
     """
 
     def __init__(self, task: BaseTask) -> None:
-        self._parts: list[Any] = [task, *playing_layers(task)]
-        core = self._parts[-1]
-        self._own, unknown = _survey(self._parts)
-        self.surely_native = not unknown
-        # A stateless wrapper may still change the env's constants, which `simulators.fields` leaves out.
-        self.native = not unknown or (
-            not simulators.fields(core) and all(map(wrappers.looks_stateless, unknown))
+        parts: list[Any] = [task, *playing_layers(task)]
+        self._parts, self._core = parts, parts[-1]
+        simulator = simulators.simulator_of(self._core)
+        self._own, self._unknown = _survey(parts)
+        self.surely_native = not self._unknown
+        # A stateless wrapper may still change a simulator's constants, which are not part of its state.
+        self.native = self.surely_native or (
+            simulator is None and all(wrappers.looks_stateless(parts[each]) for each in self._unknown)
         )
-        self._carriers = [
-            (position, paths) for position, part in enumerate(self._parts) if (paths := _carried_fields(part))
-        ]
-        self._has_console = simulators.has_console(core)
-        self._only_generators = len(self._carriers) == 1 and not (self._own or self._has_console)
-        if unknown and isinstance(core, Env):
-            _ = core.np_random  # Gymnasium creates it on first use, which could be in mid-episode
-        self._generators = [
-            (position, name)
-            for position, part in enumerate(self._parts)
-            for name, value in getattr(part, "__dict__", {}).items()
-            if isinstance(value, _GENERATORS)
-        ]
+        self._is_mujoco = simulator is not None and simulator.is_mujoco
+        self._has_console = simulators.has_console(self._core)
+
+        self._fields = [_fields(part) for part in parts]
+        self._carried = [_carried_fields(part) for part in parts]
+        if simulator is not None:
+            self._fields[-1] = simulator.fields
+        self._only_generators = not (any(self._carried[1:]) or self._own or self._has_console)
+        paths = [*map(generators.attributes_of, parts[:-1]), generators.paths_in(self._core)]
+        self._generators = [(position, path) for position, each in enumerate(paths) for path in each]
 
     def get(self) -> dict[str, Any]:
         """All state that can be read."""
-        fields = [(position, _fields(part)) for position, part in enumerate(self._parts)]
-        return self._read(fields, strict=True)
+        state = self._read(self._fields, strict=True)
+        if self._is_mujoco:
+            state["own"].append((len(self._parts) - 1, mujoco.get_state(self._core)))
+        return state
 
     def get_carried(self) -> dict[str, Any]:
-        """The state that outlives an episode. Before its first reset, an env may have none to give."""
-        return self._read(self._carriers, strict=False)
+        """The state that outlives an episode, and what ``replay_problem`` needs to name a cause."""
+        fingerprints = [(each, diagnosis.fingerprint(self._parts[each])) for each in self._unknown]
+        return {**self._read(self._carried, strict=False), "fingerprints": fingerprints}
 
     def get_origin(self) -> dict[str, Any]:
         """What a replay of the next episode starts from. Call it just before the reset."""
         if self._only_generators and self._parts[0]._next_seed is None:  # the usual case, at each reset
             return {"own": [], "fields": _NO_PENDING_SEED, "generators": self.generators()}
-        origin = self.get_carried()
+        origin = self._read(self._carried, strict=False)
         if self._has_console:
-            origin["console"] = simulators.console_state(self._parts[-1])
+            origin["console"] = simulators.console_state(self._core)
         return origin
 
     def generators(self) -> list[tuple[int, str, Any]]:
+        """The position, the path and the state of each generator. One that is gone by now is left out."""
         return [
-            (position, name, generator_state(getattr(self._parts[position], name)))
-            for position, name in self._generators
+            (position, path, generators.state_of(generator))
+            for position, path in self._generators
+            if isinstance(
+                generator := getattr(*_resolve(self._parts[position], path), None), generators.KINDS
+            )
         ]
 
     def set(self, state: dict[str, Any]) -> None:
-        """Write back what ``get``, ``get_carried`` or ``get_origin`` gave."""
-        state = copy.deepcopy(state)
+        """Write back what ``get``, ``get_carried`` or ``get_origin`` gave, here or on a task of this kind.
+
+        The task may be in the middle of any episode. It shares no memory with ``state`` afterwards.
+        """
         if "console" in state:
-            simulators.restore_console(self._parts[-1], state["console"])
+            simulators.restore_console(self._core, state["console"])
         for position, own in state["own"]:
-            self._parts[position].set_state(own)
+            if self._is_mujoco and self._parts[position] is self._core:
+                mujoco.set_state(self._core, own)
+            else:
+                self._parts[position].set_state(copy.deepcopy(own))
         for position, values in state["fields"]:
-            for path in _fields(self._parts[position]):
+            for path in self._fields[position]:
                 if path in values:
                     _write(self._parts[position], path, values[path])
-        for position, name, generator in state["generators"]:
+        for position, path, saved in state["generators"]:
             part = self._parts[position]
-            setattr(part, name, restored_generator(getattr(part, name, None), generator))
+            # A file must not choose where to write, so a dotted path has to be one that was found here.
+            holder, name = _resolve(part, path) if (position, path) in self._generators else (part, path)
+            current = getattr(holder, name, None)
+            if (generator := generators.restored(current, saved)) is not current:
+                setattr(holder, name, generator)
 
     def settings(self) -> dict[str, Any]:
         """The env's constants, such as its gravity, to compare on loading. ``get`` does not hold them."""
-        return simulators.settings(self._parts[-1])
+        return simulators.settings(self._core)
 
-    def _read(self, fields: list[tuple[int, tuple[str, ...]]], strict: bool) -> dict[str, Any]:
+    def replay_problem(self, carried: dict[str, Any], symptom: str | None = None) -> str | None:
+        """After a replay: how it failed, in which layer, and the remedy. None if it came back exactly.
+
+        ``carried`` is the saved task's ``get_carried``. ``symptom`` is what the caller found different,
+        such as "state". Call this before ``set(carried)``.
+        """
+        differing: dict[int, list[str]] = {}
+        # Only the saved generators count: version 0.1.0 found fewer.
+        found = {(position, path): state for position, path, state in self.generators()}
+        for position, path, state in carried["generators"]:
+            if not same(state, found.get((position, path))):
+                differing.setdefault(position, []).append(path)
+        if not (symptom or differing):
+            return None
+        for position, saved in carried.get("fingerprints", ()):
+            current = diagnosis.fingerprint(self._parts[position])
+            if names := [name for name in saved if saved[name] != current.get(name)]:
+                differing[position] = names + differing.get(position, [])
+        cause = diagnosis.explanation(self._parts, self._unknown, differing)
+        return f"replaying its episode gave another {symptom or 'random generator'}. {cause}"
+
+    def _read(self, fields: list[tuple[str, ...]], strict: bool) -> dict[str, Any]:
+        """Unless ``strict``, a ``get_state`` may fail, as many do before the first reset."""
         own = []
         for position in self._own:
             try:
@@ -109,12 +142,12 @@ class TaskState:
             except Exception:
                 if strict:
                     raise
-        values = [(position, _values(self._parts[position], paths)) for position, paths in fields]
+        values = [(each, _values(self._parts[each], paths)) for each, paths in enumerate(fields) if paths]
         return {"own": own, "fields": values, "generators": self.generators()}
 
 
-def _survey(parts: list[Any]) -> tuple[list[int], list[Any]]:
-    """The positions of the parts to ask for their state, and the parts whose state nothing covers."""
+def _survey(parts: list[Any]) -> tuple[list[int], list[int]]:
+    """The positions of the parts to ask for their state, and of those whose state nothing covers."""
     own: list[int] = []
     unknown = []
     covered = False  # by a family's `get_state`, which knows nothing of what a user has added
@@ -127,23 +160,23 @@ def _survey(parts: list[Any]) -> tuple[list[int], list[Any]]:
                 break  # a user's `get_state` answers for everything below it
             covered = True
             if not declared:
-                unknown.append(part)
+                unknown.append(position)
         elif covered and (declared or (part is parts[-1] and not is_task)):
             continue
         elif is_task:
             # Only a family's outermost task is known to keep all of its state in its env.
             if not declared or position > 0 or len(parts) == 1:
-                unknown.append(part)
+                unknown.append(position)
         elif _saves_itself(part):
             own.append(position)
-        elif not (wrappers.is_known(part) or simulators.fields(part)):
-            unknown.append(part)
+        elif not (wrappers.is_known(part) or simulators.simulator_of(part)):
+            unknown.append(position)
     return own, unknown
 
 
 def _saves_itself(part: Any) -> bool:
-    defaults = (BaseTask.get_state, BaseTask.set_state)
-    return all(getattr(type(part), default.__name__, default) is not default for default in defaults)
+    get_state, set_state = getattr(type(part), "get_state", None), getattr(type(part), "set_state", None)
+    return get_state not in (None, BaseTask.get_state) and set_state not in (None, BaseTask.set_state)
 
 
 def _has_family_state(task: BaseTask) -> bool:
@@ -155,9 +188,7 @@ def _has_family_state(task: BaseTask) -> bool:
 
 
 def _fields(part: Any) -> tuple[str, ...]:
-    return (
-        (_PENDING_SEED,) if isinstance(part, BaseTask) else wrappers.fields(part) or simulators.fields(part)
-    )
+    return (_PENDING_SEED,) if isinstance(part, BaseTask) else wrappers.fields(part)
 
 
 def _carried_fields(part: Any) -> tuple[str, ...]:
@@ -172,7 +203,7 @@ def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:
         holder, name = _resolve(part, path)
         if hasattr(holder, name):
             value = getattr(holder, name)
-            values[path] = list(value) if isinstance(value, deque) else copy.copy(value)
+            values[path] = list(map(copy_of, value)) if isinstance(value, deque) else copy_of(value)
     return values
 
 
@@ -182,32 +213,15 @@ def _write(part: Any, path: str, value: Any) -> None:
         return
     holder, name = _resolve(part, path)
     current = getattr(holder, name, None)
-    setattr(holder, name, deque(value, current.maxlen) if isinstance(current, deque) else value)
+    if isinstance(current, deque):
+        setattr(holder, name, deque(map(copy_of, value), current.maxlen))
+    else:
+        setattr(holder, name, copy_of(value))
 
 
 def _resolve(part: Any, path: str) -> tuple[Any, str]:
-    inner, _, name = path.rpartition(".")
-    return (getattr(part, inner) if inner else part), name
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.getstate()
-
-
-def restored_generator(current: Any, state: Any) -> Any:
-    """A generator in ``state``. ``current`` is reused if it is of that kind, since others may refer to it."""
-    if isinstance(state, dict):
-        kinds = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-        kind = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]
-        if not isinstance(getattr(current, "bit_generator", None), kind):
-            current = np.random.Generator(kind())
-        current.bit_generator.state = state
-    elif isinstance(state[0], str):
-        current = current if isinstance(current, np.random.RandomState) else np.random.RandomState()
-        current.set_state(state)
-    else:
-        current = current if isinstance(current, random.Random) else random.Random()
-        current.setstate(state)
-    return current
+    """The object that holds the last name of a dotted path, and that name."""
+    *steps, name = path.split(".")
+    for step in steps:
+        part = getattr(part, step, None)
+    return part, name

@@ -62,7 +62,10 @@ def fields(layer: Any) -> tuple[str, ...]:
 
 def carried_fields(layer: Any) -> tuple[str, ...]:
     """The attributes that a replay must restore before it resets. A subclass has its parent's."""
-    return next((_ACROSS_EPISODES[kind] for kind in type(layer).__mro__ if kind in _ACROSS_EPISODES), ())
+    for kind in type(layer).__mro__:
+        if kind in _ACROSS_EPISODES:
+            return _ACROSS_EPISODES[kind]
+    return ()
 
 
 def is_known(layer: Any) -> bool:

@@ -16,7 +16,7 @@ from deeprl_tasks.tasks.families.classic.physics import (
     pendulum,
 )
 from deeprl_tasks.tasks.families.classic.physics.model import Physics
-from deeprl_tasks.tasks.gym.envs import is_exactly
+from deeprl_tasks.tasks.gym.envs import class_at
 
 PHYSICS_OF_CLASS = {
     f"gymnasium.envs.classic_control.{module.PHYSICS.env_class}": module.PHYSICS
@@ -49,7 +49,7 @@ def stack_of(task: Any) -> Stack | None:
     for kind in (Monitor, TimeLimit, OrderEnforcing):
         if type(env) is kind:
             wrappers[kind], env = env, env.env
-    physics = next((each for path, each in PHYSICS_OF_CLASS.items() if is_exactly(env, path)), None)
+    physics = next((each for path, each in PHYSICS_OF_CLASS.items() if type(env) is class_at(path)), None)
     if (
         physics is None
         or env.render_mode == "human"

@@ -1,0 +1,90 @@
+"""Checks that a decoded file is laid out as a pool's snapshot, before the pool acts on any of it.
+
+It covers what the caller's process reads. Workers try a task's own state on a new task, where a fault
+harms nothing. Unknown keys are allowed.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class WrongLayout(ValueError):
+    """The message names the entry that is missing, or is not of its kind."""
+
+
+def check_pool(snapshot: Any) -> None:
+    """Check all but the contents of the tasks' records, which are still encoded."""
+    _check(snapshot, {"tasks": [bytes]}, "")
+    count = len(snapshot["tasks"])
+
+    def is_task(value: Any) -> bool:
+        return _is_count(value) and value < count
+
+    def is_owed(seeds: Any) -> bool:
+        return type(seeds) is dict and all(is_task(task) and _is_count(seed) for task, seed in seeds.items())
+
+    layout = {
+        "names": [str],
+        "reset_infos": [dict],
+        "finished": [is_task],
+        "seeds": {"latest": [_is_count], "owed": is_owed},
+        "rollouts": _is_count,
+        "sampler": np.random.Generator,
+        "log": {
+            "elapsed": _is_time,
+            "files": [{"game": str, "file": str, "rows": _is_count, "t": _is_time}],
+            "tasks": lambda tasks: _is_array(tasks, "i", 1) and all(map(is_task, tasks.tolist())),
+            "ends": lambda ends: _is_array(ends, "f", 2) and ends.shape[1] >= 2,
+            "times": lambda times: _is_array(times, "f", 1),
+        },
+    }
+    _check(snapshot, layout, "")
+    _check(snapshot.get("normalizers", []), [[dict]], "normalizers")
+    if {len(snapshot["names"]), len(snapshot["reset_infos"]), len(snapshot["seeds"]["latest"])} != {count}:
+        raise WrongLayout(f"it does not have a name, a reset info and a seed for each of its {count} tasks")
+    if len({len(snapshot["log"][column]) for column in ("tasks", "ends", "times")}) > 1:
+        raise WrongLayout("the columns of its log differ in length")
+
+
+def check_task(record: Any, where: str = "") -> None:
+    """Check one task's decoded record. ``where`` is its name in errors."""
+    change = (lambda kind: type(kind) is str and kind in ("set", "call"), str, object)
+    _check(record, {"identity": dict, "versions": dict, "changes": [change], "options": object}, where)
+    _check(record.get("events", []), [(str, object)], f"{where}.events")
+    for position, (kind, event) in enumerate(record.get("events", ())):
+        if kind == "change":
+            _check(event, change, f"{where}.events[{position}]")
+    if ("state" in record) != any(key in record for key in ("native", "origin", "unsaved")):
+        raise WrongLayout(f"{where or 'it'} has only a part of its episode")
+
+
+def _check(value: Any, layout: Any, where: str) -> None:
+    """A layout is a type, a test, or a dict, a tuple or a one-element list of layouts."""
+    kind: type | Callable[[Any], bool] = type(layout) if isinstance(layout, dict | list | tuple) else layout
+    fits = isinstance(value, kind) if isinstance(kind, type) else kind(value)
+    if not fits or (kind is tuple and len(value) != len(layout)):
+        found = repr(value)[:40] if type(value) in (int, float, bool) else f"a {type(value).__name__}"
+        raise WrongLayout(f"{where.lstrip('.') or 'its content'} cannot be {found}")
+    if isinstance(layout, dict):
+        for key, part in layout.items():
+            if key not in value:
+                raise WrongLayout(f"it lacks {f'{where}.{key}'.lstrip('.')}")
+            _check(value[key], part, f"{where}.{key}")
+    elif isinstance(layout, list | tuple):
+        for position, part in enumerate(value):
+            _check(part, layout[position % len(layout)], f"{where}[{position}]")
+
+
+def _is_count(value: Any) -> bool:
+    return (type(value) is int or isinstance(value, np.integer)) and bool(value >= 0)
+
+
+def _is_time(value: Any) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
+
+
+def _is_array(value: Any, kind: str, dimensions: int) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == kind and value.ndim == dimensions

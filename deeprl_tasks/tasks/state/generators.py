@@ -1,0 +1,68 @@
+"""Finds the random generators of a task's parts, and reads and writes their states."""
+
+import random
+from typing import Any
+
+import numpy as np
+from gymnasium import Env
+
+KINDS = (np.random.Generator, np.random.RandomState, random.Random)
+BIT_GENERATORS = {
+    kind.__name__: kind
+    for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+}
+
+
+def attributes_of(part: Any) -> list[str]:
+    """The names of the part's attributes that are generators."""
+    return [name for name, value in getattr(part, "__dict__", {}).items() if isinstance(value, KINDS)]
+
+
+def paths_in(env: Any) -> list[str]:
+    """Dotted paths to the generators of an innermost env. They include two kinds that no attribute holds.
+
+    ``np_random`` may be a property that forwards to a simulator, as in dm_control. And an env may drive
+    other envs without being their wrapper, as FrankaKitchen does.
+    """
+    try:
+        # Read it first: Gymnasium creates it on first use, which could otherwise be in mid-episode.
+        main = env.np_random
+    except Exception:  # it has none, or none before its first reset
+        main = None
+    paths = attributes_of(env)
+    if isinstance(main, KINDS) and not any(vars(env)[name] is main for name in paths):
+        paths.append("np_random")
+    for name, value in getattr(env, "__dict__", {}).items():
+        if isinstance(value, Env) and value.unwrapped is not env:
+            paths += [f"{name}.unwrapped.{inner}" for inner in attributes_of(value.unwrapped)]
+    return paths
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    # Only a RandomState on its default algorithm has the tuple form. Any other gets a list around it.
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return [state]
+    return "MT19937", state["state"]["key"], state["state"]["pos"], state["has_gauss"], state["gauss"]
+
+
+def restored(current: Any, state: Any) -> Any:
+    """A generator in ``state``. ``current`` is reused if it is of that kind, since others may refer to it."""
+    if isinstance(state, dict):
+        name = state["bit_generator"]
+        if type(getattr(current, "bit_generator", None)).__name__ != name:
+            current = np.random.Generator(BIT_GENERATORS[name]())
+        current.bit_generator.state = state
+    elif isinstance(state[0], int):
+        current = current if isinstance(current, random.Random) else random.Random()
+        current.setstate(state)
+    else:
+        name, state = (state[0]["bit_generator"], state[0]) if len(state) == 1 else (state[0], state)
+        if not isinstance(current, np.random.RandomState):
+            current = np.random.RandomState(BIT_GENERATORS[name]())
+        current.set_state(state)
+    return current
