@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import EpisodeCounter, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.data.actions import ActionChecker, Actions, one_per_task, take
@@ -19,6 +20,7 @@ from deeprl_tasks.pool.rollout.policies import PolicyOutput, on_arrays
 from deeprl_tasks.tasks.base import BaseTask, Info, reset_task
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
+from deeprl_tasks.tasks.recording import normalizing_layers
 
 Policy: TypeAlias = Callable[[Any], Any]
 #: Takes the states of all tasks and the indices of those that still play, and gives the latter's actions.
@@ -42,6 +44,7 @@ def evaluate(
 
     Each task gets its share of the episodes beforehand, so that short ones are not favoured. ``policy``
     always sees a row for every task. The results' column ``task`` says who played each episode.
+    Normalisers learn nothing meanwhile, and the episodes are logged to a file marked as evaluation.
     """
     episodes = whole_number("episodes", episodes, minimum=1)
     policy = checked_policy(policy)
@@ -52,6 +55,14 @@ def evaluate(
     pool = _PoolOfOne(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
     started = time.monotonic()
     with ExitStack() as afterwards:
+        afterwards.callback(setattr, tasks, "inside_evaluate", False)
+        tasks.inside_evaluate = True
+        if isinstance(tasks, ParallelizedTask) and any(
+            ids := _call_or_reset(tasks, tasks.apply, _has_statistics)
+        ):
+            # Unlike `apply`, `set_attr` also reaches a task that is rebuilt or replayed meanwhile.
+            afterwards.callback(_call_or_reset, tasks, tasks.set_attr, "inside_evaluate", False, ids)
+            tasks.set_attr("inside_evaluate", True, ids)
         states = pool.reset(seed=seed)
         if not pool.autoreset:
             pool.autoreset = True
@@ -111,6 +122,19 @@ def following(policy: Policy, pool: "ParallelizedTask | _PoolOfOne") -> ChooseAc
         return actions if playing.size == count else take(actions, playing.tolist())
 
     return choose
+
+
+def _call_or_reset(pool: ParallelizedTask, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a method of the pool. If the pool has lost a worker, reset it first, which replaces that."""
+    try:
+        return method(*arguments)
+    except NotReady:
+        pool.reset()
+        return method(*arguments)
+
+
+def _has_statistics(task: BaseTask) -> bool:
+    return bool(normalizing_layers(task))
 
 
 class _PoolOfOne:

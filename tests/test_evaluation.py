@@ -1,3 +1,9 @@
+import itertools
+import json
+import os
+import signal
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -8,10 +14,14 @@ from deeprl_tasks import (
     ParallelizedTask,
     PixelAtari,
     PolicyOutput,
+    WorkerDied,
     evaluate,
     load_results,
+    load_runs,
     make,
+    summary_table,
 )
+from deeprl_tasks.normalizers import RunningStatsNormalizer, normalize
 from tests.adapters.envs import Bare, Chatty, Counter, Lives
 
 
@@ -145,3 +155,118 @@ def test_bad_arguments():
         evaluate("CartPole-v1", still, 1)
     with pytest.raises(TypeError, match="MultiTask"):
         evaluate(MultiTask({"one": Counter}), still, 1)
+
+
+def train(tasks, steps=8):
+    tasks.reset()
+    for _ in range(steps):
+        tasks.step([0] * len(tasks))
+
+
+def test_evaluation_is_marked_and_stays_out_of_tables_beside_training(tmp_path):
+    with ParallelizedTask(Counter, 2, tmp_path, processes=0) as tasks:
+        for _ in range(2):
+            train(tasks)
+            evaluate(tasks, still, 3)
+    headers = [json.loads(path.read_text().splitlines()[0][1:]) for path in tmp_path.iterdir()]
+    assert sorted(header.get("evaluation", False) for header in headers) == [False, True]
+    assert load_results(tmp_path).columns["evaluation"].tolist() == ([False] * 4 + [True] * 3) * 2
+    assert summary_table(load_runs(tmp_path)).episodes.tolist() == [8]
+
+
+@pytest.mark.parametrize("lone", [False, True])
+def test_tables_show_evaluation_where_there_is_nothing_else(tmp_path, lone):
+    with (
+        GymTask(Counter(), tmp_path) if lone else ParallelizedTask(Counter, 2, tmp_path, processes=0) as tasks
+    ):
+        evaluate(tasks, still, 3)
+    assert load_results(tmp_path).columns["evaluation"].tolist() == [True] * 3
+    assert summary_table(load_runs(tmp_path)).episodes.tolist() == [3]
+
+
+@pytest.mark.parametrize("evaluated_before", [0, 1])
+def test_a_load_takes_back_the_evaluations_after_its_snapshot(tmp_path, evaluated_before):
+    with ParallelizedTask(Counter, 1, tmp_path, processes=0) as tasks:
+        train(tasks)
+        if evaluated_before:
+            evaluate(tasks, still, 1)
+        snapshot = tasks.state_dict()
+        for attempt in range(3):
+            if attempt:
+                tasks.load_state_dict(snapshot)
+            evaluate(tasks, still, 2)
+            train(tasks)
+    expected = [False] * 2 + [True] * (evaluated_before + 2) + [False] * 2
+    assert load_results(tmp_path).columns["evaluation"].tolist() == expected
+
+
+def test_training_is_unmarked_again_after_a_failure(tmp_path):
+    statistics = RunningStatsNormalizer()
+    with normalize(ParallelizedTask(Counter, 1, tmp_path, processes=0), statistics) as tasks:
+        with pytest.raises(ZeroDivisionError):
+            evaluate(tasks, lambda states: 1 / 0, 1)
+        train(tasks)
+    assert (load_results(tmp_path).columns, statistics.read_only) == ({}, False)
+
+
+@pytest.mark.parametrize("lone", [False, True])
+def test_normalisers_stand_still_and_then_learn_as_before(lone):
+    states, rewards = RunningStatsNormalizer(), RunningStatsNormalizer(read_only=True)
+    raw = make("CartPole-v1") if lone else ParallelizedTask("CartPole-v1", 2, processes=0, kernels=False)
+    with normalize(raw, states, rewards=rewards) as tasks:
+        tasks.reset()
+        learnt = states.state_dict()
+        evaluate(tasks, leaning, 2)
+        assert states.state_dict() == learnt
+        tasks.reset()
+    assert (states.state_dict() != learnt, rewards.read_only) == (True, True)
+
+
+def normalized_inside():
+    env = gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+    return normalize(GymTask(env), RunningStatsNormalizer())
+
+
+def not_normalized():
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))
+    return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), np.copy, space)
+
+
+def samples_seen(task):
+    return task.env.get_state()[0][""]["count"], int(task.task.env.obs_rms.count)
+
+
+def test_normalisers_in_workers_stand_still_through_a_crash_and_learn_after_a_load():
+    options = {"seed": 0, "processes": 1, "start_method": "fork", "on_failure": "resume"}
+    with ParallelizedTask([normalized_inside, not_normalized], 2, **options) as tasks:
+        train(tasks, 3)
+        calls = itertools.count()
+
+        def policy(states):
+            if next(calls) == 5:
+                os.kill(tasks.pids[0], signal.SIGKILL)
+            return leaning(states)
+
+        evaluate(tasks, policy, 4)
+        assert tasks.apply(samples_seen, [0]) == [(4, 4)]
+        tasks.step([0, 0])
+        tasks.load_state_dict(tasks.state_dict())
+        tasks.step([0, 0])
+        assert tasks.apply(samples_seen, [0]) == [(6, 6)]
+
+
+def test_normalisers_in_workers_learn_again_after_a_crash_that_ended_the_evaluation():
+    with ParallelizedTask(normalized_inside, 1, processes=1, start_method="fork") as tasks:
+        with pytest.raises(WorkerDied):
+            evaluate(tasks, lambda states: os.kill(tasks.pids[0], signal.SIGKILL) or [0], 1)
+        tasks.reset()
+        assert tasks.apply(samples_seen) == [(1, 1)]
+
+
+def test_a_pool_that_has_lost_its_worker_can_be_evaluated():
+    with ParallelizedTask(Counter, 1, processes=1, start_method="fork") as tasks:
+        tasks.reset()
+        os.kill(tasks.pids[0], signal.SIGKILL)
+        with pytest.raises(WorkerDied):
+            tasks.step([0])
+        assert len(evaluate(tasks, still, 1)) == 1

@@ -52,6 +52,15 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         self._actions: Any = None
         tasks.autoreset = True
 
+    @property
+    def reset_infos(self) -> list[Info]:
+        """Read from the pool, so that they are right after a load too."""
+        return self.tasks.reset_infos
+
+    @reset_infos.setter
+    def reset_infos(self, _infos: list[Info]) -> None:
+        """Ignore the empty ones that ``VecEnv.__init__`` assigns."""
+
     def reset(self) -> Any:
         """Uses what ``seed`` and ``set_options`` were given, once."""
         seeds, options = self._seeds, [each or None for each in self._options]
@@ -60,7 +69,6 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         self._reset_options()
         if given := [task for task, each in enumerate(options) if each]:
             self.tasks.set_options(None, given)
-        self.reset_infos = self.tasks.reset_infos
         return copy_of(states)
 
     def step_async(self, actions: Any) -> None:
@@ -73,9 +81,9 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
             raise NotReady("Nothing is pending. Call step_async() before step_wait().")
         states, rewards, dones, lazy_infos = self.tasks.step(actions)
         infos = list(lazy_infos)
-        for task, (info, done) in enumerate(zip(infos, dones.tolist(), strict=True)):
+        for info, done in zip(infos, dones.tolist(), strict=True):
             if done:
-                self.reset_infos[task] = info.pop("reset_info")
+                del info["reset_info"]
             else:
                 info[TRUNCATED] = False
         # SB3 keeps these across steps, and a pool with copy=False would overwrite them.

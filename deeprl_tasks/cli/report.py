@@ -14,11 +14,11 @@ from rich.text import Text
 from deeprl_tasks.cli.options import json_option, print_json
 from deeprl_tasks.cli.values import count
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.monitor.cells import without_formula
 from deeprl_tasks.monitor.patterns import Pattern
 from deeprl_tasks.monitor.plots import AXES, FORMATS, plot_curves
 from deeprl_tasks.monitor.runs import load_runs
 from deeprl_tasks.monitor.tables import paper_table, summary_table
-from deeprl_tasks.monitor.writer import text_cell
 
 Rows = list[dict[str, Any]]
 
@@ -108,7 +108,7 @@ def _write_csv(path: Path, rows: Rows) -> None:
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return ""
-    return text_cell("; ".join(value) if isinstance(value, list) else value)
+    return without_formula("; ".join(value) if isinstance(value, list) else value)
 
 
 def _print_runs(rows: Rows, window: int) -> None:

@@ -1,5 +1,6 @@
 """Streams frames into an H.264 MP4 file that browsers play."""
 
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,41 @@ _BT601 = 6
 class Encoder:
     """Encodes one video. It writes to ``draft``, and moves that to ``path`` once the video is whole."""
 
-    def __init__(self, path: Path, draft: Path, first_frame: Any, fps: float) -> None:
+    def __init__(self, path: Path, draft: Path, fps: float) -> None:
         self._av = require("av", "video")
-        self._path, self._draft = path, draft
+        self._path, self._draft, self._fps = path, draft, fps
         self._frames = 0
-        height, width, _ = _even_rgb(first_frame).shape
+        self._container: Any = None
+
+    def add(self, frame: NDArray[np.uint8]) -> None:
+        """Append a frame from ``even_rgb``. One of another size than the first is scaled."""
+        if self._container is None:
+            self._start(*frame.shape[:2])
+        picture = self._av.VideoFrame.from_ndarray(frame, format="rgb24")
+        picture.pts = self._frames
+        self._container.mux(self._stream.encode(picture))
+        self._frames += 1
+
+    def finish(self) -> None:
+        if self._frames:  # a Ctrl-C may have come before the first
+            self._container.mux(self._stream.encode())
+            self._container.close()
+            self._draft.replace(self._path)
+
+    def discard(self) -> None:
+        """Delete the draft, whatever state a failure has left it in."""
+        with suppress(Exception):
+            self._container.close()
+        with suppress(OSError):
+            self._draft.unlink()
+
+    def _start(self, height: int, width: int) -> None:
         # With its index at the front, a browser starts the video before it has all of it.
-        self._container = self._av.open(str(draft), "w", format="mp4", options={"movflags": "+faststart"})
+        options = {"movflags": "+faststart"}
+        self._container = self._av.open(str(self._draft), "w", format="mp4", options=options)
         self._stream = self._container.add_stream(
             "libx264",
-            rate=Fraction(fps).limit_denominator(1001),
+            rate=Fraction(self._fps).limit_denominator(1001),
             options={"preset": "veryfast", "crf": "20"},
         )
         codec = self._stream.codec_context
@@ -33,25 +59,9 @@ class Encoder:
         codec.colorspace = _BT601
         codec.thread_count = 1  # the other cores are stepping tasks
         self._container.start_encoding()
-        self.add(first_frame)
-
-    def add(self, frame: Any) -> None:
-        """Append a frame. One of another size than the first is scaled."""
-        picture = self._av.VideoFrame.from_ndarray(_even_rgb(frame), format="rgb24")
-        picture.pts = self._frames
-        self._container.mux(self._stream.encode(picture))
-        self._frames += 1
-
-    def finish(self) -> None:
-        try:
-            with self._container:
-                self._container.mux(self._stream.encode())
-            self._draft.replace(self._path)
-        finally:
-            self._draft.unlink(missing_ok=True)
 
 
-def _even_rgb(frame: Any) -> NDArray[np.uint8]:
+def even_rgb(frame: Any) -> NDArray[np.uint8]:
     """``frame`` as RGB with even sides, which the colour format that browsers play requires."""
     pixels = np.asarray(frame)
     if pixels.ndim == 2:

@@ -26,6 +26,8 @@ _SUFFIXES = ("monitor.csv", "monitor.json")
 _MOST_HEADER_LINES = 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _UNSURE_AT_THE_END = bytes([0, 0x1A, *range(0x80, 0x100)])
+# The column names as `EpisodeFile` writes them. A quoted name may hold a line break.
+_OWN_NAMES = re.compile(rb'r,l,t(?:,(?:"[^"]*")+|,[^",\r\n]+)*+\r?\n')
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
 
 
@@ -35,6 +37,8 @@ class Resumes(NamedTuple):
     file: str
     rows: int
     t: float
+    #: The start of ``file``, if its name is not random and so may since have become another run's.
+    t_start: float | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Log:
     lengths: NDArray[np.int64]
     times: NDArray[np.float64]
     columns: Columns
+    #: Whether it holds the episodes of ``evaluate``, and then the name of the file whose clock it shares.
+    evaluation: bool = False
+    beside: str = ""
 
 
 def episode_files(folder: Path) -> list[Path]:
@@ -93,7 +100,8 @@ def read_log(path: Path) -> Log:
     returns, lengths, times = (columns.pop(name) for name in CORE)
     # Stable-Baselines3 writes "None" for an env that has no id.
     game = UNKNOWN_GAME if header.get("env_id") in (None, "None", "") else str(header["env_id"])
-    return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns)
+    marks = header.get("evaluation") is True, str(header.get("beside", ""))
+    return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns, *marks)
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -118,6 +126,8 @@ def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
     stray, header_is_cells = None, False
     for number, match in zip(range(1, _MOST_HEADER_LINES + 1), _LINE.finditer(data), strict=False):
         line = match[1].decode().strip()
+        if "format" in header and not header_is_cells and (own := _OWN_NAMES.match(data, match.start())):
+            return header, _read_own_rows(path, own, number)
         if layout := _layout_in(line, number, header_is_cells):
             return header, read_rows(path, data[match.end() :], layout)
         if not match[2] and stray is None and (line.startswith("#") or "r,l,t".startswith(line)):
@@ -130,6 +140,12 @@ def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
         elif stray is None and line.strip(DELIMITERS):
             stray = f"line {number} is {line[:60]!r}"
     raise ValueError(f"expected a line with the column names r, l and t, but {stray or 'found none'}.")
+
+
+def _read_own_rows(path: Path, names: re.Match[bytes], number: int) -> Columns:
+    cells = next(csv.reader([names[0].decode()]))
+    layout = Layout(cells, ",", number + names[0].count(b"\n"), spaced=False, resaved=False, own=True)
+    return read_rows(path, names.string[names.end() :], layout)
 
 
 def _layout_in(line: str, number: int, header_is_cells: bool) -> Layout | None:
@@ -163,7 +179,7 @@ def _check_version(header: dict[str, Any]) -> None:
         )
 
 
-def _start_in(header: dict[str, Any]) -> float | None:
+def _start_in(header: dict[Any, Any]) -> float | None:
     t_start = header.get("t_start")
     if t_start is not None and not _is_number(t_start):
         raise ValueError(f"expected seconds since 1970 as t_start, but found {t_start!r}.")
@@ -174,8 +190,8 @@ def _resumes_in(header: dict[str, Any]) -> Resumes | None:
     match header.get("resumes"):
         case None:
             return None
-        case {"file": str(file), "rows": int(rows), "t": t} if rows >= 0 and _is_number(t):
-            return Resumes(file, rows, t)
+        case {"file": str(file), "rows": int(rows), "t": t, **rest} if rows >= 0 and _is_number(t):
+            return Resumes(file, rows, t, _start_in(rest))
         case other:
             raise ValueError(f'expected a file, rows and t under "resumes", but found {other!r}.')
 

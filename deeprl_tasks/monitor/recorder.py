@@ -3,8 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +16,8 @@ RECENT_EPISODES = 10_000
 #: The key of a last step's info that keeps what the env itself had under "episode".
 ENV_EPISODE = "env_episode"
 
-_pooled: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
+#: Inside `pooled_recorders`, the list that new recorders join.
+POOLED: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
 
 _NUMBERS = (float, int, np.floating, np.integer)
 
@@ -98,8 +98,10 @@ class EpisodeRecorder(EpisodeCounter):
         self.name = name
         self.folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
         self.unclaimed: list[dict[str, Any]] = []
-        pool = _pooled.get()
+        pool = POOLED.get()
         self.in_pool = pool is not None
+        #: While this is set, episodes go to a file that is marked as evaluation.
+        self.evaluating = False
         self._file = None
         if pool is not None:
             pool.append(self)
@@ -110,17 +112,7 @@ class EpisodeRecorder(EpisodeCounter):
         if self.in_pool:
             self.unclaimed.append(episode)
             return
-        super()._report(episode)
         if self._file is not None:
-            self._file.write([episode["r"]], [episode["l"]])
-
-
-@contextmanager
-def pooled_recorders() -> Iterator[list[EpisodeRecorder]]:
-    """Collect the recorders made in this block, and keep them from writing files."""
-    recorders: list[EpisodeRecorder] = []
-    token = _pooled.set(recorders)
-    try:
-        yield recorders
-    finally:
-        _pooled.reset(token)
+            file = self._file.for_evaluation if self.evaluating else self._file
+            file.write([episode["r"]], [episode["l"]])
+        super()._report(episode)  # after the write, which may fail

@@ -84,7 +84,8 @@ class Results:
 def load_results(log_dir: str | os.PathLike[str]) -> Results:
     """The episodes in the files of the folder ``log_dir``, or in one such file, merged by time.
 
-    A resumed run reads as if it had never stopped.
+    A resumed run reads as if it had never stopped. If ``evaluate`` played any of the episodes, the column
+    ``evaluation`` says which.
     """
     return merged(read_folder(Path(log_dir).expanduser()))
 
@@ -99,12 +100,17 @@ def merged(parts: list[Log]) -> Results:
         return Results([], [])
     sizes = [len(part.returns) for part in parts]
     names = dict.fromkeys(name for part in parts for name in part.columns)
+    columns = {name: _joined([part.columns.get(name) for part in parts], sizes) for name in names}
+    if any(part.evaluation for part in parts):
+        if "evaluation" in columns:
+            columns["info.evaluation"] = columns["evaluation"]
+        columns["evaluation"] = np.repeat([part.evaluation for part in parts], sizes)
     results = Results(
         np.concatenate([part.returns for part in parts]),
         np.concatenate([part.lengths for part in parts]),
         np.concatenate([part.times for part in parts]),
         np.repeat(np.array([part.game for part in parts], object), sizes),
-        {name: _joined([part.columns.get(name) for part in parts], sizes) for name in names},
+        columns,
     )
     in_order = (results.times[1:] >= results.times[:-1]).all()
     return results if in_order else results[np.argsort(results.times, kind="stable")]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.writer import plain_text
+from deeprl_tasks.monitor.cells import TRUTH, from_cell, is_text
 
 Columns: TypeAlias = dict[str, NDArray[Any]]
 
@@ -24,9 +24,11 @@ CORE = ("r", "l", "t")
 DELIMITERS = ",;\t|"
 
 _MEANINGS = {"r": "a return", "l": "a whole number of steps", "t": "a time in seconds"}
-_TRUTH = {"true": 1.0, "false": 0.0}
 # Spaces and apostrophes between digits can only group thousands.
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+# Whole rows, with line breaks allowed inside quotes.
+_OWN_ROWS = re.compile(rb'(?:(?:[^"\n]++|(?<=[,"])"[^"]*+"|(?<![,"])")*+\n)*+')
+_NEXT_ROW = re.compile(rb"\n-?\d+\.\d+,\d+,")
 _STYLES = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -43,6 +45,8 @@ class Layout(NamedTuple):
     spaced: bool
     #: Whether a spreadsheet has saved the file. Some end no last row, and all drop zeros from numbers.
     resaved: bool
+    #: Whether it is still as this library wrote it. A cell such as "3,100" is then text, not a number.
+    own: bool = False
 
 
 def no_rows() -> Columns:
@@ -58,7 +62,7 @@ def read_rows(path: Path, body: bytes, layout: Layout) -> Columns:
     if not body or body.isspace():
         return no_rows()
     columns = _read_quickly(body, layout) or _read_carefully(body, layout)
-    return {plain_text(name): values for name, values in columns.items() if name}
+    return {from_cell(name): values for name, values in columns.items() if name}
 
 
 def read_json_rows(path: Path, body: bytes) -> Columns:
@@ -79,6 +83,12 @@ def read_json_rows(path: Path, body: bytes) -> Columns:
 
 def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
     """Every writer ends its rows, so a last one without an end was cut short, or saved by an editor."""
+    if layout.own and b'"' in body and (whole := _OWN_ROWS.match(body)):
+        rest = body[whole.end() :]
+        # Cut after a line break inside quotes. If rows follow, it is an error for the parser to report.
+        if (b"\n" in rest or b"\r" in rest) and not _NEXT_ROW.search(rest):
+            _notice_torn(path)
+            return whole[0]
     if not body or body.endswith((b"\n", b"\r")):
         return body
     start = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
@@ -125,6 +135,8 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
     extra = [index for index in range(len(layout.names)) if index not in core]
     if layout.delimiter != ",":
         return None  # a spreadsheet's, in which "1.234" may be over a thousand
+    if extra and b"\0" in body:
+        return None  # pandas would end a cell there
     try:
         frame = pandas.read_csv(
             io.BytesIO(body),
@@ -146,7 +158,7 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
         if columns[name].dtype == object:
             codes, cells = pandas.factorize(columns[name])
             # A missing cell has the code -1.
-            columns[name] = _extra_column([*map(str, cells), ""])[codes]
+            columns[name] = _extra_column([*map(str, cells), ""], own=layout.own)[codes]
         else:
             columns[name] = columns[name].astype(np.float64)
     return columns
@@ -163,7 +175,9 @@ def _read_carefully(body: bytes, layout: Layout) -> Columns:
     rows = _numbered_rows(body, layout)
     cells = {name: [row[index] for row in rows.values()] for index, name in enumerate(layout.names)}
     mark = _decimal_mark([*cells["t"], *cells["r"]], layout)
-    columns = {name: _extra_column(column, mark) for name, column in cells.items() if name not in CORE}
+    # If someone has formatted the returns or times, they have formatted the other numbers too.
+    own = layout.own and not any(is_text(cell) for name in CORE for cell in cells[name])
+    columns = {name: _extra_column(column, mark, own) for name, column in cells.items() if name not in CORE}
     for name in CORE:
         values = []
         for line, cell in zip(rows, cells[name], strict=True):
@@ -181,7 +195,7 @@ def _read_carefully(body: bytes, layout: Layout) -> Columns:
 def _numbered_rows(body: bytes, layout: Layout) -> dict[int, list[str]]:
     """The rows that hold anything, by line number, with one cell for each column."""
     # Baselines on Windows ends its rows with "\r\r\n".
-    text = io.StringIO(body.decode().replace("\r\r\n", "\n"), newline="")
+    text = io.StringIO(body.decode() if layout.own else body.decode().replace("\r\r\n", "\n"), newline="")
     reader = csv.reader(text, delimiter=layout.delimiter, skipinitialspace=layout.spaced)
     width, rows = len(layout.names), {}
     for row in reader:
@@ -230,13 +244,13 @@ def _number(cell: str, mark: str) -> float | None:
         return None
 
 
-def _extra_column(cells: list[str], mark: str = ".") -> NDArray[Any]:
+def _extra_column(cells: list[str], mark: str = ".", own: bool = False) -> NDArray[Any]:
     """Floats if all cells are numbers or truth values, else text. Empty cells are NaN in both."""
     numbers = []
     for cell in cells:
         word = cell.strip().lower()
-        number = _TRUTH.get(word, _number(cell, mark)) if word else math.nan
-        if number is None:
-            return np.array([plain_text(cell) if cell else math.nan for cell in cells], object)
+        number = TRUTH.get(word, _number(cell, mark)) if word else math.nan
+        if number is None or (own and is_text(cell)):
+            return np.array([from_cell(cell) if cell else math.nan for cell in cells], object)
         numbers.append(number)
     return np.array(numbers, np.float64)

@@ -22,7 +22,7 @@ NEARLY = 0.95
 
 @dataclass(frozen=True)
 class Run:
-    """The episodes of one game in one folder."""
+    """The episodes of one game in one folder. Those of ``evaluate`` count only if there are no others."""
 
     folder: Path
     #: The fields of the pattern. There is always a ``game``.
@@ -73,6 +73,8 @@ def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]
 
 def _runs_in(folder: Path, labels: Labels) -> list[Run]:
     logs = read_folder(folder)
+    if any(len(log.returns) and not log.evaluation for log in logs):
+        logs = [log for log in logs if not log.evaluation]
     # An empty file that names no game is not a game of its own.
     games = {log.game for log in logs if len(log.returns) or log.game != UNKNOWN_GAME} or {UNKNOWN_GAME}
     status, recorded_steps = _recorded(folder)
@@ -157,16 +159,10 @@ def _column(run: Run, name: str) -> NDArray[Any]:
     if name not in columns:
         raise ValueError(f"The logs in {run.folder} have no column {name!r}, only {', '.join(columns)}.")
     if columns[name].dtype == object:
-        text = next((cell for cell in columns[name] if isinstance(cell, str) and not _is_numeral(cell)), "")
-        if text:
-            raise ValueError(f"Expected numbers in the column {name!r} in {run.folder}, but found {text!r}.")
-        return columns[name].astype(np.float64)
+        try:
+            return columns[name].astype(np.float64)
+        except ValueError as error:
+            raise ValueError(
+                f"Expected numbers in the column {name!r} in {run.folder}, but {error}."
+            ) from None
     return columns[name]
-
-
-def _is_numeral(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True

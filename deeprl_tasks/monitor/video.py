@@ -7,13 +7,15 @@ of a task's or a pool's videos, whatever has become of the process that wrote th
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.extras import require
-from deeprl_tasks.monitor.encoder import Encoder
+from deeprl_tasks.common.notices import notice
+from deeprl_tasks.monitor.encoder import Encoder, even_rgb
 from deeprl_tasks.monitor.writer import safe_name
 
 Episodes: TypeAlias = Literal["all", "cubic"] | int
@@ -94,28 +96,57 @@ class Series(NamedTuple):
 
 
 class Camera:
-    """Films the chosen episodes of one task. ``task`` is its index in a pool."""
+    """Films the chosen episodes of one task. ``task`` is its index in a pool, or None for a lone task.
+
+    A failure costs the video under way and gives a warning. The task goes on, and so does the filming.
+    """
 
     def __init__(self, series: Series, episodes: Episodes, name: str, task: int | None, fps: float) -> None:
         self._series, self._episodes, self._name, self._task, self._fps = series, episodes, name, task, fps
         self._encoder: Encoder | None = None
         self._under_way = False
-        self._episode = series.take_over(task)
+        self._episode = 0
+        # A lone task that cannot render at all is told so before its first step, when nothing is lost yet.
+        self._raises = task is None
+        with suppress(OSError):  # the first video then fails too, with a warning
+            self._episode = series.take_over(task)
 
     def before_step(self, render: Callable[[], Any]) -> None:
         """An episode counts from its first step, so a reset that no step follows leaves no file."""
-        if not self._under_way:
-            if is_chosen(self._episode, self._episodes):
+        if self._under_way:
+            return
+        if is_chosen(self._episode, self._episodes):
+            with self._dropping_on_failure():
                 path, draft = self._series.place(self._name, self._task, self._episode)
-                self._encoder = Encoder(path, draft, render(), self._fps)
-            self._under_way = True
-            self._episode += 1
+                self._encoder = Encoder(path, draft, self._fps)
+                frame = even_rgb(render())
+                self._raises = False
+                self._encoder.add(frame)
+        self._under_way, self._raises = True, False
+        self._episode += 1
 
     def after_step(self, render: Callable[[], Any]) -> None:
         if self._encoder is not None:
-            self._encoder.add(render())
+            with self._dropping_on_failure():
+                self._encoder.add(even_rgb(render()))
 
     def end_episode(self) -> None:
-        encoder, self._encoder, self._under_way = self._encoder, None, False
-        if encoder is not None:
-            encoder.finish()
+        self._under_way = False
+        if self._encoder is not None:
+            with self._dropping_on_failure():
+                self._encoder.finish()
+        self._encoder = None
+
+    @contextmanager
+    def _dropping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            encoder, self._encoder = self._encoder, None
+            if encoder is not None:
+                encoder.discard()
+            if self._raises and not isinstance(error, OSError):
+                raise
+            # Without the file's name, so that a cause that repeats is reported once.
+            cause = f"{type(error).__name__}: {getattr(error, 'strerror', None) or error}"
+            notice(f"A video of {self._name} was dropped, and the task goes on. {cause}")

@@ -1,22 +1,23 @@
 """Writes episode files in the format that Stable-Baselines3 reads."""
 
 import csv
+import functools
 import io
 import json
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from deeprl_tasks.monitor.cells import to_cell
 
 LogDir: TypeAlias = str | os.PathLike[str] | None
 
 SUFFIX = ".monitor.csv"
 FORMAT_VERSION = 1
-
-# A spreadsheet runs a cell that starts with one of these. A leading apostrophe keeps it text.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def safe_name(name: object) -> str:
@@ -24,18 +25,15 @@ def safe_name(name: object) -> str:
     return re.sub(r"[^\w.+-]+", "-", str(name)).strip(".-")[:60] or "task"
 
 
-def text_cell(value: Any) -> Any:
-    """``value`` as a CSV cell that no spreadsheet will take for a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+class FileEnd(NamedTuple):
+    """Where a file's whole rows end. It is one value, so that no interrupt can change half of it."""
 
-
-def plain_text(cell: str) -> str:
-    """The text that ``text_cell`` was given."""
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
+    rows: int
+    size: int
 
 
 class EpisodeFile:
-    """One new episode file.
+    """One new episode file, with a random name unless it is given a ``name``.
 
     Rows reach the operating system before ``write`` returns, so they outlive a killed process.
     No descriptor stays open between writes, so there can be any number of these.
@@ -47,57 +45,110 @@ class EpisodeFile:
         env_id: str,
         keywords: Sequence[str] = (),
         resumes: Mapping[str, Any] | None = None,
+        *,
+        name: str = "",
+        beside: "EpisodeFile | None" = None,
     ) -> None:
-        self.t_start = time.time()
-        self.rows = 0
-        self._clock_start = time.monotonic()
+        self.t_start: float = beside.t_start if beside else time.time()
+        self.clock_start: float = beside.clock_start if beside else time.monotonic()
+        self.env_id, self.keywords = env_id, keywords
         header: dict[str, Any] = {"t_start": self.t_start, "env_id": env_id, "format": FORMAT_VERSION}
         if resumes:
             header["resumes"] = resumes
-        directory = Path(folder).expanduser().absolute()
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(self.t_start))
-        self.path = directory / f"{safe_name(env_id)}-{stamp}-{os.urandom(6).hex()}{SUFFIX}"
-        columns = _csv_lines([["r", "l", "t", *map(text_cell, keywords)]])
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            # Readers choke on an empty file, so it gets its name only once it has a header.
-            draft = self.path.with_suffix(".new")
-            draft.write_bytes(f"#{json.dumps(header)}\n{columns}".encode())
-            draft.rename(self.path)
-        except OSError as error:
-            problem = f"Cannot write episode files to {directory} ({error.strerror})"
-            raise OSError(error.errno, f"{problem}. Give log_dir a folder that you can write to.") from error
+        if beside:
+            header.update(evaluation=True, beside=beside.path.name)
+        name = name or f"{safe_name(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}{SUFFIX}"
+        self.path: Path = Path(folder).expanduser().absolute() / name
+        columns = _csv_lines([["r", "l", "t", *map(to_cell, keywords)]])
+        self._head = f"#{json.dumps(header)}\n{columns}".encode(errors="backslashreplace")
+        self.end = FileEnd(0, len(self._head))
+        #: False while an earlier run's file has the name. That one stays until the first row, since a
+        #: snapshot that continues it may yet be loaded.
+        self.created = False
+        self._may_be_torn = False
+        if not os.path.exists(self.path):
+            self._create()
+
+    @property
+    def rows(self) -> int:
+        return self.end.rows
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._clock_start
+        return time.monotonic() - self.clock_start
+
+    @functools.cached_property
+    def for_evaluation(self) -> "EpisodeFile":
+        """The file for the episodes of ``evaluate``. It is created on first use, and shares this clock."""
+        return EpisodeFile(self.path.parent, self.env_id, self.keywords, beside=self)
 
     def write(
         self, returns: Sequence[float], lengths: Sequence[int], extras: Sequence[Sequence[Any]] = ()
     ) -> None:
-        """Append one row per episode. ``extras`` has, for each, the values of the keyword columns."""
+        """Append one row per episode, or none if this raises. ``extras`` has each one's keyword values."""
         now = f"{self.elapsed:.6f}"
         if extras:
             text = _csv_lines(
-                [f"{total:.6f}", length, now, *map(text_cell, cells)]
-                for total, length, cells in zip(returns, lengths, extras, strict=True)
+                [f"{total:.6f}", length, now, *map(to_cell, values)]
+                for total, length, values in zip(returns, lengths, extras, strict=True)
             )
         else:
             text = "".join(map(f"%.6f,%d,{now}\n".__mod__, zip(returns, lengths, strict=True)))
-        data = text.encode(errors="backslashreplace")
+        data, before = text.encode(errors="backslashreplace"), self.end
+        if not self.created:
+            self._create()
+        try:
+            self._append(data)
+            self.end = FileEnd(before.rows + len(returns), before.size + len(data))
+            self._may_be_torn = False
+        except BaseException as error:
+            self.roll_back(before)
+            if isinstance(error, OSError):
+                error.filename = str(self.path)
+                error.add_note("No part of the episode was logged. Make the file writable, or free space.")
+            raise
+
+    def roll_back(self, end: FileEnd) -> None:
+        """Remove what was written since ``self.end`` was ``end``. If that fails, the next write does it."""
+        self._may_be_torn, self.end = True, end
+        with suppress(OSError):
+            self._trim()
+
+    def _trim(self) -> None:
+        if self.created and os.path.getsize(self.path) > self.end.size:
+            os.truncate(self.path, self.end.size)
+
+    def _append(self, data: bytes) -> None:
+        if self._may_be_torn:
+            self._trim()
+        self._may_be_torn = True
         descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
         try:
             while data:
                 data = data[os.write(descriptor, data) :]
         finally:
             os.close(descriptor)
-        self.rows += len(returns)
+
+    def _create(self) -> None:
+        # Readers fail on an empty file, so it gets its name only once it has a header.
+        draft = self.path.with_suffix(".new")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(self._head)
+            draft.replace(self.path)
+            self.created = True
+        except OSError as error:
+            problem = f"Cannot write episode files to {self.path.parent} ({error.strerror})"
+            raise OSError(error.errno, f"{problem}. Give log_dir a folder that you can write to.") from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()
 
 
 def _csv_lines(rows: Iterable[Iterable[Any]]) -> str:
     lines = []
     for row in rows:
-        # Only with its own "\r\n" ending does the csv module quote both kinds of line break.
+        # The csv module quotes both kinds of line break only if its own line ending is "\r\n".
         line = io.StringIO()
         csv.writer(line).writerow(row)
         lines.append(line.getvalue()[:-2] + "\n")

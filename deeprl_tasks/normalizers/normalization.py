@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from deeprl_tasks.normalizers.base import Normalizer
 from deeprl_tasks.normalizers.running import RunningStatsNormalizer
 from deeprl_tasks.normalizers.transform import (
     DESIRED_GOAL,
@@ -42,6 +43,7 @@ class Normalization:
         self.space: Space | None = None
         self._goal_space: Space | None = None
         self._goal: Mapper | None = None
+        self._held: list[Normalizer] = []
         with self.frozen():
             self._rewards, result = bind(spaces.Box(-np.inf, np.inf, (), np.float64), reward_choice)
         if result.shape != ():
@@ -83,6 +85,14 @@ class Normalization:
     def frozen(self) -> AbstractContextManager[None]:
         """Within this block nothing is learnt."""
         return frozen(self._normalizers)
+
+    def hold(self, held: bool) -> None:
+        """Like ``frozen``, from a call with True to one with False."""
+        for each in self._held:
+            each.unset_read_only()
+        self._held = [each for each in self._normalizers if held and not each.read_only]
+        for each in self._held:
+            each.set_read_only()
 
     def get_state(self) -> list[dict[str, Any]]:
         return [each.state_dict() for each in self._normalizers]

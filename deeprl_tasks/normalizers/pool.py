@@ -44,6 +44,19 @@ class NormalizedPool(ParallelizedTask):
         """Of one task's normalised states."""
         return self._fitted().dims(self.pool.state_dim)
 
+    @property
+    def inside_evaluate(self) -> bool:
+        """While this is true, the normalisers learn nothing."""
+        return self.pool.inside_evaluate
+
+    @inside_evaluate.setter
+    def inside_evaluate(self, value: bool) -> None:
+        self._normalization.hold(value)
+        self.pool.inside_evaluate = value
+
+    def latest_states(self) -> Any:
+        return self._without_learning(self.pool.latest_states())
+
     def reset(
         self,
         i: Ids = None,
@@ -120,7 +133,10 @@ class NormalizedPool(ParallelizedTask):
         except BaseException:
             normalization.set_state(before)
             raise
-        with normalization.frozen():
+        return self._without_learning(states)
+
+    def _without_learning(self, states: Any) -> Any:
+        with self._normalization.frozen():
             return None if states is None else self._fitted().states(states)
 
     def _fitted(self) -> Normalization:

@@ -22,6 +22,17 @@ class _Statistics:
     def __init__(self, task: BaseTask, normalization: Normalization) -> None:
         self.env = task
         self.normalization = normalization
+        self._updates = True
+
+    @property
+    def update_running_mean(self) -> bool:
+        """Whether the normalisers may learn. It has the name of the same switch on Gymnasium's wrappers."""
+        return self._updates
+
+    @update_running_mean.setter
+    def update_running_mean(self, value: bool) -> None:
+        self._updates = value
+        self.normalization.hold(not value)
 
     def get_state(self) -> Any:
         return self.normalization.get_state()

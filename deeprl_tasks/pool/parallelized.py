@@ -26,6 +26,7 @@ from deeprl_tasks.pool.protocol import Access, Blueprint, Command
 from deeprl_tasks.pool.recording import PoolRecording
 from deeprl_tasks.pool.rollout import Rollout
 from deeprl_tasks.pool.rollout import caller as rollout
+from deeprl_tasks.pool.roster import FINISHED, NEVER_RESET
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.snapshots import files
 from deeprl_tasks.pool.snapshots import pool as snapshots
@@ -127,6 +128,31 @@ class ParallelizedTask(PoolRecording):
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
         self._supervisor.configure({}, bool(value))
+
+    @property
+    def inside_evaluate(self) -> bool:
+        """Set by ``evaluate``. While it is true, episodes are logged as evaluation."""
+        return self._supervisor.ledger.files.evaluating
+
+    @inside_evaluate.setter
+    def inside_evaluate(self, value: bool) -> None:
+        self._supervisor.ledger.files.evaluating = value
+
+    @property
+    def finished(self) -> list[int]:
+        """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
+        return sorted(task for task, reason in self._roster.unready.items() if reason == FINISHED)
+
+    @property
+    def restores(self) -> int:
+        """How often tasks were put back by a load. Whatever keeps facts about them can watch this."""
+        return self._roster.restores
+
+    def latest_states(self) -> Any:
+        """A batch of every task's present state, or None if a task has never been reset."""
+        return (
+            None if NEVER_RESET in self._roster.unready.values() else self._supervisor.delivery.states(None)
+        )
 
     def reset(
         self,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from deeprl_tasks.monitor.pooled import Place
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.failures import Failure
@@ -90,7 +91,7 @@ class TaskSpecs(NamedTuple):
     observation_space: Space | None
     action_space: Space | None
     #: Where its episodes are logged.
-    folders: tuple[str, ...]
+    places: tuple[Place, ...]
     waits: bool
     has_kernel: bool
 

@@ -29,6 +29,7 @@ class Roster:
         self.strikes: dict[int, int] = {}
         #: Calls of `rollout` so far, which seed the policy.
         self.rollouts = 0
+        self.restores = 0
 
     def name_of(self, task: int) -> str | None:
         return self.specs[task].name if task in self.specs else None

@@ -1,10 +1,10 @@
 """One task inside a batch: building it, resetting it, reaching into it, and counting its episodes."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
-from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
+from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
+from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.journal import Journal
@@ -42,13 +42,13 @@ class Slot:
         self._attributes = Attributes(self.task)
         # Worked out now, before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
-        self._folders = [recorder.folder for recorder in self.recorders if recorder.folder]
-        # Stable-Baselines3's monitor, which writes its own file, has a `results_writer`.
-        foreign = any(
-            getattr(layer, "__dict__", {}).get("results_writer") for layer in envs.layers(self.task.env)
+        self._places = log_places(
+            safe_name(self.task.name),
+            self.recorders,
+            envs.layers(self.task.env),
+            log_dir,
+            "log_dir" in keywords,
         )
-        if log_dir is not None and not ("log_dir" in keywords and (self._folders or foreign)):
-            self._folders.append(os.path.abspath(os.path.expanduser(log_dir)))
         self.journal = Journal(self.task)
         self.bind()
 
@@ -60,7 +60,7 @@ class Slot:
             task.action_dim,
             gymnasium_space(task.observation_space),
             gymnasium_space(task.action_space),
-            tuple(dict.fromkeys(self._folders)),
+            self._places,
             task.waits,
             self.hooks.engine is not None,
         )

@@ -23,10 +23,31 @@ _FPS_KEYS = ("render_fps", "video.frames_per_second")
 class Recording(Records):
     """The part of ``BaseTask`` that counts episodes and records videos."""
 
-    _filming: "_Filming | None" = None
+    _next_seed: int | None
+    _film_camera: Camera
+    _film_hooks: "_MethodHooks | None" = None
     _counted_steps = 0
+    #: Inside `evaluate`, the layers whose statistics it has stopped. None outside.
+    _held_layers: list[Any] | None = None
     # None until a reset is counted. A subclass's own `reset` may never call ours.
     _episode_over: bool | None = None
+
+    @property
+    def inside_evaluate(self) -> bool:
+        """Set by ``evaluate``. While it is true, normalisers stand still and episodes are logged as such."""
+        return self._held_layers is not None
+
+    @inside_evaluate.setter
+    def inside_evaluate(self, inside: bool) -> None:
+        task = cast("BaseTask", self)
+        for layer in self._held_layers or ():
+            layer.update_running_mean = True
+        learning = [layer for layer in normalizing_layers(task) if layer.update_running_mean]
+        self._held_layers = learning if inside else None
+        for layer in self._held_layers or ():
+            layer.update_running_mean = False
+        for recorder in _recorders(task):
+            recorder.evaluating = inside
 
     def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
         """From the next step on, write an MP4 of each chosen episode to ``folder``.
@@ -38,15 +59,21 @@ class Recording(Records):
 
     def stop_recording(self) -> None:
         """Finish the video that is under way, and record no more. ``close`` does this too."""
-        filming, self._filming = self._filming, None
-        if filming is not None:
-            filming.stop()
+        hooks, self._film_hooks = self._film_hooks, None
+        if hooks is not None:
+            hooks.remove()
+            self._finish_video()
 
     def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
         """Record into a series that exists, as task ``index`` of a pool. For ``record_video``."""
         self.stop_recording()
         task, series = cast("BaseTask", self), Series(folder, tag)
-        self._filming = _Filming(task, Camera(series, episodes, task.name, index, _frame_rate(task)))
+        self._film_camera = Camera(series, episodes, task.name, index, _frame_rate(task))
+        # A script that never closes its task still gets its last video.
+        self._finish_video = weakref.finalize(self, self._film_camera.end_episode)
+        self._film_hooks = _MethodHooks(
+            self, step=self._filmed_step, reset=self._filmed_reset, close=self._filmed_close
+        )
         self.video_series.append(series)
 
     def episode_results(self) -> Results:
@@ -83,39 +110,65 @@ class Recording(Records):
             if self._episode_over is not None:
                 self._episode_over = True
 
+    def _filmed_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        task, camera = cast("BaseTask", self), self._film_camera
+        camera.before_step(task.render)
+        counted = self._counted_steps
+        result = _, reward, done, info = step(*args, **kwargs)
+        if isinstance(done, Mapping):  # several agents
+            done = done["__all__"]
+        elif self._counted_steps == counted:
+            self._count_step(as_reward(reward), bool(done), info or {})
+        camera.after_step(task.render)
+        if done and not task.game_continues:
+            camera.end_episode()
+        return result
 
-class _Filming:
-    """Wraps ``step``, ``reset`` and ``close`` of one task object to film it, until ``stop``.
+    def _filmed_reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        task = cast("BaseTask", self)
+        if not (task.game_continues and kwargs.get("seed") is None and self._next_seed is None):
+            self._film_camera.end_episode()
+            self._episode_counter.begin()
+            self._episode_over = False
+        state = reset(*args, **kwargs)
+        if reported_episode(task.reset_info):  # the game ended in the steps that follow a lost life
+            self._film_camera.end_episode()
+        return state
+
+    def _filmed_close(self, close: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.stop_recording()
+        finally:
+            close(*args, **kwargs)
+
+
+class _MethodHooks:
+    """Sends the calls of some of an object's methods through ``hook(method, ...)``, until ``remove``.
 
     Wrapping the object catches the calls whatever a subclass overrides, and does not slow other tasks.
     """
 
-    def __init__(self, task: "BaseTask", camera: Camera) -> None:
-        self._task, self._camera = task, camera
-        self._inside_call = False
-        # A script that never closes its task still gets its last video.
-        self._finish = weakref.finalize(task, camera.end_episode)
-        hooks: dict[str, Callable[..., Any]] = {"step": self._step, "reset": self._reset}
-        self._replaced = {name: vars(task).get(name) for name in (*hooks, "close")}
-        self._wrappers = {name: self._wrap(getattr(task, name), hook) for name, hook in hooks.items()}
-        self._wrappers["close"] = self._wrap(task.close, self._close)
-        vars(task).update(self._wrappers)
+    def __init__(self, target: object, **hooks: Callable[..., Any]) -> None:
+        self._attributes = vars(target)
+        self._removed = self._inside_call = False
+        self._replaced = {name: self._attributes.get(name) for name in hooks}
+        self._wrappers = {name: self._wrap(getattr(target, name), hook) for name, hook in hooks.items()}
+        self._attributes.update(self._wrappers)
 
-    def stop(self) -> None:
-        attributes = vars(self._task)
+    def remove(self) -> None:
+        self._removed = True
         for name, wrapper in self._wrappers.items():
             # If other code has wrapped our wrapper since, it must stay. It then only passes calls on.
-            if attributes.get(name) is wrapper:
-                del attributes[name]
+            if self._attributes.get(name) is wrapper:
+                del self._attributes[name]
                 if self._replaced[name] is not None:
-                    attributes[name] = self._replaced[name]
-        self._finish()
+                    self._attributes[name] = self._replaced[name]
 
     def _wrap(self, method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)  # callers read from the signature whether `reset` takes a seed
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # A `reset` that takes steps, or a `step` that resets, is filmed as one call.
-            if self._inside_call or self._task._filming is not self:
+            if self._inside_call or self._removed:
                 return method(*args, **kwargs)
             self._inside_call = True
             try:
@@ -125,44 +178,18 @@ class _Filming:
 
         return wrapper
 
-    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        task = self._task
-        self._camera.before_step(task.render)
-        counted = task._counted_steps
-        result = _, reward, done, info = step(*args, **kwargs)
-        if isinstance(done, Mapping):  # several agents
-            done = done["__all__"]
-        elif task._counted_steps == counted:
-            task._count_step(as_reward(reward), bool(done), info or {})
-        self._camera.after_step(task.render)
-        if done and not task.game_continues:
-            self._camera.end_episode()
-        return result
 
-    def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        task = self._task
-        if not (task.game_continues and kwargs.get("seed") is None and task._next_seed is None):
-            self._camera.end_episode()
-            task._episode_counter.begin()
-            task._episode_over = False
-        state = reset(*args, **kwargs)
-        if reported_episode(task.reset_info):  # the game ended in the steps that follow a lost life
-            self._camera.end_episode()
-        return state
-
-    def _close(self, close: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._task.stop_recording()
-        finally:
-            close(*args, **kwargs)
+def normalizing_layers(task: "BaseTask") -> list[Any]:
+    """The layers of the task's env that keep running statistics: ours and Gymnasium's."""
+    return [layer for layer in envs.layers(task.env) if hasattr(type(layer), "update_running_mean")]
 
 
 def _recorders(task: "BaseTask") -> Iterator[EpisodeRecorder]:
     for owner in (task, *envs.layers(task.env)):
         for value in getattr(owner, "__dict__", {}).values():
-            first = value[0] if type(value) is list and value else value
-            if isinstance(first, EpisodeRecorder):
-                yield first
+            listed = value if type(value) is list and value else [value]
+            if isinstance(listed[0], EpisodeRecorder):
+                yield from listed
 
 
 def _has_own_step(task: "BaseTask") -> bool:

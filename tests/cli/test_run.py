@@ -77,7 +77,10 @@ def test_plays_the_episodes_that_evaluate_plays(tmp_path):
     [game] = reported("run", "CartPole-v1", *arguments, *INLINE)["games"]
     with ParallelizedTask("CartPole-v1", 3, seed=4, processes=0) as pool:
         expected = evaluate(pool, lean, 10).returns
-    assert load_results(tmp_path).returns.tolist() == expected.tolist()
+    assert (load_results(tmp_path).returns.tolist(), load_results(tmp_path).columns) == (
+        expected.tolist(),
+        {},
+    )
     assert (game["steps"], game["best_return"], game["path"]) == (expected.sum(), expected.max(), "kernel")
     assert (
         game["mean_return"] == game["recent_return"] == game["mean_length"] == pytest.approx(expected.mean())

@@ -11,6 +11,7 @@ from deeprl_tasks.adapters.inspection import action_space_of, traits_of
 from deeprl_tasks.monitor.recorder import as_reward
 from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, reset_task
+from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 
@@ -25,20 +26,17 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self._layout = Layout(self.observation_space)
         self._traits = traits_of(task).rendering(render_mode)
         self.metadata, self.render_mode = self._traits.metadata, self._traits.render_mode
-        self._steps = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
         state = reset_task(self.task, seed, options or None)
-        self._steps = 0
         return self._conformed(state), drop_episode(dict(self.task.reset_info), self._traits)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         state, reward, done, info = self.task.step(action)
-        self._steps += 1
         info = drop_episode(dict(info or {}), self._traits)
         cut_short = bool(info.pop(TRUNCATED, False))
-        truncated = bool(done) and (cut_short or self._steps == self._traits.time_limit)
+        truncated = bool(done) and (cut_short or self._is_at_time_limit())
         return self._conformed(state), as_reward(reward), bool(done) and not cut_short, truncated, info
 
     def render(self) -> Any:
@@ -46,6 +44,13 @@ class TaskEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.task.close()
+
+    def _is_at_time_limit(self) -> bool:
+        """Asks the wrapper, whose count is right after ``set_state`` too."""
+        counts = (
+            getattr(layer, "__dict__", {}).get("_elapsed_steps") for layer in envs.layers(self.task.env)
+        )
+        return self._traits.time_limit is not None and self._traits.time_limit in counts
 
     def _conformed(self, state: Any) -> Any:
         """A copy in the space's dtypes, as a pool would give it."""

@@ -30,13 +30,16 @@ _RowInfos: TypeAlias = list[tuple[int, Info]]
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """The pool ``tasks`` as a ``VectorEnv``. It sets the pool's ``autoreset``, and closes it in ``close``."""
+    """The pool ``tasks`` as a ``VectorEnv``. It sets the pool's ``autoreset``, and closes it in ``close``.
+
+    It keeps nothing about the episodes under way, so it goes on exactly from a snapshot of the pool.
+    """
 
     def __init__(
         self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode, render_mode: str | None
     ) -> None:
         self.tasks, self.autoreset_mode, self.num_envs = tasks, autoreset_mode, len(tasks)
-        self._traits = tasks.apply(traits_of)
+        self._read_traits()
         first = self._traits[0].rendering(render_mode)
         self.metadata = {**first.metadata, "autoreset_mode": autoreset_mode}
         self.render_mode = first.render_mode
@@ -47,10 +50,6 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self._layout = Layout(self.single_observation_space)
         self._checked = ActionChecker(self.single_action_space)
         self._several_games = len(set(tasks.names)) > 1
-        #: The latest states. The caller gets copies.
-        self._states: Any = None
-        #: In NEXT_STEP mode, the tasks that the next step resets.
-        self._finished: list[int] = []
         tasks.autoreset = autoreset_mode is AutoresetMode.SAME_STEP
 
     @property  # type: ignore[misc]
@@ -72,7 +71,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         partial = "reset_mask" in options
         rows = self._masked(options.pop("reset_mask")) if partial else list(range(self.num_envs))
         everyone = len(rows) == self.num_envs
-        if self._states is None and not everyone:
+        before = None if everyone else self.tasks.latest_states()
+        if before is None and not everyone:
             raise NotReady(
                 "A reset with a reset_mask keeps the other tasks' states. Reset all of them first."
             )
@@ -81,27 +81,26 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         )
         if options:
             self.tasks.set_options(None, rows)
-        self._states = states if everyone else with_rows(self._layout, self._states, rows, states)
-        self._finished = [row for row in self._finished if row not in rows]
-        return copy_of(self._states), batched(self._reset_infos(rows), self.num_envs)
+        states = copy_of(states) if everyone else with_rows(self._layout, before, rows, states)
+        return states, batched(self._reset_infos(rows), self.num_envs)
 
     def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], _Flags, _Flags, Info]:
-        if self._finished:
-            rewards, dones, infos = self._step_and_reset(actions)
+        if self._restores != self.tasks.restores:
+            self._read_traits()
+        if self.autoreset_mode is AutoresetMode.NEXT_STEP and (finished := self.tasks.finished):
+            states, rewards, dones, infos = self._step_and_reset(actions, finished)
         else:
-            self._states, rewards, dones, listed = self.tasks.step(actions)
-            rewards, infos = rewards.copy(), [pair for pair in enumerate(listed) if pair[1]]
+            states, rewards, dones, listed = self.tasks.step(actions)
+            states, rewards, infos = (
+                copy_of(states),
+                rewards.copy(),
+                [each for each in enumerate(listed) if each[1]],
+            )
         terminated, truncated = dones.copy(), np.zeros(self.num_envs, bool)
         for row, info in infos:
             if dones[row]:
                 terminated[row], truncated[row] = self._end(row, info)
-        return (
-            copy_of(self._states),
-            rewards,
-            terminated,
-            truncated,
-            batched(infos, self.num_envs) if infos else {},
-        )
+        return states, rewards, terminated, truncated, batched(infos, self.num_envs) if infos else {}
 
     def render(self) -> tuple[Any, ...]:
         return tuple(self.tasks.render())
@@ -124,7 +123,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         else:
             for row, value in enumerate(values):
                 self.tasks.set_attr(name, value, row)
-        self._traits = self.tasks.apply(traits_of)
+        self._read_traits()
 
     def close_extras(self, **kwargs: Any) -> None:
         self.tasks.close()
@@ -132,23 +131,25 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __del__(self) -> None:
         """Do nothing. Gymnasium 1.2 would close the pool here, though the caller may still use it."""
 
-    def _step_and_reset(self, actions: Any) -> tuple[NDArray[np.float64], _Flags, _RowInfos]:
+    def _read_traits(self) -> None:
+        self._traits, self._restores = self.tasks.apply(traits_of), self.tasks.restores
+
+    def _step_and_reset(self, actions: Any, finished: list[int]) -> tuple[Any, Any, _Flags, _RowInfos]:
         """Reset the finished tasks, which drop their actions, while the others step."""
-        finished, count = self._finished, self.num_envs
+        states, count = self.tasks.latest_states(), self.num_envs
         playing = sorted(set(range(count)).difference(finished))
         if not (isinstance(actions, np.ndarray) and actions.shape[:1] == (count,)):
             actions = self._checked(actions, count)
         rewards, dones = np.zeros(count), np.zeros(count, bool)
         if playing:
             self.tasks.send(take(actions, playing), playing)
-        states = with_rows(self._layout, self._states, finished, self.tasks.reset(finished, new_game=False))
-        self._finished, infos = [], self._reset_infos(finished)
+        states = with_rows(self._layout, states, finished, self.tasks.reset(finished, new_game=False))
+        infos = self._reset_infos(finished)
         if playing:
             _, (moved, rewards[playing], dones[playing], listed) = self.tasks.recv()
             states = with_rows(self._layout, states, playing, moved)
             infos += [pair for pair in zip(playing, listed, strict=True) if pair[1]]
-        self._states = states
-        return rewards, dones, infos
+        return states, rewards, dones, infos
 
     def _end(self, row: int, info: Info) -> tuple[bool, bool]:
         """Make a finished task's info Gymnasium's, and say if it terminated and if it was truncated."""
@@ -163,8 +164,6 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             reset_info, last_info = drop_episode(info.pop("reset_info"), traits), dict(info)
             info.clear()
             info.update(reset_info, final_obs=last_state, final_info=last_info)
-        elif self.autoreset_mode is AutoresetMode.NEXT_STEP:
-            self._finished.append(row)
         return not cut_short, truncated
 
     def _reset_infos(self, rows: list[int]) -> _RowInfos:

@@ -130,6 +130,7 @@ def _adopt(
     roster = supervisor.roster
     roster.seeds.latest, roster.seeds.owed = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
     roster.rollouts = snapshot["rollouts"]
+    roster.restores += 1
     roster.reset_infos = dict(enumerate(map(pickling.dump_data, snapshot["reset_infos"])))
     roster.unready = {task: NEVER_RESET for task in roster.tasks if "state" not in saved[task]}
     roster.unready.update(dict.fromkeys(snapshot["finished"], FINISHED))

@@ -11,7 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, Pendulum
 
 from deeprl_tasks import ClassicalControl, GymTask, make
 from deeprl_tasks.common import notices
-from deeprl_tasks.monitor.recorder import pooled_recorders
+from deeprl_tasks.monitor.pooled import pooled_recorders
 from deeprl_tasks.tasks.families.classic import stepper
 from deeprl_tasks.tasks.kernel import Outputs
 from tests.tasks.classic.oracle import (
