@@ -47,8 +47,15 @@ class PoolFiles:
             for place, rows in self._rows_by_place(tasks).items():
                 file = self._files[place].for_evaluation if self.evaluating else self._files[place]
                 self._committed.setdefault(file, file.end)
-                extras = [_values(file, place, infos[row] if infos else {}) for row in rows if file.keywords]
-                file.write([returns[row] for row in rows], [lengths[row] for row in rows], extras)
+                extras = (
+                    [_values(file, place, infos[row] if infos else {}) for row in rows]
+                    if file.keywords
+                    else ()
+                )
+                if len(rows) == len(tasks):
+                    file.write(returns, lengths, extras)
+                else:
+                    file.write([returns[row] for row in rows], [lengths[row] for row in rows], extras)
         except BaseException:
             self.roll_back()
             raise

@@ -110,10 +110,10 @@ def _as_utf8(data: bytes) -> bytes:
     # The end of a torn row may be half a character, which would rule out the file's true encoding.
     # The length stays even for UTF-16.
     intact = data[: len(data.rstrip(_UNSURE_AT_THE_END)) // 2 * 2]
-    # These settings turn off the scoring, which is meant for prose and takes some UTF-8 for Windows-1252.
+    # An empty sample turns off the scoring, which is meant for prose and takes some UTF-8 for Windows-1252.
     # The first of the encodings that can decode the file then wins.
     found = charset_normalizer.from_bytes(
-        intact, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        intact, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if found is None:
         raise ValueError("expected text with the column names r, l and t, but found other data.")

@@ -37,9 +37,12 @@ def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
     episode = info.get("episode")
     if not isinstance(episode, Mapping):
         return None
+    total, length = episode.get("r"), episode.get("l")
+    if type(total) is float and type(length) is int:
+        return (total, length) if length >= 1 else None
     try:
-        total, length = as_reward(episode["r"]), as_reward(episode["l"])
-    except (KeyError, ValueError):
+        total, length = as_reward(total), as_reward(length)
+    except ValueError:
         return None
     return (total, int(length)) if length >= 1 and length.is_integer() else None
 

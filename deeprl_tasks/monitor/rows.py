@@ -83,7 +83,8 @@ def read_json_rows(path: Path, body: bytes) -> Columns:
 
 def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
     """Every writer ends its rows, so a last one without an end was cut short, or saved by an editor."""
-    if layout.own and b'"' in body and (whole := _OWN_ROWS.match(body)):
+    ends_outside_quotes = b'"' not in body or (body.endswith(b"\n") and not body.count(b'"') % 2)
+    if layout.own and not ends_outside_quotes and (whole := _OWN_ROWS.match(body)):
         rest = body[whole.end() :]
         # Cut after a line break inside quotes. If rows follow, it is an error for the parser to report.
         if (b"\n" in rest or b"\r" in rest) and not _NEXT_ROW.search(rest):
