@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
+C_SOURCES = $(wildcard deeprl_tasks/pool/compiled/*.[ch])
 
 # What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL.
 DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6
@@ -43,11 +44,11 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo-ready: setup.cfg | $(BIN)/python
+.venv/.demo-ready: setup.cfg $(C_SOURCES) | $(BIN)/python
 	$(BIN)/pip install -q -e ".[atari]"
 	touch $@
 
-.venv/.test-ready: setup.cfg tests/constraints.txt | $(BIN)/python
+.venv/.test-ready: setup.cfg $(C_SOURCES) tests/constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c tests/constraints.txt -e ".[test]"
 	touch $@
 
@@ -57,7 +58,7 @@ $(BIN)/python:
 	.venv-rllib/bin/pip install -q -r tests/rllib/constraints.txt
 	touch $@
 
-.venv-rllib/.ready: setup.cfg .venv-rllib/.pinned
+.venv-rllib/.ready: setup.cfg $(C_SOURCES) .venv-rllib/.pinned
 	.venv-rllib/bin/pip install -q -c tests/rllib/constraints.txt -e ".[atari,rllib]" torch pytest pytest-timeout
 	touch $@
 

@@ -16,6 +16,9 @@ from .pool.rollout.policies import PolicyOutput as PolicyOutput
 from .pool.worker import ProcessWrapper as ProcessWrapper
 from .tasks.base import BaseTask as BaseTask
 from .tasks.base import PoolHooks as PoolHooks
+from .tasks.engine import End as End
+from .tasks.engine import Engine as Engine
+from .tasks.engine import Outputs as Outputs
 from .tasks.families.atari import PixelAtari as PixelAtari
 from .tasks.families.atari import RamAtari as RamAtari
 from .tasks.families.beogym import BeoGym as BeoGym

@@ -12,10 +12,10 @@ from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.delivery import StepResult
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout import Rollout
 from deeprl_tasks.pool.rollout.policies import on_arrays
+from deeprl_tasks.pool.scheduler import StepResult
 from deeprl_tasks.pool.snapshots import files
 from deeprl_tasks.tasks.base import Options
 

@@ -1,9 +1,9 @@
-"""``ParallelizedTask``: checks what the caller passes, and hands it to the supervisor."""
+"""``ParallelizedTask``: checks what the caller passes, and hands it to the scheduler as requests."""
 
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -11,35 +11,35 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import logger
-from deeprl_tasks.errors import TaskError
+from deeprl_tasks.errors import NotReady, TaskError
+from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
+from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.actions import ActionChecker
+from deeprl_tasks.pool.data.actions import ActionChecker, action_checker
 from deeprl_tasks.pool.data.buffers import state_of
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.data.seeds import task_seeds
-from deeprl_tasks.pool.data.shipping import CannotShip
-from deeprl_tasks.pool.delivery import StepResult
-from deeprl_tasks.pool.placement import Placement
-from deeprl_tasks.pool.protocol import Access, Blueprint, Command
-from deeprl_tasks.pool.recording import PoolRecording
+from deeprl_tasks.pool.data.shipping import TaskRecipe
+from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Step
 from deeprl_tasks.pool.rollout import Rollout
 from deeprl_tasks.pool.rollout import caller as rollout
-from deeprl_tasks.pool.roster import FINISHED, NEVER_RESET
+from deeprl_tasks.pool.rollout.policies import dump_policy
+from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
+from deeprl_tasks.pool.snapshots import caller as snapshots
 from deeprl_tasks.pool.snapshots import files
-from deeprl_tasks.pool.snapshots import pool as snapshots
-from deeprl_tasks.pool.supervisor import Supervisor
-from deeprl_tasks.pool.transports.base import Transport
-from deeprl_tasks.tasks.base import Info, Options
+from deeprl_tasks.pool.startup import start_workers
+from deeprl_tasks.pool.task_table import TaskTable
+from deeprl_tasks.tasks.base import BaseTask, Info, Options
 
 TaskFn: TypeAlias = str | Callable[..., Any]
 Ids: TypeAlias = int | Sequence[int] | NDArray[Any] | None
 Seed: TypeAlias = int | Sequence[int | None] | NDArray[Any] | None
 
 
-class ParallelizedTask(PoolRecording):
+class ParallelizedTask(Records):
     """``num_workers`` tasks that step together, in subprocesses. ``docs/pool.rst`` has every argument.
 
     ``task_fn`` is a name for ``make``, a function that returns a task or an env, or a list of these.
@@ -70,10 +70,14 @@ class ParallelizedTask(PoolRecording):
         self.task_fn = task_fn
         self.num_workers = whole_number("num_workers", num_workers, minimum=1)
         settings = Settings(
-            Blueprint(
+            TaskRecipe(
                 checked_task_fns(task_fn, self.num_workers), log_dir, bool(kernels), bool(check_finite)
             ),
-            Placement(self.num_workers, processes, start_method, backend, dict(ray_options or {})),
+            num_workers=self.num_workers,
+            processes=processes,
+            start_method=start_method,
+            backend=backend,
+            ray_options=dict(ray_options or {}),
             seed=seed,
             autoreset=bool(autoreset),
             copy=bool(copy),
@@ -83,76 +87,83 @@ class ParallelizedTask(PoolRecording):
             on_failure=on_failure,
             max_restarts=max_restarts,
         )
-        self._supervisor = supervisor = _start(settings)
-        weakref.finalize(self, _close_quietly, supervisor)
-        roster = self._roster = supervisor.roster
-        first = roster.specs[0]
+        table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
+        builder = start_workers(settings, table)
+        try:
+            self._scheduler = Scheduler(settings, table, builder)
+            weakref.finalize(self, _close_quietly, self._scheduler)
+        except BaseException:
+            builder.transport.close()
+            raise
+        first = table.specs[0]
         self.name = first.name
-        self.names = [roster.specs[task].name for task in roster.tasks]
+        self.names = [table.specs[task].name for task in table.tasks]
         self.state_dim = first.state_dim
         self.action_dim = first.action_dim
         self.action_space: Any = first.action_space
-        self._checked = ActionChecker(first.action_space)
+        self._all_tasks = table.tasks
+        self._checked = action_checker(first.action_space)
         self._sampler = ActionSampler(first.action_space, self.num_workers)
-        self._sampler.seed(roster.seeds.for_sampling())
+        self._sampler.seed(table.seeds.for_sampling())
 
     @property
     def observation_space(self) -> Any:
         """Of one task. If the task declares none, this is None until the first reset."""
-        buffers = self._supervisor.assembly.buffers
+        buffers = self._scheduler.transport.buffers
         return buffers.layout.space if buffers else None
 
     @property
     def pids(self) -> list[int]:
         """The process that each task is in."""
-        return [shard.worker.pid for shard in self._supervisor.crew.shards for _ in shard.tasks]
+        transport = self._scheduler.transport
+        return [transport.connection(share).pid for share in transport.shares for _ in share]
 
     @property
     def paths(self) -> list[str]:
-        """How each task is stepped: "kernel" in a compiled batch, else "plain"."""
-        with self._supervisor.calling(()):
-            replies = self._supervisor.ask_all(Command.PATH)
-        return [path for reply in replies for path in reply.value]
+        """How each task is stepped: "kernel" by a family's engine, else "plain"."""
+        scheduler = self._scheduler
+        reply = scheduler.call(scheduler.ask, Paths(self._all_tasks), (), Purpose.INSPECT)
+        return [reply.values[task] for task in self._all_tasks]
 
     @property
     def reset_infos(self) -> list[Info]:
         """The info of each task's latest reset, explicit or automatic."""
-        pickled = self._roster.reset_infos
-        return [pickling.load(pickled[task]) if task in pickled else {} for task in self._roster.tasks]
+        pickled = self._table.reset_infos
+        return [pickling.load(pickled[task]) if task in pickled else {} for task in self._table.tasks]
 
     @property
     def autoreset(self) -> bool:
         """Whether a task that is done is reset in the same step."""
-        return self._roster.autoreset
+        return self._table.autoreset
 
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
-        self._supervisor.configure({}, bool(value))
+        self._configure({}, bool(value))
 
     @property
     def inside_evaluate(self) -> bool:
         """Set by ``evaluate``. While it is true, episodes are logged as evaluation."""
-        return self._supervisor.ledger.files.evaluating
+        return self._scheduler.log.files.evaluating
 
     @inside_evaluate.setter
     def inside_evaluate(self, value: bool) -> None:
-        self._supervisor.ledger.files.evaluating = value
+        self._scheduler.log.files.evaluating = value
 
     @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
-        return sorted(task for task, reason in self._roster.unready.items() if reason == FINISHED)
+        return [task for task in self._all_tasks if self._scheduler.status(task) is Status.FINISHED]
 
     @property
     def restores(self) -> int:
         """How often tasks were put back by a load. Whatever keeps facts about them can watch this."""
-        return self._roster.restores
+        return self._table.restores
 
     def latest_states(self) -> Any:
         """A batch of every task's present state, or None if a task has never been reset."""
-        return (
-            None if NEVER_RESET in self._roster.unready.values() else self._supervisor.delivery.states(None)
-        )
+        if Status.NEVER_RESET in map(self._scheduler.status, self._all_tasks):
+            return None
+        return self._scheduler.latest_states()
 
     def reset(
         self,
@@ -172,38 +183,50 @@ class ParallelizedTask(PoolRecording):
             return np.zeros(0)
         single = isinstance(i, int | np.integer)
         seeds = task_seeds([seed] if single and np.ndim(seed) == 0 else seed, tasks)  # type: ignore[arg-type]
-        pickled = [each or None for each in _pickled_options(options, len(tasks))]
-        states = self._supervisor.reset(tasks, seeds, pickled, new_game)
+        given = {
+            task: each
+            for task, each in zip(tasks, _pickled_options(options, len(tasks)), strict=True)
+            if each
+        }
+        scheduler, table = self._scheduler, self._table
+
+        def reset(seeds: dict[int, int | None]) -> Any:
+            scheduler.reset(table.reset_request(tasks, seeds, given, new_game))
+            states = scheduler.states(tasks)
+            return (
+                state_of(scheduler.buffers.layout, scheduler.buffers.states, tasks[0]) if single else states
+            )
+
+        states = scheduler.call(reset, dict(zip(tasks, seeds, strict=True)), tasks, Purpose.RESET)
         if seed is not None and i is None:
-            self._roster.rollouts = 0
-            self._sampler.seed(self._roster.seeds.for_sampling())
-        if single:
-            buffers = self._supervisor.delivery.buffers
-            return state_of(buffers.layout, buffers.states, tasks[0])
+            table.rollouts = 0
+            self._sampler.seed(table.seeds.for_sampling())
         return states
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
-        if ids is None:
-            return self._supervisor.step(self._checked(actions, self.num_workers), None)
-        tasks = self._tasks(ids)
-        return self._supervisor.step(self._checked(actions, len(tasks)), tasks)
+        tasks = self._all_tasks if ids is None else self._tasks(ids)
+        return self._scheduler.step(Step(tasks, self._checked(actions, len(tasks))))
 
     def send(self, actions: Any, ids: Ids = None) -> None:
         """Start a step, whose results ``recv`` gives."""
         tasks = self._tasks(ids)
-        self._supervisor.send(self._checked(actions, len(tasks)), tasks)
+        self._scheduler.send(Step(tasks, self._checked(actions, len(tasks))))
 
     def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
         """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results."""
         if min_ready is not None:
             min_ready = whole_number("min_ready", min_ready, minimum=1)
-        tasks, result = self._supervisor.recv(min_ready)
+        tasks, result = self._scheduler.recv(min_ready)
         return np.array(tasks, np.intp), result
 
     def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
         """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays."""
-        return rollout.run(self._supervisor, self._checked, policy, whole_number("steps", steps, minimum=1))
+        steps = whole_number("steps", steps, minimum=1)
+        if not self.autoreset:
+            raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
+        run = partial(rollout.run, self._scheduler, ActionChecker(self.action_space).layout, steps)
+        return self._scheduler.call(run, dump_policy(policy), self._all_tasks, Purpose.STEP)
 
     def call(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each task, or else of the outermost layer of its env that has it."""
@@ -213,10 +236,6 @@ class ParallelizedTask(PoolRecording):
         """Like ``call``, and made again on a task that is restarted, resumed or loaded."""
         return self._access("call", name, (args, kwargs), ids, lasting=True)
 
-    def apply(self, function: Callable[[Any], Any], ids: Ids = None) -> list[Any]:
-        """``function(task)`` for each task, in the process where the task lives."""
-        return self.call("_answer", function, ids=ids)
-
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """Read an attribute of each task, or else of the outermost layer of its env that has it."""
         return self._access("get", name, None, ids, lasting=False)
@@ -225,11 +244,17 @@ class ParallelizedTask(PoolRecording):
         """Set an attribute on the layer that owns it. The value outlasts restarts."""
         return self._access("set", name, value, ids, lasting=True)
 
+    def apply(self, function: Callable[[BaseTask], Any], ids: Ids = None) -> list[Any]:
+        """Call ``function(task)`` on each task, in its own process. It counts as a plain ``call``."""
+        if not callable(function):
+            raise TypeError(f"Expected a function that takes a task, but found {function!r}.")
+        return self._access("apply", getattr(function, "__name__", "function"), function, ids, lasting=False)
+
     def set_options(self, options: Options | Sequence[Options], ids: Ids = None) -> None:
         """Set the options of the resets to come, without forcing one. None clears them."""
         tasks = self._tasks(ids)
         pickled = _pickled_options(options, len(tasks))
-        self._supervisor.configure(dict(zip(tasks, pickled, strict=True)), self.autoreset)
+        self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset)
 
     def sample_actions(self) -> Any:
         """A random action for each task. A seeded pool repeats them."""
@@ -241,7 +266,7 @@ class ParallelizedTask(PoolRecording):
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint."""
-        return files.seal(snapshots.take(self._supervisor, self._sampler))
+        return files.seal(snapshots.take(self._scheduler, self._sampler))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
         """Go back to a snapshot, and return the tasks' states.
@@ -249,7 +274,7 @@ class ParallelizedTask(PoolRecording):
         A task that does not come back exactly is an error that leaves the pool as it was; with
         ``strict=False`` it starts anew, and its entry of ``reset_infos`` has ``restarted``.
         """
-        return snapshots.load(self._supervisor, self._sampler, files.unseal(state, "The state_dict"), strict)
+        return snapshots.load(self._scheduler, self._sampler, files.unseal(state, "The state_dict"), strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot. Killed at any moment, this leaves the old file or the new one."""
@@ -258,11 +283,11 @@ class ParallelizedTask(PoolRecording):
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
         """``load_state_dict`` from a file that ``save`` wrote."""
         snapshot = files.unseal(files.read(path), os.fspath(path))
-        return snapshots.load(self._supervisor, self._sampler, snapshot, strict)
+        return snapshots.load(self._scheduler, self._sampler, snapshot, strict)
 
     def close(self) -> None:
         """Close every task, and end the workers and whatever they started. Takes a few seconds at most."""
-        self._supervisor.close()
+        self._scheduler.close()
 
     def __enter__(self) -> Self:
         return self
@@ -271,7 +296,7 @@ class ParallelizedTask(PoolRecording):
         if error is None:
             self.close()
         else:
-            _close_quietly(self._supervisor)
+            _close_quietly(self._scheduler)
 
     def __len__(self) -> int:
         return self.num_workers
@@ -284,17 +309,47 @@ class ParallelizedTask(PoolRecording):
 
     def episode_results(self) -> Results:
         """The latest 10,000 finished episodes. A game with several lives is one episode."""
-        return Results(*self._supervisor.ledger.recent())
+        return Results(*self._scheduler.log.recent())
+
+    def record_video(
+        self, folder: str | os.PathLike[str], episodes: Episodes = "all", *, ids: Any = None
+    ) -> None:
+        """From the next step on, write an MP4 of each chosen episode of the tasks ``ids`` to ``folder``.
+
+        ``episodes`` is "all", n for every n-th, or "cubic" for 0, 1, 8, 27 ... 1000 and every 1000th after.
+        Each task counts its own, and encodes its videos in its own process.
+        """
+        episodes = checked_episodes(episodes)
+        tasks = self._tasks(ids)
+        series = Series.create(folder)
+        self.video_series.append(series)
+        for task in tasks:
+            self.call_lasting("start_filming", *series, episodes, task, ids=[task])
+
+    def stop_recording(self) -> None:
+        """Finish the videos that are under way, and record no more. ``close`` does this too."""
+        self.call_lasting("stop_recording")
 
     def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
         if not isinstance(name, str):
             raise TypeError(f"Expected the name of an attribute, but found {name!r}.")
-        pickled = pickling.dump_argument(f"what was given for {name!r}", payload)
-        return self._supervisor.access(self._tasks(ids), Access(kind, name, pickled, lasting))
+        operation = Operation(
+            kind, name, pickling.dump_argument(f"what was given for {name!r}", payload), lasting
+        )
+        tasks, scheduler = self._tasks(ids), self._scheduler
+        reply = scheduler.call(scheduler.ask, Access(tasks, operation), tasks, Purpose.INSPECT)
+        # Outside the call, since these errors leave the pool as it is.
+        self._table.raise_first(reply.failures)
+        return [_unpickled(task, name, reply.values[task]) for task in tasks]
+
+    def _configure(self, options: dict[int, bytes], autoreset: bool) -> None:
+        tasks = list(options) if autoreset == self.autoreset else self._all_tasks
+        request = Configure(tasks, options, autoreset, self.autoreset)
+        self._scheduler.call(self._scheduler.configure, request, tasks, Purpose.RESET)
 
     def _tasks(self, ids: Ids) -> Sequence[int]:
         if ids is None:
-            return self._roster.tasks
+            return self._table.tasks
         count, array = self.num_workers, np.atleast_1d(ids)
         if array.dtype == bool and array.shape == (count,):
             array = array.nonzero()[0]
@@ -310,7 +365,7 @@ class ParallelizedTask(PoolRecording):
 
 def _pickled_options(options: Any, count: int) -> list[bytes]:
     if options is None or isinstance(options, Mapping):
-        return [b"" if options is None else pickling.dump_argument("the options", options)] * count
+        return [pickling.dump_options(options)] * count
     if not isinstance(options, list | tuple):
         raise TypeError(f"options must be a dict, or a list with one per task, but is {options!r}.")
     if len(options) != count:
@@ -318,31 +373,16 @@ def _pickled_options(options: Any, count: int) -> list[bytes]:
     return [_pickled_options(each, 1)[0] for each in options]
 
 
-def _start(settings: Settings) -> Supervisor:
-    placement, blueprint = settings.placement, settings.blueprint
+def _unpickled(task: int, name: str, pickled: bytes) -> Any:
     try:
-        return _start_on(placement.open(blueprint), settings)
-    except (CannotShip, TaskError) as error:
-        reason = error if isinstance(error, CannotShip) else error.__cause__
-        if not isinstance(reason, CannotShip):
-            raise
-    return _start_on(placement.open_by_fork(blueprint, reason), settings)
+        return pickling.load(pickled)
+    except Exception as error:
+        raise TaskError(f"Task {task}'s {name!r} cannot be unpickled here: {error}", task) from error
 
 
-def _start_on(transport: Transport, settings: Settings) -> Supervisor:
-    supervisor = Supervisor(transport, settings)
-    try:
-        supervisor.start()
-    except BaseException:
-        with suppress(TaskError):
-            supervisor.close()
-        raise
-    return supervisor
-
-
-def _close_quietly(supervisor: Supervisor) -> None:
+def _close_quietly(scheduler: Scheduler) -> None:
     """For when an exception would hide another one, or could reach nobody."""
     try:
-        supervisor.close()
+        scheduler.close()
     except TaskError as error:
         logger.warning("%s", error)

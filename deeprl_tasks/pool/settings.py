@@ -8,16 +8,21 @@ from typing import Any
 
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.data.seeds import task_seeds
-from deeprl_tasks.pool.placement import Placement
-from deeprl_tasks.pool.protocol import Blueprint
+from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.pool.transports.process import CAN_FORK
 from deeprl_tasks.tasks.registry import task_keywords
 
 
 @dataclass(frozen=True)
 class Settings:
-    blueprint: Blueprint
-    placement: Placement
+    """The arguments of ``ParallelizedTask``. The recipe has those that the workers need."""
+
+    recipe: TaskRecipe
+    num_workers: int
+    processes: int | None
+    start_method: str | None
+    backend: str
+    ray_options: dict[str, Any]
     seed: Any
     autoreset: bool
     copy: bool
@@ -28,28 +33,25 @@ class Settings:
     max_restarts: int
 
     def __post_init__(self) -> None:
-        placement = self.placement
-        task_seeds(self.seed, range(placement.num_workers))
+        task_seeds(self.seed, range(self.num_workers))
         seconds("timeout", self.timeout)
         seconds("start_timeout", self.start_timeout)
         whole_number("max_restarts", self.max_restarts)
         one_of("on_failure", self.on_failure, ("raise", "restart", "resume"))
-        one_of("backend", placement.backend, ("process", "ray"))
-        one_of(
-            "start_method", placement.start_method, (None, "spawn", "fork") if CAN_FORK else (None, "spawn")
-        )
-        if placement.processes is not None:
-            whole_number("processes", placement.processes)
-        if placement.processes == 0 and (self.timeout or self.start_timeout):
+        one_of("backend", self.backend, ("process", "ray"))
+        one_of("start_method", self.start_method, (None, "spawn", "fork") if CAN_FORK else (None, "spawn"))
+        if self.processes is not None:
+            whole_number("processes", self.processes)
+        if self.processes == 0 and (self.timeout or self.start_timeout):
             raise ValueError(
                 "A timeout needs a worker that can be stopped. Drop it, or pass processes=1 or more."
             )
-        if placement.backend == "ray" and (placement.processes == 0 or placement.start_method):
+        if self.backend == "ray" and (self.processes == 0 or self.start_method):
             raise ValueError('With backend="ray" the workers are actors. Drop processes=0 and start_method.')
-        if placement.backend != "ray" and placement.ray_options:
+        if self.backend != "ray" and self.ray_options:
             raise ValueError('ray_options has no effect on local processes. Pass backend="ray" with it.')
-        if not isinstance(self.blueprint.log_dir, str | os.PathLike | None):
-            raise TypeError(f"log_dir must be a path or None, but is {self.blueprint.log_dir!r}.")
+        if not isinstance(self.recipe.log_dir, str | os.PathLike | None):
+            raise TypeError(f"log_dir must be a path or None, but is {self.recipe.log_dir!r}.")
 
 
 def checked_task_fns(task_fn: Any, num_workers: int) -> list[Any]:

@@ -1,48 +1,46 @@
-"""The worker: it holds some of a pool's tasks and answers commands, whichever transport brings them."""
+"""The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
+from gymnasium import spaces
+
 from deeprl_tasks.common.notices import holding_notices
-from deeprl_tasks.pool.batch import Batch, note_reset
+from deeprl_tasks.pool import messages
 from deeprl_tasks.pool.data import pickling, shipping
 from deeprl_tasks.pool.data.actions import Actions
-from deeprl_tasks.pool.data.buffers import Buffers, Columns, history
-from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.buffers import Buffers, state_of
 from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.data.progress import IDLE, RUNNING, TICK, Progress, running
 from deeprl_tasks.pool.data.seeds import seed_global_generators
-from deeprl_tasks.pool.kernel_batch import KernelBatch, shared_kernel_factory
-from deeprl_tasks.pool.protocol import (
-    IDLE,
-    LOADING,
-    RUNNING,
-    TICK,
-    Access,
-    Blueprint,
-    Command,
-    Progress,
-    Reply,
-    Request,
-    load_options,
-)
-from deeprl_tasks.pool.replay import LoggedRequest, capture
-from deeprl_tasks.pool.restorer import Restorer
-from deeprl_tasks.pool.rollout.policies import load_policy
-from deeprl_tasks.pool.rollout.trajectory import RolloutOrder, Trajectory, play
-from deeprl_tasks.pool.slot import Slot
-from deeprl_tasks.pool.waiting import HINT, WaitingWatch
-from deeprl_tasks.tasks.gym.spaces import Space, copy_of
+from deeprl_tasks.pool.engines.batch import Batch
+from deeprl_tasks.pool.engines.pooled_task import PooledTask
+from deeprl_tasks.pool.engines.waiting import WaitingWatch
+from deeprl_tasks.pool.messages import QUIET, Command, Reply, Request, Step
+from deeprl_tasks.pool.rollout.player import Player
+from deeprl_tasks.pool.snapshots.checkpoint import checkpoint_of
+from deeprl_tasks.pool.snapshots.replayer import Replayer
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a transport provides to a worker."""
+
+    progress: Progress
+    #: Gives the buffers of all the pool's tasks, from their layout and their number.
+    open_buffers: Callable[[Layout, int], Buffers]
+    #: Gives that many bytes of shared memory for a rollout's states.
+    open_rollout: Callable[[int], Any] | None = None
+    #: False in the caller's process, where the worker leaves the global generators alone.
+    own_process: bool = True
+    #: False if the caller cannot see the buffers, so that replies must carry the rows.
+    shares_memory: bool = True
 
 
 class ProcessWrapper:
-    """One worker of a pool. ``STEP``, ``RESET``, ``EXIT`` and ``SPECS`` are its main commands.
-
-    ``open_buffers(layout, count)`` gives the arrays that its results go to, and ``open_history(size)`` the
-    memory for a rollout's states. A worker that is not in its ``own_process`` leaves the global generators
-    alone.
-    """
+    """One worker of a pool. ``STEP``, ``RESET``, ``EXIT`` and ``SPECS`` are its main commands."""
 
     STEP = Command.STEP
     RESET = Command.RESET
@@ -50,239 +48,242 @@ class ProcessWrapper:
     SPECS = Command.SPECS
 
     _batch: Batch
+    _step: Callable[[Sequence[int] | None, Actions], None]
 
-    def __init__(
-        self,
-        progress: Progress,
-        open_buffers: Callable[[Layout, int], Buffers],
-        own_process: bool = True,
-        blueprint: Blueprint | None = None,
-        open_history: Callable[[int], Any] | None = None,
-    ) -> None:
-        self._progress = progress
-        self._open_buffers = open_buffers
-        self._open_history = open_history
-        self._own_process = own_process
-        self._slots: dict[int, Slot] = {}
-        self._attached = False
-        #: First states that wait for the buffers, whose layout they decide.
-        self._held_states: dict[int, Any] = {}
-        #: Holds the tasks of a load, from STAGE to COMMIT.
-        self._loading: Restorer | None = None
-        self._watch: WaitingWatch | None = None
-        self._reply = Reply()
-        if blueprint is not None:
-            self._adopt(blueprint)
+    def __init__(self, surroundings: Surroundings, recipe: shipping.TaskRecipe | None = None) -> None:
+        self._surroundings = surroundings
+        self._progress = surroundings.progress
+        self._tasks: dict[int, PooledTask] = {}
+        self._autoreset = True
+        #: The buffers of the whole pool, or None before `Attach`.
+        self._pool_buffers: Buffers | None = None
+        #: This worker's rows. Before `Attach`, these are private arrays that take states of any form.
+        self._buffers = Buffers(Layout(spaces.Space()), 0)
+        self._sends_rows = False
+        self._has_batch = self._watched = False
+        #: Holds the tasks of a load, from `Stage` to `Commit`.
+        self._staged: Replayer | None = None
+        self._player = Player(surroundings.own_process, surroundings.open_rollout)
+        self._reply: Reply[Any] = Reply()
+        if recipe is not None:
+            self._adopt(recipe)
 
-    def handle(self, request: Request) -> Reply:
+    def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
-        progress = self._progress
-        progress[TICK] += 1
-        if request[0] == 0:  # STEP, spelt for speed
-            if self._watch is None:
-                reply = self._batch.step(request[1], request[2])
-            else:
-                reply = self._watched_step(self._watch, request[1], request[2])
-        else:
-            # In the caller's process, notices can go straight to its log.
-            holding: AbstractContextManager[list[str]]
-            holding = holding_notices() if self._own_process else nullcontext([])
-            with holding as notices:
-                reply = self._reply = Reply(notices=notices)
-                reply.value = self._carry_out(request)
-        progress[RUNNING] = IDLE
+        self._progress[TICK] += 1
+        reply = self._take_step(request) if type(request) is Step else self._take_command(request)
+        self._progress[RUNNING] = IDLE
         return reply
 
-    def _carry_out(self, request: Request) -> Any:
-        return getattr(self, f"_{Command(request[0]).name.lower()}")(*request[1:])
+    def _take_step(self, step: Step) -> Reply[None]:
+        batch = self._batch
+        rows = None if type(step.tasks) is range else batch.rows(step.tasks)
+        self._step(rows, step.actions)
+        if self._sends_rows:
+            self._send_rows(batch.out.reply, batch.out.tasks if rows is None else step.tasks, after_step=True)
+        return QUIET if batch.out.unsent is None else batch.out.take_reply()
 
-    def _adopt(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        self._task_fns = shipping.Unpacker(blueprint)
+    def _take_command(self, request: Request[Any]) -> Reply[Any]:
+        # In the caller's process, notices can go straight to its log.
+        holding: AbstractContextManager[list[str]]
+        holding = holding_notices() if self._surroundings.own_process else nullcontext([])
+        if self._has_batch:
+            self._batch.out.unsent = None  # an interrupt may have left part of a step's reply
+        with holding as notices:
+            reply = self._reply = Reply(notices=notices)
+            self._carry_out(request)
+        if self._has_batch:
+            reply.add(self._batch.out.take_reply())
+            if self._sends_rows and request.changes_states:
+                self._send_rows(reply, [task for task in request.tasks if self._tasks[task].started])
+        return reply
 
-    # One method per command. What it returns is the reply's value.
+    def _carry_out(self, request: Request[Any]) -> None:
+        match request:
+            case messages.Specs():
+                self._build(request)
+            case messages.Attach():
+                self._attach(request)
+            case messages.Reset():
+                self._reset(request)
+            case messages.Access():
+                self._batch.access(request)
+            case messages.Reapply():
+                for task, changes in request.changes.items():
+                    for change in changes:
+                        self._batch.access(messages.Access([task], change))
+            case messages.Configure():
+                self._configure(request)
+            case messages.Paths():
+                self._reply.values = dict.fromkeys(request.tasks, self._batch.path)
+            case messages.Save():
+                self._save(request)
+            case messages.Stage():
+                self._stage(request)
+            case messages.Commit():
+                self._commit([task for task in request.tasks if request.accepted[task]])
+            case messages.Resume():
+                self._resume(request)
+            case messages.Play():
+                self._player.play(self._batch, request, self._pool_buffers or self._buffers)
+            case messages.Act():
+                self._player.act(self._batch, request)
+            case messages.Exit():
+                self._exit()
 
-    def _setup(self, blueprint: Blueprint, first_request: Request) -> Any:
-        self._adopt(blueprint)
-        return self._carry_out(first_request)
+    def _adopt(self, recipe: shipping.TaskRecipe) -> None:
+        self._recipe = recipe
+        self._task_fns = shipping.Unpacker(recipe)
 
-    def _specs(self, tasks: Sequence[int], global_seed: int | None) -> dict[int, bytes]:
-        """Build these tasks, in place of any that there were, and describe them."""
-        specs = {}
-        with self._opened(tasks):
-            for task in tasks:
-                self._discard(task)
-                with self._running(task, "its constructor"):
-                    task_fn = self._task_fns.get(task)
-                    # After loading the function, which may import torch.
-                    self._seed_globals(global_seed)
-                    global_seed = None
-                    self._slots[task] = Slot(task, task_fn, self._blueprint.log_dir)
-                    specs[task] = pickling.dump_code(self._slots[task].specs())
-                if self._reply.failures:
-                    break
-            for task in sorted(self._slots):  # a batch steps them in this order
-                self._slots[task] = self._slots.pop(task)
-        return specs
-
-    def _attach(self, space: bytes, count: int, autoreset: bool) -> None:
-        """Open the buffers, and start the batch that writes to them."""
-        with self._running(min(self._slots), "starting its batch"):
-            buffers = self._open_buffers(Layout(pickling.load(space)), count)
-            blueprint = self._blueprint
-            if blueprint.kernels and not blueprint.check_finite and shared_kernel_factory(self._slots):
-                self._batch = KernelBatch(self._slots, buffers, self._progress)
-            else:
-                self._batch = Batch(self._slots, buffers, self._progress, blueprint.check_finite)
-                self._watch = WaitingWatch() if len(self._slots) > 1 else None
-            self._batch.autoreset = autoreset
-            self._attached = True
-        if self._attached:
-            held, self._held_states = self._held_states, {}
-            for task, state in held.items():
-                with self._running(task, "reset"):
-                    self._batch.write(buffers.states, task, state)
-            self._send_cells(held)
-
-    def _reset(
-        self, orders: dict[int, tuple[int | None, bytes]], new_game: bool, global_seed: int | None
-    ) -> Space | None:
-        """Reset each task with its seed and pickled options. Without buffers, say what space they need."""
-        self._seed_globals(global_seed)
-        with self._opened(list(orders)):
-            for task, (seed, options) in orders.items():
-                with self._running(task, "reset"):
-                    slot = self._slots[task]
-                    slot.options = load_options(options)
-                    slot.had_reset_info = True
-                    state = slot.reset(seed, new_game)
-                    note_reset(slot, self._reply)
-                    if self._attached:
-                        self._batch.write(self._batch.buffers.states, task, state)
-                    else:
-                        self._held_states[task] = copy_of(state)
-        self._send_cells(orders)
-        return next(map(space_like, self._held_states.values()), None)
-
-    def _access(self, tasks: Sequence[int], access: Access) -> dict[int, bytes]:
-        results = {}
-        method = {"call": "call", "get": "get_attr", "set": "set_attr"}[access.kind]
-        with self._opened(tasks):
-            for task in tasks:
-                with self._running(task, f"{method}({access.name!r})"):
-                    results[task] = pickling.dump_code(self._slots[task].access(access))
-        return results
-
-    def _configure(self, options: dict[int, bytes], autoreset: bool) -> None:
-        with self._opened(list(options)):
-            for task, pickled in options.items():
-                with self._running(task, "set_options"):
-                    self._slots[task].options = load_options(pickled)
-        if self._attached:
-            self._batch.autoreset = autoreset
-
-    def _path(self, tasks: Sequence[int]) -> list[str]:
-        return [self._batch.path if self._attached else Batch.path] * len(tasks)
-
-    def _reapply(self, changes: dict[int, list[Access]]) -> None:
-        for task, accesses in changes.items():
-            for access in accesses:
-                self._access([task], access)
-
-    def _snapshot(self, tasks: Sequence[int]) -> dict[int, bytes]:
-        saved = {}
-        buffers = self._batch.buffers if self._attached else None
-        with self._opened(tasks):
-            for task in tasks:
-                with self._running(task, "saving its state"):
-                    saved[task] = pickling.dump_code(capture(self._slots[task], buffers))
-        return saved
-
-    def _stage(self, saved: dict[int, bytes]) -> dict[int, tuple[str, bool]]:
-        self._commit([])
-        loading = self._loading = self._restorer()
-        mismatches = {}
-        for task, pickled in saved.items():
+    def _build(self, request: messages.Specs) -> None:
+        if request.recipe is not None:
+            self._adopt(request.recipe)
+        self._end_batch()
+        for task in request.tasks:
+            self._discard(self._tasks.pop(task, None))
             with self._running(task, "its constructor"):
-                slot = Slot(task, self._task_fns.get(task), self._blueprint.log_dir)
-                if mismatch := loading.stage(slot, pickled):
-                    mismatches[task] = mismatch
-        return mismatches
+                task_fn = self._task_fns.get(task)
+                self._seed_globals(request.global_seeds.get(task))  # now, since `task_fn` may import torch
+                self._tasks[task] = PooledTask(task, task_fn, self._recipe.log_dir)
+                self._reply.values[task] = pickling.dump_code(self._tasks[task].specs())
+            if self._reply.failures:
+                return
+        if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
+            self._buffers = Buffers(self._buffers.layout, len(self._tasks))
+        self._start_batch()
 
-    def _commit(self, tasks: Sequence[int]) -> None:
-        loading, self._loading = self._loading, None
-        if loading is not None:
-            with self._opened(tasks):
-                loading.commit(tasks)
-            self._send_cells(tasks)
+    def _attach(self, request: messages.Attach) -> None:
+        self._end_batch()
+        first, private, surroundings = request.tasks[0], self._buffers, self._surroundings
+        with self._running(first, "starting its batch"):
+            layout = Layout(pickling.load(request.space))
+            self._pool_buffers = surroundings.open_buffers(layout, request.count)
+            self._buffers = self._pool_buffers.view(range(first, request.tasks[-1] + 1))
+            has_loose = surroundings.own_process and any(leaf.loose for leaf in layout.leaves)
+            self._sends_rows = has_loose or not surroundings.shares_memory
+            self._autoreset = request.autoreset
+        if not self._reply.failures:
+            self._copy_positions(private, request.tasks, request.tasks)
+            self._start_batch()
 
-    def _resume(
-        self, saved: dict[int, bytes | None], log: list[LoggedRequest], expected: Columns
-    ) -> dict[int, str]:
-        with self._opened(list(saved)):
-            mismatches = self._restorer().resume(saved, log, expected)
-        self._send_cells(list(saved))
-        return mismatches
+    def _reset(self, request: messages.Reset) -> None:
+        self._seed_globals(next(iter(request.global_seeds.values()), None))
+        self._batch.reset(request)
+        if self._pool_buffers is None:
+            for task in request.without(self._batch.out.reply.undone).tasks[:1]:
+                state = state_of(self._buffers.layout, self._buffers.states, self._batch.row_of[task])
+                self._reply.values[task] = space_like(state)
 
-    def _rollout(self, order: RolloutOrder) -> Trajectory | None:
-        buffers, shared = self._batch.buffers, None
-        if order.shared and self._open_history:
-            shared = history(buffers.layout, order.steps, len(buffers.rewards), self._open_history)
-        return play(self._batch, self._progress, self._reply, order, self._own_process, shared)
+    def _configure(self, request: messages.Configure) -> None:
+        self._autoreset = request.autoreset
+        # This request follows every interrupt, which may have dropped the reply that announced a form.
+        self._reply.info_forms += self._buffers.info_forms.values()
+        if self._has_batch:
+            self._batch.configure(request)
 
-    def _act(self, order: RolloutOrder | None, batches: Sequence[Any]) -> Any:
-        """The policy's output for the last of these batches of states. With ``order``, it starts anew."""
-        output = None
-        with self._running(min(self._slots), "the rollout's policy"):
-            if order is not None:
-                self._progress[TICK] = LOADING
-                self._policy = load_policy(order.policy, order.seed, self._own_process)
-            for states in batches:
-                self._progress[TICK] += 1
-                output = self._policy(states)
-        return output
+    def _save(self, request: messages.Save) -> None:
+        rows = self._batch.rows(request.tasks)
+        self._batch.engine.save(rows)
+        for task, row in zip(request.tasks, rows, strict=True):
+            with self._running(task, "saving its state"):
+                self._reply.values[task] = checkpoint_of(self._tasks[task], self._buffers, row)
+
+    def _stage(self, request: messages.Stage) -> None:
+        self._commit([])
+        tasks = []
+        for task in request.tasks:
+            with self._running(task, "its constructor"):
+                tasks.append(PooledTask(task, self._task_fns.get(task), self._recipe.log_dir))
+        self._staged = Replayer(tasks, self._buffers.layout, self._progress)
+        if not self._reply.failures:
+            self._staged.restore(request.saved)
+            self._reply.values = self._staged.mismatches
+
+    def _commit(self, accepted: Sequence[int]) -> None:
+        staged, self._staged = self._staged, None
+        if staged is None:
+            return
+        unused = {pooled.index: pooled for pooled in staged.tasks}
+        order = list(unused)
+        if accepted:
+            self._end_batch()
+            for task in accepted:
+                self._tasks[task], unused[task] = unused[task], self._tasks[task]
+            self._copy_positions(staged.buffers, order, accepted)
+        for pooled in unused.values():
+            self._discard(pooled)
+        if accepted:
+            self._start_batch()
+
+    def _resume(self, request: messages.Resume) -> None:
+        with self._batch.opened(request.tasks) as opened:
+            replayer = Replayer([pooled for _, pooled in opened], self._buffers.layout, self._progress)
+            replayer.restore(request.saved)
+            replayer.catch_up(request, self._recipe.kernels and not self._recipe.check_finite)
+            self._reply.values = replayer.mismatches
+            self._copy_positions(replayer.buffers, request.tasks, request.without(replayer.mismatches).tasks)
 
     def _exit(self) -> None:
         self._commit([])
-        while self._slots:
-            task = next(iter(self._slots))
+        self._has_batch = False
+        while self._tasks:
+            task = next(iter(self._tasks))
             with self._running(task, "close"):
-                self._slots.pop(task).task.close()
+                self._tasks.pop(task).task.close()
 
-    def _watched_step(self, watch: WaitingWatch, tasks: Sequence[int] | None, actions: Actions) -> Reply:
-        reply = watch.timed(self._batch.step, tasks, actions)
-        if watch.finished:
-            self._watch = None
-            if watch.mostly_waiting:
-                return dataclasses.replace(reply, notices=[HINT])
-        return reply
+    def _start_batch(self) -> None:
+        """Give the tasks, which have changed, a new engine."""
+        tasks, recipe = [self._tasks[task] for task in sorted(self._tasks)], self._recipe
+        attached = self._pool_buffers is not None
+        if len(tasks) != len(self._buffers.rewards) or not tasks:
+            return  # an earlier constructor failed, and the caller has yet to ask for that task again
+        with self._running(tasks[0].index, "starting its batch"):
+            batch = self._batch = Batch(
+                tasks,
+                self._buffers,
+                self._progress,
+                self._autoreset,
+                recipe.kernels and attached,
+                recipe.check_finite,
+            )
+            self._has_batch, self._step = True, batch.engine.step
+            if attached and not self._watched and len(tasks) > 1 and batch.engine is batch.loop:
+                self._step = WaitingWatch(batch, self._stop_watching).step
 
-    @contextmanager
-    def _running(self, task: int, activity: str) -> Iterator[None]:
-        """Tell the parent which task runs, and put its exception, if any, into the reply."""
-        self._progress[RUNNING] = task
-        self._progress[TICK] += 1
-        try:
-            yield
-        except BaseException as error:
-            self._reply.failures.append(Failure.caught(task, activity, error))
+    def _stop_watching(self) -> None:
+        self._watched, self._step = True, self._batch.engine.step
 
-    def _opened(self, tasks: Sequence[int]) -> AbstractContextManager[None]:
-        return self._batch.opened(tasks) if self._attached else nullcontext()
+    def _end_batch(self) -> None:
+        if self._has_batch:
+            self._batch.engine.save(range(len(self._batch.tasks)))
+            self._has_batch = False
 
-    def _restorer(self) -> Restorer:
-        return Restorer(self._slots, self._batch if self._attached else None, self._progress)
+    def _copy_positions(self, source: Buffers, order: Sequence[int], tasks: Iterable[int]) -> None:
+        """Bring the rows of ``tasks`` over from ``source``, whose rows are for the tasks in ``order``."""
+        first, source_rows = min(self._tasks), {task: row for row, task in enumerate(order)}
+        for task in tasks:
+            if self._tasks[task].started:
+                with self._running(task, "reset"):
+                    self._tasks[task].had_reset_info = True
+                    self._buffers.copy_position(task - first, source, source_rows[task])
 
-    def _send_cells(self, tasks: Iterable[int]) -> None:
-        if self._attached:
-            self._reply.cells = self._batch.buffers.loose_cells(tasks)
+    def _send_rows(self, reply: Reply[Any], tasks: Sequence[int], after_step: bool = False) -> None:
+        if self._pool_buffers is not None:
+            self._pool_buffers.learn(self._buffers.info_forms.values())
+            reply.rows = self._pool_buffers.get_rows(
+                list(tasks), after_step, self._surroundings.shares_memory
+            )
 
-    def _discard(self, task: int) -> None:
-        if task in self._slots:
-            self._progress[RUNNING] = task
-            with suppress(Exception):  # it has failed already, and that is what the caller hears of
-                self._slots.pop(task).task.close()
+    def _running(self, task: int, activity: str) -> AbstractContextManager[None]:
+        return running(self._progress, self._reply, task, activity)
+
+    def _discard(self, pooled: PooledTask | None) -> None:
+        if pooled is not None:
+            self._progress[RUNNING] = pooled.index
+            self._progress[TICK] += 1
+            with suppress(Exception):  # the caller wants to hear about the task that replaces it
+                pooled.task.close()
 
     def _seed_globals(self, seed: int | None) -> None:
-        if seed is not None and self._own_process:
+        if seed is not None and self._surroundings.own_process:
             seed_global_generators(seed)

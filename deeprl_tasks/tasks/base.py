@@ -18,7 +18,7 @@ from deeprl_tasks.tasks.gym.spaces import Space, copy_of, dims_of, fits_dims, gy
 from deeprl_tasks.tasks.recording import Recording
 
 if TYPE_CHECKING:
-    from deeprl_tasks.tasks.kernel import Kernel
+    from deeprl_tasks.tasks.engine import Engine
 
 TRUNCATED = envs.TRUNCATED
 
@@ -45,7 +45,7 @@ class PoolHooks:
     #: Whether ``done`` may mean a lost life. If so, the pool reads ``game_continues`` after each.
     has_lives: bool = False
     #: Builds a faster engine, as ``engine(tasks, outputs)``. All tasks of a process must give the same.
-    engine: "Callable[..., Kernel] | None" = None
+    engine: "Callable[..., Engine] | None" = None
 
 
 class _derived(Generic[T]):
@@ -289,10 +289,6 @@ class BaseTask(Recording):
         if space is None or isinstance(dims, _derived | property) or fits_dims(space, dims):
             return space
         return None
-
-    def _answer(self, question: Callable[[Self], T]) -> T:
-        """Lets the caller of a pool look at a task where it lives: ``pool.call("_answer", question)``."""
-        return question(self)
 
 
 def reset_task(task: BaseTask, seed: int | None = None, options: Options = None) -> Any:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from deeprl_tasks import ParallelizedTask
+from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.transports import channel
 
 #: What each transport adds to the arguments of ``ParallelizedTask``.
@@ -14,11 +15,10 @@ TRANSPORTS = {
     "pipes": {"processes": 2},
     "fork": {"processes": 3, "start_method": "fork"},
     "ray": {"processes": 2, "backend": "ray"},
+    # Without the C extension: as on macOS, and as on Windows, which only tests that ask for it get.
+    "python": {"processes": 2, "start_method": "fork"},
     "sockets": {"processes": 2},
-    "no-mailboxes": {"processes": 2, "start_method": "fork"},
 }
-# The channels of Windows and of ARM. They differ only in how bytes move, so tests must ask for them.
-_CHANNELS = {"sockets": ("USE_SOCKETS", True), "no-mailboxes": ("USE_MAILBOXES", False)}
 
 
 def _params(names):
@@ -30,7 +30,7 @@ def on_transports(*names):
     return pytest.mark.parametrize("transport", _params(names))
 
 
-@pytest.fixture(params=_params(name for name in TRANSPORTS if name not in _CHANNELS))
+@pytest.fixture(params=_params(name for name in TRANSPORTS if name != "sockets"))
 def transport(request):
     return request.param
 
@@ -47,8 +47,9 @@ def make_pool(transport, request, monkeypatch):
     """``open_pool`` on each transport in turn."""
     if transport == "ray":
         request.getfixturevalue("ray_cluster")
-    if transport in _CHANNELS:
-        monkeypatch.setattr(channel, *_CHANNELS[transport])
+    if transport in ("python", "sockets"):
+        monkeypatch.setenv(compiled.VARIABLE, "0")
+        monkeypatch.setattr(channel, "USE_SOCKETS", transport == "sockets")
     # Requested last, so that the pools close before what they stand on goes away.
     open_pool = request.getfixturevalue("open_pool")
     return lambda *args, **kwargs: open_pool(*args, **(TRANSPORTS[transport] | kwargs))

@@ -146,7 +146,7 @@ def test_any_mix_of_commands_equals_plain_envs(make_pool, autoreset):
     check_any_mix(make_pool(Walk, TASKS, autoreset=autoreset))
 
 
-@on_transports("sockets", "no-mailboxes")
+@on_transports("sockets", "python")
 def test_any_mix_of_commands_over_other_systems_channels(make_pool):
     check_any_mix(make_pool(Walk, TASKS), examples=15)
 

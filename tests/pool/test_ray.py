@@ -109,7 +109,7 @@ def test_a_placement_group_is_the_room_that_there_is(on_ray):
 
 
 def test_an_actor_that_is_never_placed_is_an_error(on_ray, monkeypatch):
-    monkeypatch.setattr("deeprl_tasks.pool.transports.ray.worker._START_SECONDS", 1.0)
+    monkeypatch.setattr("deeprl_tasks.pool.transports.ray.connection._START_SECONDS", 1.0)
     with pytest.raises(TaskTimeout, match="got no actor from Ray in 1 s"):
         on_ray(Counter, 1, ray_options={"label_selector": {"rack": "none"}})
 

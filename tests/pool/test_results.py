@@ -65,7 +65,7 @@ def test_infos_of_numbers_alone_keep_their_types(make_pool):
         assert_same(list(pool.step([0, 0])[3]), [info, info])
 
 
-@on_transports("fork", "sockets", "no-mailboxes")
+@on_transports("fork", "sockets", "python")
 def test_messages_of_every_length_near_the_channels_limits(make_pool):
     pool = make_pool(partial(Scripted, length=9999), 1)
     pool.reset()

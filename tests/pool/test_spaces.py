@@ -68,7 +68,7 @@ def test_all_spaces_nested_in_one(make_pool):
     np.testing.assert_equal(received(pool.step([rows[3], rows[1]], ids=[3, 1])), [rows[3], rows[1]])
 
 
-@on_transports("pipes", "sockets", "no-mailboxes")
+@on_transports("pipes", "sockets", "python")
 def test_states_and_actions_larger_than_a_pipe(make_pool):
     large = spaces.Box(0, 1, (300_000,), np.float32)
     env_fn = partial(Sampler, spaces.Tuple([large, spaces.OneOf([large])]), large)

@@ -13,8 +13,7 @@ import gymnasium
 import pytest
 
 from deeprl_tasks import ParallelizedTask, TaskError
-from deeprl_tasks.pool import placement
-from deeprl_tasks.pool.transports import pipe, process
+from deeprl_tasks.pool.transports import local, process
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Probe
 from tests.pool.scripts import run_script
@@ -131,7 +130,7 @@ def test_an_unpicklable_closure_works_by_fork_with_one_notice(open_pool, caplog)
 
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_where_it_cannot_fork_the_error_names_the_variable(open_pool, monkeypatch, can_fork):
-    monkeypatch.setattr(placement, "CAN_FORK", can_fork)
+    monkeypatch.setattr(process, "CAN_FORK", can_fork)
     length, guard = 3, threading.Lock()
     for task_fn in (lambda: guard and Counter(length), partial(lambda guard: Counter(), guard=guard)):
         with pytest.raises(TypeError, match="'guard'"):
@@ -223,7 +222,7 @@ def test_a_fork_that_hangs_before_it_starts_is_tried_again(tmp_path, monkeypatch
             time.sleep(600)
 
     monkeypatch.setattr(process, "_cap_loaded_libraries", hang_once)
-    monkeypatch.setattr(pipe, "_FORK_SECONDS", 3.0)
+    monkeypatch.setattr(local, "_FORK_SECONDS", 3.0)
     with ParallelizedTask("FrozenLake-v1", 1, start_method="fork") as pool:
         assert pool.reset().tolist() == [0]
     assert (tmp_path / "hung").exists()

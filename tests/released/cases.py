@@ -134,6 +134,10 @@ CASES = {
     "mountain-car": Case(short("MountainCar-v0")),
     "mountain-car-continuous": Case(short("MountainCarContinuous-v0")),
     "pendulum": Case(pool_of(partial(Pendulum, g=9.0, max_episode_steps=25))),
+    # That version recorded neither these options nor dm_control's generator.
+    "numpy-option": Case(short("Pendulum-v1", g=np.float64(2))),
+    "tuple-option": Case(short("Hopper-v5", healthy_z_range=(0.5, 9.0))),
+    "dm-control": Case(short("shimmy:dm_control/cartpole-swingup-v0"), partial(play, steps=10)),
     "toy-text": Case(pool_of("FrozenLake-v1", 2)),
     "wrapped": Case(pool_of(wrapped_cartpole)),
     "replayed-with-changes": Case(pool_of(Drift, 2), change_before_and_during_an_episode),

@@ -1,13 +1,15 @@
 """Checks the caller's actions, before any task moves."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.data.layout import Layout, Leaf
 from deeprl_tasks.tasks.gym.spaces import Space
 
@@ -16,9 +18,6 @@ Actions: TypeAlias = NDArray[Any] | list[Any]
 
 _INT64 = np.dtype(np.int64)
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))
-# Up to these, a set checks actions faster than numpy does.
-_FEW_TASKS = 128
-_FEW_CHOICES = 1024
 
 
 class ActionChecker:
@@ -26,22 +25,8 @@ class ActionChecker:
 
     def __init__(self, space: Space | None) -> None:
         self.layout = Layout(spaces.Space() if space is None else space)
-        self._shape = self.layout.leaves[0].shape if self.layout.flat else None
-        self._floats = self.layout.flat and self.layout.leaves[0].dtype.kind == "f"
-        self._choices: frozenset[int] = frozenset()
-        if isinstance(space, spaces.Discrete) and space.n <= _FEW_CHOICES:
-            self._choices = frozenset(range(int(space.start), int(space.start) + int(space.n)))
 
     def __call__(self, actions: Any, count: int) -> Actions:
-        # The usual cases first, with as few calls into numpy as can be.
-        if type(actions) is np.ndarray:
-            dtype = actions.dtype
-            if dtype is _INT64 or dtype == _INT64:
-                few = self._choices and count <= _FEW_TASKS and actions.shape == (count,)
-                if few and self._choices.issuperset(actions.tolist()):
-                    return actions.copy()
-            elif self._floats and dtype in _FLOATS and actions.shape == (count, *self._shape):  # type: ignore[misc]
-                return actions.copy()
         layout = self.layout
         if not layout.nested:
             return self._column(layout.leaves[0], actions, count)
@@ -78,6 +63,16 @@ class ActionChecker:
         return array
 
 
+def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
+    """An ``ActionChecker``, behind a compiled check that passes the usual arrays by itself."""
+    checker, module = ActionChecker(space), compiled.extension()
+    if module and isinstance(space, spaces.Discrete):
+        return partial(module.copy_actions, checker, (), int(space.start), int(space.n))
+    if module and checker.layout.flat and checker.layout.leaves[0].dtype.kind == "f":
+        return partial(module.copy_actions, checker, checker.layout.leaves[0].shape, 0, 0)
+    return checker
+
+
 def one_per_task(actions: Actions) -> list[Any]:
     """The action that each task gets. It may keep or change it without touching ``actions``."""
     if isinstance(actions, list):
@@ -87,8 +82,10 @@ def one_per_task(actions: Actions) -> list[Any]:
     return list(actions.copy())
 
 
-def take(actions: Actions, positions: list[int]) -> Actions:
-    return [actions[position] for position in positions] if isinstance(actions, list) else actions[positions]
+def take(actions: Actions, positions: slice | list[int]) -> Actions:
+    if isinstance(actions, list) and isinstance(positions, list):
+        return [actions[position] for position in positions]
+    return actions[positions]  # type: ignore[index]
 
 
 def _listed(actions: Any, count: int) -> list[Any]:

@@ -1,98 +1,153 @@
-"""The arrays that workers write their results to and the parent reads, one row per task."""
+"""The arrays that workers write their results to and the caller reads, with one row per task."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data import info_columns, pickling
+from deeprl_tasks.pool.data.info_columns import InfoForm
 from deeprl_tasks.pool.data.layout import Layout
 
 #: A batch of states, as one array per leaf. A loose leaf's array holds a pickle per task.
 Columns: TypeAlias = list[NDArray[Any]]
 #: The shape of a row, and the dtype, of each array.
-Plan: TypeAlias = Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
+_Plan: TypeAlias = Sequence[tuple[tuple[int, ...], Any]]
 
 _ALIGNMENT = 64
-_FLOAT = np.dtype(np.float64)
+_FIXED_ARRAYS = {
+    "rewards": ((), np.float64),
+    "ends": ((), np.uint8),
+    "returns": ((), np.float64),
+    "lengths": ((), np.int64),
+    "final_returns": ((), np.float64),
+    "final_lengths": ((), np.int64),
+    "replayed": ((), np.bool_),
+    "info_ids": ((), np.int64),
+    "info_numbers": ((info_columns.WIDTH,), np.int64),
+}
 
 
-def _plan(layout: Layout) -> Plan:
-    states = [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
-    return [((), _FLOAT), ((), np.dtype(bool)), ((3,), _FLOAT), *states, *states]
+class Rows(NamedTuple):
+    """Some tasks' rows of the arrays that a worker does not share with its caller, on their way there."""
 
-
-def _bytes_of(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    size = 0 if dtype.hasobject else count * math.prod(shape) * dtype.itemsize
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _arrays(plan: Plan, count: int, memory: Any) -> Columns:
-    arrays: Columns = []
-    offset = 0
-    for shape, dtype in plan:
-        if memory is None or dtype.hasobject:
-            arrays.append(np.zeros((count, *shape), dtype))
-        else:
-            # Unlike np.ndarray(buffer=...), frombuffer keeps the memory from being unmapped under it.
-            size = count * math.prod(shape)
-            arrays.append(np.frombuffer(memory, dtype, size, offset).reshape(count, *shape))
-        offset += _bytes_of(count, shape, dtype)
-    return arrays
-
-
-def history(layout: Layout, steps: int, count: int, memory_of: Callable[[int], Any]) -> Columns:
-    """Time-major arrays for the states of a rollout, laid over ``memory_of(size)``."""
-    plan = [((count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
-    return _arrays(plan, steps, memory_of(sum(_bytes_of(steps, *entry) for entry in plan)))
+    tasks: list[int]
+    #: After a step, the tasks that ended. None after any other request.
+    ended: list[int] | None
+    #: How many of each info's numbers were sent.
+    info_width: int
+    #: One entry per array. Numbers go as bytes, which pickle several times faster than a small array.
+    cells: list[Any]
 
 
 class Buffers:
-    """Arrays for ``count`` tasks, laid over ``memory`` if it is given. See ``tasks.kernel.Outputs``."""
+    """The results of ``count`` tasks, in ``memory`` if it is given. ``Outputs`` explains the arrays."""
+
+    rewards: NDArray[np.float64]
+    ends: NDArray[np.uint8]
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    final_returns: NDArray[np.float64]
+    final_lengths: NDArray[np.int64]
+    #: Whether the task is saved by a replay of its current episode, so that the caller must keep its actions.
+    replayed: NDArray[np.bool_]
+    #: The id of each info's `InfoForm`, and its numbers.
+    info_ids: NDArray[np.int64]
+    info_numbers: NDArray[np.int64]
 
     def __init__(self, layout: Layout, count: int, memory: Any = None) -> None:
         self.layout = layout
-        self.rewards, self.dones, self.ends, *states = _arrays(_plan(layout), count, memory)
-        self.states = states[: len(layout.leaves)]
-        self.terminal_states = states[len(layout.leaves) :]
-        self._loose = [array for array in states if array.dtype.hasobject]
+        #: The forms that the workers have announced, by id.
+        self.info_forms: dict[int, InfoForm] = {}
+        self._hold(_arrays(_plan(layout), count, memory))
 
     @staticmethod
     def size(layout: Layout, count: int) -> int:
         return sum(_bytes_of(count, shape, dtype) for shape, dtype in _plan(layout))
 
-    def write(self, columns: Columns, task: int, state: Any, check_finite: bool = False) -> None:
+    def view(self, tasks: range) -> "Buffers":
+        """The rows of these tasks, in the same memory."""
+        part = Buffers(self.layout, 0)
+        part._hold([array[tasks.start : tasks.stop] for array in self._arrays])
+        return part
+
+    def release(self) -> None:
+        """Drop the arrays, so that the memory can be unmapped even if something still holds ``self``."""
+        self._hold(_arrays(_plan(self.layout), 0, None))
+
+    def learn(self, forms: Iterable[InfoForm]) -> None:
+        """Take note of new forms of infos. From the first on, each step copies the infos' numbers too."""
+        self.info_forms.update({form.id: form for form in forms})
+        width = self._info_width = max((len(form.keys) for form in self.info_forms.values()), default=0)
+        #: What the caller needs of every step to build its infos.
+        self.info_arrays = (self.info_ids, self.info_numbers[:, :width]) if width else ()
+
+    def write(self, columns: Columns, row: int, state: Any, check_finite: bool = False) -> None:
         """Put one task's state into ``columns``, or raise if it does not fit the space."""
         parts = self.layout.split(state, "the state")
         for leaf, column, part in zip(self.layout.leaves, columns, parts, strict=True):
             if leaf.loose:
-                column[task] = pickling.dump_data(part)
+                column[row] = pickling.dump_data(part)
                 continue
             array = leaf.numbers(part, "the state")
             if array.dtype != leaf.dtype and not np.can_cast(array.dtype, leaf.dtype):
                 array = leaf.cast(array, "the state")
             if check_finite and not np.isfinite(array).all():
                 raise ValueError(f"Expected the state{leaf.path} to be finite, but found {array}.")
-            column[task] = array
+            column[row] = array
 
-    def loose_cells(self, tasks: Iterable[int]) -> Any:
-        """What of these tasks' rows is not in shared memory, and so must go through the pipe."""
-        if not self._loose:
-            return None
-        rows = list(tasks)
-        return rows, [column[rows] for column in self._loose]
+    def copy_position(self, row: int, source: "Buffers", source_row: int) -> None:
+        """Take over a task's state and its episode's counts, and leave the results of the last step."""
+        for name in ("returns", "lengths", "replayed"):
+            getattr(self, name)[row] = getattr(source, name)[source_row]
+        self.write(self.states, row, state_of(source.layout, source.states, source_row))
 
-    def put_loose_cells(self, cells: Any) -> None:
-        rows, parts = cells
-        for column, part in zip(self._loose, parts, strict=True):
-            column[rows] = part
+    def get_rows(self, tasks: list[int], after_step: bool, only_loose: bool) -> Rows:
+        """What a request has written for these tasks; with ``only_loose``, what shared memory cannot hold."""
+        ended = [tasks[row] for row in self.ends[tasks].nonzero()[0].tolist()] if after_step else None
+        cells = [
+            array[rows] if array.dtype.hasobject else b"" if only_loose else array[rows].tobytes()
+            for array, rows in self._written(tasks, ended, self._info_width)
+        ]
+        return Rows(tasks, ended, self._info_width, cells)
 
-    def release(self) -> None:
-        """Drop the arrays, so that the memory can be unmapped even if something still holds ``self``."""
-        self.rewards, self.dones, self.ends = np.zeros(0), np.zeros(0, bool), np.zeros((0, 3))
-        self.states, self.terminal_states, self._loose = [], [], []
+    def put_rows(self, sent: Rows) -> None:
+        written = self._written(sent.tasks, sent.ended, sent.info_width)
+        for (array, rows), cells in zip(written, sent.cells, strict=True):
+            if array.dtype.hasobject:
+                array[rows] = cells
+            elif cells:
+                array[rows] = np.frombuffer(cells, array.dtype).reshape(-1, *array.shape[1:])
+
+    def _written(
+        self, tasks: list[int], ended: list[int] | None, width: int
+    ) -> list[tuple[NDArray[Any], Any]]:
+        consecutive = tasks and tasks == list(range(tasks[0], tasks[-1] + 1))
+        rows = slice(tasks[0], tasks[-1] + 1) if consecutive else tasks
+        arrays = [*self.states, self.lengths, self.replayed]
+        if ended is not None:
+            arrays += [self.rewards, self.ends, self.info_ids, self.info_numbers[:, :width]]
+        return [(array, rows) for array in arrays] + [(array, ended) for array in self.end_arrays if ended]
+
+    def _hold(self, arrays: Columns) -> None:
+        self._arrays = arrays
+        for name, array in zip(_FIXED_ARRAYS, arrays, strict=False):
+            setattr(self, name, array)
+        states, leaves = arrays[len(_FIXED_ARRAYS) :], len(self.layout.leaves)
+        self.states, self.terminal_states = states[:leaves], states[leaves:]
+        #: What the caller gets of every step.
+        self.step_arrays = (self.rewards, *self.states)
+        #: What the caller gets of a task whose step ended.
+        self.end_arrays: Columns = [self.ends, self.final_returns, self.final_lengths, *self.terminal_states]
+        self.learn(())
+
+
+def rollout_states(layout: Layout, steps: int, count: int, memory_of: Callable[[int], Any]) -> Columns:
+    """Time-major arrays for the states of a rollout, laid over ``memory_of(size)``."""
+    plan = [((count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
+    return _arrays(plan, steps, memory_of(sum(_bytes_of(steps, *entry) for entry in plan)))
 
 
 def batch_of(layout: Layout, columns: Sequence[NDArray[Any]]) -> Any:
@@ -109,3 +164,27 @@ def state_of(layout: Layout, columns: Sequence[NDArray[Any]], row: int) -> Any:
 
 def _unpickled(column: NDArray[Any]) -> tuple[Any, ...]:
     return tuple(pickling.load(cell) if column.ndim == 1 else _unpickled(cell) for cell in column)
+
+
+def _plan(layout: Layout) -> _Plan:
+    states = [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
+    return [*((shape, np.dtype(kind)) for shape, kind in _FIXED_ARRAYS.values()), *states, *states]
+
+
+def _bytes_of(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    size = 0 if dtype.hasobject else count * math.prod(shape) * dtype.itemsize
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _arrays(plan: _Plan, count: int, memory: Any) -> Columns:
+    arrays: Columns = []
+    offset = 0
+    for shape, dtype in plan:
+        if memory is None or dtype.hasobject:
+            arrays.append(np.zeros((count, *shape), dtype))
+        else:
+            # Unlike np.ndarray(buffer=...), frombuffer keeps the memory from being unmapped under it.
+            size = count * math.prod(shape)
+            arrays.append(np.frombuffer(memory, dtype, size, offset).reshape(count, *shape))
+        offset += _bytes_of(count, shape, dtype)
+    return arrays

@@ -2,9 +2,7 @@
 
 import io
 import pickle
-import struct
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
@@ -16,12 +14,6 @@ _SCALARS: dict[type, Any] = {
     **dict.fromkeys((np.float64, np.float32), lambda number: (type(number), (float(number),))),
     **dict.fromkeys((np.int64, np.int32), lambda number: (type(number), (int(number),))),
 }
-_CODES: dict[type, str] = {
-    **dict.fromkeys((float, np.float64, np.float32), "d"),
-    **dict.fromkeys((int, np.int64, np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8), "q"),
-    **dict.fromkeys((bool, np.bool_), "?"),
-}
-_NUMBER_TYPES = list(_CODES)
 
 
 class _Pickler(pickle.Pickler):
@@ -69,13 +61,7 @@ def dump_argument(what: str, value: Any) -> bytes:
 
 
 def dump_info(info: Mapping[Any, Any]) -> bytes:
-    """An info as bytes. One that holds only numbers, as most do, is its pickled form and a packed record."""
-    values = info.values()
-    if packing := _packing(tuple(info), tuple(map(type, values))):
-        try:
-            return packing[0] + packing[1](*values)
-        except struct.error:  # an int beyond 64 bits
-            pass
+    """``dump_data`` with an error that names the key at fault."""
     try:
         return dump_data(dict(info))
     except Exception:
@@ -89,21 +75,13 @@ def dump_info(info: Mapping[Any, Any]) -> bytes:
         raise
 
 
-def load_info(data: bytes) -> dict[Any, Any]:
-    info = pickle.loads(data)  # stops where the pickle ends
-    if isinstance(info, dict):
-        return info
-    keys, kinds, codes = info
-    values = struct.unpack(codes, data[-struct.calcsize(codes) :])
-    return {key: _NUMBER_TYPES[kind](value) for key, kind, value in zip(keys, kinds, values, strict=True)}
+def load_options(pickled: bytes) -> Any:
+    """Reset options travel pickled, and as no bytes at all if they are None."""
+    return load(pickled) if pickled else None
 
 
-@lru_cache(maxsize=256)
-def _packing(keys: tuple[Any, ...], types: tuple[type, ...]) -> tuple[bytes, Callable[..., bytes]] | None:
-    if not keys or not all(type(key) is str for key in keys) or not all(kind in _CODES for kind in types):
-        return None
-    codes = "<" + "".join(_CODES[kind] for kind in types)
-    return pickle.dumps((keys, bytes(map(_NUMBER_TYPES.index, types)), codes)), struct.Struct(codes).pack
+def dump_options(options: Any) -> bytes:
+    return b"" if options is None else dump_argument("the options", options)
 
 
 load = pickle.loads

@@ -6,25 +6,38 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium
 
+from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.protocol import Blueprint
 from deeprl_tasks.tasks.gym.ids import old_gym_ids
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskRecipe:
+    """All that a worker needs to build any task of the pool."""
+
+    #: Names and callables; or each of them pickled, for a worker that does not share the caller's memory.
+    task_fns: Sequence[Any]
+    log_dir: LogDir
+    kernels: bool
+    check_finite: bool
+    #: The env ids that the caller registered, with Gymnasium and with old Gym.
+    registrations: Any = None
 
 
 class CannotShip(TypeError):
     """Something that a task needs cannot be had in a clean interpreter. A forked worker would have it."""
 
 
-def pack(blueprint: Blueprint) -> Blueprint:
-    """``blueprint`` with the user's code pickled."""
+def pack(recipe: TaskRecipe) -> TaskRecipe:
+    """``recipe`` with the user's code pickled."""
     task_fns = []
-    for task_fn in blueprint.task_fns:
+    for task_fn in recipe.task_fns:
         try:
             task_fns.append(pickling.dump_code(_from_script(task_fn)))
         except Exception as error:
@@ -32,15 +45,15 @@ def pack(blueprint: Blueprint) -> Blueprint:
             what = f"task_fn captures {culprit!r}, which" if culprit else "task_fn"
             raise CannotShip(f"{what} cannot be pickled ({error})") from error
     registrations = (_pack_specs(gymnasium.registry, "gymnasium"), _pack_specs(old_gym_ids(), "gym"))
-    return dataclasses.replace(blueprint, task_fns=task_fns, registrations=registrations)
+    return dataclasses.replace(recipe, task_fns=task_fns, registrations=registrations)
 
 
 class Unpacker:
-    """A worker's view of a blueprint, packed or not. It loads only the functions that it is asked for."""
+    """A worker's view of a recipe, packed or not. It loads only the functions that it is asked for."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._task_fns = list(blueprint.task_fns)
-        registrations: list[dict[str, bytes]] = blueprint.registrations or [{}, {}]
+    def __init__(self, recipe: TaskRecipe) -> None:
+        self._task_fns = list(recipe.task_fns)
+        registrations: list[dict[str, bytes]] = recipe.registrations or [{}, {}]
         specs, self._old_specs = registrations
         _register(specs, gymnasium.registry)
 
@@ -82,10 +95,13 @@ def _from_script(value: Any) -> Any:
 
 def _pack_specs(registry: dict[str, Any], library: str) -> dict[str, bytes]:
     packed = {}
+    placeholders = [
+        *filter(inspect.isfunction, getattr(sys.modules.get(f"{library}.envs"), "__dict__", {}).values())
+    ]
     for env_id, spec in registry.items():
         entry_point = _from_script(getattr(spec, "entry_point", None))
         if callable(entry_point):
-            if inspect.isfunction(entry_point) and entry_point.__module__ == f"{library}.envs":
+            if entry_point in placeholders:
                 continue  # the library's own placeholder for a retired id
             entry_point = _DeferredEntryPoint(env_id, entry_point)
         shipped = copy.copy(spec)

@@ -36,7 +36,7 @@ class _Pickler(CodePickler):
 
     def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
         kind = type(value)
-        if kind not in _KINDS and not (kind.__name__ == "Generator" and kind.__module__.startswith("torch")):
+        if kind not in _KINDS and kind is not getattr(sys.modules.get("torch"), "Generator", None):
             return None
         # `from random import choice` binds the global generator, and means that of whichever process.
         for name, shared in _global_generators().items():
@@ -66,7 +66,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _global_generators() -> dict[str, Any]:
-    return {"global random": random.random.__self__, "global numpy": np.random.mtrand._rand}  # type: ignore[attr-defined]
+    return {"global random": random.random.__self__, "global numpy": np.random.random.__self__}  # type: ignore[attr-defined]
 
 
 def dump_policy(policy: Any) -> bytes:

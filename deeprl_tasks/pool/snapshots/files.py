@@ -12,7 +12,7 @@ from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.pool.snapshots import codec, schema
 
-VERSION = 1
+VERSION = 2
 LIMIT_VARIABLE = "DEEPRL_TASKS_MAX_SNAPSHOT_MIB"
 DEFAULT_LIMIT_MIB = 1024
 

@@ -1,111 +1,254 @@
-"""What the supervisor needs from a transport."""
+"""What all transports have in common: they divide a request among the workers, and collect the replies."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from deeprl_tasks.common.cores import usable_cores
-from deeprl_tasks.errors import TaskError, TaskTimeout
+from deeprl_tasks.common.notices import logger, notice
+from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.data.buffers import Buffers, Columns
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.protocol import IDLE, LOADING, Reply, Request
+from deeprl_tasks.pool.engines.waiting import HINT
+from deeprl_tasks.pool.messages import QUIET, Exit, Reply, Request
+from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.transports.connection import Connection
 
-#: How long a wait may go without a look at whether the worker is alive and getting on.
-CHECK_SECONDS = 0.05
-_LOADING_SECONDS = 60.0
+CLOSED = "The pool is closed. Make a new ParallelizedTask."
+# How long a worker may take to finish a request whose result nobody wants any more.
+_SETTLE_SECONDS = 3.0
+# How long all workers together may take to finish their requests and close their tasks, and then to end.
+_CLOSE_SECONDS, _EXIT_SECONDS = 3.0, 0.5
 
-
-class Worker(ABC):
-    """The parent's end of one worker. It has at most one request in flight."""
-
-    pid: int
-    #: The first task that it holds, which is named if it is lost while none is running.
-    first_task: int
-    #: False once it has been killed, or found dead.
-    alive = True
-    #: Whether a reply is due.
-    busy = False
-    #: Whether an interrupt may have cut a message in two, so that nothing more can be trusted.
-    torn = False
-
-    @abstractmethod
-    def submit(self, request: Request, limit: float | None) -> None:
-        """Send ``request``. No task may spend more than ``limit`` seconds on any one part of it."""
-
-    @abstractmethod
-    def receive(self, block: bool) -> Reply | None:
-        """The reply, or None if it has not come; with ``block``, not within ``CHECK_SECONDS``.
-
-        A worker that has died or is over its limit is ended, and its reply has a ``lost`` failure.
-        """
-
-    @abstractmethod
-    def kill(self, grace: float = 0.0) -> None:
-        """End the worker and all that it started, after ``grace`` seconds for it to end by itself."""
-
-    def loss(self, error_class: type[TaskError], running: int, what: str, trace: str = "") -> Reply:
-        """The reply of a worker that is gone. ``what`` completes "its worker ..."."""
-        between_tasks = running == IDLE
-        situation = "was not running" if between_tasks else "was running"
-        failure = Failure(
-            self.first_task if between_tasks else running,
-            f"{situation} when its worker (pid {self.pid}) {what}.",
-            trace,
-            error_class=error_class,
-            lost=True,
-            was_running=not between_tasks,
-        )
-        return Reply(failures=[failure])
-
-    def timeout(self, running: int, limit: float, trace: str = "") -> Reply:
-        what = f"was stopped for going over the timeout of {limit:g} s"
-        return self.loss(TaskTimeout, running, what, trace)
-
-
-class StallClock:
-    """Notices a worker whose progress has stood still for too long, counted from the first look."""
-
-    def __init__(self) -> None:
-        self._seen: object = None
-        self._since = 0.0
-
-    def overdue(self, limit: float, running: int, tick: int, *other_signs: object) -> bool:
-        now, progress = time.monotonic(), (running, tick, other_signs)
-        if progress != self._seen:
-            self._seen, self._since = progress, now
-        return now - self._since > (max(limit, _LOADING_SECONDS) if tick == LOADING else limit)
+T = TypeVar("T")
+R = TypeVar("R", bound=Request[Any])
+#: Requests to one worker each, with their replies.
+Finished: TypeAlias = list[tuple[Request[Any], Reply[Any]]]
 
 
 class Transport(ABC):
-    """Starts workers, and owns the buffers that their results appear in."""
+    """A pool's workers, and the buffers that their results appear in.
+
+    A worker is known by its share: the consecutive tasks that it holds.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        #: None until the layout of the states is known.
+        self.buffers: Buffers | None = None
+        self.shares: list[range] = []
+        self._count = settings.num_workers
+        self._connections: dict[range, Connection] = {}
+        self._share_of: list[range] = []
+        #: The connections that have a request in flight.
+        self._busy: list[Connection] = []
+        self._notices_given: set[str] = set()
+        self._closed = False
+
+    # Requests and replies
+
+    def submit(self, request: Request[Any]) -> None:
+        """Send each worker its part of ``request``, or queue it behind the one in flight."""
+        for share, part in self.split(request):
+            connection = self._connections[share]
+            connection.queue.append(part)
+            if len(connection.queue) == 1:
+                self._busy.append(connection)
+                self._send_next(connection)
+
+    def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
+        """The requests that have been answered; with ``block``, at least one if any is in flight.
+
+        A worker that reports a failure is waited for until it is idle, so that it can be repaired at once.
+        """
+        finished: Finished = []
+        while busy := [each for each in self._busy if among is None or each.tasks in among]:
+            for connection in busy:
+                if (reply := connection.receive(block and len(busy) == 1)) is not None:
+                    self._take(connection, reply, finished)
+            if finished or not block:
+                break
+            if len(busy) > 1:
+                self._wait(busy)
+        if self._closed:  # by a signal handler
+            raise NotReady(CLOSED)
+        return finished
+
+    def ask(self, request: Request[T], wait_for_all: bool = False) -> Reply[T]:
+        """Have idle workers answer side by side. The first failure ends the wait, unless ``wait_for_all``."""
+        answer: Reply[T] = Reply()
+        shares = self.shares_of(request.tasks)
+        self.submit(request)
+        while self.is_busy(request.tasks) and (wait_for_all or not answer.failures):
+            for _, reply in self.collect(True, shares):
+                answer.add(reply)
+        return answer
+
+    def is_busy(self, tasks: Sequence[int]) -> bool:
+        """Whether any of these tasks' workers has a request in flight."""
+        if not self._busy or len(tasks) == self._count:
+            return bool(self._busy)
+        return any(self._connections[share].queue for share in self.shares_of(tasks))
+
+    def stepping(self) -> set[int]:
+        """The tasks whose requests have not been collected."""
+        return {task for connection in self._busy for request in connection.queue for task in request.tasks}
+
+    def split(self, request: R) -> list[tuple[range, R]]:
+        """Each worker's part of ``request``."""
+        if type(request.tasks) is range:
+            return [(share, request.only(share)) for share in self.shares_of(request.tasks)]
+        groups: dict[range, list[int]] = {}
+        for task in request.tasks:
+            groups.setdefault(self._share_of[task], []).append(task)
+        return [(share, request if len(groups) == 1 else request.only(its)) for share, its in groups.items()]
+
+    def _send_next(self, connection: Connection) -> None:
+        request = connection.queue[0]
+        connection.send(request, self.settings.start_timeout if request.builds else self.settings.timeout)
+
+    def _take(self, connection: Connection, reply: Reply[Any] | None, finished: Finished) -> None:
+        failed, queue = False, connection.queue
+        while queue and (reply is not None or failed):
+            if reply is not None:
+                request = queue.popleft()
+                finished.append((request, reply))
+                if not connection.alive:
+                    reply.undone = set(request.tasks)
+                    finished += [(waiting, Reply(undone=set(waiting.tasks))) for waiting in queue]
+                    queue.clear()
+                elif reply is not QUIET:
+                    self._unpack(reply)
+                    failed = failed or bool(reply.failures)
+                if queue:
+                    self._send_next(connection)
+            reply = connection.receive(True) if queue and failed else None
+        if not queue and connection in self._busy:
+            self._busy.remove(connection)
+
+    def _unpack(self, reply: Reply[Any]) -> None:
+        """Take from a reply what is for the buffers and for the user's log."""
+        if self.buffers is not None:
+            if reply.info_forms:
+                self.buffers.learn(reply.info_forms)
+            if reply.rows is not None:
+                self.buffers.put_rows(reply.rows)
+        for message in reply.notices:
+            if message not in self._notices_given:
+                self._notices_given.add(message)
+                # The hint is for each pool; other notices are given once in the whole program.
+                (logger.warning if message == HINT else notice)(message)
+
+    # Workers
+
+    def share_of(self, task: int) -> range:
+        return self._share_of[task]
+
+    def shares_of(self, tasks: Sequence[int]) -> list[range]:
+        if len(tasks) == self._count:
+            return self.shares
+        return list(dict.fromkeys(self._share_of[task] for task in tasks))
+
+    def connection(self, share: range) -> Connection:
+        return self._connections[share]
+
+    def is_alive(self, share: range) -> bool:
+        return self._connections[share].alive
+
+    def arrange(self, shares: list[range]) -> None:
+        """Give each share a worker. A living one that holds a share's first task keeps it."""
+        living = {share.start: each for share, each in self._connections.items() if each.alive}
+        self.shares, self._share_of = shares, [share for share in shares for _ in share]
+        self._connections = {share: living[share.start] for share in shares if share.start in living}
+        for share in shares:
+            if share in self._connections:
+                self._connections[share].tasks = share
+            else:
+                self._connections[share] = self._launch(share)
+
+    def replace(self, share: range) -> None:
+        if self._closed:
+            raise NotReady(CLOSED)
+        self._connections[share].kill()
+        self._connections[share] = self._launch(share)
+
+    def settle(self) -> None:
+        """Drop all that is under way. A worker that cannot be brought back in step is killed."""
+        self._drain(list(self._connections.values()), _SETTLE_SECONDS)
+
+    def dismiss(self, shares: Iterable[range]) -> list[Failure]:
+        """Have these workers close their tasks and exit, in bounded time. Returns what went wrong."""
+        connections = [self._connections[share] for share in shares]
+        failures = self._drain(connections, _CLOSE_SECONDS, then_exit=True)
+        self._kill(connections, _EXIT_SECONDS)
+        return failures
+
+    def close(self) -> list[Failure]:
+        """End all workers and free everything. Returns the failures in closing the tasks."""
+        try:
+            was_closed, self._closed = self._closed, True
+            return [] if was_closed else self.dismiss(list(self._connections))
+        finally:
+            if self.buffers is not None:
+                self.buffers.release()
+            self._free()
+
+    def _drain(self, connections: list[Connection], seconds: float, then_exit: bool = False) -> list[Failure]:
+        deadline = time.monotonic() + seconds
+        self._busy = [each for each in self._busy if each not in connections]
+        for connection in connections:
+            connection.queue.clear()
+            if connection.torn:
+                connection.kill()
+        waiting = [each for each in connections if each.alive]
+        exiting: set[Connection] = set()
+        failures: list[Failure] = []
+        while True:
+            for connection in waiting:
+                reply = connection.receive(False) if connection.busy else None
+                if reply is not None and connection in exiting:
+                    failures += [failure for failure in reply.failures if failure.was_running]
+                if then_exit and connection.alive and not connection.busy and connection not in exiting:
+                    exiting.add(connection)
+                    connection.send(Exit(connection.tasks), None)
+            waiting = [each for each in waiting if each.alive and each.busy]
+            if not waiting or time.monotonic() > deadline:
+                break
+            self._wait(waiting)
+        for connection in waiting:
+            logger.warning("The worker with pid %s did not answer in time, and is killed.", connection.pid)
+        self._kill(waiting)
+        return failures
+
+    # What each transport provides
 
     def cores(self) -> int:
         """How many workers can compute at once."""
         return usable_cores()
 
-    @abstractmethod
-    def launch(self, first_task: int) -> Worker:
-        """Start a worker that knows the pool's blueprint, without waiting for it."""
+    def allocate(self, layout: Layout) -> None:
+        """Make the caller's buffers."""
+        self.buffers = Buffers(layout, self._count)
 
-    @abstractmethod
-    def allocate(self, layout: Layout, count: int) -> Buffers:
-        """The parent's buffers. Called once, before any worker is told to ATTACH."""
-
-    def share_history(self, layout: Layout, steps: int, count: int) -> Columns | None:
+    def rollout_states(self, steps: int) -> Columns | None:
         """Arrays that the workers can write a rollout's states to. With None, their replies hold these."""
         return None
 
     @abstractmethod
-    def wait(self, workers: Sequence[Worker]) -> None:
-        """Sleep until one of these busy workers may have a reply, and at most ``CHECK_SECONDS``."""
-
-    def kill(self, workers: Sequence[Worker], grace: float = 0.0) -> None:
-        """End these workers, after ``grace`` seconds in all for them to end by themselves."""
-        deadline = time.monotonic() + grace
-        for worker in workers:
-            worker.kill(max(0.0, deadline - time.monotonic()))
+    def _launch(self, share: range) -> Connection:
+        """Start a worker, without waiting for it."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Kill the workers that are left, and free everything."""
+    def _wait(self, connections: Sequence[Connection]) -> None:
+        """Sleep until one of these busy workers may have a reply, and at most ``CHECK_SECONDS``."""
+
+    def _kill(self, connections: Sequence[Connection], grace: float = 0.0) -> None:
+        """End these workers, after ``grace`` seconds in all for them to end by themselves."""
+        for connection in connections:
+            connection.kill()
+
+    @abstractmethod
+    def _free(self) -> None:
+        """Kill the workers that are left, and free everything. It may be called again."""

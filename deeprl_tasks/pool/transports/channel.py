@@ -1,44 +1,22 @@
-"""Whole messages between two processes that take turns to speak.
+"""Whole messages between two processes, through a pair of pipes; or a socket on Windows, for polling."""
 
-They go through a pair of pipes, or a socket on Windows, whose pipes cannot be polled. But a system call
-costs as much as a cheap env's step, so each end also has a mailbox in shared memory. A short message is
-left there, and the pipe then only rings a reader that has gone to sleep.
-"""
-
-import mmap
 import os
-import platform
 import select
 import socket
 import struct
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 USE_SOCKETS = sys.platform == "win32"
-# Other processors may show a mailbox's length before its contents. There, the pipe orders memory.
-USE_MAILBOXES = platform.machine().lower() in ("x86_64", "amd64")
-
-_MAILBOX_BYTES = 1 << 15
-#: The shared memory that a channel needs.
-MEMORY_BYTES = 2 * _MAILBOX_BYTES
-
-# A mailbox starts with three numbers: the length of its message, whether its reader is asleep, and when the
-# message was sent.
-_LENGTH, _ASLEEP, _SENT = range(3)
-_EMPTY, _IN_PIPE = 0, -1
-_TEXT = 24
+#: A message of up to this size is written at once, whether or not the other end reads.
+SHORT_BYTES = 4000
 
 _HEADER = struct.Struct("<Q")
-_RING = _HEADER.pack(0)
 _FIRST_READ_BYTES = 1 << 14
 _PIPE_BYTES = 1 << 20
-_FIRST_SLEEP_SECONDS = 0.05
-_yield: Callable[[], None] = getattr(os, "sched_yield", partial(time.sleep, 0))
-_now, _now_ns = time.perf_counter, time.perf_counter_ns
 
 
 def open_pair() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -82,9 +60,9 @@ def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float |
 
 
 class Channel:
-    """End 0 or 1. It never blocks longer than it is told to, even in the middle of a message."""
+    """One end. It never blocks longer than it is told to, even in the middle of a message."""
 
-    def __init__(self, handles: tuple[int, int], memory: mmap.mmap, end: int) -> None:
+    def __init__(self, handles: tuple[int, int]) -> None:
         self.handles = reading, writing = handles
         self._socket = None
         if USE_SOCKETS:
@@ -102,12 +80,6 @@ class Channel:
             self._read, self._write = partial(os.read, reading), partial(os.write, writing)
         self._readable = _watcher([reading])
         self._unread = bytearray()
-        self._memory: Any = memory
-        mine, theirs = end * _MAILBOX_BYTES, (1 - end) * _MAILBOX_BYTES
-        self._inbox: Any = memoryview(memory)[mine : mine + _TEXT].cast("q")
-        self._outbox: Any = memoryview(memory)[theirs : theirs + _TEXT].cast("q")
-        self._in_text, self._out_text = mine + _TEXT, theirs + _TEXT
-        self._capacity = _MAILBOX_BYTES - _TEXT if USE_MAILBOXES else 0
         #: Bytes moved through the pipe so far, which shows that a slow transfer is not a stall.
         self.traffic = 0
         #: True from when `receive` starts to take a message until it waits again, or `send` is called.
@@ -117,93 +89,39 @@ class Channel:
     @property
     def has_news(self) -> bool:
         """Whether ``receive`` would find anything, be it only a part of a message or the end."""
-        return bool(self._inbox[_LENGTH] > 0 or self._pipe_has_news())
+        # With a poller of its own: a signal handler that closes the pool may have interrupted the usual one.
+        return self.handles[0] == -1 or bool(_watcher(self.handles[:1])(0))
 
-    def delay(self, now: float) -> float:
-        """How long before ``now``, by ``time.perf_counter``, the latest message was sent."""
-        sent: int = self._inbox[_SENT]
-        return now - sent * 1e-9
+    def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> None:
+        """Send ``message``. If the other end takes nothing, this goes on while ``keep_trying()``."""
+        self.taking = False
+        if len(message) < _PIPE_BYTES:
+            self._write_all(_HEADER.pack(len(message)) + message, keep_trying)
+        else:
+            _widen(self.handles[1])
+            self._write_all(_HEADER.pack(len(message)), keep_trying)
+            self._write_all(message, keep_trying)
 
-    def send(self, message: bytes, keep_trying: Callable[[], bool] = lambda: True) -> bool:
-        """Send ``message``, and return whether the other end was asleep.
-
-        While that end takes nothing, this goes on for as long as ``keep_trying()``.
-        """
-        outbox, length, self.taking = self._outbox, len(message), False
-        outbox[_SENT] = _now_ns()
-        if length > self._capacity:
-            asleep, outbox[_LENGTH] = outbox[_ASLEEP], _IN_PIPE
-            if length < _PIPE_BYTES:
-                self._write_all(_HEADER.pack(length) + message, keep_trying)
-            else:
-                _widen(self.handles[1])
-                self._write_all(_HEADER.pack(length), keep_trying)
-                self._write_all(message, keep_trying)
-            return bool(asleep)
-        start = self._out_text
-        self._memory[start : start + length] = message
-        outbox[_LENGTH] = length
-        if outbox[_ASLEEP]:
-            self._write_all(_RING, keep_trying)
-            return True
-        return False
-
-    def receive(self, spin: float, sleep: float | None) -> bytes | bytearray | None:
-        """The next message, or None if it is not whole after polling, then sleeping, for so many seconds.
-
-        Waking from sleep takes longer than a cheap step. Yielding between polls leaves the core to whoever
-        has work, without which polling collapses when processes outnumber cores. Raises EOFError at the end.
-        """
-        inbox = self._inbox
-        if spin and not inbox[_LENGTH]:
-            until = _now() + spin
-            _yield()
-            while not inbox[_LENGTH] and _now() < until:
-                _yield()
-        while (length := inbox[_LENGTH]) <= 0:
-            if not self._sleep(sleep) and inbox[_LENGTH] <= 0:
-                return None
+    def receive(self, seconds: float | None) -> bytearray | None:
+        """The next message, or None if the pipe is silent for ``seconds``. At its end, EOFError."""
+        while self.has_news if seconds == 0 else self._readable(seconds and 1000 * seconds):
             self.taking = True
-            if (piped := self._read_pipe()) is not None:
-                inbox[_LENGTH] = _EMPTY
-                return piped
+            if (message := self._read_some()) is not None:
+                return message
             self.taking = False
-        self.taking = True
-        inbox[_LENGTH] = _EMPTY
-        start = self._in_text
-        message: bytes = self._memory[start : start + length]
-        return message
+        return None
 
     def close(self) -> None:
         handles, self.handles = self.handles, (-1, -1)
         # The numbers may be given to other files, so nothing may use them again.
         self._read, self._write = partial(os.read, -1), partial(os.write, -1)
-        self._readable, self._memory = lambda wait: True, None
-        self._inbox, self._outbox, self._capacity = [_EMPTY, 0, 0], [_EMPTY, 0, 0], 0
+        self._readable = lambda wait: True
         if self._socket is not None:
             self._socket.close()
         else:
             close_handles(handles)
 
-    def _pipe_has_news(self) -> bool:
-        # With a poller of its own: a signal handler that closes the pool may have interrupted a sleep.
-        return self.handles[0] == -1 or bool(_watcher(self.handles[:1])(0))
-
-    def _sleep(self, seconds: float | None) -> bool:
-        """Whether the pipe has something. It may return early for a message in the mailbox."""
-        if seconds == 0:
-            return self._pipe_has_news()
-        inbox = self._inbox
-        inbox[_ASLEEP] = 1
-        try:
-            # A message that comes just as the flag goes up may not ring, so the first sleep is bounded.
-            if inbox[_LENGTH] <= 0 and self._readable(1000 * (seconds or _FIRST_SLEEP_SECONDS)):
-                return True
-            return seconds is None and inbox[_LENGTH] <= 0 and bool(self._readable(None))
-        finally:
-            inbox[_ASLEEP] = 0
-
-    def _read_pipe(self) -> bytearray | None:
+    def _read_some(self) -> bytearray | None:
         try:
             data = self._read(_PIPE_BYTES if self._unread else _FIRST_READ_BYTES)
         except BlockingIOError:
@@ -211,14 +129,10 @@ class Channel:
         except OSError as error:
             raise EOFError from error
         if not data:
-            if self._inbox[_LENGTH] > 0:
-                return None  # its last words are in the mailbox
             raise EOFError
         unread = self._unread
         unread += data
         self.traffic += len(data)
-        while unread.startswith(_RING):
-            del unread[: len(_RING)]
         if len(unread) < _HEADER.size or _HEADER.unpack_from(unread)[0] > len(unread) - _HEADER.size:
             return None
         self._unread = bytearray()
@@ -240,12 +154,6 @@ class Channel:
 
 def wait_for_any(channels: Sequence[Channel], seconds: float) -> None:
     """Sleep until one of these has news."""
-    inboxes, handles = [each._inbox for each in channels], [each.handles[0] for each in channels]
-    try:
-        for inbox in inboxes:
-            inbox[_ASLEEP] = 1
-        if -1 not in handles and all(inbox[_LENGTH] <= 0 for inbox in inboxes):
-            _watcher(handles)(seconds * 1000)
-    finally:
-        for inbox in inboxes:
-            inbox[_ASLEEP] = 0
+    handles = [each.handles[0] for each in channels]
+    if -1 not in handles:
+        _watcher(handles)(seconds * 1000)

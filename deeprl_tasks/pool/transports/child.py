@@ -6,19 +6,19 @@ import json
 import os
 import signal
 import sys
-import time
 import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.protocol import Blueprint, Command, Progress
+from deeprl_tasks.pool.data.progress import Progress
+from deeprl_tasks.pool.data.shipping import TaskRecipe
+from deeprl_tasks.pool.messages import QUIET, Exit, Step
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.memory import SharedMemory
-from deeprl_tasks.pool.transports.patience import Patience
-from deeprl_tasks.pool.transports.spread import current_core
-from deeprl_tasks.pool.worker import ProcessWrapper
+from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
 OUTLASTED_SIGNALS = [
@@ -26,9 +26,12 @@ OUTLASTED_SIGNALS = [
 ]
 #: Makes a worker write its Python stack to its crash file.
 STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
-#: A worker's own shared memory holds its channel's mailboxes, its progress, its core, and whether it is up.
-CONTROL_BYTES = channel.MEMORY_BYTES + 64
-CORE, BOOTED = 2, 3
+#: A worker's own shared memory starts with its progress, whether it is up, and whether it must use the
+#: compiled exchange. The exchange has the rest.
+CONTROL_BYTES = 1 << 17
+BOOTED, COMPILED = 2, 3
+#: The counters that the exchange shares among all workers of a pool.
+COUNTERS_BYTES = 4096
 
 
 class Inheritance(NamedTuple):
@@ -36,13 +39,14 @@ class Inheritance(NamedTuple):
 
     pipes: tuple[int, int]
     states: int
-    history: int
+    rollouts: int
+    counters: int
     control: int
     crash_file: int
 
 
 def progress_in(control: Any) -> Progress:
-    return memoryview(control)[channel.MEMORY_BYTES :][:32].cast("q")
+    return memoryview(control)[:32].cast("q")
 
 
 def main() -> NoReturn:
@@ -55,56 +59,70 @@ def main() -> NoReturn:
     run(Inheritance((pipes[0], pipes[1]), *files), None)
 
 
-def run(inherited: Inheritance, blueprint: Blueprint | None) -> NoReturn:
-    """Answer requests until told to exit, or until the parent is gone. A forked worker has the blueprint."""
+def run(inherited: Inheritance, recipe: TaskRecipe | None) -> NoReturn:
+    """Answer requests until told to exit, or until the parent is gone. A forked worker has the recipe."""
     status = 0
     try:
-        _serve(inherited, blueprint)
+        _serve(inherited, recipe)
     except BaseException:
         status = 1
         os.write(inherited.crash_file, traceback.format_exc().encode(errors="replace"))
     finally:
         try:
-            _run_exit_handlers(forked=blueprint is not None)
+            _run_exit_handlers(forked=recipe is not None)
         finally:
             # Threads that a task left running must not hold the process up.
             os._exit(status)
 
 
-def _serve(inherited: Inheritance, blueprint: Blueprint | None) -> None:
+def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
     for descriptor in inherited[1:]:
         os.set_inheritable(descriptor, False)
     control = SharedMemory(inherited.control).open(CONTROL_BYTES)
-    link = channel.Channel(inherited.pipes, control, end=1)
+    link = channel.Channel(inherited.pipes)
     _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)
     progress[BOOTED] = True
-    states, history = SharedMemory(inherited.states), SharedMemory(inherited.history)
+    states = SharedMemory(inherited.states)
 
     def open_buffers(layout: Layout, count: int) -> Buffers:
         return Buffers(layout, count, states.open(Buffers.size(layout, count)))
 
-    worker = ProcessWrapper(progress, open_buffers, True, blueprint, history.open)
+    worker = ProcessWrapper(
+        Surroundings(progress, open_buffers, SharedMemory(inherited.rollouts).open), recipe
+    )
     try:
-        _answer_requests(link, worker, progress)
+        if progress[COMPILED]:
+            counters = SharedMemory(inherited.counters).open(COUNTERS_BYTES)
+            _answer_compiled(link, compiled.extension().Slot(counters, control, inherited.pipes[0]), worker)
+        else:
+            _answer_plain(link, worker)
     except (EOFError, ConnectionError):
-        worker.handle((Command.EXIT,))
+        worker.handle(Exit(()))
 
 
-def _answer_requests(link: channel.Channel, worker: ProcessWrapper, progress: Progress) -> None:
-    handle, decode, encode, now = worker.handle, wire.decode_request, wire.encode_reply, time.perf_counter
-    last, spin, patience = int(Command.EXIT), 0.0, Patience()
-    while True:
-        if (message := link.receive(spin, None)) is None:
-            continue
-        began = now()
-        delay = link.delay(began)
-        request = decode(message)
-        link.send(encode(handle(request)))
-        if request[0] == last:
-            return
-        progress[CORE] = current_core()
-        spin = patience.after(began, now(), delay if spin else 0.0)
+def _answer_plain(link: channel.Channel, worker: ProcessWrapper) -> None:
+    request = None
+    while not isinstance(request, Exit):
+        request = wire.decode_request(link.receive(None) or b"")
+        link.send(wire.encode_reply(worker.handle(request)))
+
+
+def _answer_compiled(link: channel.Channel, slot: Any, worker: ProcessWrapper) -> None:
+    """Steps come through the slot in shared memory. For anything else, the slot says to read the pipe."""
+    request = None
+    while type(request) is not Exit:
+        posted = slot.next_request()
+        request = Step(*posted) if posted else wire.decode_request(link.receive(None) or b"")
+        reply = worker.handle(request)
+        if reply is QUIET:
+            slot.answer(False)
+        elif len(message := wire.encode_reply(reply)) <= channel.SHORT_BYTES:
+            link.send(message)
+            slot.answer(True)
+        else:
+            slot.answer(True)  # first, since the write cannot end until the caller reads
+            link.send(message)
 
 
 def _handle_signals(crash_file: int, link: channel.Channel) -> None:

@@ -1,51 +1,81 @@
-"""Runs the worker in the caller's own process."""
+"""Runs the one worker in the caller's own process."""
 
 import os
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
+from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.protocol import IDLE, Blueprint, Reply, Request
-from deeprl_tasks.pool.transports.base import Transport, Worker
-from deeprl_tasks.pool.worker import ProcessWrapper
+from deeprl_tasks.pool.data.progress import IDLE
+from deeprl_tasks.pool.messages import QUIET, Reply, Request
+from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.transports.base import CLOSED, Finished, Transport
+from deeprl_tasks.pool.transports.connection import Connection
+from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
 
 
-class InlineWorker(Worker):
-    def __init__(self, wrapper: ProcessWrapper, first_task: int) -> None:
+class InlineConnection(Connection):
+    """Calls the worker directly."""
+
+    def __init__(self, tasks: range, worker: ProcessWrapper) -> None:
+        super().__init__(tasks)
         self.pid = os.getpid()
-        self.first_task = first_task
-        self._handle = wrapper.handle
-        self._reply: Reply | None = None
+        self.handle = worker.handle
+        self._reply: Reply[Any] | None = None
 
-    def submit(self, request: Request, limit: float | None) -> None:
-        self._reply = self._handle(request)
+    def send(self, request: Request[Any], limit: float | None) -> None:
+        self._reply = self.handle(request)
         self.busy = True
 
-    def receive(self, block: bool) -> Reply | None:
+    def receive(self, block: bool) -> Reply[Any] | None:
         self.busy = False
         return self._reply
 
-    def kill(self, grace: float = 0.0) -> None:
+    def kill(self) -> None:
         self.alive = False
-        self._handle = lambda request: Reply()  # lets go of the tasks
+        self.handle = lambda request: Reply()  # lets go of the tasks
 
 
 class InlineTransport(Transport):
-    _buffers: Buffers
+    """A request is carried out as it is submitted, so there is nothing to divide, queue or wait for."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    _connection: InlineConnection
 
-    def launch(self, first_task: int) -> Worker:
-        wrapper = ProcessWrapper([IDLE, 0], lambda layout, count: self._buffers, False, self._blueprint)
-        return InlineWorker(wrapper, first_task)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._finished: Finished = []
 
-    def allocate(self, layout: Layout, count: int) -> Buffers:
-        self._buffers = Buffers(layout, count)
-        return self._buffers
+    def submit(self, request: Request[Any]) -> None:
+        if request.tasks:
+            reply = self._connection.handle(request)
+            if reply is not QUIET:
+                self._unpack(reply)
+            self._finished.append((request, reply))
 
-    def wait(self, workers: Sequence[Worker]) -> None:
-        """Replies are there as soon as ``submit`` returns."""
+    def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
+        if self._closed:  # by a signal handler
+            raise NotReady(CLOSED)
+        finished, self._finished = self._finished, []
+        return finished
 
-    def close(self) -> None:
-        """There is nothing to free."""
+    def is_busy(self, tasks: Sequence[int]) -> bool:
+        return bool(self._finished)
+
+    def settle(self) -> None:
+        self._finished = []
+
+    def _launch(self, share: range) -> Connection:
+        surroundings = Surroundings(array("q", [IDLE, 0]), self._open_buffers, own_process=False)
+        self._connection = InlineConnection(share, ProcessWrapper(surroundings, self.settings.recipe))
+        return self._connection
+
+    def _open_buffers(self, layout: Layout, count: int) -> Buffers:
+        return self.buffers or Buffers(layout, count)
+
+    def _wait(self, connections: Sequence[Connection]) -> None:
+        """Replies are there as soon as ``send`` returns."""
+
+    def _free(self) -> None:
+        self._kill(list(self._connections.values()))

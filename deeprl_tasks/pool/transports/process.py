@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from deeprl_tasks.common import orphans
 from deeprl_tasks.common.processes import inheriting, own_group, search_path
-from deeprl_tasks.pool.protocol import Blueprint
+from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, child
 
 CAN_FORK = hasattr(os, "fork")
@@ -35,7 +35,7 @@ def thread_caps() -> dict[str, str]:
 class WorkerProcess:
     """A worker that leads its own process group, so that all it starts can be ended with it."""
 
-    def __init__(self, inherited: child.Inheritance, fork_with: Blueprint | None) -> None:
+    def __init__(self, inherited: child.Inheritance, fork_with: TaskRecipe | None) -> None:
         #: An environment variable that all its descendants inherit.
         self.mark = orphans.new_mark()
         self.ended = False
@@ -139,7 +139,7 @@ def _spawn(inherited: child.Inheritance, variables: dict[str, str]) -> "subproce
     )
 
 
-def _fork(inherited: child.Inheritance, variables: dict[str, str], blueprint: Blueprint) -> int:
+def _fork(inherited: child.Inheritance, variables: dict[str, str], recipe: TaskRecipe) -> int:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()  # or the worker would print it again
@@ -147,13 +147,13 @@ def _fork(inherited: child.Inheritance, variables: dict[str, str], blueprint: Bl
         warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # the pool has said so
         pid = os.fork()
     if pid == 0:
-        _become_worker(inherited, variables, blueprint)
+        _become_worker(inherited, variables, recipe)
     with suppress(OSError):
         os.setpgid(pid, pid)  # on both sides, so that it holds whichever runs first
     return pid
 
 
-def _become_worker(inherited: child.Inheritance, variables: dict[str, str], blueprint: Blueprint) -> NoReturn:
+def _become_worker(inherited: child.Inheritance, variables: dict[str, str], recipe: TaskRecipe) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.environ.update(variables)
@@ -163,7 +163,7 @@ def _become_worker(inherited: child.Inheritance, variables: dict[str, str], blue
             process: Any = sys.modules["multiprocessing.process"]
             process._children.clear()
             process.BaseProcess._after_fork()
-        child.run(inherited, blueprint)
+        child.run(inherited, recipe)
     finally:
         os._exit(1)  # never return into the caller's code
 

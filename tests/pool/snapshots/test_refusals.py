@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, NotReady, ParallelizedTask, PixelAtari, SnapshotError
-from deeprl_tasks.pool import journal
-from deeprl_tasks.pool.snapshots import codec, files
+from deeprl_tasks.pool.snapshots import checkpoint, codec, files
 from tests.pool.snapshots.envs import RewardsByEpisode, Unrepeatable, Walk
 from tests.pool.snapshots.runs import play
 from tests.pool.snapshots.test_exact import inline
@@ -102,7 +101,7 @@ def test_a_changed_version_is_given_as_a_likely_cause(monkeypatch):
 
 
 def test_the_record_of_an_endless_episode_is_dropped_at_its_limit(monkeypatch, caplog):
-    monkeypatch.setattr(journal, "LIMIT_BYTES", 4000)
+    monkeypatch.setattr(checkpoint, "LIMIT_BYTES", 4000)
     with inline(lambda: Walk(0.0), 1, seed=0) as pool:
         pool.reset()
         play(pool, 400)

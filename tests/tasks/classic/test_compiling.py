@@ -14,14 +14,14 @@ SCRIPT = """
 import sys
 import numpy as np
 from deeprl_tasks import make
-from deeprl_tasks.tasks.kernel import Outputs
+from deeprl_tasks.tasks.engine import PlainOutputs
 
 task = make("MountainCar-v0")
 states = np.array([task.reset(seed=0)])
 factory = task.pool_hooks().engine
 assert "numba" not in sys.modules
-kernel = factory([task], Outputs(states, np.zeros(1), np.zeros(1, bool), states.copy(), np.zeros((1, 3))))
-assert kernel.load(0, None)
+kernel = factory([task], PlainOutputs(states))
+assert kernel.restore([0], [None])
 
 from deeprl_tasks.tasks.families.classic import stepper
 assert stepper.__file__.startswith(sys.argv[1])

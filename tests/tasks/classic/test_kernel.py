@@ -12,8 +12,8 @@ from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, Pendulum
 from deeprl_tasks import ClassicalControl, GymTask, make
 from deeprl_tasks.common import notices
 from deeprl_tasks.monitor.pooled import pooled_recorders
+from deeprl_tasks.tasks.engine import End, PlainOutputs
 from deeprl_tasks.tasks.families.classic import stepper
-from deeprl_tasks.tasks.kernel import Outputs
 from tests.tasks.classic.oracle import (
     CONTINUOUS,
     DISCRETE,
@@ -30,8 +30,7 @@ PRECISIONS = [np.float16, np.float32, np.float64]
 
 def kernel_for(tasks):
     states = np.array([task.reset(seed=row) for row, task in enumerate(tasks)])
-    count = len(tasks)
-    outputs = Outputs(states, np.zeros(count), np.zeros(count, bool), states.copy(), np.zeros((count, 3)))
+    outputs = PlainOutputs(states)
     return tasks[0].pool_hooks().engine(tasks, outputs), outputs
 
 
@@ -49,7 +48,7 @@ class Pair:
             oracle.options = options
             for core in (task.env.unwrapped, oracle.core):
                 vars(core).update(attributes)
-            assert self.kernel.load(row, options)
+            assert self.kernel.restore([row], [options])
 
     def play(self, steps, *dtypes):
         for step in range(steps):
@@ -58,20 +57,25 @@ class Pair:
         self.check_tasks()
 
     def step(self, actions, autoreset=True):
-        any_done = self.kernel.step(None, actions, autoreset)
-        assert any_done == self.outputs.dones.any()
+        out = self.outputs
+        out.autoreset = autoreset
+        self.kernel.step(None, actions)
         for row, oracle in enumerate(self.oracles):
             state, reward, end = oracle.step(actions[row], autoreset)
             assert same_bits(self.outputs.states[row], state)
             assert same_bits(self.outputs.rewards[row], reward)
-            assert self.outputs.dones[row] == (end is not None)
+            assert bool(out.ends[row]) == (end is not None)
             if end is not None:
                 assert same_bits(self.outputs.terminal_states[row], end[0])
-                assert tuple(self.outputs.ends[row]) == end[1:]
+                assert (
+                    out.final_returns[row],
+                    out.final_lengths[row],
+                    out.ends[row] == End.TRUNCATED,
+                ) == end[1:]
 
     def check_tasks(self):
         for row, (task, oracle) in enumerate(zip(self.tasks, self.oracles, strict=True)):
-            self.kernel.store(row)
+            self.kernel.save([row])
             core = task.env.unwrapped
             assert type(core.state) is type(oracle.core.state)
             assert same_bits(core.state, oracle.core.state)
@@ -97,7 +101,7 @@ def test_a_task_is_as_if_it_had_taken_every_step(name):
     pair = Pair(name, limit=7, options=WIDE_STARTS[name])
     for _ in range(40):
         pair.play(1, PRECISIONS[pair.generator.integers(3)])
-        assert pair.kernel.load(1, WIDE_STARTS[name])
+        assert pair.kernel.restore([1], [WIDE_STARTS[name]])
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
@@ -108,7 +112,7 @@ def test_extreme_actions(name, dtype):
     tiny = np.finfo(dtype).smallest_subnormal
     for action in (0.0, -0.0, tiny, -300 * tiny, 1e-3, 1, -1, 2, 1.0005, 60000, -math.inf, math.inf):
         pair.step(np.array([[action]], dtype))
-    pair.kernel.step(None, np.array([[math.nan]], dtype), True)
+    pair.kernel.step(None, np.array([[math.nan]], dtype))
     assert np.isnan(pair.outputs.states).all()
     assert np.isnan(pair.oracles[0].step(np.array([math.nan], dtype))[0]).all()
 
@@ -151,7 +155,7 @@ def test_variants_are_honoured(name, arguments, attributes):
 
 def test_without_autoreset_a_task_stays_where_it_fell():
     pair = Pair("CartPole-v1", count=1)
-    while not pair.outputs.dones[0]:
+    while not pair.outputs.ends[0]:
         pair.step(np.array([1]), autoreset=False)
     pair.check_tasks()
     assert pair.tasks[0].env.unwrapped.steps_beyond_terminated == 0
@@ -161,8 +165,8 @@ def test_storing_keeps_what_the_kernel_has_not_touched():
     pair = Pair("CartPole-v1", count=2)
     pair.play(1)
     pair.tasks[0].env.unwrapped.state = state = [0.0, 0.0, 0.0, 0.0]
-    pair.kernel.step([1], np.array([0]), True)
-    pair.kernel.store(0)
+    pair.kernel.step([1], np.array([0]))
+    pair.kernel.save([0])
     assert pair.tasks[0].env.unwrapped.state is state
 
 
@@ -171,30 +175,32 @@ def test_a_monitor_carries_on_from_the_kernels_counts(tmp_path):
         task = build("Pendulum-v1", 5, tmp_path)
     kernel, outputs = kernel_for([task])
     total = task.step(np.zeros(1))[1]
-    assert kernel.load(0, None)
+    assert kernel.restore([0], [None])
     for _ in range(3):
-        kernel.step(None, np.zeros((1, 1)), True)
+        kernel.step(None, np.zeros((1, 1)))
         total += outputs.rewards[0]
-    kernel.store(0)
+    kernel.save([0])
     _, reward, _, info = task.step(np.zeros(1))
     assert (info["episode"]["r"], info["episode"]["l"]) == (total + reward, 5)
 
 
 def test_a_monitor_that_writes_its_own_file_is_refused(tmp_path):
     kernel, _ = kernel_for([build("CartPole-v1", 5, tmp_path)])
-    assert not kernel.load(0, None)
+    assert not kernel.restore([0], [None])
 
 
 def test_an_env_without_a_time_limit_plays_on():
     task = ClassicalControl(MountainCarEnv(), None)
-    kernel, _ = kernel_for([task])
-    assert kernel.load(0, None)
-    assert not any(kernel.step(None, np.array([1]), True) for _ in range(300))
+    kernel, outputs = kernel_for([task])
+    assert kernel.restore([0], [None])
+    for _ in range(300):
+        kernel.step(None, np.array([1]))
+        assert not outputs.ends.any()
 
 
 def test_rows_outside_the_batch_are_an_error():
     with pytest.raises(IndexError):
-        Pair("CartPole-v1").kernel.step([3], np.array([0]), True)
+        Pair("CartPole-v1").kernel.step([3], np.array([0]))
 
 
 def on_core(**attributes):
@@ -233,8 +239,8 @@ CHANGES = {
 def test_what_the_kernel_would_miss_is_refused(change):
     pair = Pair("CartPole-v1", count=2)
     CHANGES[change](pair.tasks[0])
-    assert not pair.kernel.load(0, None)
-    assert pair.kernel.load(1, None)
+    assert not pair.kernel.restore([0], [None])
+    assert pair.kernel.restore([1], [None])
 
 
 @pytest.mark.parametrize(
@@ -254,16 +260,16 @@ def test_what_the_kernel_would_miss_is_refused(change):
 def test_values_that_are_errors_or_change_the_precision_are_refused(name, attributes, options):
     pair = Pair(name, count=1)
     on_core(**attributes)(pair.tasks[0])
-    assert not pair.kernel.load(0, options)
+    assert not pair.kernel.restore([0], [options])
 
 
 def test_a_generator_that_two_tasks_share_is_refused():
     pair = Pair("CartPole-v1", count=2)
     first, second = (task.env.unwrapped for task in pair.tasks)
     second.np_random = first.np_random
-    assert not pair.kernel.load(1, None)
+    assert not pair.kernel.restore([1], [None])
     second.np_random = np.random.default_rng(1)
-    assert pair.kernel.load(1, None)
+    assert pair.kernel.restore([1], [None])
 
 
 def test_only_untouched_built_in_tasks_offer_a_kernel(monkeypatch):
@@ -299,5 +305,5 @@ def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, re
     monkeypatch.setattr(target, attribute, value)
     with caplog.at_level(logging.WARNING):
         kernel, _ = kernel_for([make("Acrobot-v1")])
-    assert not kernel.load(0, None)
+    assert not kernel.restore([0], [None])
     assert reason in caplog.text

@@ -10,10 +10,17 @@ import mujoco
 import numpy as np
 import pytest
 
-from deeprl_tasks import GymTask, make
+from deeprl_tasks import GymTask, SnapshotError, make
 from deeprl_tasks.tasks.state.layers import TaskState
 from tests.pool.snapshots.envs import RewardsByEpisode, Walk
-from tests.tasks.state.copying import actions_for, assert_loads_in_each_episode, play, stored
+from tests.tasks.state.copying import (
+    actions_for,
+    assert_loads_in_each_episode,
+    inline,
+    play,
+    play_pool,
+    stored,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*DISPLAY environment variable")
 
@@ -109,6 +116,25 @@ def test_a_failed_replay_names_the_layer(env_fn, cause):
     state, carried = replayed(lambda: GymTask(env_fn()))
     assert state.replay_problem(carried) is None
     assert re.search(cause, state.replay_problem(carried, "state"))
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "cause"),
+    [
+        (
+            lambda: gymnasium.wrappers.TimeLimit(RewardsByEpisode(0), 20),
+            "RewardsByEpisode differs in episodes",
+        ),
+        (lambda: gymnasium.make("BipedalWalker-v3", max_episode_steps=20), r"deeprl_tasks\.make\("),
+    ],
+)
+def test_a_pool_gives_that_cause(env_fn, cause):
+    with inline(env_fn, seed=0) as pool:
+        pool.reset()
+        with pytest.raises(SnapshotError, match=cause):
+            for _ in range(10):  # a reused Box2D world changes only some episodes
+                play_pool(pool, 50)
+                pool.load_state_dict(pool.state_dict())
 
 
 def test_a_task_from_make_is_not_told_to_use_make():

@@ -1,72 +1,165 @@
-"""The connection to Ray: the caller's, or one that the open pools share and the last of them ends."""
+"""The caller's end of one actor."""
 
-import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import dataclasses
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import ray
+from ray.exceptions import OutOfMemoryError, RayError
 
-from deeprl_tasks.common.cores import usable_cores
+from deeprl_tasks.errors import TaskError, TaskTimeout, WorkerDied
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.progress import IDLE
+from deeprl_tasks.pool.messages import Play, Reply, Request, Specs
+from deeprl_tasks.pool.transports import wire
+from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
+from deeprl_tasks.pool.transports.ray.host import Address
+from deeprl_tasks.pool.transports.ray.inspector import SILENCE_SECONDS
 
-_USAGE_STATS = "RAY_USAGE_STATS_ENABLED"
+if TYPE_CHECKING:
+    from deeprl_tasks.pool.transports.ray.transport import RayTransport
 
-# Reentrant, since the garbage collector may close one pool while another opens.
-_lock = threading.RLock()
-#: The open connections that stand on a session of our own.
-_sharing: set["Connection"] = set()
-
-
-class Connection:
-    """One pool's hold on Ray."""
-
-    def __init__(self) -> None:
-        with _lock:
-            starts = not ray.is_initialized()
-            if starts:
-                _sharing.clear()
-                _start()
-            self._session = _current_session()
-            if starts or any(other.open for other in list(_sharing)):
-                _sharing.add(self)
-
-    @property
-    def open(self) -> bool:
-        """False after ``ray.shutdown()``. Nothing may call Ray then, or it would start itself again."""
-        return bool(ray.is_initialized()) and _current_session() == self._session
-
-    def close(self) -> None:
-        with _lock:
-            if self in _sharing:
-                _sharing.remove(self)
-                if not _sharing and self.open:
-                    ray.shutdown(wait_for_processes=True)
+# For when others take the room that there was, or a node is lost unnoticed. Ray would wait for ever.
+_START_SECONDS = 120.0
+_LOOKS_PER_LIMIT = 8
 
 
-def _current_session() -> tuple[str, str]:
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()
+class RayConnection(Connection):
+    """Talks to one actor, and has its node's inspector look at it when it is slow or dead."""
 
+    #: On its node, and 0 until the actor has started.
+    pid = 0
 
-def _start() -> None:
-    with _settings_kept():
-        if address := os.environ.get("RAY_ADDRESS"):  # as in a job that was submitted to a cluster
-            ray.init(address)
+    def __init__(self, transport: "RayTransport", tasks: range, actor: Any, cpus: float) -> None:
+        super().__init__(tasks)
+        #: The CPUs that it has reserved.
+        self.cpus = cpus
+        self.address: Address | None = None
+        #: A reference to the answer that is due.
+        self.due: Any = None
+        self._transport = transport
+        self._actor = actor
+        self._address_reference = actor.call.remote("address")
+        self._launched = time.monotonic()
+        self._has_recipe = False
+        self._loss: Reply[Any] | None = None
+        self._limit: float | None = None
+        self._requests = 0
+        #: A reference to an inspector's finding, and when it was asked for or the request was sent.
+        self._look: Any = None
+        self._looked = 0.0
+
+    def send(self, request: Request[Any], limit: float | None) -> None:
+        self.torn = self.busy = True
+        self.due = self._look = None
+        if self.alive and self._transport.session.open:
+            self.due = self._call(request)
+        self._requests += 1
+        self._limit, self._looked = limit, time.monotonic()
+        self.torn = False
+
+    def receive(self, block: bool) -> Reply[Any] | None:
+        if self.alive and not self._transport.session.open:
+            self._lost(WorkerDied, "ended when Ray was shut down. Close pools before ray.shutdown().")
+        if self.alive:
+            try:
+                if _is_ready(self.due, CHECK_SECONDS if block else 0):
+                    return self._take_reply()
+                self._watch()
+            except RayError as error:
+                self._died(error)
+            if self.alive:
+                return None
+        self.busy = False
+        return self._loss or self.loss(WorkerDied, IDLE, "was let go")
+
+    def kill(self) -> None:
+        if self.alive:
+            if self._transport.session.open:
+                ray.kill(self._actor)
+            self.alive = False
+            self.due = self._look = self._address_reference = self._actor = None
+
+    def _call(self, request: Request[Any]) -> Any:
+        if isinstance(request, Play):
+            stored, request = self._transport.stored(request.policy), dataclasses.replace(request, policy=b"")
+        elif isinstance(request, Specs) and not self._has_recipe:
+            stored, self._has_recipe = self._transport.recipe, True
         else:
-            # Without "local", Ray would join whichever cluster was last started on this machine.
-            ray.init("local", num_cpus=usable_cores(), include_dashboard=False)
+            return self._actor.handle.remote(wire.encode_request(request))
+        return self._actor.call.remote("handle", wire.encode_request(request), stored)
+
+    def _take_reply(self) -> Reply[Any]:
+        """Until its last lines this can be done again, so an interrupt loses nothing."""
+        if self.address is None:
+            self._learn_address()
+        answer = ray.get(self.due)
+        message, states = (answer, None) if type(answer) is bytes else answer
+        reply = wire.decode_reply(message)
+        if states is not None:
+            reply.values[self.tasks.start].states = states
+        self.busy, self.due = False, None
+        return reply
+
+    def _learn_address(self) -> None:
+        address = ray.get(self._address_reference)
+        self.pid, self.address = address.pid, address
+
+    def _watch(self) -> None:
+        now, limit = time.monotonic(), self._limit
+        if self.address is None:
+            allowed = max(limit or 0, _START_SECONDS)
+            if _is_ready(self._address_reference):
+                self._learn_address()
+            elif now - self._launched > allowed:
+                advice = "Check that a node has room for its ray_options, or raise start_timeout"
+                self._lost(TaskTimeout, f"got no actor from Ray in {allowed:g} s. {advice}.")
+        elif limit is None:
+            return
+        elif self._look is None:
+            if now - self._looked > limit / _LOOKS_PER_LIMIT:
+                self._look = self._transport.inspectors.look(self.address, self._requests, limit)
+                self._looked = now
+        elif _is_ready(self._look):
+            look, self._look = self._look, None
+            with suppress(RayError):  # if the node is lost, the request will fail too
+                if finding := ray.get(look):
+                    self._give_up(self.timeout(finding.running, limit, finding.stack))
+        elif now - self._looked > max(limit, SILENCE_SECONDS):
+            self._lost(TaskTimeout, f"is on the Ray node {self.address.node}, which does not answer.")
+
+    def _died(self, error: Exception) -> None:
+        if self.address is None:
+            with suppress(RayError):
+                self._learn_address()
+        if self.address is None:
+            advice = "Each node needs deeprl_tasks, and what ray_options ask for."
+            self._lost(WorkerDied, f"has no worker, as its Ray actor could not start. {advice}", str(error))
+        elif finding := self._transport.inspectors.examine(self.address):
+            what = _cause_of_death(error, finding.stack)
+            self._give_up(self.loss(WorkerDied, finding.running, what, finding.stack or str(error)))
+        else:
+            self._lost(WorkerDied, f"was lost with the Ray node {self.address.node}.")
+
+    def _lost(self, error_class: type[TaskError], problem: str, trace: str = "") -> None:
+        """For a loss that is no task's doing."""
+        failure = Failure(self.tasks.start, problem, trace, None, error_class, lost=True, was_running=False)
+        self._give_up(Reply(failures=[failure]))
+
+    def _give_up(self, loss: Reply[Any]) -> None:
+        self._loss = loss
+        self.kill()
 
 
-@contextmanager
-def _settings_kept() -> Iterator[None]:
-    """Ray replaces the handler of SIGTERM, with which a job may be saving itself before it is pre-empted."""
-    handler, stats_unset = signal.getsignal(signal.SIGTERM), _USAGE_STATS not in os.environ
-    os.environ.setdefault(_USAGE_STATS, "0")
-    try:
-        yield
-    finally:
-        if stats_unset:
-            del os.environ[_USAGE_STATS]
-        with suppress(ValueError, TypeError):  # outside the main thread, or a handler of native code
-            signal.signal(signal.SIGTERM, handler)
+def _is_ready(reference: Any, seconds: float = 0) -> bool:
+    # Not `ray.get` with a timeout, which would drop a transfer from another node that is under way.
+    return bool(ray.wait([reference], timeout=seconds)[0])
+
+
+def _cause_of_death(error: Exception, stack: str) -> str:
+    """Completes "its worker ...". Ray keeps no exit status, but a crash in native code leaves its name."""
+    if isinstance(error, OutOfMemoryError):
+        return "was killed by Ray for lack of memory"
+    headline, _, crash = stack.partition("\n")[0].partition(": ")
+    return f"crashed ({crash})" if headline == "Fatal Python error" else "exited or was killed"

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 import ray
 
-from deeprl_tasks.pool.protocol import IDLE, LOADING, Progress
+from deeprl_tasks.pool.data.progress import IDLE, LOADING, Progress
 from deeprl_tasks.pool.transports.child import STACK_SIGNAL
 
 _PROGRESS = struct.Struct("qq")
 
 
 class Trace(NamedTuple):
+    """What a trace file says."""
+
     running: int = IDLE
     tick: int = LOADING
     stack: str = ""

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.tasks.engine import Engine, Outputs
 from deeprl_tasks.tasks.families.classic.physics import pcg64
 from deeprl_tasks.tasks.families.classic.physics.model import Physics
 from deeprl_tasks.tasks.families.classic.stack import Stack, stack_of
-from deeprl_tasks.tasks.kernel import Outputs
 
 _NO_LIMIT = 2**62
 _EPISODE = np.dtype(
@@ -23,22 +23,20 @@ _EPISODE = np.dtype(
         # Whether the task itself is behind its record, and whether it awaits a reset.
         ("moved", np.bool_),
         ("finished", np.bool_),
-        ("total", np.float64),
-        ("length", np.int64),
     ],
     align=True,
 )
 
 
-class ClassicKernel:
-    """A ``Kernel`` for tasks that share one ``physics``."""
+class ClassicKernel(Engine):
+    """The engine for tasks that share one ``physics``."""
+
+    resets_tasks = True
 
     def __init__(self, physics: Physics, tasks: Sequence[Any], outputs: Outputs) -> None:
         self._physics, self._tasks, self._outputs = physics, tasks, outputs
         self._episodes = np.zeros(len(tasks), _EPISODE)
         self._bodies = np.zeros(len(tasks), physics.fields)
-        self.returns: NDArray[np.float64] = self._episodes["total"]
-        self.lengths: NDArray[np.int64] = self._episodes["length"]
         self._stacks: dict[int, Stack] = {}
         self._row_of_generator: dict[int, int] = {}
 
@@ -46,18 +44,29 @@ class ClassicKernel:
         actions = np.zeros(len(tasks))
         self._actions = actions.reshape(len(tasks), *tasks[0].action_space.shape)
         self._all_rows = np.arange(len(tasks))
-        self._arrays = (self._episodes, self._bodies, actions, *outputs)
+        self._arrays = (
+            *(self._episodes, self._bodies, actions, outputs.states, outputs.rewards, outputs.ends),
+            *(outputs.returns, outputs.lengths, outputs.terminal_states),
+            *(outputs.final_returns, outputs.final_lengths),
+        )
         self._step: Callable[..., bool] | None = None
 
     def compile(self) -> None:
-        """Load the machine code. Until then, every ``load`` is refused."""
+        """Load the machine code. Until then, every ``restore`` is refused."""
         from deeprl_tasks.tasks.families.classic.stepper import machine_code  # imports numba
 
         self._step = partial(
             machine_code(self._physics, *self._arrays, self._all_rows, 0, True), *self._arrays
         )
 
-    def load(self, row: int, options: Any) -> bool:
+    def restore(self, rows: Sequence[int], options: Sequence[Any]) -> bool:
+        return all(map(self._restore_row, rows, options))
+
+    def save(self, rows: Sequence[int]) -> None:
+        for row in rows:
+            self._save_row(row)
+
+    def _restore_row(self, row: int, options: Any) -> bool:
         task = self._tasks[row]
         self._episodes["moved"][row] = False
         self._stacks.pop(row, None)
@@ -70,7 +79,7 @@ class ClassicKernel:
             recorder = stack.monitor.recorder
             if not recorder.in_pool:  # it writes a file of its own
                 return False
-            self.returns[row], self.lengths[row] = recorder.total, recorder.length
+            self._outputs.returns[row], self._outputs.lengths[row] = recorder.total, recorder.length
         try:
             self._bodies[row] = self._physics.read(stack.core, options)
             self._episodes[row] = (
@@ -79,8 +88,6 @@ class ClassicKernel:
                 task._doubles_actions,
                 False,
                 False,
-                self.returns[row],
-                self.lengths[row],
             )
         except (ArithmeticError, AttributeError, TypeError, ValueError):
             return False  # if it is an error for the env too, the env will say so
@@ -98,7 +105,7 @@ class ClassicKernel:
         self._row_of_generator[id(generator)] = row
         return False
 
-    def store(self, row: int) -> None:
+    def _save_row(self, row: int) -> None:
         episode = self._episodes[row]
         if not episode["moved"]:
             return
@@ -109,21 +116,22 @@ class ClassicKernel:
         if time_limit is not None:
             time_limit._elapsed_steps = int(episode["elapsed"])
         if monitor is not None:
-            monitor.recorder.total, monitor.recorder.length = float(episode["total"]), int(episode["length"])
+            monitor.recorder.total = self._outputs.returns.item(row)
+            monitor.recorder.length = self._outputs.lengths.item(row)
             monitor.finished = bool(episode["finished"])
 
-    def step(self, rows: Sequence[int] | None, actions: NDArray[Any], autoreset: bool) -> bool:
+    def step(self, rows: Sequence[int] | None, actions: NDArray[Any]) -> None:
         if rows is None:
             indices = self._all_rows
             self._actions[...] = actions
         else:
             indices = self._all_rows.take(rows)  # also checks them, which the machine code does not
             self._actions[: len(indices)] = actions
-        any_done: bool = self._step(indices, 8 * actions.itemsize, autoreset)  # type: ignore[misc]
+        autoreset = self._outputs.autoreset
+        any_done = self._step(indices, 8 * actions.itemsize, autoreset)  # type: ignore[misc]
         if any_done and autoreset and self._physics.observe_first is not None:
-            restarted = indices[self._outputs.dones[indices]]
+            restarted = indices[self._outputs.ends[indices] != 0]
             self._outputs.states[restarted] = self._physics.observe_first(self._bodies[restarted])
-        return any_done
 
 
 def _clock(time_limit: Any) -> tuple[int, int]:

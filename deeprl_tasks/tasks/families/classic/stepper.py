@@ -10,9 +10,11 @@ import numba
 from numba.extending import register_jitable
 
 from deeprl_tasks.tasks.compiling import compiled
+from deeprl_tasks.tasks.engine import End
 from deeprl_tasks.tasks.families.classic.physics.arithmetic import clipped
 from deeprl_tasks.tasks.families.classic.physics.model import COMPILABLE, Physics
-from deeprl_tasks.tasks.kernel import CUT_SHORT, LENGTH, RETURN
+
+_NONE, _TERMINATED, _TRUNCATED = map(int, (End.NONE, End.TERMINATED, End.TRUNCATED))
 
 for _function in COMPILABLE:
     # Division by zero gives infinity, as in numpy, and costs no check.
@@ -37,9 +39,12 @@ def _step_of(physics: Physics) -> Any:
         actions: Any,
         states: Any,
         rewards: Any,
-        dones: Any,
-        terminal_states: Any,
         ends: Any,
+        returns: Any,
+        lengths: Any,
+        terminal_states: Any,
+        final_returns: Any,
+        final_lengths: Any,
         rows: Any,
         action_bits: int,
         autoreset: bool,
@@ -53,19 +58,18 @@ def _step_of(physics: Physics) -> Any:
             reward, terminated = advance(body, episode, action, action_bits)
             episode.moved = True
             episode.elapsed += 1
-            episode.length += 1
-            episode.total += reward
+            lengths[row] += 1
+            returns[row] += reward
             rewards[row] = reward
-            dones[row] = done = terminated or episode.elapsed >= episode.time_limit
+            done = terminated or episode.elapsed >= episode.time_limit
+            ends[row] = _TERMINATED if terminated else _TRUNCATED if done else _NONE
             state = observe(body)
             if done:
                 any_done = True
                 for column, value in enumerate(state):
                     terminal_states[row, column] = value
-                ends[row, RETURN] = episode.total
-                ends[row, LENGTH] = episode.length
-                ends[row, CUT_SHORT] = not terminated
-                episode.total = episode.length = 0
+                final_returns[row], final_lengths[row] = returns[row], lengths[row]
+                returns[row] = lengths[row] = 0
                 episode.finished = not autoreset
                 if autoreset:
                     episode.elapsed = 0

@@ -13,12 +13,12 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.tasks.engine import Outputs, PlainOutputs
 from deeprl_tasks.tasks.families.classic.kernel import ClassicKernel
 from deeprl_tasks.tasks.families.classic.physics import pendulum
 from deeprl_tasks.tasks.families.classic.physics.model import Physics
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.task import GymTask
-from deeprl_tasks.tasks.kernel import Outputs
 
 _STEPS = 150
 _EPISODE_STEPS = 6
@@ -26,7 +26,7 @@ _PRECISIONS = (np.float32, np.float64, np.float32, np.float16)
 
 
 def tried_kernel(physics: Physics, tasks: Sequence[Any], outputs: Outputs) -> ClassicKernel:
-    """A kernel for ``tasks``. One that fails its trial refuses to load them."""
+    """A kernel for ``tasks``. One that fails its trial refuses them."""
     kernel = ClassicKernel(physics, tasks, outputs)
     try:
         fault = _fault(physics, tasks[0])
@@ -63,9 +63,7 @@ def _plays_alike(physics: Physics, task: Any) -> bool:
     real, twin = _fresh_copy(task), _fresh_copy(task)
     state = real.reset(seed=0)
     twin.reset(seed=0)
-    outputs = Outputs(
-        np.zeros_like([state]), np.zeros(1), np.zeros(1, bool), np.zeros_like([state]), np.zeros((1, 3))
-    )
+    outputs = PlainOutputs(np.zeros_like([state]))
     kernel = ClassicKernel(physics, [twin], outputs)
     kernel.compile()
 
@@ -73,10 +71,10 @@ def _plays_alike(physics: Physics, task: Any) -> bool:
     for step, action in enumerate(_actions(real.env.action_space)):
         if step == _STEPS // 5:
             options = physics.trial_options
-        # Loading now and then tries that too, while the steps between try the kernel's own resets.
-        if step % 10 == 0 and not kernel.load(0, options):
+        # Restoring now and then tries that too, while the steps between try the kernel's own resets.
+        if step % 10 == 0 and not kernel.restore([0], [options]):
             return False
-        kernel.step(None, np.array([action]), True)
+        kernel.step(None, np.array([action]))
         state, reward, done, info = real._advance(action)
         if done:
             if not np.array_equal(state, outputs.terminal_states[0]) or len(info) != 1:
@@ -84,9 +82,9 @@ def _plays_alike(physics: Physics, task: Any) -> bool:
             state = real.reset(options=options)
         elif info:
             return False
-        kernel.store(0)
+        kernel.save([0])
         if not (
-            (reward, done) == (outputs.rewards[0], outputs.dones[0])
+            (reward, done) == (outputs.rewards[0], bool(outputs.ends[0]))
             and np.array_equal(state, outputs.states[0])
             and np.array_equal(real.env.env.state, twin.env.env.state)
         ):

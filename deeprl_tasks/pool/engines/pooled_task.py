@@ -1,0 +1,97 @@
+"""One task inside a worker: how it is built, what the worker knows of it, and its monitors' episodes."""
+
+from typing import Any
+
+from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
+from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.messages import Operation
+from deeprl_tasks.pool.task_table import TaskSpecs
+from deeprl_tasks.tasks.attributes import Attributes
+from deeprl_tasks.tasks.base import Options
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.registry import as_task, make, task_keywords
+from deeprl_tasks.tasks.state.identity import identity_of
+from deeprl_tasks.tasks.state.layers import TaskState
+
+
+class PooledTask:
+    """Builds task number ``index`` of a pool, and keeps what the worker must remember about it."""
+
+    def __init__(self, index: int, task_fn: Any, log_dir: LogDir) -> None:
+        self.index = index
+        self.options: Options = None
+        #: Whether it has ever been reset, and whether its episode is still going on.
+        self.started = self.in_episode = False
+        #: Whether the caller may hold a reset info of this task that is not empty.
+        self.had_reset_info = True
+        #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
+        self.origin: dict[str, Any] | None = None
+
+        keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
+        with pooled_recorders() as self.recorders:
+            self.task = make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**keywords))
+        try:
+            self.inspect()
+        except TypeError:
+            self.task.close()
+            raise
+        self._attributes = Attributes(self.task)
+        # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
+        self.identity = identity_of(self.task)
+        name, layers = safe_name(self.task.name), envs.layers(self.task.env)
+        self._places = log_places(name, self.recorders, layers, log_dir, "log_dir" in keywords)
+
+    def specs(self) -> TaskSpecs:
+        task = self.task
+        return TaskSpecs(
+            safe_name(task.name),
+            task.state_dim,
+            task.action_dim,
+            gymnasium_space(task.observation_space),
+            gymnasium_space(task.action_space),
+            self._places,
+            task.waits,
+            self.hooks.engine is not None,
+        )
+
+    def inspect(self) -> None:
+        """Look up how to step and save the task. Needed again after anything that may have changed it."""
+        self.hooks = self.task.pool_hooks()
+        self.state = TaskState(self.task)
+
+    def origin_now(self, seed: int | None, autoreset: bool) -> dict[str, Any]:
+        """The ``origin`` of the episode that a reset with ``seed`` is about to start."""
+        return {
+            "seed": seed,
+            "options": self.options,
+            "autoreset": autoreset,
+            "carried": self.state.get_origin(),
+        }
+
+    def operate(self, operation: Operation) -> Any:
+        """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
+        payload = pickling.load(operation.payload)
+        if operation.kind == "apply":
+            return payload(self.task)
+        if operation.kind == "set":
+            return self._attributes.set(operation.name, payload)
+        found = self._attributes.get(operation.name)
+        if operation.kind == "get":
+            return found
+        args, kwargs = payload
+        return found(*args, **kwargs) if callable(found) or args or kwargs else found
+
+    def claim_episodes(self) -> list[tuple[float, int]]:
+        """The episodes that the task's monitor finished outside a step's result, such as inside a reset."""
+        episodes = self.recorders[-1].unclaimed[:]
+        for recorder in self.recorders:
+            recorder.unclaimed.clear()
+        return [(episode["r"], episode["l"]) for episode in episodes]
+
+    def claim_latest_episode(self) -> tuple[float, int] | None:
+        # With monitors around monitors, the outermost one counts.
+        unclaimed = self.recorders[-1].unclaimed
+        return reported_episode({"episode": unclaimed.pop()}) if unclaimed else None

@@ -1,0 +1,155 @@
+"""Takes a snapshot of a pool, and loads one in two phases, so that a failed load changes nothing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from deeprl_tasks.common.notices import logger, notice
+from deeprl_tasks.errors import NotReady, SnapshotError
+from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.pool.data.sampling import ActionSampler
+from deeprl_tasks.pool.messages import Commit, Mismatch, Reply, SavedTask, Stage
+from deeprl_tasks.pool.scheduler import NEEDS_RESET, Purpose, Scheduler, Status
+from deeprl_tasks.pool.snapshots import codec, format
+from deeprl_tasks.pool.task_table import TaskTable
+
+
+def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
+    """The pool as a tree of plain data."""
+    table = scheduler.table
+    encoded = encoded_tasks(scheduler, table.tasks)
+    reset_infos = [_plain_items(table.reset_infos.get(task)) for task in table.tasks]
+    for task in scheduler.recovery.restarted:  # no step of the loading pool will say so
+        reset_infos[task]["restarted"] = True
+    return {
+        "names": [table.specs[task].name for task in table.tasks],
+        "tasks": encoded,
+        "reset_infos": reset_infos,
+        "finished": [task for task in table.tasks if scheduler.status(task) is Status.FINISHED],
+        "seeds": {"latest": table.seeds.latest, "owed": table.seeds.owed},
+        "rollouts": table.rollouts,
+        "sampler": sampler.generator,
+        "log": scheduler.log.position(),
+    }
+
+
+def encoded_tasks(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
+    if any(scheduler.status(task) is Status.UNKNOWN for task in tasks):
+        raise NotReady(
+            f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
+        )
+    reply = scheduler.call(scheduler.recovery.save, tasks, tasks, Purpose.INSPECT)
+    scheduler.table.raise_first(reply.failures)
+    return [_encoded_task(scheduler.table, task, reply.values[task]) for task in tasks]
+
+
+def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, Any], strict: bool) -> Any:
+    """Go back to what ``take`` gave, and return the tasks' states."""
+    table = scheduler.table
+    if len(snapshot["tasks"]) != len(table.tasks):
+        raise SnapshotError(
+            f"The snapshot has {len(snapshot['tasks'])} tasks, but this pool has {len(table.tasks)}. "
+            f"Make the pool with num_workers={len(snapshot['tasks'])}."
+        )
+    trees = [codec.decode(data) for data in snapshot["tasks"]]
+    saved = {task: format.saved_task(tree, task, table.autoreset) for task, tree in enumerate(trees)}
+
+    def in_two_phases(stage: Stage) -> tuple[Reply[Mismatch], Any]:
+        if scheduler.transport.buffers is None:
+            _attach_as_saved(scheduler, snapshot["names"], trees)
+        staged = scheduler.ask(stage)
+        refused = _is_refused(staged, strict)
+        accepted = {task: not refused and task not in staged.values for task in table.tasks}
+        scheduler.recovery.distrust([task for task in table.tasks if not refused])
+        table.raise_first(scheduler.ask(Commit(table.tasks, accepted)).failures)
+        if refused:
+            return staged, None
+        sampler.generator = snapshot["sampler"]
+        _adopt(scheduler, snapshot, trees, saved, staged.values)
+        return staged, scheduler.transport.buffers and scheduler.states(table.tasks)
+
+    staged, states = scheduler.call(in_two_phases, Stage(table.tasks, saved), table.tasks, Purpose.RESET)
+    if not _is_refused(staged, strict):
+        return states
+    table.raise_first(staged.failures)
+    task, *others = sorted(staged.values)
+    raise SnapshotError.from_fields(
+        f"Task {task} ({table.name_of(task)}) does not come back: {staged.values[task].reason}."
+        + (f" Nor do tasks {others}." if others else ""),
+        task,
+        advice="The pool is as it was. Pass strict=False to start such tasks anew.",
+    )
+
+
+def _is_refused(staged: Reply[Mismatch], strict: bool) -> bool:
+    return bool(staged.failures or (strict and staged.values))
+
+
+def _encoded_task(table: TaskTable, task: int, saved: SavedTask) -> bytes:
+    who = f"Task {task} ({table.name_of(task)})"
+    tree = format.tree_of(saved) | {"options": pickling.load_options(table.options[task])}
+    if "unsaved" in tree:
+        logger.warning("%s will not come back from this snapshot: %s.", who, tree["unsaved"])
+    try:
+        return codec.encode(tree)
+    except codec.NotPlainData as error:
+        raise SnapshotError(
+            f"{who} cannot be saved: {error}. Its state, options, set_attr values and lasting calls "
+            "may hold only numbers, text, bytes, numpy arrays, and lists, tuples, sets and dicts of these.",
+            task,
+        ) from None
+
+
+def _plain_items(pickled_info: bytes | None) -> dict[Any, Any]:
+    """A reset info, less what a snapshot cannot hold. No later step depends on it."""
+    plain = {}
+    for key, value in pickling.load(pickled_info).items() if pickled_info else ():
+        try:
+            codec.encode((key, value))
+        except codec.NotPlainData as error:
+            notice(f"Snapshots leave {key!r} out of the reset infos: {error}.")
+            continue
+        plain[key] = value
+    return plain
+
+
+def _attach_as_saved(scheduler: Scheduler, names: list[str], trees: list[dict[str, Any]]) -> None:
+    """For tasks that declare no space: a saved state shows the layout, as a first reset would."""
+    for task, tree in enumerate(trees):
+        if "state" in tree and names[task] == scheduler.table.name_of(task):
+            return scheduler.attach(space_like(tree["state"]))
+
+
+def _adopt(
+    scheduler: Scheduler,
+    snapshot: Mapping[str, Any],
+    trees: list[dict[str, Any]],
+    saved: dict[int, SavedTask],
+    mismatches: dict[int, Mismatch],
+) -> None:
+    """Take over the snapshot's records, and start the tasks anew that did not come back."""
+    table = scheduler.table
+    table.seeds.latest, table.seeds.owed = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
+    table.rollouts = snapshot["rollouts"]
+    table.restores += 1
+    table.reset_infos = dict(enumerate(map(pickling.dump_data, snapshot["reset_infos"])))
+    scheduler.set_status(table.tasks, Status.READY)
+    scheduler.set_status([task for task in table.tasks if "state" not in trees[task]], Status.NEVER_RESET)
+    scheduler.set_status(snapshot["finished"], Status.FINISHED)
+    # A task of another kind keeps its own changes and options.
+    saved = {
+        task: each for task, each in saved.items() if not (task in mismatches and mismatches[task].other_task)
+    }
+    for task in saved:
+        table.options[task] = pickling.dump_options(trees[task]["options"])
+    scheduler.recovery.adopt(saved)
+    scheduler.log.resume(snapshot["log"])
+    table.raise_first(scheduler.builder.reapply({task: [] for task in table.tasks if task not in mismatches}))
+    if anew := sorted(mismatches):
+        scheduler.recovery.rebuild(anew)
+        scheduler.reset(table.reset_request(anew, {}, {}, new_game=True))
+    for task in anew:
+        logger.warning("Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason)
+        table.reset_infos[task] = pickling.dump_data(
+            {**pickling.load(table.reset_infos[task]), "restarted": True}
+        )

@@ -1,0 +1,188 @@
+"""Starting a pool: choosing the transport, dividing the tasks among processes, and building them there."""
+
+import itertools
+import os
+from collections.abc import Sequence
+
+from gymnasium import spaces
+
+from deeprl_tasks.common.cores import PROCESSES_VARIABLE
+from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.notices import logger
+from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool import compiled, messages
+from deeprl_tasks.pool.data import pickling, shipping
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.task_table import TaskSpecs, TaskTable
+from deeprl_tasks.pool.transports import process
+from deeprl_tasks.pool.transports.base import Transport
+from deeprl_tasks.pool.transports.inline import InlineTransport
+from deeprl_tasks.pool.transports.local import LocalTransport
+from deeprl_tasks.tasks.gym.spaces import Space
+
+# A kernel steps about this many tasks in the time that one more process costs the caller.
+_KERNEL_TASKS_PER_PROCESS = 2048
+
+
+class Builder:
+    """Builds the tasks in their workers, at the start and again after a failure."""
+
+    def __init__(self, transport: Transport, table: TaskTable) -> None:
+        self.transport = transport
+        self._table = table
+        #: The shares whose worker is a replacement that has yet to build its tasks and open the buffers.
+        self._unprepared: set[range] = set()
+
+    def start(self, settings: Settings) -> None:
+        """Build every task. First come one per worker and one of each kind, which decide the placement."""
+        transport, table = self.transport, self._table
+        guess = _shares(
+            settings.num_workers, transport.cores() if settings.processes is None else settings.processes
+        )
+        transport.arrange(guess)
+        kinds = len(settings.recipe.task_fns)
+        probes = {share: share[: max(1, kinds - share.start)] for share in guess}
+        self._build([task for built in probes.values() for task in built])
+        shares = _final_shares(settings, guess, list(table.specs.values()))
+        if shares != guess:
+            # A worker stays only if all that it has built is still its own.
+            starts = {share.start for share in shares}
+            leaving = [share for share, built in probes.items() if len(built) > 1 or built[0] not in starts]
+            transport.dismiss(leaving)
+            for task in (task for share in leaving for task in probes[share]):
+                del table.specs[task]
+            transport.arrange(shares)
+        self._build([task for task in table.tasks if task not in table.specs])
+        _check_spaces(table)
+
+    def attach(self, space: Space) -> None:
+        """Make the buffers for states of ``space``, and have every worker write to them."""
+        self.transport.allocate(Layout(space))
+        self._table.raise_first(self._attach(self._table.tasks))
+
+    def rebuild(self, share: range, tasks: Sequence[int]) -> list[Failure]:
+        """Construct ``tasks`` anew; all of ``share`` if its worker is gone or was never wholly set up."""
+        if not self.transport.is_alive(share):
+            self._unprepared.add(share)
+            self.transport.replace(share)
+        if share not in self._unprepared:
+            return self.transport.ask(messages.Specs(tasks, {})).failures
+        failures = self.transport.ask(self._specs(share)).failures or self._attach(share)
+        if not failures:
+            self._unprepared.remove(share)
+        return failures
+
+    def reapply(self, changes: dict[int, list[messages.Operation]]) -> list[Failure]:
+        """Give rebuilt tasks these changes, and go on with their videos."""
+        filming = self._table.filming
+        changes = {
+            task: each + ([filming[task]] if task in filming else []) for task, each in changes.items()
+        }
+        tasks = [task for task, each in changes.items() if each]
+        return self.transport.ask(messages.Reapply(tasks, changes)).failures
+
+    def _build(self, tasks: Sequence[int]) -> None:
+        reply = self.transport.ask(self._specs(tasks))
+        self._table.raise_first(reply.failures)
+        # Most tasks are alike, and spaces are slow to load and to compare.
+        loaded = {pickled: pickling.load(pickled) for pickled in set(reply.values.values())}
+        self._table.specs.update({task: loaded[pickled] for task, pickled in reply.values.items()})
+
+    def _specs(self, tasks: Sequence[int]) -> messages.Specs:
+        firsts = {share.start for share in self.transport.shares}.intersection(tasks)
+        return messages.Specs(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
+
+    def _attach(self, tasks: range) -> list[Failure]:
+        table, buffers = self._table, self.transport.buffers
+        if buffers is None:
+            return []
+        space = pickling.dump_code(buffers.layout.space)
+        return self.transport.ask(messages.Attach(tasks, space, len(table.tasks), table.autoreset)).failures
+
+
+def start_workers(settings: Settings, table: TaskTable) -> Builder:
+    """Start the workers and build the tasks. Task functions that cannot be pickled get forked workers."""
+    compiled.notice_if_missing()
+    try:
+        return _start_on(_transport(settings), settings, table)
+    except (shipping.CannotShip, TaskError) as error:
+        reason = error if isinstance(error, shipping.CannotShip) else error.__cause__
+        if not isinstance(reason, shipping.CannotShip):
+            raise
+    can_fork = process.CAN_FORK and settings.backend != "ray"
+    if settings.start_method == "spawn" or not can_fork:
+        forking = ', or use start_method="fork"' if can_fork else ""
+        raise TypeError(
+            f"{reason}. Have it capture only plain values, or define it in a module{forking}."
+        ) from reason
+    logger.warning(
+        "%s, so the workers are forked. That is unsafe if this process has threads, gRPC or CUDA. "
+        'Capture only what can be pickled to avoid it, or pass start_method="fork" to accept it.',
+        reason,
+    )
+    table.specs.clear()
+    return _start_on(LocalTransport(settings, settings.recipe, forks=True), settings, table)
+
+
+def _transport(settings: Settings) -> Transport:
+    if settings.processes == 0:
+        return InlineTransport(settings)
+    if settings.backend == "ray":
+        require("ray", "ray")
+        from deeprl_tasks.pool.transports.ray.transport import RayTransport
+
+        return RayTransport(settings, shipping.pack(settings.recipe))
+    forks = settings.start_method == "fork"
+    return LocalTransport(settings, settings.recipe if forks else shipping.pack(settings.recipe), forks)
+
+
+def _start_on(transport: Transport, settings: Settings, table: TaskTable) -> Builder:
+    try:
+        builder = Builder(transport, table)
+        builder.start(settings)
+        return builder
+    except BaseException:
+        transport.close()
+        raise
+
+
+def _final_shares(settings: Settings, guess: list[range], seen: list[TaskSpecs]) -> list[range]:
+    """The tasks of each process, now that one task of each has been ``seen``."""
+    recipe, count = settings.recipe, settings.num_workers
+    if settings.processes is not None:
+        return guess
+    if any(specs.waits for specs in seen):
+        return _shares(count, count)
+    one_kernel = recipe.kernels and not recipe.check_finite and len(recipe.task_fns) == 1
+    if one_kernel and all(specs.has_kernel for specs in seen) and not os.environ.get(PROCESSES_VARIABLE):
+        return _shares(count, min(len(guess), -(-count // _KERNEL_TASKS_PER_PROCESS)))
+    return guess
+
+
+def _shares(tasks: int, processes: int) -> list[range]:
+    processes = max(1, min(processes, tasks))
+    edges = [-(-tasks * process // processes) for process in range(processes + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _check_spaces(table: TaskTable) -> None:
+    first = table.specs[0]
+    for task in table.tasks:
+        specs = table.specs[task]
+        for field in ("observation_space", "action_space") if specs is not first else ():
+            expected, found = getattr(first, field), getattr(specs, field)
+            if not _alike(expected, found):
+                choices = isinstance(expected, spaces.Discrete) and field == "action_space"
+                remedy = "For Atari games, pass full_action_space=True. Otherwise wrap" if choices else "Wrap"
+                raise ValueError(
+                    f"All tasks of a pool need the same {field}, but task 0 ({first.name}) has "
+                    f"{expected} and task {task} ({specs.name}) has {found}. "
+                    f"{remedy} the envs so that they agree, or use one pool for each."
+                )
+
+
+def _alike(one: Space | None, other: Space | None) -> bool:
+    # A user's own kind of space often defines no equality.
+    return type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)

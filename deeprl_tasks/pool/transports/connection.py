@@ -1,0 +1,79 @@
+"""The caller's end of one worker, whatever carries the messages."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any
+
+from deeprl_tasks.errors import TaskError, TaskTimeout
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.progress import IDLE, LOADING
+from deeprl_tasks.pool.messages import Reply, Request
+
+#: How long a wait may go without a look at whether the worker is alive and getting on.
+CHECK_SECONDS = 0.05
+_LOADING_SECONDS = 60.0
+
+
+class Connection(ABC):
+    """Talks to the worker that holds ``tasks``. It has at most one request in flight."""
+
+    pid: int
+    #: False once the worker has been killed, or found dead.
+    alive = True
+    #: Whether a reply is due.
+    busy = False
+    #: Whether an interrupt may have cut a message in two, so that nothing more can be trusted.
+    torn = False
+
+    def __init__(self, tasks: range) -> None:
+        self.tasks = tasks
+        #: The request in flight, then those that wait here for their turn. So no pipe can fill up both ways.
+        self.queue: deque[Request[Any]] = deque()
+
+    @abstractmethod
+    def send(self, request: Request[Any], limit: float | None) -> None:
+        """Send ``request``. No task may spend more than ``limit`` seconds on any one part of it."""
+
+    @abstractmethod
+    def receive(self, block: bool) -> Reply[Any] | None:
+        """The reply, or None if it has not come; with ``block``, not within ``CHECK_SECONDS``.
+
+        A worker that has died or is over its limit is ended, and its reply has a ``lost`` failure.
+        """
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the worker and all that it started."""
+
+    def loss(self, error_class: type[TaskError], running: int, what: str, trace: str = "") -> Reply[Any]:
+        """The reply of a worker that is gone. ``what`` completes "its worker ..."."""
+        between_tasks = running == IDLE
+        situation = "was not running" if between_tasks else "was running"
+        failure = Failure(
+            self.tasks.start if between_tasks else running,
+            f"{situation} when its worker (pid {self.pid}) {what}.",
+            trace,
+            error_class=error_class,
+            lost=True,
+            was_running=not between_tasks,
+        )
+        return Reply(failures=[failure])
+
+    def timeout(self, running: int, limit: float, trace: str = "") -> Reply[Any]:
+        what = f"was stopped for going over the timeout of {limit:g} s"
+        return self.loss(TaskTimeout, running, what, trace)
+
+
+class StallClock:
+    """Notices a worker whose progress has stood still for too long, counted from the first look."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._since = 0.0
+
+    def overdue(self, limit: float, running: int, tick: int, *other_signs: object) -> bool:
+        now, progress = time.monotonic(), (running, tick, other_signs)
+        if progress != self._seen:
+            self._seen, self._since = progress, now
+        return now - self._since > (max(limit, _LOADING_SECONDS) if tick == LOADING else limit)

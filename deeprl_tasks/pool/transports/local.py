@@ -1,0 +1,196 @@
+"""Workers as local subprocesses: commands go through pipes, and results through shared memory.
+
+With the compiled exchange, steps go through shared memory too. A step of all tasks is then posted to all
+workers in one call and awaited in another, so it costs no Python per worker. Only if it takes long, or a
+worker has more to say than the buffers hold, is it divided and handed to the workers' connections.
+"""
+
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.errors import TaskTimeout
+from deeprl_tasks.pool import compiled
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, rollout_states
+from deeprl_tasks.pool.data.failures import Failure
+from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.data.shipping import TaskRecipe
+from deeprl_tasks.pool.messages import QUIET, Request, Step
+from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.transports import child
+from deeprl_tasks.pool.transports.base import Finished, Transport
+from deeprl_tasks.pool.transports.channel import wait_for_any
+from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
+from deeprl_tasks.pool.transports.local_connection import LocalConnection
+from deeprl_tasks.pool.transports.memory import SharedMemory
+from deeprl_tasks.pool.transports.process import kill_together, signals_held
+
+_FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
+
+
+class LocalTransport(Transport):
+    """With ``forks``, workers are forks of the caller; otherwise ``recipe`` must have been packed."""
+
+    def __init__(self, settings: Settings, recipe: TaskRecipe, forks: bool) -> None:
+        super().__init__(settings)
+        self.recipe, self.forks = recipe, forks
+        self.exchange = compiled.extension()
+        #: Whether the caller polls for replies before it sleeps.
+        self.caller_polls = False
+        #: Every worker that may be alive. An interrupt can keep one from reaching its share.
+        self.launched: list[LocalConnection] = []
+        #: The step of all tasks that is in flight, until it is collected or divided.
+        self._broadcast: Step | None = None
+        #: For each share, its slot and its number of tasks. Empty if there is no exchange.
+        self._slots: list[Any] = []
+        self._sizes: list[int] = []
+        with ExitStack() as on_failure:
+            memories = []
+            for _ in range(3):
+                memories.append(SharedMemory())
+                on_failure.callback(memories[-1].close)
+            self.states, self.rollouts, self.counters = memories
+            self.counters.reserve(child.COUNTERS_BYTES)
+            with signals_held():
+                self.guardian = Guardian()
+                _open_transports.add(self)
+                on_failure.callback(self._free)
+            on_failure.pop_all()
+
+    def submit(self, request: Request[Any]) -> None:
+        if type(request) is Step and type(request.tasks) is range and len(request.tasks) == self._count:
+            self._broadcast = request
+            if self._slots and self.exchange.post_all(self._slots, self._sizes, request.actions):
+                return
+            self._broadcast = None
+        super().submit(request)
+
+    def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
+        if (step := self._broadcast) is not None:
+            quiet = self.exchange.wait(self._slots, True, CHECK_SECONDS if block else 0, self.caller_polls)
+            if quiet and not self._closed:
+                self._broadcast = None
+                return [(step, QUIET)]
+            self._divide_broadcast()
+        return super().collect(block, among)
+
+    def is_busy(self, tasks: Sequence[int]) -> bool:
+        return self._broadcast is not None or (bool(self._busy) and super().is_busy(tasks))
+
+    def stepping(self) -> set[int]:
+        self._divide_broadcast()
+        return super().stepping()
+
+    def arrange(self, shares: list[range]) -> None:
+        super().arrange(shares)
+        # With many more workers than cores, polling would only take the core from them.
+        self.caller_polls = len(shares) <= 2 * self.cores()
+        self._list_slots()
+
+    def replace(self, share: range) -> None:
+        try:
+            super().replace(share)
+        finally:
+            self._list_slots()
+
+    def settle(self) -> None:
+        self._divide_broadcast()
+        super().settle()
+        self._list_slots()
+
+    def dismiss(self, shares: Iterable[range]) -> list[Failure]:
+        self._divide_broadcast()
+        return super().dismiss(shares)
+
+    def allocate(self, layout: Layout) -> None:
+        self.buffers = Buffers(layout, self._count, self.states.reserve(Buffers.size(layout, self._count)))
+
+    def rollout_states(self, steps: int) -> Columns | None:
+        # Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
+        if (
+            sys.platform == "linux"
+            and self.buffers
+            and not any(leaf.loose for leaf in self.buffers.layout.leaves)
+        ):
+            with suppress(MemoryError):
+                return rollout_states(self.buffers.layout, steps, self._count, self.rollouts.reserve)
+        return None
+
+    def let_go(self) -> None:
+        """Close this process's handles, and leave the workers alone."""
+        _open_transports.discard(self)
+        self._slots = []
+        for connection in self.launched:
+            connection.let_go()
+        self.guardian.let_go()
+        for memory in (self.states, self.rollouts, self.counters):
+            memory.close()
+
+    def _divide_broadcast(self) -> None:
+        if (step := self._broadcast) is not None:
+            self._busy = []
+            for connection in self._local(self._connections.values()):
+                connection.queue.clear()
+                connection.queue.append(step.only(connection.tasks))
+                connection.expect_reply(self.settings.timeout)
+                self._busy.append(connection)
+            self._broadcast = None
+
+    def _list_slots(self) -> None:
+        slots = [each.slot for each in self._local(map(self.connection, self.shares))]
+        self._slots, self._sizes = slots if all(slots) else [], list(map(len, self.shares))
+
+    def _launch(self, share: range) -> Connection:
+        self._kill([each for each in self.launched if each.tasks.start == share.start])
+        self.launched = [each for each in self.launched if each.alive]
+        # A fork deadlocks if another thread held a library's lock just then. The next may not.
+        for _ in range(_FORK_ATTEMPTS):
+            with signals_held():
+                connection = LocalConnection(self, share)
+            if not self.forks or connection.boots_within(_FORK_SECONDS):
+                return connection
+            connection.kill()
+        raise TaskTimeout(
+            f"The forked worker for task {share.start} hung {_FORK_ATTEMPTS} times before it could start. "
+            'This process has threads or gRPC channels that do not survive a fork. Use start_method="spawn".',
+            share.start,
+        )
+
+    def _wait(self, connections: Sequence[Connection]) -> None:
+        local = self._local(connections)
+        slots = [each.slot for each in local]
+        if all(slot and not slot.has_message for slot in slots):
+            self.exchange.wait(slots, False, CHECK_SECONDS, self.caller_polls)
+        else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
+            wait_for_any([each.channel for each in local], 0.001 if self.exchange else CHECK_SECONDS)
+
+    def _kill(self, connections: Sequence[Connection], grace: float = 0.0) -> None:
+        kill_together([each.process for each in self._local(connections) if each.alive], grace)
+        super()._kill(connections)
+
+    def _free(self) -> None:
+        self._kill(self.launched)
+        self.guardian.close()
+        self.let_go()
+
+    @staticmethod
+    def _local(connections: Iterable[Connection]) -> list[LocalConnection]:
+        return [each for each in connections if isinstance(each, LocalConnection)]
+
+
+_open_transports: "weakref.WeakSet[LocalTransport]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A fork of the parent, such as a DataLoader's worker, must not keep a pool's pipes open."""
+    for transport in list(_open_transports):
+        with suppress(OSError):
+            transport.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
