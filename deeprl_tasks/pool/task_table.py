@@ -22,7 +22,7 @@ class TaskSpecs(NamedTuple):
     #: Where its episodes are logged.
     places: tuple[Place, ...]
     waits: bool
-    #: Whether it offers an engine that resets tasks itself, and so needs few processes.
+    #: Whether it offers an engine so cheap that it needs few processes.
     has_kernel: bool
 
 

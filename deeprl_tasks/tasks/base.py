@@ -46,6 +46,8 @@ class PoolHooks:
     has_lives: bool = False
     #: Builds a faster engine, as ``engine(tasks, outputs)``. All tasks of a process must give the same.
     engine: "Callable[..., Engine] | None" = None
+    #: Whether that engine's step takes well under a microsecond a task, so that one process serves thousands.
+    engine_is_cheap: bool = False
 
 
 class _derived(Generic[T]):

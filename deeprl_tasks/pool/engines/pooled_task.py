@@ -54,7 +54,7 @@ class PooledTask:
             gymnasium_space(task.action_space),
             self._places,
             task.waits,
-            self.hooks.engine is not None,
+            self.hooks.engine is not None and self.hooks.engine_is_cheap,
         )
 
     def inspect(self) -> None:

@@ -28,7 +28,7 @@ class _ClassicTask(GymTask):
     def pool_hooks(self) -> PoolHooks:
         # Without an action space the pool checks no actions, and a kernel relies on that check.
         stack = None if self.action_space is None else stack_of(self)
-        return replace(super().pool_hooks(), engine=stack and _FACTORIES[stack.physics])
+        return replace(super().pool_hooks(), engine=stack and _FACTORIES[stack.physics], engine_is_cheap=True)
 
 
 @saved_as("ClassicalControl")
