@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN = .venv/bin
 C_SOURCES = $(wildcard deeprl_tasks/pool/compiled/*.[ch])
 
-# What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL.
-DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6
+# What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL,
+# and Qt for EnvPool's Procgen.
+DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6 libqt5gui5
 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
@@ -21,7 +22,7 @@ lint: .venv/.test-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-local: .venv/.test-ready system-packages
+test-local: .venv/.peers-ready system-packages
 	$(BIN)/deeprl-tasks install procgen
 	$(BIN)/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(GRPC_TESTS))
 	$(BIN)/pytest -q -n 2 --dist loadfile $(GRPC_TESTS)
@@ -50,6 +51,11 @@ $(BIN)/python:
 
 .venv/.test-ready: setup.cfg $(C_SOURCES) tests/constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c tests/constraints.txt -e ".[test]"
+	touch $@
+
+# PufferLib pins an old torch and other packages that only its trainer needs.
+.venv/.peers-ready: .venv/.test-ready
+	$(BIN)/pip install -q --no-deps pufferlib-core==3.0.23
 	touch $@
 
 # The slow part does not build this project, so it can run beside the other environment's install.

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import click
 
 from deeprl_tasks.cli.options import json_option, print_json
+from deeprl_tasks.cli.values import step_path_line
+from deeprl_tasks.pool.compiled import step_path
 from deeprl_tasks.tasks.registry import families
 
 
@@ -40,7 +42,7 @@ def command(text: str, as_json: bool) -> None:
         elif names := [name for name in entry.names if wanted in name.lower()]:
             entries.append(entry._replace(names=names))
     if as_json:
-        print_json({"families": [entry._asdict() for entry in entries]})
+        print_json({"families": [entry._asdict() for entry in entries], "step_path": step_path()})
     if not entries:
         raise click.ClickException(f"No family or name contains {text!r}.")
     if not as_json:
@@ -49,6 +51,7 @@ def command(text: str, as_json: bool) -> None:
         click.echo(
             '\nAny registered Gymnasium id is a name too, as are "module:Id-v0" and "module:function".'
         )
+        click.echo(step_path_line(step_path()))
 
 
 def _paragraph(entry: _Entry) -> str:

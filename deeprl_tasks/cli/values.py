@@ -40,3 +40,8 @@ def some_tasks(arguments: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
     if "log_dir" in options:
         raise click.UsageError("log_dir is not a task option here. `deeprl-tasks run` takes it as --log-dir.")
     return names, options
+
+
+def step_path_line(path: str) -> str:
+    """What ``list`` and ``bench`` say of the pool's ``step_path()``."""
+    return f"Pools use the {'compiled' if path == 'compiled' else 'plain Python'} step path."

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
-from deeprl_tasks.cli.bench import engines, loops, race
+from deeprl_tasks.cli.bench import engines, loops, puffer, race
 from deeprl_tasks.cli.bench.work import Work
 
 BRIEF = ["--window", "0.02", "--rounds", "2"]
@@ -36,7 +36,7 @@ def bench_here(*arguments):
 def test_cartpole_meets_every_peer_that_can_play_it():
     report = results("CartPole-v1", "max_steps=50", "-n", 3, "--processes", "0,2")
     contenders = report["contenders"]
-    peers = {"limit", "gymnasium", "sb3", "loop", "numpy", "envpool"}
+    peers = {"limit", "gymnasium", "sb3", "pufferlib", "loop", "numpy", "envpool"}
     assert set(contenders) == {"pool(0)", "pool(2)", *peers}
     assert set(report["absent"]) == {"bare", "ale"}
     assert [(contenders[pool]["path"], contenders[pool]["processes"]) for pool in report["ratios"]] == [
@@ -53,9 +53,32 @@ def test_atari_meets_the_native_pools_and_the_bare_emulator():
     assert set(report["ratios"]["pool(0)"]) == {"envpool", "ale", "bare"}
 
 
-def test_procgen_meets_its_bare_engine():
-    report = results("procgen:coinrun", "-n", 2, "--processes", 0, "--against", "bare,limit")
-    assert set(report["ratios"]["pool(0)"]) == {"bare", "limit"}
+def test_procgen_meets_its_bare_engine_and_envpool():
+    report = results("procgen:coinrun", "-n", 2, "--processes", 0, "--against", "bare,limit,envpool")
+    assert set(report["ratios"]["pool(0)"]) == {"bare", "limit", "envpool"}
+    work = Work.of("procgen:maze", {"distribution_mode": "easy", "num_levels": 7}, 2, 2)
+    task_id, settings = engines.envpool_procgen(work)
+    assert (task_id, settings["num_levels"]) == ("MazeEasy-v0", 7)
+
+
+def test_pools_that_recover_race_the_default(monkeypatch):
+    monkeypatch.setenv("DEEPRL_TASKS_COMPILED", "0")
+    modes = ["--on-failure", "raise,resume", "--timeout", 30]
+    result = bench_here(
+        "CartPole-v1", "--no-kernels", "--processes", 1, *modes, "--against", "none", "--json"
+    )
+    report = json.loads(result.stdout)
+    assert {name: (pool["on_failure"], pool["timeout"]) for name, pool in report["contenders"].items()} == {
+        "pool(1)": ("raise", None),
+        "pool(1) resume": ("resume", 30),
+    }
+    assert report["step_path"] == "python"
+
+
+def test_pufferlib_tries_the_caller_and_the_most_workers_that_divide_the_tasks():
+    assert puffer.worker_counts(8, 2) == [0, 1, 2]
+    assert puffer.worker_counts(64, 12) == [0, 4, 8]
+    assert puffer.worker_counts(7, 4) == [0, 1]
 
 
 def test_atari_peers_get_the_tasks_pipeline():
@@ -73,7 +96,7 @@ def test_atari_peers_get_the_tasks_pipeline():
 
 def test_many_tasks_do_not_start_a_process_each():
     report = results("Pendulum-v1", "g=5.0", "-n", 65, "--processes", 0)
-    assert set(report["contenders"]) == {"pool(0)", "limit", "loop"}
+    assert set(report["contenders"]) == {"pool(0)", "limit", "pufferlib", "loop"}
     assert "65 processes" in report["absent"]["gymnasium"]
     assert "option g" in report["absent"]["envpool"]
 
@@ -85,6 +108,7 @@ def test_the_table_names_the_path_and_the_processes(tmp_path):
     assert result.exit_code == 0, result.output
     for expected in ("plain path, in the caller", "plain path, 1 process", "plain loop", "pool(1) / this"):
         assert expected in result.stdout
+    assert "the compiled step path" in result.stdout
     assert len(load_results(tmp_path).returns) > 0
 
 
@@ -124,6 +148,8 @@ def test_a_peer_that_was_asked_for_must_run(monkeypatch):
         ["CartPole-v1", "--against", "none,loop"],
         ["CartPole-v1", "--processes", "1,-1"],
         ["CartPole-v1", "--backend", "threads"],
+        ["CartPole-v1", "--on-failure", "ignore"],
+        ["CartPole-v1", "--timeout", "5"],
         ["CartPole-v1", "--window", "nan"],
     ],
 )

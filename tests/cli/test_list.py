@@ -36,7 +36,17 @@ def test_text_chooses_families_and_names():
         "Procgen": ["procgen:coinrun"]
     }
     assert listed("atari") == {"Atari": listed()["Atari"]}
-    assert reported("list", "no such thing", status=1) == {"families": []}
+    assert reported("list", "no such thing", status=1)["families"] == []
+
+
+def test_says_which_step_path_is_in_use(monkeypatch):
+    for setting, path, words in (
+        ("1", "compiled", "the compiled step"),
+        ("0", "python", "the plain Python step"),
+    ):
+        monkeypatch.setenv("DEEPRL_TASKS_COMPILED", setting)
+        assert reported("list")["step_path"] == path
+        assert words in invoke("list").stdout
 
 
 def test_loads_no_simulator():

@@ -1,7 +1,8 @@
-"""Simulators with nothing around them, and an Atari task's settings in other libraries' words."""
+"""Simulators with nothing around them, and an Atari or Procgen task's settings in other libraries' words."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.families.atari import PixelAtari, RamAtari, names
 from deeprl_tasks.tasks.families.procgen import Procgen
 from deeprl_tasks.tasks.families.procgen.engine import Engine
+from deeprl_tasks.tasks.registry import make
 
 _NO_FRAME_LIMIT = 2**31 - 1
 
@@ -20,7 +22,7 @@ def bare(work: Work, stack: ExitStack) -> tuple[Window, str]:
     """One engine on each core, which only simulates."""
     loop: Callable[..., Window]
     if isinstance(work.sample, PixelAtari | RamAtari):
-        loop = partial(_emulator_loop, work.sample._settings)
+        loop = partial(_emulator_loop, _atari_settings(work))
     elif isinstance(work.sample, Procgen):
         loop = partial(_procgen_loop, work.sample.env.unwrapped.settings)
     else:
@@ -70,6 +72,16 @@ def envpool_atari(work: Work) -> tuple[str, dict[str, Any]]:
     }
 
 
+def envpool_procgen(work: Work) -> tuple[str, dict[str, Any]]:
+    """EnvPool's id and arguments for ``work``'s Procgen tasks."""
+    settings = asdict(work.sample.env.unwrapped.settings)
+    if settings.pop("debug_mode"):
+        raise CannotRun("it does not take our option debug_mode")
+    game, mode = settings.pop("game"), settings.pop("distribution_mode")
+    # Turning the frames channels first is extra work that we do not do.
+    return f"{game.title()}{mode.title()}-v0", {**settings, "channel_first": False}
+
+
 def ale_arguments(work: Work) -> dict[str, Any]:
     """``AtariVectorEnv``'s arguments for the pipeline of ``work``'s PixelAtari tasks."""
     settings, arguments = _pixel_pipeline(work)
@@ -90,17 +102,24 @@ def _pixel_pipeline(work: Work) -> tuple[dict[str, Any], dict[str, Any]]:
     task = work.sample
     if not isinstance(task, PixelAtari):
         raise CannotRun("it plays only Atari games, from pixels")
-    settings = task._settings
+    settings, shape = _atari_settings(work), task.observation_space.shape
+    history, height, width = (shape[2], *shape[:2]) if work.options.get("channels_last") else shape
     return settings, {
-        "img_height": task._frame_size[0],
-        "img_width": task._frame_size[1],
-        "stack_num": task._history_length,
+        "img_height": height,
+        "img_width": width,
+        "stack_num": history,
         "noop_max": settings["noop_max"],
         "episodic_life": settings["episode_life"],
         "full_action_space": settings["full_action_space"],
         "repeat_action_probability": settings["sticky_actions"],
         "use_fire_reset": True,
     }
+
+
+def _atari_settings(work: Work) -> dict[str, Any]:
+    with make(work.name, **work.options) as task:
+        task.reset()
+        return dict(task.get_state()["settings"])
 
 
 def _frame_limit(settings: dict[str, Any]) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from deeprl_tasks.cli.bench.pools import pool_contenders
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
+from deeprl_tasks.cli.values import time_limit
 from deeprl_tasks.common.cores import usable_cores
 
 
@@ -62,6 +64,18 @@ def _process_count(text: str) -> int | None:
     callback=_list_of(_choice("process", "ray")),
     help="Race a pool on each back end: process, ray or process,ray.  [default: process]",
 )
+@click.option(
+    "--on-failure",
+    "modes",
+    multiple=True,
+    default=["raise"],
+    metavar="MODES",
+    callback=_list_of(_choice("raise", "restart", "resume")),
+    help="Race a pool for each mode, such as raise,resume.  [default: raise]",
+)
+@click.option(
+    "--timeout", type=float, metavar="SECONDS", callback=time_limit, help="For pools that restart or resume."
+)
 @click.option("--no-kernels", is_flag=True, help="Have the pool step plain Python envs.")
 @click.option("--log-dir", type=click.Path(file_okay=False), help="Have the pool write episode files here.")
 @click.option(
@@ -83,6 +97,8 @@ def command(
     against: list[str],
     processes: list[int | None],
     backends: list[str],
+    modes: list[str],
+    timeout: float | None,
     no_kernels: bool,
     log_dir: str | None,
     rollout: int | None,
@@ -103,6 +119,8 @@ def command(
         raise click.BadParameter(f"Expected a number of seconds, but found {window}.", param_hint="--window")
     if "none" in against and len(against) > 1:
         raise click.BadParameter("Expected either peers or none, but found both.", param_hint="--against")
+    if timeout is not None and modes == ["raise"]:
+        raise click.UsageError("--timeout is for pools that restart or resume. Add --on-failure.")
     if "log_dir" in options:
         raise click.UsageError("Give the folder as --log-dir, so that only the pool writes to it.")
     try:
@@ -115,13 +133,12 @@ def command(
         # Peers first: some fork, and their children must not hold the pool's pipes.
         peers, absent = _start_peers(work, against, stack)
         pools: list[Contender] = []
-        for backend in backends:
-            for count in processes:
-                label = ("pool" if backend == "process" else backend) + (
-                    "" if count is None else f"({count})"
-                )
-                settings = {"backend": backend, "processes": count, "kernels": not no_kernels}
-                pools += pool_contenders(work, stack, label, rollout, log_dir=log_dir, **settings)
+        for backend, count, mode in product(backends, processes, modes):
+            label = "pool" if backend == "process" else backend
+            label += ("" if count is None else f"({count})") + ("" if mode == "raise" else f" {mode}")
+            settings = {"backend": backend, "processes": count, "kernels": not no_kernels}
+            recovery = {"on_failure": mode, "timeout": None if mode == "raise" else timeout}
+            pools += pool_contenders(work, stack, label, rollout, log_dir=log_dir, **settings, **recovery)
         contenders = [*pools, *peers]
         try:
             with progress("Rounds", rounds) as update:

@@ -1,22 +1,18 @@
 """The table of peers, and those that are other libraries' vector envs."""
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from deeprl_tasks.cli.bench import engines, loops
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
+from deeprl_tasks.cli.bench import engines, loops, puffer
+from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.tasks.families.atari import PixelAtari
+from deeprl_tasks.tasks.families.procgen import Procgen
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym import ids as gym_ids
 
@@ -25,17 +21,12 @@ MOST_PROCESSES = 64
 
 
 class Peer(NamedTuple):
+    """Another way to step the tasks."""
+
     title: str
     #: Returns the peer's windows and its set-up. The stack will release its resources.
     start: Callable[[Work, ExitStack], tuple[Window, str]]
     process_per_task: bool = False
-
-
-def _library(module: str, package: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise CannotRun(f"{error}; run `pip install {package}`") from error
 
 
 def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
@@ -47,25 +38,14 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    vec_env = _library("stable_baselines3.common.vec_env", "stable-baselines3")
-    env_fn = partial(_ending_with_parent, work.env_fn)
+    vec_env = library("stable_baselines3.common.vec_env", "stable-baselines3")
+    env_fn = partial(loops.ending_with_parent, work.env_fn)
     vector = vec_env.SubprocVecEnv([env_fn] * work.count, start_method=loops.START_METHOD)
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
     vector.seed(0)
     vector.reset()
     setup = counted(work.count, "process", "processes")
     return windows_of(vector.step, work.action_lists(), work.count), setup
-
-
-def _ending_with_parent(env_fn: Callable[[], Any]) -> Any:
-    """Forked SB3 workers hold each other's pipes open, so they would outlive a killed parent."""
-
-    def watch(parent: Any) -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
-    return env_fn()
 
 
 def _terminate(processes: list[Any]) -> None:
@@ -88,11 +68,13 @@ def _envpool(work: Work, stack: ExitStack) -> tuple[Window, str]:
     spec = gym_ids.find_spec(work.name)
     if isinstance(work.sample, PixelAtari):
         task_id, settings = engines.envpool_atari(work)
+    elif isinstance(work.sample, Procgen):
+        task_id, settings = engines.envpool_procgen(work)
     elif spec is not None and gym_ids.package_of(spec.id):
         task_id, settings = spec.id, _time_limit(work)
     else:
         raise CannotRun(f"it has no {work.name}")
-    envpool = _library("envpool", "envpool")
+    envpool = library("envpool", "envpool")
     if task_id not in envpool.list_all_envs():
         raise CannotRun(f"it has no {task_id}")
     vector = envpool.make_gymnasium(task_id, num_envs=work.count, num_threads=work.busy_cores, **settings)
@@ -102,7 +84,7 @@ def _envpool(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 def _atari_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
     arguments = engines.ale_arguments(work)
-    vector_env = _library("ale_py.vector_env", "ale-py")
+    vector_env = library("ale_py.vector_env", "ale-py")
     vector = vector_env.AtariVectorEnv(num_envs=work.count, num_threads=work.busy_cores, **arguments)
     stack.callback(vector.close)
     return _native_windows(vector, work)
@@ -133,6 +115,7 @@ PEERS = {
     "bare": Peer("bare engine", engines.bare),
     "gymnasium": Peer("Gymnasium AsyncVectorEnv", _async_vector_env, process_per_task=True),
     "sb3": Peer("SB3 SubprocVecEnv", _subproc_vec_env, process_per_task=True),
+    "pufferlib": Peer("PufferLib", puffer.fastest),
     "loop": Peer("plain loop", loops.plain_loop),
     "numpy": Peer("Gymnasium numpy CartPole", _numpy_cartpole),
     "envpool": Peer("EnvPool", _envpool),

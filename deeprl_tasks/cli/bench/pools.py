@@ -33,7 +33,8 @@ def pool_contenders(
 
     path = "+".join(sorted(set(pool.paths)))
     processes = len(set(pool.pids) - {os.getpid(), None})
-    layout = {"backend": settings["backend"], "path": path, "processes": processes}
+    layout: dict[str, Any] = {"path": path, "processes": processes}
+    layout |= {key: settings[key] for key in ("backend", "on_failure", "timeout")}
     setup = f"{path} path, {counted(processes, 'process', 'processes') if processes else 'in the caller'}"
     yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout)
     if rollout_steps is not None:

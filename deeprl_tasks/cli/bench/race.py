@@ -4,7 +4,9 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import cycle
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,11 +25,13 @@ class CannotRun(Exception):
 
 @dataclass
 class Contender:
+    """A pool or a peer that has started, with its results so far."""
+
     name: str
     window: Window
     #: How it was set up, in a few words.
     setup: str
-    #: For a pool: its back end, path and number of processes.
+    #: For a pool: its back end, path, number of processes and what follows a failure.
     layout: dict[str, Any] | None = None
     #: Steps per second in each round.
     rates: list[float] = field(default_factory=list)
@@ -43,6 +47,14 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, values: Any) -> "Spread":
         return cls(*np.percentile(values, [50, 25, 75]).tolist())
+
+
+def library(module: str, package: str) -> ModuleType:
+    """A peer's module, which ``pip install package`` provides."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise CannotRun(f"{error}; run `pip install {package}`") from error
 
 
 def windows_of(step: Callable[[Any], object], batches: Iterable[Any], steps_per_call: int) -> Window:

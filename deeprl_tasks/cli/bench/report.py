@@ -7,6 +7,8 @@ import click
 
 from deeprl_tasks.cli.bench.race import Contender, Spread, counted, ratio
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.cli.values import step_path_line
+from deeprl_tasks.pool.compiled import step_path
 
 
 def summary(work: Work, window: float, contenders: Sequence[Contender], absent: Mapping[str, str]) -> Any:
@@ -16,6 +18,7 @@ def summary(work: Work, window: float, contenders: Sequence[Contender], absent: 
         "options": work.options,
         "tasks": work.count,
         "cores": work.cores,
+        "step_path": step_path(),
         "window": window,
         "rounds": len(contenders[0].rates),
         "contenders": {
@@ -39,7 +42,8 @@ def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
     """Print a ``summary``. ``titles`` are the long names of the peers."""
     task = " ".join([results["task"], *(f"{key}={value}" for key, value in results["options"].items())])
     sizes = ", ".join(counted(results[f"{noun}s"], noun, f"{noun}s") for noun in ("task", "core", "round"))
-    click.echo(f"{task}: {sizes} of {results['window']:g} s\n")
+    click.echo(f"{task}: {sizes} of {results['window']:g} s")
+    click.echo(f"{step_path_line(results['step_path'])}\n")
     rows = [["", "", "steps/s", *(f"{pool} / this" for pool in results["ratios"])]]
     for name, contender in results["contenders"].items():
         speed = f"{contender['steps_per_second']['median']:,.0f}"

@@ -21,6 +21,8 @@ _BATCHES = 509
 
 @dataclass(frozen=True)
 class Work:
+    """``count`` tasks of one kind, and the actions to step them with."""
+
     name: str
     options: dict[str, Any]
     count: int
@@ -86,7 +88,7 @@ class _TaskEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, task: BaseTask) -> None:
         self._task = task
-        self._step = task._advance if type(task).step is BaseTask.step else task.step
+        self._step = task.pool_hooks().step
         self.action_space: Any = gymnasium_space(task.action_space)
         self.observation_space: Any = gymnasium_space(task.observation_space)
         if self.observation_space is None:
