@@ -100,6 +100,10 @@ class NormalizedPool(ParallelizedTask):
             return values
         return [self._fitted().goal(goal, self._goal_space) for goal in values]
 
+    def restore(self, saved: bytes | Sequence[bytes], ids: Ids = None, *, seed: Seed = None) -> Any:
+        """The normalisers do not learn from the states, which they may have seen already."""
+        return self._without_learning(self.pool.restore(saved, ids, seed=seed))
+
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the tasks and of what the normalisers have learnt."""
         snapshot = files.unseal(self.pool.state_dict(), "The snapshot")

@@ -102,7 +102,7 @@ class Request(Generic[T]):
     @property
     def is_history(self) -> bool:
         """Whether a replay must carry it out again."""
-        return isinstance(self, Step | Steps | Reset | Configure)
+        return isinstance(self, Step | Steps | Reset | Configure | Reseed)
 
     def only(self, tasks: Sequence[int]) -> Self:
         """The same request to some of its tasks."""
@@ -245,6 +245,13 @@ class Configure(Request[None]):
 
 
 @dataclass(slots=True)
+class Reseed(Request[None]):
+    """Give tasks other random numbers from here on, in the middle of their episodes."""
+
+    seeds: dict[int, int]
+
+
+@dataclass(slots=True)
 class Paths(Request[str]):
     """Ask how each task is stepped."""
 
@@ -281,9 +288,13 @@ class Mismatch(NamedTuple):
 
 @dataclass(slots=True)
 class Stage(Request[Mismatch]):
-    """Build and restore new tasks beside the present ones. This is the first phase of a load."""
+    """Get saved tasks ready beside the present ones. This is the first phase of a load."""
 
     saved: dict[int, SavedTask]
+    #: The tasks that may be overwritten rather than built anew, with the lasting changes that they lack.
+    in_place: dict[int, list[Operation]]
+    #: Whether the worker's present tasks are new, and serve as the staged ones.
+    use_present: bool = False
 
     builds = True
 

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -29,7 +30,7 @@ from deeprl_tasks.pool.rollout.policies import dump_policy
 from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.snapshots import caller as snapshots
-from deeprl_tasks.pool.snapshots import files
+from deeprl_tasks.pool.snapshots import captures, files
 from deeprl_tasks.pool.startup import start_workers
 from deeprl_tasks.pool.task_table import TaskTable
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
@@ -156,7 +157,7 @@ class ParallelizedTask(Records):
 
     @property
     def restores(self) -> int:
-        """How often tasks were put back by a load. Whatever keeps facts about them can watch this."""
+        """The number of loads and restores so far. Code that keeps facts about the tasks can watch this."""
         return self._table.restores
 
     def latest_states(self) -> Any:
@@ -263,6 +264,35 @@ class ParallelizedTask(Records):
     def render(self, ids: Ids = None) -> list[Any]:
         """An RGB frame of each task."""
         return self.call("render", ids=ids)
+
+    def capture(self, ids: Ids = None) -> list[bytes]:
+        """Each task in mid-episode, with its episode's return so far, for ``restore``."""
+        return captures.capture(self._scheduler, self._tasks(ids))
+
+    def restore(self, saved: bytes | Sequence[bytes], ids: Ids = None, *, seed: Seed = None) -> Any:
+        """Put tasks where captures were made, in any pool, and return a batch of their states.
+
+        ``saved`` is one capture for each task, or one for all. Without a ``seed``, a task draws the random
+        numbers that the original did; with one, each draws its own.
+        """
+        tasks = self._tasks(ids)
+        listed = [saved] if isinstance(saved, bytes) else saved
+        if not isinstance(listed, Sequence) or not all(isinstance(each, bytes) for each in listed):
+            raise TypeError(
+                f"Expected bytes that capture() gave, or a list of them, but found {saved!r:.80}."
+            )
+        if len(listed) not in (1, len(tasks)):
+            raise ValueError(f"Expected one capture or {len(tasks)}, one per task, but found {len(listed)}.")
+        if not tasks:
+            return self.reset([])
+        seeds = {
+            task: each for task, each in zip(tasks, task_seeds(seed, tasks), strict=True) if each is not None
+        }
+        return captures.restore(self._scheduler, dict(zip(tasks, cycle(listed), strict=False)), seeds)
+
+    def clone(self, source: int, ids: Ids = None, *, seed: Seed = None) -> Any:
+        """Make tasks copies of the task ``source``, as ``restore`` does, and return their states."""
+        return self.restore(self.capture(whole_number("source", source)), ids, seed=seed)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint."""

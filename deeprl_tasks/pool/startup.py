@@ -74,6 +74,16 @@ class Builder:
             self._unprepared.remove(share)
         return failures
 
+    def build_beside(self, share: range) -> list[Failure]:
+        """Build ``share`` in a new worker. The present one waits until ``put_back`` or its dismissal."""
+        self._unprepared.add(share)
+        self.transport.set_aside(share)
+        return self.rebuild(share, share)
+
+    def put_back(self, share: range) -> None:
+        self.transport.put_back(share)
+        self._unprepared.discard(share)
+
     def reapply(self, changes: dict[int, list[messages.Operation]]) -> list[Failure]:
         """Give rebuilt tasks these changes, and go on with their videos."""
         filming = self._table.filming

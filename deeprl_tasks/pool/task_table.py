@@ -21,6 +21,8 @@ class TaskSpecs(NamedTuple):
     action_space: Space | None
     #: Where its episodes are logged.
     places: tuple[Place, ...]
+    #: What a capture must agree with; see `identity_of`.
+    identity: dict[str, Any]
     waits: bool
     #: Whether it offers an engine so cheap that it needs few processes.
     has_kernel: bool

@@ -22,6 +22,7 @@ from deeprl_tasks.pool.messages import QUIET, Command, Reply, Request, Step
 from deeprl_tasks.pool.rollout.player import Player
 from deeprl_tasks.pool.snapshots.checkpoint import checkpoint_of
 from deeprl_tasks.pool.snapshots.replayer import Replayer
+from deeprl_tasks.pool.snapshots.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ProcessWrapper:
         self._sends_rows = False
         self._has_batch = self._watched = False
         #: Holds the tasks of a load, from `Stage` to `Commit`.
-        self._staged: Replayer | None = None
+        self._staging: Staging | None = None
         self._player = Player(surroundings.own_process, surroundings.open_rollout)
         self._reply: Reply[Any] = Reply()
         if recipe is not None:
@@ -114,6 +115,8 @@ class ProcessWrapper:
                         self._batch.access(messages.Access([task], change))
             case messages.Configure():
                 self._configure(request)
+            case messages.Reseed():
+                self._batch.reseed(request)
             case messages.Paths():
                 self._reply.values = dict.fromkeys(request.tasks, self._batch.path)
             case messages.Save():
@@ -190,30 +193,27 @@ class ProcessWrapper:
 
     def _stage(self, request: messages.Stage) -> None:
         self._commit([])
-        tasks = []
-        for task in request.tasks:
-            with self._running(task, "its constructor"):
-                tasks.append(PooledTask(task, self._task_fns.get(task), self._recipe.log_dir))
-        self._staged = Replayer(tasks, self._buffers.layout, self._progress)
-        if not self._reply.failures:
-            self._staged.restore(request.saved)
-            self._reply.values = self._staged.mismatches
+        self._staging = Staging(self._batch, request, self._new_task)
 
     def _commit(self, accepted: Sequence[int]) -> None:
-        staged, self._staged = self._staged, None
-        if staged is None:
+        staging, self._staging = self._staging, None
+        if staging is None:
             return
-        unused = {pooled.index: pooled for pooled in staged.tasks}
-        order = list(unused)
-        if accepted:
+        staging.overwrite(accepted)
+        order, wanted = [pooled.index for pooled in staging.new_tasks], set(accepted)
+        replaced = [task for task in order if task in wanted]
+        if replaced:
             self._end_batch()
-            for task in accepted:
-                self._tasks[task], unused[task] = unused[task], self._tasks[task]
-            self._copy_positions(staged.buffers, order, accepted)
-        for pooled in unused.values():
-            self._discard(pooled)
-        if accepted:
+        for new in staging.new_tasks:
+            if new is not (present := self._tasks[new.index]):
+                self._tasks[new.index], unused = (new, present) if new.index in wanted else (present, new)
+                self._discard(unused)
+        if replaced and staging.replayer:
+            self._copy_positions(staging.replayer.buffers, order, replaced)
             self._start_batch()
+
+    def _new_task(self, task: int) -> PooledTask:
+        return PooledTask(task, self._task_fns.get(task), self._recipe.log_dir)
 
     def _resume(self, request: messages.Resume) -> None:
         with self._batch.opened(request.tasks) as opened:
@@ -256,6 +256,7 @@ class ProcessWrapper:
     def _end_batch(self) -> None:
         if self._has_batch:
             self._batch.engine.save(range(len(self._batch.tasks)))
+            self._reply.add(self._batch.out.take_reply())
             self._has_batch = False
 
     def _copy_positions(self, source: Buffers, order: Sequence[int], tasks: Iterable[int]) -> None:

@@ -47,7 +47,7 @@ def test_every_method_of_the_pool_is_overridden_or_hands_out_no_states(pool):
         *("autoreset", "call", "call_lasting", "close", "paths", "pids", "render", "reset_infos"),
         *("sample_actions", "save", "send", "set_attr", "set_options", "average_return", "episode_results"),
         *("record_video", "stop_recording", "video_paths", "open_videos", "delete_videos"),
-        *("apply", "finished", "restores", "video_series"),
+        *("apply", "capture", "clone", "finished", "restores", "video_series"),
     }
 
 

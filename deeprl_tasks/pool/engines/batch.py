@@ -10,7 +10,7 @@ from deeprl_tasks.pool.engines.family import FamilyEngine, shared_engine
 from deeprl_tasks.pool.engines.loop import TaskLoop
 from deeprl_tasks.pool.engines.outputs import BatchOutputs
 from deeprl_tasks.pool.engines.pooled_task import PooledTask
-from deeprl_tasks.pool.messages import Access, Configure, Reset
+from deeprl_tasks.pool.messages import Access, Configure, Reseed, Reset
 
 _METHODS = {"call": "call", "get": "get_attr", "set": "set_attr", "apply": "apply"}
 
@@ -72,6 +72,12 @@ class Batch:
                         self.buffers.returns[row] = self.buffers.lengths[row] = 0
                         pooled.origin = None
                     reply.values[pooled.index] = pickling.dump_code(result)
+
+    def reseed(self, request: Reseed) -> None:
+        with self.opened(request.tasks) as opened:
+            for _, pooled in opened:
+                with running(self.progress, self.out.reply, pooled.index, "seed"):
+                    pooled.state.reseed(request.seeds[pooled.index])
 
     def configure(self, request: Configure) -> None:
         self.out.autoreset = request.autoreset

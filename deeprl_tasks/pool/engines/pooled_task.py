@@ -53,6 +53,7 @@ class PooledTask:
             gymnasium_space(task.observation_space),
             gymnasium_space(task.action_space),
             self._places,
+            self.identity,
             task.waits,
             self.hooks.engine is not None and self.hooks.engine_is_cheap,
         )

@@ -119,6 +119,13 @@ class Recovery:
             saved.values |= self._history.up_to_now(share, checkpoints, self._transport.buffers)
         return saved
 
+    def lasting_changes(self, tasks: Sequence[int]) -> dict[int, list[messages.Operation]]:
+        changes: dict[int, list[messages.Operation]] = {}
+        for share, part in self._transport.split(messages.Save(tasks)):
+            saved = self._history.up_to_now(share, dict.fromkeys(part.tasks, b""), None)
+            changes |= {task: each.changes for task, each in saved.items()}
+        return changes
+
     def review(self, tasks: Sequence[int]) -> None:
         """Fold the logs of these tasks' workers, if it is time."""
         if self._until_review <= 0:
@@ -175,6 +182,9 @@ class Recovery:
     def distrust(self, tasks: Collection[int]) -> None:
         """Have these tasks rebuilt before their next use, unless ``adopt`` is called first."""
         self._damaged.update(tasks)
+
+    def trust(self, tasks: Collection[int]) -> None:
+        self._damaged.difference_update(tasks)
 
     def rebuild(self, tasks: Collection[int]) -> None:
         """Build ``tasks`` anew, and all that are lost or damaged. They still need a reset."""

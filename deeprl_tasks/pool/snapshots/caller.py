@@ -4,21 +4,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from deeprl_tasks.common.notices import logger, notice
-from deeprl_tasks.errors import NotReady, SnapshotError
+from deeprl_tasks.errors import NotReady, SnapshotError, TaskError
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.pool.data.sampling import ActionSampler
-from deeprl_tasks.pool.messages import Commit, Mismatch, Reply, SavedTask, Stage
+from deeprl_tasks.pool.messages import Mismatch, SavedTask, Stage
 from deeprl_tasks.pool.scheduler import NEEDS_RESET, Purpose, Scheduler, Status
-from deeprl_tasks.pool.snapshots import codec, format
+from deeprl_tasks.pool.snapshots import codec, format, loading
 from deeprl_tasks.pool.task_table import TaskTable
+
+_NOT_STRICT = "Pass strict=False to start such tasks anew."
 
 
 def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     """The pool as a tree of plain data."""
     table = scheduler.table
-    encoded = encoded_tasks(scheduler, table.tasks)
-    reset_infos = [_plain_items(table.reset_infos.get(task)) for task in table.tasks]
+    encoded = [encoded_task(table, *each) for each in enumerate(task_trees(scheduler, table.tasks))]
+    reset_infos = [plain_items(table.reset_infos.get(task)) for task in table.tasks]
     for task in scheduler.recovery.restarted:  # no step of the loading pool will say so
         reset_infos[task]["restarted"] = True
     return {
@@ -33,14 +35,18 @@ def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     }
 
 
-def encoded_tasks(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
+def task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any]]:
+    table = scheduler.table
     if any(scheduler.status(task) is Status.UNKNOWN for task in tasks):
         raise NotReady(
             f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
         )
     reply = scheduler.call(scheduler.recovery.save, tasks, tasks, Purpose.INSPECT)
-    scheduler.table.raise_first(reply.failures)
-    return [_encoded_task(scheduler.table, task, reply.values[task]) for task in tasks]
+    table.raise_first(reply.failures)
+    return [
+        format.tree_of(reply.values[task]) | {"options": pickling.load_options(table.options[task])}
+        for task in tasks
+    ]
 
 
 def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, Any], strict: bool) -> Any:
@@ -52,42 +58,26 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
             f"Make the pool with num_workers={len(snapshot['tasks'])}."
         )
     trees = [codec.decode(data) for data in snapshot["tasks"]]
-    saved = {task: format.saved_task(tree, task, table.autoreset) for task, tree in enumerate(trees)}
+    saved = format.saved_tasks(dict(enumerate(trees)), table.autoreset)
 
-    def in_two_phases(stage: Stage) -> tuple[Reply[Mismatch], Any]:
+    def replace(stage: Stage) -> Any:
         if scheduler.transport.buffers is None:
             _attach_as_saved(scheduler, snapshot["names"], trees)
-        staged = scheduler.ask(stage)
-        refused = _is_refused(staged, strict)
-        accepted = {task: not refused and task not in staged.values for task in table.tasks}
-        scheduler.recovery.distrust([task for task in table.tasks if not refused])
-        table.raise_first(scheduler.ask(Commit(table.tasks, accepted)).failures)
-        if refused:
-            return staged, None
+        mismatches = loading.replace_tasks(scheduler, stage, strict, _NOT_STRICT)
+        if isinstance(mismatches, TaskError):
+            return mismatches
         sampler.generator = snapshot["sampler"]
-        _adopt(scheduler, snapshot, trees, saved, staged.values)
-        return staged, scheduler.transport.buffers and scheduler.states(table.tasks)
+        _adopt(scheduler, snapshot, trees, saved, mismatches)
+        return scheduler.transport.buffers and scheduler.states(table.tasks)
 
-    staged, states = scheduler.call(in_two_phases, Stage(table.tasks, saved), table.tasks, Purpose.RESET)
-    if not _is_refused(staged, strict):
-        return states
-    table.raise_first(staged.failures)
-    task, *others = sorted(staged.values)
-    raise SnapshotError.from_fields(
-        f"Task {task} ({table.name_of(task)}) does not come back: {staged.values[task].reason}."
-        + (f" Nor do tasks {others}." if others else ""),
-        task,
-        advice="The pool is as it was. Pass strict=False to start such tasks anew.",
-    )
+    result = scheduler.call(replace, Stage(table.tasks, saved, {}), table.tasks, Purpose.RESET)
+    if isinstance(result, TaskError):
+        raise result  # outside the call, since the pool is as it was
+    return result
 
 
-def _is_refused(staged: Reply[Mismatch], strict: bool) -> bool:
-    return bool(staged.failures or (strict and staged.values))
-
-
-def _encoded_task(table: TaskTable, task: int, saved: SavedTask) -> bytes:
+def encoded_task(table: TaskTable, task: int, tree: dict[str, Any]) -> bytes:
     who = f"Task {task} ({table.name_of(task)})"
-    tree = format.tree_of(saved) | {"options": pickling.load_options(table.options[task])}
     if "unsaved" in tree:
         logger.warning("%s will not come back from this snapshot: %s.", who, tree["unsaved"])
     try:
@@ -100,7 +90,7 @@ def _encoded_task(table: TaskTable, task: int, saved: SavedTask) -> bytes:
         ) from None
 
 
-def _plain_items(pickled_info: bytes | None) -> dict[Any, Any]:
+def plain_items(pickled_info: bytes | None) -> dict[Any, Any]:
     """A reset info, less what a snapshot cannot hold. No later step depends on it."""
     plain = {}
     for key, value in pickling.load(pickled_info).items() if pickled_info else ():

@@ -18,6 +18,8 @@ DEFAULT_LIMIT_MIB = 1024
 
 _MAGIC = b"deeprl_tasks snapshot\n"
 _VERSION_FIELD = struct.Struct("<I")
+_CAPTURE_MAGIC = b"deeprl_tasks capture\n"
+_CAPTURE_HEADER = struct.Struct(f"<{len(_CAPTURE_MAGIC)}sII")
 # zlib inflates by a factor of about 1,000 at most, so one piece gives 4 MiB at most.
 _PIECE_BYTES = 4096
 
@@ -40,11 +42,7 @@ def unseal(state: Any, source: str) -> Any:
     ):
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
         raise SnapshotError(f"Expected a pool's state_dict(), but found {found}.")
-    if not 1 <= state["version"] <= VERSION:
-        raise SnapshotError(
-            f"{source} has format version {state['version']}, but this release reads up to {VERSION}. "
-            "If a newer release made it, upgrade deeprl_tasks."
-        )
+    _check_version(state["version"], source)
     snapshot = inflate(state["data"], source)
     with _reading(source):
         schema.check_pool(snapshot)
@@ -69,6 +67,26 @@ def inflate(stream: bytes, source: str) -> Any:
         tree = codec.decode(data)
         _check_size(_size_with_tasks(data, tree), limit, source)
     return tree
+
+
+def seal_capture(encoded: bytes) -> bytes:
+    """One task's encoded record as a capture. It is not compressed, since restoring must be quick."""
+    return _CAPTURE_HEADER.pack(_CAPTURE_MAGIC, VERSION, zlib.crc32(encoded)) + encoded
+
+
+def unseal_capture(capture: bytes) -> dict[str, Any]:
+    if not capture.startswith(_CAPTURE_MAGIC):
+        raise SnapshotError(f"Expected bytes that capture() gave, but found {capture[:20]!r}...")
+    with _reading("The capture"):
+        _, version, checksum = _CAPTURE_HEADER.unpack_from(capture)
+        _check_version(version, "The capture")
+        encoded = capture[_CAPTURE_HEADER.size :]
+        if zlib.crc32(encoded) != checksum:
+            raise ValueError("its checksum is wrong")
+        _check_size(len(encoded) + codec.object_bytes(encoded), _limit(), "The capture")
+        record: dict[str, Any] = codec.decode(encoded)
+        schema.check_capture(record)
+    return record
 
 
 def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
@@ -114,6 +132,14 @@ def _reading(source: str) -> Iterator[None]:
         ) from None
     except Exception as error:
         raise SnapshotError(f"{source} is truncated or damaged ({error}). Load an earlier one.") from error
+
+
+def _check_version(version: int, source: str) -> None:
+    if not 1 <= version <= VERSION:
+        raise SnapshotError(
+            f"{source} has format version {version}, but this release reads up to {VERSION}. "
+            "If a newer release made it, upgrade deeprl_tasks."
+        )
 
 
 def _limit() -> int:

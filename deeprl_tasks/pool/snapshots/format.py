@@ -8,7 +8,7 @@ from typing import Any
 
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.messages import Access, Configure, Operation, Request, Reset, SavedTask, Steps
+from deeprl_tasks.pool.messages import Access, Configure, Operation, Request, Reseed, Reset, SavedTask, Steps
 from deeprl_tasks.pool.snapshots.checkpoint import UNRECORDED
 
 
@@ -24,17 +24,32 @@ def tree_of(saved: SavedTask) -> dict[str, Any]:
     return tree
 
 
-def saved_task(tree: dict[str, Any], task: int, autoreset: bool) -> SavedTask:
-    """What ``tree_of`` was given, for task number ``task`` of a pool with this ``autoreset``."""
+def saved_tasks(trees: dict[int, dict[str, Any]], autoreset: bool) -> dict[int, SavedTask]:
+    """What ``tree_of`` was given, for each task of a pool with this ``autoreset``."""
+    distinct = {id(tree): tree for tree in trees.values()}  # a clone has one tree for many tasks
+    checkpoints = {
+        key: pickling.dump_data(
+            {name: part for name, part in tree.items() if name not in ("changes", "events")}
+        )
+        for key, tree in distinct.items()
+    }
+    return {task: _saved_task(tree, checkpoints[id(tree)], task, autoreset) for task, tree in trees.items()}
+
+
+def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: bool) -> SavedTask:
     episode: list[Request[Any]] = []
     if "origin" in tree:
         setting = tree["origin"].get("autoreset", False)
         # The last two make the record go on with the settings that the task has from now on.
         for kind, event in [*tree["events"], ("options", tree["options"]), ("autoreset", autoreset)]:
             setting = event if kind == "autoreset" else setting
-            episode.append(_request(task, kind, event, setting))
-    checkpoint = {key: value for key, value in tree.items() if key not in ("changes", "events")}
-    saved = SavedTask(pickling.dump_code(checkpoint), list(map(_operation, tree["changes"])), episode)
+            try:
+                episode.append(_request(task, kind, event, setting))
+            except (TypeError, ValueError, IndexError) as error:
+                raise SnapshotError(
+                    f"The saved episode of task {task} is damaged ({error}).", task
+                ) from error
+    saved = SavedTask(checkpoint, list(map(_operation, tree["changes"])), episode)
     if any(part.startswith("__") for change in saved.all_changes for part in change.name.split(".")):
         raise SnapshotError(f"The snapshot would call or set a special attribute of task {task}.", task)
     return saved
@@ -53,6 +68,8 @@ def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
             yield "change", _stored(request.operation)
         case Access():
             yield "seed", pickling.load(request.operation.payload)
+        case Reseed():
+            yield "reseed", request.seeds[task]
         case Configure():
             yield "autoreset", request.autoreset
             if task in request.options:
@@ -71,6 +88,8 @@ def _request(task: int, kind: str, event: Any, autoreset: bool) -> Request[Any]:
             return Access([task], _operation(event))
         case "seed":
             return Access([task], Operation("call", "seed", pickling.dump_code(event)))
+        case "reseed":
+            return Reseed([task], {task: event})
         case "options":
             return Configure([task], {task: pickling.dump_options(event)}, autoreset, autoreset)
         case "autoreset":
@@ -84,6 +103,4 @@ def _stored(change: Operation) -> tuple[str, str, Any]:
 
 def _operation(stored: tuple[Any, str, Any]) -> Operation:
     kind, name, value = stored
-    if kind not in ("call", "set"):
-        raise ValueError(f"unknown kind of change {kind!r}")
     return Operation(kind, name, pickling.dump_code(value), lasting=True)

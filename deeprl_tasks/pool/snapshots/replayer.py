@@ -19,6 +19,7 @@ from deeprl_tasks.pool.messages import (
     Configure,
     Mismatch,
     Request,
+    Reseed,
     Reset,
     Resume,
     SavedTask,
@@ -94,18 +95,11 @@ class Replayer:
         pooled.options = tree.get("options")
 
     def _set_native(self, row: int, tree: dict[str, Any]) -> None:
-        pooled, buffers = self.tasks[row], self.buffers
+        pooled = self.tasks[row]
         self._start_episode(pooled.index, 0, tree["options"])  # many envs are whole only after a reset
-        pooled.state.set(tree["native"])
-        pooled.origin = None  # that reset is not how this episode began
+        set_native(self._batch, row, tree)
         _compare(tree["settings"], pooled.state.settings())
         self._batch.engine.restore([row])
-        buffers.returns[row], buffers.lengths[row] = tree["episode"]
-        # The saved task may have had fewer monitors, for lack of a log_dir.
-        counts = chain(tree["monitors"], repeat(tree["episode"]))
-        for recorder, (total, length) in zip(pooled.recorders, counts, strict=False):
-            recorder.total, recorder.length = total, length
-        self._batch.loop.write(buffers.states, row, tree["state"])
 
     def _replay_episode(self, row: int, tree: dict[str, Any], episode: Sequence[Request[Any]]) -> None:
         pooled, origin = self.tasks[row], tree["origin"]
@@ -144,6 +138,8 @@ class Replayer:
                 self._batch.reset(request)
             case Access():
                 self._batch.access(request)
+            case Reseed():
+                self._batch.reseed(request)
             case Configure():
                 self._batch.configure(request)
         self._note_failures()
@@ -176,6 +172,19 @@ class Replayer:
             yield
         except Exception as error:
             self.mismatches[task] = Mismatch(_describe(error), isinstance(error, _OtherTask))
+
+
+def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
+    """Write a checkpoint into a task that has a state of its own, and has been reset at some time."""
+    pooled, buffers = batch.tasks[row], batch.buffers
+    pooled.state.set(tree["native"])
+    pooled.in_episode, pooled.origin = True, None
+    buffers.returns[row], buffers.lengths[row] = tree["episode"]
+    # The saved task may have had fewer monitors, for lack of a log_dir.
+    counts = chain(tree["monitors"], repeat(tree["episode"]))
+    for recorder, (total, length) in zip(pooled.recorders, counts, strict=False):
+        recorder.total, recorder.length = total, length
+    batch.loop.write(buffers.states, row, tree["state"])
 
 
 def _as_sent(actions: Actions) -> Actions:

@@ -61,6 +61,11 @@ def check_task(record: Any, where: str = "") -> None:
         raise WrongLayout(f"{where or 'it'} has only a part of its episode")
 
 
+def check_capture(record: Any) -> None:
+    check_task(record)
+    _check(record, {"state": object, "finished": bool, "reset_info": dict}, "")
+
+
 def _check(value: Any, layout: Any, where: str) -> None:
     """A layout is a type, a test, or a dict, a tuple or a one-element list of layouts."""
     kind: type | Callable[[Any], bool] = type(layout) if isinstance(layout, dict | list | tuple) else layout

@@ -41,6 +41,8 @@ class Transport(ABC):
         self.shares: list[range] = []
         self._count = settings.num_workers
         self._connections: dict[range, Connection] = {}
+        #: Workers that wait while a new one for their share is tried.
+        self._set_aside: dict[range, Connection] = {}
         self._share_of: list[range] = []
         #: The connections that have a request in flight.
         self._busy: list[Connection] = []
@@ -174,13 +176,30 @@ class Transport(ABC):
         self._connections[share].kill()
         self._connections[share] = self._launch(share)
 
+    def set_aside(self, share: range) -> None:
+        """Like ``replace``, but the earlier worker lives on."""
+        self._set_aside[share] = self._connections[share]
+        self._connections[share] = self._launch(share)
+
+    def put_back(self, share: range) -> None:
+        """Undo ``set_aside``. It is the new worker that now awaits its dismissal."""
+        self._connections[share], self._set_aside[share] = self._set_aside[share], self._connections[share]
+
+    def dismiss_set_aside(self) -> None:
+        if self._set_aside:
+            self._dismiss(list(self._set_aside.values()))
+            self._set_aside.clear()
+
     def settle(self) -> None:
         """Drop all that is under way. A worker that cannot be brought back in step is killed."""
+        self.dismiss_set_aside()
         self._drain(list(self._connections.values()), _SETTLE_SECONDS)
 
     def dismiss(self, shares: Iterable[range]) -> list[Failure]:
         """Have these workers close their tasks and exit, in bounded time. Returns what went wrong."""
-        connections = [self._connections[share] for share in shares]
+        return self._dismiss([*(self._connections[share] for share in shares), *self._set_aside.values()])
+
+    def _dismiss(self, connections: list[Connection]) -> list[Failure]:
         failures = self._drain(connections, _CLOSE_SECONDS, then_exit=True)
         self._kill(connections, _EXIT_SECONDS)
         return failures

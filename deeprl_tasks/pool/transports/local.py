@@ -97,6 +97,11 @@ class LocalTransport(Transport):
         finally:
             self._list_slots()
 
+    def dismiss_set_aside(self) -> None:
+        if self._set_aside:
+            super().dismiss_set_aside()
+            self._list_slots()
+
     def settle(self) -> None:
         self._divide_broadcast()
         super().settle()
@@ -145,7 +150,8 @@ class LocalTransport(Transport):
         self._slots, self._sizes = slots if all(slots) else [], list(map(len, self.shares))
 
     def _launch(self, share: range) -> Connection:
-        self._kill([each for each in self.launched if each.tasks.start == share.start])
+        earlier = [each for each in self.launched if each.tasks.start == share.start]
+        self._kill([each for each in earlier if each is not self._set_aside.get(share)])
         self.launched = [each for each in self.launched if each.alive]
         # A fork deadlocks if another thread held a library's lock just then. The next may not.
         for _ in range(_FORK_ATTEMPTS):

@@ -66,3 +66,11 @@ def restored(current: Any, state: Any) -> Any:
             current = np.random.RandomState(BIT_GENERATORS[name]())
         current.set_state(state)
     return current
+
+
+def reseed(generator: Any, stream: np.random.SeedSequence) -> None:
+    """Start ``generator`` on ``stream``, in place, since others may refer to it."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(stream).state
+    else:
+        generator.seed(int(stream.generate_state(1)[0]))

@@ -12,6 +12,8 @@ import copy
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.spaces import copy_of
 from deeprl_tasks.tasks.state import diagnosis, generators, mujoco, simulators, wrappers
@@ -107,6 +109,18 @@ class TaskState:
             current = getattr(holder, name, None)
             if (generator := generators.restored(current, saved)) is not current:
                 setattr(holder, name, generator)
+
+    def reseed(self, seed: int) -> None:
+        """Give the task other random numbers from here on, without starting an episode."""
+        streams = np.random.SeedSequence(seed)
+        for position, path in self._generators:
+            generator = getattr(*_resolve(self._parts[position], path), None)
+            if isinstance(generator, generators.KINDS):
+                generators.reseed(generator, streams.spawn(1)[0])
+        # A `get_state` may cover generators that cannot be seen from here.
+        hooks = [part.reseed for part in self._parts if hasattr(type(part), "reseed")]
+        for hook in hooks or ([self._parts[0].seed] if self._own else []):
+            hook(seed)
 
     def settings(self) -> dict[str, Any]:
         """The env's constants, such as its gravity, to compare on loading. ``get`` does not hold them."""

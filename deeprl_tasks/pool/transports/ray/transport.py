@@ -54,7 +54,7 @@ class RayTransport(Transport):
         self._may_share = ray_options.get("num_cpus") is None
         self._owner = os.getpid()
         self._factory = ActorFactory()
-        self._workers: dict[int, RayConnection] = {}
+        self._workers: list[RayConnection] = []
         self._policy: tuple[bytes, Any] | None = None
         self.inspectors = Inspectors(self._factory, self._options.get("runtime_env"))
         if recipe.log_dir is not None:  # a node may lack the caller's working directory and home
@@ -78,15 +78,18 @@ class RayTransport(Transport):
         first_task = share.start
         if not self.session.open:
             raise NotReady("Ray was shut down under this pool. Close it, and make a new ParallelizedTask.")
-        earlier = self._workers.get(first_task)
+        earlier = next((each for each in reversed(self._workers) if each.tasks.start == first_task), None)
+        if share in self._set_aside:
+            earlier = None
         if earlier is None:
-            fits = sum(worker.alive for worker in self._workers.values()) < self._reservable
+            fits = sum(worker.alive for worker in self._workers) < self._reservable
         else:
             earlier.kill()  # an interrupt may have kept it from reaching its share
             fits = self._has_room_again(earlier)
-        options = self._options if fits else self._sharing_options(first_task, replaces=earlier is not None)
+        options = self._options if fits else self._sharing_options(first_task, earlier)
         actor = self._factory.start(Host, options)
-        self._workers[first_task] = worker = RayConnection(self, share, actor, options["num_cpus"])
+        worker = RayConnection(self, share, actor, options["num_cpus"])
+        self._workers = [*(each for each in self._workers if each is not earlier), worker]
         return worker
 
     def stored(self, policy: bytes) -> Any:
@@ -107,7 +110,7 @@ class RayTransport(Transport):
         dying = []
         if self.session.open:
             node = ray.get_runtime_context().get_node_id()
-            living = [each.address for each in self._workers.values() if each.alive and each in workers]
+            living = [each.address for each in self._workers if each.alive and each in workers]
             dying = [address.pid for address in living if address and address.node == node]
         for worker in workers:
             worker.kill()
@@ -117,7 +120,7 @@ class RayTransport(Transport):
         atexit.unregister(self._close_tasks)
         _open_transports.discard(self)
         try:
-            self._kill(list(self._workers.values()))
+            self._kill(self._workers)
             if self.session.open:
                 self.inspectors.close()
         finally:
@@ -140,29 +143,27 @@ class RayTransport(Transport):
         return max(1, int(min(cores, fitting))), capacity.free() if lent else fitting
 
     def cpus_held(self) -> float:
-        return sum(each.cpus for each in self._workers.values() if each.alive) if self.session.open else 0
+        return sum(each.cpus for each in self._workers if each.alive) if self.session.open else 0
 
     def _has_room_again(self, earlier: RayConnection) -> bool:
         """Whether the successor of ``earlier`` can reserve all that it asks for."""
         if self._may_share and not earlier.cpus:
             return False
         nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        others = [
-            each for each in self._workers.values() if each.alive and (each.cpus or not self._may_share)
-        ]
+        others = [each for each in self._workers if each.alive and (each.cpus or not self._may_share)]
         holding = sum(each.address is None or each.address.node in nodes for each in others)
         return holding < self._capacity.total() and self._capacity.free(1, _WAIT_SECONDS) >= 1
 
-    def _sharing_options(self, first_task: int, replaces: bool) -> dict[str, Any]:
+    def _sharing_options(self, first_task: int, earlier: RayConnection | None) -> dict[str, Any]:
         """The options of an actor for which there is no CPU. Raises if it lacks more, or may not share."""
         options = self._options | {"num_cpus": 0} if self._may_share else self._options
-        living = sum(worker.alive for worker in self._workers.values())
+        living = sum(worker.alive for worker in self._workers)
         capacity = Capacity(options)
         if self._may_share and capacity.total() > living and capacity.free(1, _WAIT_SECONDS) >= 1:
-            if replaces and self._workers[first_task].cpus:
+            if earlier and earlier.cpus:
                 notice("The Ray cluster has no CPU free for a lost worker's successor, which shares one.")
             return options
-        if replaces:
+        if earlier:
             raise WorkerDied(
                 f"Task {first_task}'s worker is lost and cannot be replaced. {capacity.shortage(living + 1)} "
                 "Add a node, then call reset().",
@@ -173,7 +174,7 @@ class RayTransport(Transport):
     def _close_tasks(self) -> None:
         """At exit Ray may shut down before the pool's finalizer runs, which would leave tasks unclosed."""
         if os.getpid() == self._owner and self.session.open:
-            living = [worker for worker in self._workers.values() if worker.alive]
+            living = [worker for worker in self._workers if worker.alive]
             for worker in living:
                 worker.send(Exit(worker.tasks), None)
             if living:

@@ -73,6 +73,9 @@ class Emulator:
         words = np.random.RandomState(seed).get_state(legacy=False)["state"]["key"].tolist()
         self._twister.setstate((random.Random.VERSION, (*words, len(words)), None))
 
+    def reseed(self, seed: int) -> None:
+        self._twister.seed(seed)
+
     def new_game(self) -> None:
         self._before_game = self.ale.cloneState()
         self.ale.reset_game()

@@ -127,6 +127,10 @@ class AtariEnv(gymnasium.Env[Any, Any]):
             reward = float(np.sign(reward)) if self._rules.clip_rewards else reward * self._rules.reward_scale
         return self._scaled(self._view.next(self._blend)), reward, terminated, truncated, info
 
+    def reseed(self, seed: int) -> None:
+        """Draw other sticky actions from here on. A pool's ``restore`` calls this."""
+        self._emulator.reseed(seed)
+
     def render(self) -> Any:
         if not self._started:
             raise ResetNeeded("Call reset before the first render.")
