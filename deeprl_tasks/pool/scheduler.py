@@ -185,8 +185,8 @@ class Scheduler:
 
     # Other requests. These run within a call.
 
-    def ask(self, request: Request[T]) -> Reply[T]:
-        reply = self.recovery.ask(request)
+    def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
+        reply = self.recovery.ask(request, started)
         if reply.stray_episodes:
             self.log.record_strays(reply.stray_episodes)
         return reply

@@ -93,12 +93,20 @@ class Recovery:
 
     # Other requests
 
-    def ask(self, request: Request[T]) -> Reply[T]:
+    def start(self, request: Request[Any]) -> None:
+        """Send a command and return. The next command must be ``ask(request, started=True)``."""
+        self._answer = Reply()
+        self._transport.submit(request)
+
+    def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
         """Carry out a command. The reply has the failures that leave the pool as it is."""
-        self.wait(request.tasks)
-        answer = self._answer = Reply()
+        if not started:
+            self.wait(request.tasks)
+            self._answer = Reply()
+        answer = self._answer
         try:
-            self._transport.submit(request)
+            if not started:
+                self._transport.submit(request)
             self.wait(request.tasks)
         except BaseException:
             if isinstance(request, messages.Access) and request.operation.lasting:
