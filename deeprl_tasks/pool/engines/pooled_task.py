@@ -43,6 +43,8 @@ class PooledTask:
         self.identity = identity_of(self.task)
         name, layers = safe_name(self.task.name), envs.layers(self.task.env)
         self._places = log_places(name, self.recorders, layers, log_dir, "log_dir" in keywords)
+        for part in (self.task, *envs.layers(self.task.env)):
+            envs.speed_up_attributes(part)
 
     def specs(self) -> TaskSpecs:
         task = self.task

@@ -15,6 +15,8 @@ from deeprl_tasks.common.arguments import whole_number
 
 TRUNCATED = "TimeLimit.truncated"
 
+_SPARE = "_deeprl_tasks_spare"
+
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
 
 
@@ -96,6 +98,21 @@ def seed_generator(env: Any, seed: int) -> None:
             return
     if hasattr(layer, "np_random"):
         layer.np_random = seeding.np_random(seed)[0]
+
+
+def speed_up_attributes(layer: Any) -> None:
+    """Undo the slowdown that reading ``layer.__dict__`` causes.
+
+    Before Python 3.13 it makes all of the object's attributes slower to read, which adds a tenth to a step
+    of CartPole in ``benchmarks/step_path.py``. ``popitem`` turns the dict into a kind that is fast again.
+    """
+    attributes = getattr(layer, "__dict__", None)
+    if sys.version_info < (3, 13) and type(attributes) is dict:
+        attributes[_SPARE] = None
+        name, value = attributes.popitem()
+        if name != _SPARE:  # one of the env's threads has just added this attribute
+            attributes.setdefault(name, value)
+            del attributes[_SPARE]
 
 
 def time_limit(env: Any) -> int | None:
