@@ -9,7 +9,7 @@ from deeprl_tasks.pool.data.progress import RUNNING, TICK, Progress
 from deeprl_tasks.pool.engines.loop import TaskLoop
 from deeprl_tasks.pool.engines.outputs import BatchOutputs
 from deeprl_tasks.pool.engines.pooled_task import PooledTask
-from deeprl_tasks.tasks.engine import End, Engine
+from deeprl_tasks.tasks.engine import End, Engine, PerTaskEngine
 
 
 def shared_engine(tasks: Sequence[PooledTask]) -> Callable[..., Engine] | None:
@@ -37,6 +37,7 @@ class FamilyEngine(Engine):
         self._progress = progress
         self._loop = loop
         self._engine = build([pooled.task for pooled in tasks], out)
+        self._run = loop.over(self._engine.steps) if isinstance(self._engine, PerTaskEngine) else None
         self._info_ids = out.buffers.info_ids
         self._form_id = out.declared_form.id if out.declared_form else NO_FORM
         self.active = False
@@ -47,6 +48,8 @@ class FamilyEngine(Engine):
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
         if not self.active:
             return self._loop.step(rows, actions)
+        if self._run is not None:
+            return self._run(rows, actions)
         self._progress[RUNNING] = self._out.tasks[0]
         try:
             if rows is None:

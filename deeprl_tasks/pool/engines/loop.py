@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,14 @@ class TaskLoop(Engine):
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
         self._shape = leaf.shape if leaf else None
         self._dtype = leaf.dtype if leaf else None
-        self._run: Callable[[Sequence[int] | None, Actions], None] = self._run_in_python
-        if not check_finite and (module := compiled.extension()):
-            # It stores the usual results itself, and hands all others to `_store`.
-            self._run = module.Loop(self._steps, out, progress, one_per_task, self._store).run
+        self._run = self.over(self._steps)
+
+    def over(self, steps: list[Any]) -> Callable[[Sequence[int] | None, Actions], None]:
+        """A ``step`` that calls these functions, one for each task. The list may change later."""
+        if self._check_finite or not (module := compiled.extension()):
+            return partial(self._run_in_python, steps)
+        # It stores the usual results itself, and hands all others to `_store`.
+        return module.Loop(steps, self._out, self._progress, one_per_task, self._store).run  # type: ignore[no-any-return]
 
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
         self._run(rows, actions)
@@ -105,11 +110,11 @@ class TaskLoop(Engine):
         out.ends[row] = (_TRUNCATED if truncated else _TERMINATED) | (_NONE if episode else _LOST_LIFE)
         out.final_returns[row], out.final_lengths[row] = episode or (0.0, 0)
 
-    def _run_in_python(self, rows: Sequence[int] | None, actions: Actions) -> None:
+    def _run_in_python(self, steps: list[Any], rows: Sequence[int] | None, actions: Actions) -> None:
         for row, action in zip(rows or range(len(self._tasks)), one_per_task(actions), strict=True):
             self._progress[RUNNING] = self._out.tasks[row]
             try:
-                self._store(row, self._steps[row](action))
+                self._store(row, steps[row](action))
             except BaseException as error:
                 self._out.fail(row, error)
 

@@ -302,6 +302,7 @@ def broken_compiler(*arguments):
 )
 def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, reason, monkeypatch, caplog):
     monkeypatch.setattr(notices, "_given", set())
+    monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
     monkeypatch.setattr(target, attribute, value)
     with caplog.at_level(logging.WARNING):
         kernel, _ = kernel_for([make("Acrobot-v1")])

@@ -12,13 +12,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
-from deeprl_tasks.common.notices import notice
 from deeprl_tasks.tasks.engine import Outputs, PlainOutputs
 from deeprl_tasks.tasks.families.classic.kernel import ClassicKernel
 from deeprl_tasks.tasks.families.classic.physics import pendulum
 from deeprl_tasks.tasks.families.classic.physics.model import Physics
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.task import GymTask
+from deeprl_tasks.tasks.trial import DIFFERENT_RESULTS, passes_trial
 
 _STEPS = 150
 _EPISODE_STEPS = 6
@@ -28,15 +28,9 @@ _PRECISIONS = (np.float32, np.float64, np.float32, np.float16)
 def tried_kernel(physics: Physics, tasks: Sequence[Any], outputs: Outputs) -> ClassicKernel:
     """A kernel for ``tasks``. One that fails its trial refuses them."""
     kernel = ClassicKernel(physics, tasks, outputs)
-    try:
-        fault = _fault(physics, tasks[0])
-    except Exception as error:  # numba often lags behind numpy, and then fails in many ways
-        fault = f"it failed with {type(error).__name__}: {error}"
-    if fault is None:
+    name = physics.env_class.partition(".")[2]
+    if passes_trial(name, (physics, type(tasks[0])), lambda: _fault(physics, tasks[0])):
         kernel.compile()
-    else:
-        name = physics.env_class.partition(".")[2]
-        notice(f"{name} runs without its kernel, more slowly but with the same results, because {fault}.")
     return kernel
 
 
@@ -48,7 +42,7 @@ def _fault(physics: Physics, task: Any) -> str | None:
     for ours, theirs in ((math.sin, np.sin), (math.cos, np.cos)):
         if list(map(ours, angles.tolist())) != theirs(angles).tolist():
             return "numpy's sine and cosine here are not the C library's"
-    return None if _plays_alike(physics, task) else "the installed Gymnasium computes something else"
+    return None if _plays_alike(physics, task) else DIFFERENT_RESULTS
 
 
 def _widens_squares_exactly() -> bool:
