@@ -81,3 +81,9 @@ def test_custom_task(run):
 
 def test_sb3_beats_random_play(run):
     assert score(run("sb3", "--task CartPole-v0 --steps 5000")) > 40
+
+
+def test_planning_from_clones_swings_the_pendulum_up(run):
+    output = run("planning")
+    assert int(re.search(r"Return (\S+);", output)[1]) > -400
+    assert int(re.search(r"ends (\d+) degrees", output)[1]) < 20

@@ -1,9 +1,9 @@
-"""A pool's finished episodes: one file per folder and game, and the latest ones in memory."""
+"""A pool's finished episodes: their rows in the episode files, and the latest ones in memory."""
 
+import struct
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,10 @@ from deeprl_tasks.monitor.recorder import RECENT_EPISODES
 from deeprl_tasks.pool.task_table import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
-
-class _Episode(NamedTuple):
-    """One finished episode, as the log keeps it in memory."""
-
-    task: int
-    total: float
-    length: int
-    time: float
+# The task, the return, the length and the time of an end. All take 8 bytes.
+_DTYPES = (np.int64, np.float64, np.int64, np.float64)
+_MOST_BYTES = 4 * 8 * RECENT_EPISODES
+_float_bytes = struct.Struct("d").pack
 
 
 class EpisodeLog:
@@ -35,12 +31,11 @@ class EpisodeLog:
         self._has_files = bool(self.files)
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys
-        #: Whether episodes were recorded since the last `commit`, and the entry of `_recent` before them.
+        #: The latest ends, with a column for each of `_DTYPES`. Appending bytes costs a step the least.
+        self._columns = [bytearray() for _ in _DTYPES]
+        #: Whether ends were recorded since the last `commit`, and the columns' size before them.
         self.uncommitted = False
-        self._last_committed: object = None
-        #: The tasks, returns and lengths of each step's episodes, and the time. Arrays are quick to keep.
-        self._recent: deque[tuple[NDArray[Any], NDArray[Any], NDArray[Any], float]] = deque()
-        self._recent_count = 0
+        self._committed_bytes = 0
 
     @property
     def elapsed(self) -> float:
@@ -54,80 +49,79 @@ class EpisodeLog:
         now: float,
         infos: Sequence[Info],
     ) -> None:
-        """Log these ends, less those of length 0, which ended no episode. ``infos`` serve the keywords."""
-        (rows,) = lengths.nonzero()
-        if len(rows) < len(tasks):
-            if not len(rows):
-                return
-            tasks, returns, lengths = tasks[rows], returns[rows], lengths[rows]
-            infos = infos and [infos[row] for row in rows.tolist()]
-        self.uncommitted = True
+        """Log these ends. One of length 0 ended no episode. ``infos`` are needed only for ``keywords``."""
+        all_tasks, all_returns, all_lengths, all_times = self._columns
+        if not self.uncommitted:
+            self._committed_bytes, self.uncommitted = len(all_tasks), True
         if self._has_files:
-            self.files.write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
-        recent = self._recent
-        recent.append((tasks, returns, lengths, now))
-        self._recent_count += len(tasks)
-        while self._recent_count - len(recent[0][0]) >= RECENT_EPISODES:
-            self._recent_count -= len(recent.popleft()[0])
+            self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
+        all_tasks += tasks.tobytes()
+        all_returns += returns.tobytes()
+        all_lengths += lengths.tobytes()
+        all_times += _float_bytes(now) * len(tasks)
 
     def record_strays(self, episodes: Sequence[tuple[int, float, int]]) -> None:
         """Log episodes that ended outside a step's result, as ``Reply.stray_episodes`` lists them."""
-        tasks, returns, lengths = map(np.array, zip(*episodes, strict=True))
+        tasks, returns, lengths = map(np.array, zip(*episodes, strict=True), _DTYPES)
         self.record(tasks, returns, lengths, self.elapsed, ())
 
     def commit(self) -> None:
         """Keep the episodes so far, because the caller has received them."""
         if self._has_files:
             self.files.commit()
-        self._last_committed, self.uncommitted = self._recent[-1] if self._recent else None, False
+        self.uncommitted = False
+        if self._committed_bytes > _MOST_BYTES:
+            self._keep(self._latest())
 
     def roll_back(self) -> None:
         """Take back the episodes since the last ``commit``, because their call raised."""
-        self.files.roll_back()
-        while self._recent and self._recent[-1] is not self._last_committed:
-            self._recent.pop()
-        self._recent_count = sum(len(tasks) for tasks, *_ in self._recent)
+        if self.uncommitted:
+            self.files.roll_back()
+            self._columns = [column[: self._committed_bytes] for column in self._columns]
 
     def recent(self) -> tuple[list[float], list[int], list[float], list[str]]:
         """The returns, lengths, times and games of the latest episodes."""
-        episodes = self._episodes()
-        return (
-            [each.total for each in episodes],
-            [each.length for each in episodes],
-            [each.time for each in episodes],
-            [self._names[each.task] for each in episodes],
-        )
+        tasks, returns, lengths, times = (column.tolist() for column in self._latest())
+        return returns, lengths, times, [self._names[task] for task in tasks]
 
     def position(self) -> dict[str, Any]:
         """Where the log stands, for a snapshot."""
-        episodes = self._episodes()
+        tasks, returns, lengths, times = self._latest()
+        ends = np.column_stack([returns, lengths])
         return {
             "elapsed": self.elapsed,
             "files": self.files.position(),
-            "tasks": np.array([each.task for each in episodes], np.intp),
-            "ends": np.array([(each.total, each.length) for each in episodes], np.float64).reshape(-1, 2),
-            "times": np.array([each.time for each in episodes]),
+            "tasks": tasks,
+            "ends": ends,
+            "times": times,
         }
 
     def resume(self, position: dict[str, Any]) -> None:
         """Go on from ``position``, in new files that say which rows of the earlier ones they follow."""
-        self.started = time.monotonic() - position["elapsed"]
-        tasks, returns, lengths = (
-            position["tasks"],
-            position["ends"][:, 0],
-            position["ends"][:, 1].astype(int),
-        )
-        self._recent = deque(
-            (tasks[row, None], returns[row, None], lengths[row, None], float(position["times"][row]))
-            for row in lengths.nonzero()[0]
-        )
-        self._recent_count = len(self._recent)
-        self.files.resume(position["files"])
         self.commit()
+        self.started = time.monotonic() - position["elapsed"]
+        self._keep([position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]])
+        self.files.resume(position["files"])
 
-    def _episodes(self) -> list[_Episode]:
-        return [
-            _Episode(task, total, length, now)
-            for tasks, returns, lengths, now in self._recent
-            for task, total, length in zip(tasks.tolist(), returns.tolist(), lengths.tolist(), strict=True)
-        ][-RECENT_EPISODES:]
+    def _write(
+        self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info]
+    ) -> None:
+        columns: Any = tasks, returns, lengths, infos
+        if 0 in lengths:
+            rows = [row for row, length in enumerate(lengths) if length]
+            columns = [column and [column[row] for row in rows] for column in columns]
+        if columns[0]:
+            self.files.write(*columns)
+
+    def _latest(self) -> list[NDArray[Any]]:
+        columns = [
+            np.frombuffer(bytes(each), dtype) for each, dtype in zip(self._columns, _DTYPES, strict=True)
+        ]
+        rows = columns[2].nonzero()[0][-RECENT_EPISODES:]
+        return [column[rows] for column in columns]
+
+    def _keep(self, columns: Sequence[NDArray[Any]]) -> None:
+        self._columns = [
+            bytearray(each.astype(dtype).tobytes()) for each, dtype in zip(columns, _DTYPES, strict=True)
+        ]
+        self._committed_bytes = 0

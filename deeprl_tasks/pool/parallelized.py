@@ -39,6 +39,8 @@ TaskFn: TypeAlias = str | Callable[..., Any]
 Ids: TypeAlias = int | Sequence[int] | NDArray[Any] | None
 Seed: TypeAlias = int | Sequence[int | None] | NDArray[Any] | None
 
+_TO_STEP = Purpose.STEP  # looking it up on the enum would slow each step
+
 
 class ParallelizedTask(Records):
     """``num_workers`` tasks that step together, in subprocesses. ``docs/pool.rst`` has every argument.
@@ -207,7 +209,8 @@ class ParallelizedTask(Records):
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
         tasks = self._all_tasks if ids is None else self._tasks(ids)
-        return self._scheduler.step(Step(tasks, self._checked(actions, len(tasks))))
+        scheduler, step = self._scheduler, Step(tasks, self._checked(actions, len(tasks)))
+        return scheduler.call(scheduler.step, step, tasks, _TO_STEP)
 
     def send(self, actions: Any, ids: Ids = None) -> None:
         """Start a step, whose results ``recv`` gives."""

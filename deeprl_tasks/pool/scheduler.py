@@ -19,6 +19,7 @@ from a task is handled in the same way.
 """
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
@@ -124,12 +125,9 @@ class Scheduler:
                 self.buffers = self.transport.buffers
                 self.recovery.attached()
 
-    # The step
+    # The step. `step` runs within a `call`, and `send` and `recv` make their own.
 
     def step(self, step: Step) -> StepResult:
-        return self.call(self.step_within_call, step, step.tasks, _TO_STEP)
-
-    def step_within_call(self, step: Step) -> StepResult:
         self.recovery.submit(step)
         self.recovery.wait(step.tasks)
         return self._deliver(step.tasks)
@@ -164,15 +162,17 @@ class Scheduler:
         """Copy the results of the finished step out of the buffers, and log its episodes."""
         buffers = self.buffers
         rows = None if tasks is self._all_tasks else tasks
-        rewards, *states = self._copy_results(buffers.step_arrays, rows)
+        states = self._copy_results(buffers.step_arrays, rows)
+        rewards = states.pop()
         numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
         dones, done = self._read_ends(buffers.ends, rows)
         reply = self.recovery.deliver(tasks)
         if done is None:
             infos = Infos(tasks, numbers, buffers.info_forms, reply, None)
         else:
-            log, autoreset, now = self.log, self.table.autoreset, self.log.elapsed
-            _, returns, lengths, *_ = ends = self._copy_rows(buffers.end_arrays, done)
+            log, autoreset, now = self.log, self.table.autoreset, time.monotonic() - self.log.started
+            ends = self._copy_rows(buffers.end_arrays, done)
+            returns, lengths = ends[1], ends[2]
             self.recovery.note_ends(done, lengths)
             endings = Endings(done, ends, buffers.layout, now, autoreset, log.games)
             infos = Infos(tasks, numbers, buffers.info_forms, reply, endings)

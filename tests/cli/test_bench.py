@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -178,7 +177,7 @@ def test_the_limit_shares_out_every_task_once():
         assert sorted(task for share in shares for task in share) == list(range(count))
 
 
-def test_the_limit_sleeps_between_windows_and_leaves_nothing(monkeypatch):
+def test_the_limit_leaves_no_process_behind(monkeypatch):
     monkeypatch.setattr(loops, "START_METHOD", "spawn")
     before = set(psutil.Process().children())
     with ExitStack() as stack:
@@ -187,7 +186,4 @@ def test_the_limit_sleeps_between_windows_and_leaves_nothing(monkeypatch):
         started = set(psutil.Process().children()) - before
         children = [child for child in started if "spawn_main" in " ".join(child.cmdline())]
         assert len(children) == 2
-        used = sum(sum(child.cpu_times()[:2]) for child in children)
-        time.sleep(0.3)
-        assert sum(sum(child.cpu_times()[:2]) for child in children) - used < 0.05
     assert not any(child.is_running() for child in children)

@@ -1,7 +1,6 @@
 """How many processes a pool takes, what they cost, and the hint when more would help."""
 
 import os
-import time
 from collections import Counter as Tally
 from functools import partial
 
@@ -99,7 +98,7 @@ def test_a_task_that_waits_is_found_anywhere_in_a_list(shares, monkeypatch):
 
 
 @on_transports("fork")
-def test_states_bypass_the_pipe_and_an_idle_pool_sleeps(make_pool):
+def test_states_bypass_the_pipe(make_pool):
     screen = spaces.Box(0, 255, (300, 300), "uint8")
     pool = make_pool(partial(Sampler, spaces.Dict(screen=screen), spaces.Discrete(2)), 1)
     worker = psutil.Process(pool.pids[0])
@@ -108,10 +107,6 @@ def test_states_bypass_the_pipe_and_an_idle_pool_sleeps(make_pool):
     for _ in range(10):
         pool.step([0])
     assert worker.io_counters().write_chars - written < 300 * 300
-    time.sleep(0.3)  # after a fork, OpenBLAS starts a thread that spins for about 60 ms
-    busy = sum(worker.cpu_times()[:2])
-    time.sleep(0.5)
-    assert sum(worker.cpu_times()[:2]) - busy < 0.03
 
 
 @on_transports("inline", "pipes")

@@ -138,7 +138,7 @@ class Buffers:
         states, leaves = arrays[len(_FIXED_ARRAYS) :], len(self.layout.leaves)
         self.states, self.terminal_states = states[:leaves], states[leaves:]
         #: What the caller gets of every step.
-        self.step_arrays = (self.rewards, *self.states)
+        self.step_arrays = (*self.states, self.rewards)
         #: What the caller gets of a task whose step ended.
         self.end_arrays: Columns = [self.ends, self.final_returns, self.final_lengths, *self.terminal_states]
         self.learn(())

@@ -43,7 +43,8 @@ class TaskLoop(Engine):
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
         self._shape = leaf.shape if leaf else None
         self._dtype = leaf.dtype if leaf else None
-        self._run = self.over(self._steps)
+        # The method below, without a Python call around the compiled loop.
+        self.step = self.over(self._steps)  # type: ignore[assignment, method-assign]
 
     def over(self, steps: list[Any]) -> Callable[[Sequence[int] | None, Actions], None]:
         """A ``step`` that calls these functions, one for each task. The list may change later."""
@@ -53,7 +54,7 @@ class TaskLoop(Engine):
         return module.Loop(steps, self._out, self._progress, one_per_task, self._store).run  # type: ignore[no-any-return]
 
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
-        self._run(rows, actions)
+        self._run_in_python(self._steps, rows, actions)
 
     def save(self, rows: Sequence[int]) -> None:
         """The tasks hold their own state all along."""

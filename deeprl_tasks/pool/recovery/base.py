@@ -65,7 +65,8 @@ class Recovery:
 
     def wait(self, tasks: Sequence[int]) -> None:
         """Take in replies until the workers of these tasks are idle."""
-        while self._transport.is_busy(tasks):
+        transport = self._transport
+        while transport.in_flight and (tasks is self._all_tasks or transport.is_busy(tasks)):
             self.collect(True)
 
     def collect(self, block: bool) -> None:

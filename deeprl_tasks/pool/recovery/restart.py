@@ -44,7 +44,7 @@ class Restarting(Recovery):
 
     def deliver(self, tasks: Sequence[int]) -> Reply[Any] | None:
         copy_states(self._seen, tasks, self._all_tasks)
-        return Recovery.deliver(self, tasks)
+        return None if self._step_replies is None else super().deliver(tasks)
 
     def note_ends(self, tasks: NDArray[Any], lengths: NDArray[Any]) -> None:
         if self._restarts or self.restarted:

@@ -71,13 +71,16 @@ class Resuming(Restarting):
         copy_states(self._states, list(saved), self._all_tasks)
 
     def _record(self, request: Request[Any], reply: Reply[Any] = QUIET) -> None:
-        super()._record(request, reply)
         tasks = request.tasks
+        if tasks is self._all_tasks and type(request) is Step:  # the usual case, kept short
+            self._history.full_steps.append(request.actions)
+            self._checksums += self._reward_bits
+            for copy, column in self._states:
+                copy[...] = column
+            return
+        super()._record(request, reply)
         if type(request) is Step:
-            if tasks is self._all_tasks:
-                self._checksums += self._reward_bits
-            else:
-                self._checksums[tasks] += self._reward_bits[tasks]
+            self._checksums[tasks] += self._reward_bits[tasks]
         elif type(request) is messages.Steps:
             self._checksums[tasks] += reply.values[tasks[0]].rewards.view(np.uint64).sum(0)
         elif type(request) is not messages.Reset:

@@ -53,7 +53,7 @@ def _step_through(scheduler: Scheduler, request: Play, share: range) -> Trajecto
             raise table.error(Failure.caught(share.start, POLICY, error)) from error
 
     def take_step(actions: Actions) -> None:
-        scheduler.step_within_call(Step(share, actions))
+        scheduler.step(Step(share, actions))
 
     seen = [column[share.start : share.stop] for column in scheduler.recovery.last_seen()]
     policy = _remote_policy(scheduler, request, share)

@@ -44,8 +44,8 @@ class Transport(ABC):
         #: Workers that wait while a new one for their share is tried.
         self._set_aside: dict[range, Connection] = {}
         self._share_of: list[range] = []
-        #: The connections that have a request in flight.
-        self._busy: list[Connection] = []
+        #: The connections that have a request in flight. Other code may only ask whether it is empty.
+        self.in_flight: list[Any] = []
         self._notices_given: set[str] = set()
         self._closed = False
 
@@ -57,7 +57,7 @@ class Transport(ABC):
             connection = self._connections[share]
             connection.queue.append(part)
             if len(connection.queue) == 1:
-                self._busy.append(connection)
+                self.in_flight.append(connection)
                 self._send_next(connection)
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
@@ -66,7 +66,7 @@ class Transport(ABC):
         A worker that reports a failure is waited for until it is idle, so that it can be repaired at once.
         """
         finished: Finished = []
-        while busy := [each for each in self._busy if among is None or each.tasks in among]:
+        while busy := [each for each in self.in_flight if among is None or each.tasks in among]:
             for connection in busy:
                 if (reply := connection.receive(block and len(busy) == 1)) is not None:
                     self._take(connection, reply, finished)
@@ -90,13 +90,15 @@ class Transport(ABC):
 
     def is_busy(self, tasks: Sequence[int]) -> bool:
         """Whether any of these tasks' workers has a request in flight."""
-        if not self._busy or len(tasks) == self._count:
-            return bool(self._busy)
+        if not self.in_flight or len(tasks) == self._count:
+            return bool(self.in_flight)
         return any(self._connections[share].queue for share in self.shares_of(tasks))
 
     def stepping(self) -> set[int]:
         """The tasks whose requests have not been collected."""
-        return {task for connection in self._busy for request in connection.queue for task in request.tasks}
+        return {
+            task for connection in self.in_flight for request in connection.queue for task in request.tasks
+        }
 
     def split(self, request: R) -> list[tuple[range, R]]:
         """Each worker's part of ``request``."""
@@ -127,8 +129,8 @@ class Transport(ABC):
                 if queue:
                     self._send_next(connection)
             reply = connection.receive(True) if queue and failed else None
-        if not queue and connection in self._busy:
-            self._busy.remove(connection)
+        if not queue and connection in self.in_flight:
+            self.in_flight.remove(connection)
 
     def _unpack(self, reply: Reply[Any]) -> None:
         """Take from a reply what is for the buffers and for the user's log."""
@@ -216,7 +218,7 @@ class Transport(ABC):
 
     def _drain(self, connections: list[Connection], seconds: float, then_exit: bool = False) -> list[Failure]:
         deadline = time.monotonic() + seconds
-        self._busy = [each for each in self._busy if each not in connections]
+        self.in_flight = [each for each in self.in_flight if each not in connections]
         for connection in connections:
             connection.queue.clear()
             if connection.torn:

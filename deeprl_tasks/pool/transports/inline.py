@@ -10,7 +10,6 @@ from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.data.progress import IDLE
 from deeprl_tasks.pool.messages import QUIET, Reply, Request
-from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import CLOSED, Finished, Transport
 from deeprl_tasks.pool.transports.connection import Connection
 from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
@@ -39,32 +38,31 @@ class InlineConnection(Connection):
 
 
 class InlineTransport(Transport):
-    """A request is carried out as it is submitted, so there is nothing to divide, queue or wait for."""
+    """A request is carried out as it is submitted, so there is nothing to divide, queue or wait for.
+
+    ``in_flight`` holds the finished requests, until they are collected.
+    """
 
     _connection: InlineConnection
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._finished: Finished = []
 
     def submit(self, request: Request[Any]) -> None:
         if request.tasks:
             reply = self._connection.handle(request)
             if reply is not QUIET:
                 self._unpack(reply)
-            self._finished.append((request, reply))
+            self.in_flight.append((request, reply))
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         if self._closed:  # by a signal handler
             raise NotReady(CLOSED)
-        finished, self._finished = self._finished, []
+        finished, self.in_flight = self.in_flight, []
         return finished
 
     def is_busy(self, tasks: Sequence[int]) -> bool:
-        return bool(self._finished)
+        return bool(self.in_flight)
 
     def settle(self) -> None:
-        self._finished = []
+        self.in_flight = []
 
     def _launch(self, share: range) -> Connection:
         surroundings = Surroundings(array("q", [IDLE, 0]), self._open_buffers, own_process=False)

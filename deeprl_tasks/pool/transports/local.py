@@ -63,23 +63,23 @@ class LocalTransport(Transport):
 
     def submit(self, request: Request[Any]) -> None:
         if type(request) is Step and type(request.tasks) is range and len(request.tasks) == self._count:
-            self._broadcast = request
+            self._broadcast, self.in_flight = request, self._slots
             if self._slots and self.exchange.post_all(self._slots, self._sizes, request.actions):
                 return
-            self._broadcast = None
+            self._broadcast, self.in_flight = None, []
         super().submit(request)
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         if (step := self._broadcast) is not None:
             quiet = self.exchange.wait(self._slots, True, CHECK_SECONDS if block else 0, self.caller_polls)
             if quiet and not self._closed:
-                self._broadcast = None
+                self._broadcast, self.in_flight = None, []
                 return [(step, QUIET)]
             self._divide_broadcast()
         return super().collect(block, among)
 
     def is_busy(self, tasks: Sequence[int]) -> bool:
-        return self._broadcast is not None or (bool(self._busy) and super().is_busy(tasks))
+        return self._broadcast is not None or super().is_busy(tasks)
 
     def stepping(self) -> set[int]:
         self._divide_broadcast()
@@ -104,6 +104,7 @@ class LocalTransport(Transport):
 
     def settle(self) -> None:
         self._divide_broadcast()
+        self.in_flight = []
         super().settle()
         self._list_slots()
 
@@ -137,12 +138,12 @@ class LocalTransport(Transport):
 
     def _divide_broadcast(self) -> None:
         if (step := self._broadcast) is not None:
-            self._busy = []
+            self.in_flight = []
             for connection in self._local(self._connections.values()):
                 connection.queue.clear()
                 connection.queue.append(step.only(connection.tasks))
                 connection.expect_reply(self.settings.timeout)
-                self._busy.append(connection)
+                self.in_flight.append(connection)
             self._broadcast = None
 
     def _list_slots(self) -> None:
@@ -170,7 +171,7 @@ class LocalTransport(Transport):
         local = self._local(connections)
         slots = [each.slot for each in local]
         if all(slot and not slot.has_message for slot in slots):
-            self.exchange.wait(slots, False, CHECK_SECONDS, self.caller_polls)
+            self.exchange.wait(slots, False, CHECK_SECONDS, local[0].polls)
         else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
             wait_for_any([each.channel for each in local], 0.001 if self.exchange else CHECK_SECONDS)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
 from deeprl_tasks.pool.data.progress import IDLE, LOADING, RUNNING, TICK
-from deeprl_tasks.pool.messages import QUIET, Reply, Request, Specs, Step
+from deeprl_tasks.pool.messages import QUIET, Play, Reply, Request, Specs, Step
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock
@@ -28,6 +28,8 @@ class LocalConnection(Connection):
         #: How long one task may take over the request in flight.
         self.limit: float | None = None
         self._clock = StallClock()
+        #: Whether the caller polls for the reply before it sleeps.
+        self.polls = False
         self._loss: Reply[Any] | None = None
         # A clean interpreter gets the recipe along with the first tasks that it builds.
         self._unsent_recipe = None if transport.forks else transport.recipe
@@ -76,6 +78,7 @@ class LocalConnection(Connection):
 
     def send(self, request: Request[Any], limit: float | None) -> None:
         self.expect_reply(limit)
+        self.polls &= not isinstance(request, Play)  # it would only take time from a worker
         if self.slot and type(request) is Step and self.slot.post(request.tasks, request.actions):
             return
         if isinstance(request, Specs) and self._unsent_recipe:
@@ -93,7 +96,7 @@ class LocalConnection(Connection):
         self.torn = False
 
     def expect_reply(self, limit: float | None) -> None:
-        self.limit, self._clock = limit, StallClock()
+        self.limit, self._clock, self.polls = limit, StallClock(), self._transport.caller_polls
         # Without a slot, nothing would tell whether an interrupt came before the request or after it.
         self.torn, self.busy = not self.slot, True
 
@@ -129,15 +132,16 @@ class LocalConnection(Connection):
             close_handles(self._spare_readers)
 
     def _read(self, seconds: float) -> Reply[Any] | None:
-        if self.slot:
+        if slot := self.slot:
             if seconds:
-                self._transport.exchange.wait([self.slot], False, seconds, self._transport.caller_polls)
-            if self.slot and not self.slot.has_message:
-                return QUIET if self.slot.answered else None
+                self._transport.exchange.wait([slot], False, seconds, self.polls)
+            answered = slot.answered  # read first: the worker may answer between this line and the next
+            if not slot.has_message:
+                return QUIET if answered else None
         if (message := self.channel.receive(seconds)) is None:
             return None
-        if self.slot:
-            self.slot.message_read()
+        if slot:
+            slot.message_read()
         reply = wire.decode_reply(message)
         self.busy = self.channel.taking = False
         return reply

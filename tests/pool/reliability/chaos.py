@@ -7,33 +7,40 @@ The seed fixes the faults. Where exactly a signal lands is up to the scheduler.
 
 import argparse
 import logging
+import os
 import random
+import resource
 import signal
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 
 from deeprl_tasks import GymTask, NotReady, ParallelizedTask, PolicyOutput, TaskError
+from deeprl_tasks.pool import compiled
 from tests.pool.reliability.faulty import DIGEST, SavedWalk, Traps, Walk
 from tests.pool.reliability.model import KEYWORDS, Model
 from tests.pool.reliability.watching import is_running, wait_until
 
 MODES = ("raise", "restart", "resume")
-START_METHODS = ("spawn", "fork")
+#: How workers are started, and whether the C extension is in use.
+WORKERS = {"spawn": ("spawn", "1"), "fork": ("fork", "1"), "python": ("fork", "0")}
 
 _TASKS, _PROCESSES, _TIMEOUT = 7, 3, 1.0
 _EVERY_TASK = list(range(_TASKS))
 # Each names a method of Chaos, with its share of the deck that faults are dealt from.
 _DECK = {
     "exception": 3,
+    "wrong_result": 2,
     "crash": 3,
     "kill_from_outside": 5,
     "kill_in_mid_reply": 1,
@@ -43,6 +50,8 @@ _DECK = {
     "hang": 1,
     "stop_from_outside": 1,
     "stop_in_mid_reply": 1,
+    "full_disk": 1,
+    "ctrl_c": 2,
 }
 
 
@@ -57,8 +66,8 @@ def policy(states):
 
 
 class Chaos:
-    def __init__(self, pool, mode, traps, seed):
-        self.pool, self.mode, self.traps = pool, mode, traps
+    def __init__(self, pool, mode, traps, log_dir, seed):
+        self.pool, self.mode, self.traps, self.log_dir = pool, mode, traps, log_dir
         self.model = Model(_TASKS)
         self.random = random.Random(seed)
         #: The action that each pending task was sent.
@@ -105,6 +114,55 @@ class Chaos:
     def exception(self, victim, worker):
         place, fault = self.random.choice([("step", "raise"), ("step", "misfit"), ("reset", "unpicklable")])
         self.traps.set(victim, place, fault)
+        return False
+
+    def wrong_result(self, victim, worker):
+        fault = self.random.choice(["wrong-numbers", "wrong-text", "wrong-then-killed"])
+        self.traps.set(victim, "step", fault)
+        return fault == "wrong-then-killed"
+
+    def full_disk(self, victim, worker):
+        """The episode file may grow by only a few bytes, which cuts the next row short."""
+        self.drain()
+        size = max(path.stat().st_size for path in self.log_dir.glob("*.monitor.csv"))
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + self.random.randrange(1, 20), limits[1]))
+        try:
+            with suppress(OSError):
+                while True:
+                    self.step(_EVERY_TASK)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        self.make_whole()
+        return False
+
+    def ctrl_c(self, victim, worker):
+        """It comes at a random moment of a step, a ``recv`` or a rollout."""
+
+        def interrupt_inside_the_pool(number, frame):
+            frames = [each for each, _ in traceback.walk_stack(frame)]
+            inside = {each.f_code.co_name for each in frames if "scheduler" in each.f_code.co_filename}
+            if inside & {"step", "receive", "ask"}:
+                signal.signal(number, signal.SIG_IGN)
+                raise KeyboardInterrupt
+
+        self.drain()
+        self.neighbours = _EVERY_TASK  # a worker whose message is cut in two is replaced
+        before = signal.signal(signal.SIGINT, interrupt_inside_the_pool)
+        with suppress(KeyboardInterrupt):
+            while True:
+                if not self.outstanding():
+                    self.later(self.random.uniform(0, 0.003), partial(os.kill, os.getpid(), signal.SIGINT))
+                if self.random.random() < 0.3:
+                    self.send(_EVERY_TASK)
+                    self.recv(1)
+                    self.drain()
+                else:
+                    self.rollout() if self.random.random() < 0.1 else self.step(_EVERY_TASK)
+        for thread in self.threads:
+            thread.join()
+        signal.signal(signal.SIGINT, before)
+        self.make_whole()
         return False
 
     def crash(self, victim, worker):
@@ -282,10 +340,11 @@ class Chaos:
         self.model.check_rollout(rollout)
 
 
-def run(mode, start_method, faults, seed):
-    """One pool's ordeal. Returns counts of what was done and checked."""
-    dealer, deck = random.Random(f"{seed} {mode} {start_method}"), []
-    with tempfile.TemporaryDirectory() as folder:
+def run(mode, workers, faults, seed):
+    """Play this many faults on one pool. Returns counts of what was done and checked."""
+    dealer, deck = random.Random(f"{seed} {mode} {workers}"), []
+    start_method, is_compiled = WORKERS[workers]
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, {compiled.VARIABLE: is_compiled}):
         log_dir, traps = Path(folder, "log"), Traps(Path(folder, "traps"))
         with ParallelizedTask(
             partial(build, traps.folder),
@@ -298,7 +357,7 @@ def run(mode, start_method, faults, seed):
             max_restarts=1000,
             info_keywords=KEYWORDS,
         ) as pool:
-            chaos = Chaos(pool, mode, traps, dealer.random())
+            chaos = Chaos(pool, mode, traps, log_dir, dealer.random())
             for _ in range(faults):
                 deck = deck or dealer.sample(list(_DECK), sum(_DECK.values()), counts=_DECK.values())
                 chaos.play(deck.pop(), dealer.random())
@@ -308,10 +367,10 @@ def run(mode, start_method, faults, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=500, help="in all, shared among six pools")
+    parser.add_argument("--faults", type=int, default=500, help="in all, shared among nine pools")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    pools = [(mode, start_method) for mode in MODES for start_method in START_METHODS]
+    pools = [(mode, workers) for mode in MODES for workers in WORKERS]
     columns = ("faults", "transitions", "rows", "errors", "restarts")
     print(f"{'on_failure':12}{'workers':8}" + "".join(f"{name:>13}" for name in columns))
     total = Counter()
@@ -321,9 +380,9 @@ def main():
             executor.submit(run, *pool, share, arguments.seed)
             for pool, share in zip(pools, shares, strict=True)
         ]
-        for (mode, start_method), future in zip(pools, runs, strict=True):
+        for (mode, workers), future in zip(pools, runs, strict=True):
             total += (counts := future.result())
-            print(f"{mode:12}{start_method:8}" + "".join(f"{counts[name]:13,}" for name in columns))
+            print(f"{mode:12}{workers:8}" + "".join(f"{counts[name]:13,}" for name in columns))
     print(f"{'all':20}" + "".join(f"{total[name]:13,}" for name in columns))
     print(", ".join(f"{fault.replace('_', ' ')} {total[fault]}" for fault in _DECK))
     print("Every transition and monitor row matched the model.")

@@ -14,6 +14,12 @@ from gymnasium import spaces
 
 #: The entries of a state.
 RANK, KEY, TIME, DIGEST, LEVEL = range(5)
+#: Faults with a wrong result: a value for the info, and how the reset fails. Numbers go by shared memory.
+_GARBAGE = {
+    "wrong-numbers": (1.5, "raise"),
+    "wrong-text": ("text", "raise"),
+    "wrong-then-killed": (1.5, "kill"),
+}
 
 
 def key_from(seed):
@@ -45,6 +51,7 @@ class Walk(gymnasium.Env):
         key = int(self.np_random.integers(2**40))
         self.np_random = np.random.default_rng(key)
         self.spring("reset")
+        vars(self).pop("fail_next_reset", lambda: None)()
         return self.begin(key, (options or {}).get("level", 0)), {"key": key}
 
     def step(self, action):
@@ -54,10 +61,17 @@ class Walk(gymnasium.Env):
         info = {"rank": self.rank, "key": self.key, "time": self.time}
         if sprung == "bulky":
             info["ballast"] = bytes(2**20)
+        if sprung in _GARBAGE:
+            return self.garbage(*_GARBAGE[sprung])
         state = self.observe()[: 4 if sprung == "misfit" else None]
         ended = self.time == (self.length or 2 + self.key % 11)
         cut_short = self.key % 2 == 1
         return state, float(self.gain * (self.digest % 7)), ended and not cut_short, ended and cut_short, info
+
+    def garbage(self, value, reset_fault):
+        """A result that is wrong in every field. The step fails only afterwards, in its automatic reset."""
+        self.fail_next_reset = FAULTS[reset_fault]
+        return self.observe() + 1000, 1000.0, True, False, {"garbage": value, "time": -1}
 
     def close(self):
         if self.traps:
@@ -176,5 +190,5 @@ FAULTS = {
     "dawdle": lambda: time.sleep(0.4),
     "ctrl-c": lambda: throw(KeyboardInterrupt()),
     # The env itself acts on these.
-    **dict.fromkeys(("pass", "bulky", "misfit"), lambda: None),
+    **dict.fromkeys(("pass", "bulky", "misfit", *_GARBAGE), lambda: None),
 }

@@ -35,6 +35,7 @@ class Model:
         """``info`` has what a step's info would. Returns the return and length of an episode that ended."""
         env = self.envs[task]
         self.counts["transitions"] += 1
+        assert "garbage" not in info
         if info.get("restarted"):
             assert task in self.exposed, f"task {task} was restarted for no reason"
             assert (reward, done, info["TimeLimit.truncated"], "episode" in info) == (0, True, True, False)

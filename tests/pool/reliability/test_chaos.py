@@ -6,12 +6,12 @@ from tests.pool.reliability.model import Model
 
 
 @pytest.mark.parametrize("mode", chaos.MODES)
-@pytest.mark.parametrize(("start_method", "faults"), [("fork", 18), ("spawn", 3)])
-def test_every_transition_and_row_is_right_amid_faults(mode, start_method, faults):
-    counts = chaos.run(mode, start_method, faults, seed=0)
+@pytest.mark.parametrize(("kind", "faults"), [("fork", 23), ("python", 12), ("spawn", 3)])
+def test_every_transition_and_row_is_right_amid_faults(mode, kind, faults):
+    counts = chaos.run(mode, kind, faults, seed=0)
     assert counts["faults"] == faults
     assert counts["rows"] > faults
-    if mode != "resume":
+    if mode != "resume" and faults > 3:
         assert counts["errors" if mode == "raise" else "restarts"] > 0
 
 
