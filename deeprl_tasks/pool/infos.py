@@ -124,7 +124,7 @@ class Infos(Sequence[Info]):
         form = self._forms.get(first)
         if others or form is None or key not in form.keys:
             return None
-        return form.column(numbers, key).astype(form.types[form.keys.index(key)])
+        return form.array(numbers, key)
 
     def _dicts(self) -> list[Info]:
         if self._built is None:

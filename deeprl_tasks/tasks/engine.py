@@ -103,8 +103,12 @@ class PerTaskEngine(Engine):
         self._faster_step, self._tasks, self._outputs = faster_step, tasks, outputs
         self.steps = [task.pool_hooks().step for task in tasks]
 
+    def prepare(self, rows: Sequence[int] | None, actions: Any) -> Any:
+        """Override this to do part of a step for all tasks at once. Returns each function's argument."""
+        return actions
+
     def step(self, rows: Sequence[int] | None, actions: Any) -> None:
-        out = self._outputs
+        out, actions = self._outputs, self.prepare(rows, actions)
         for row, action in zip(range(len(self.steps)) if rows is None else rows, actions, strict=True):
             out.states[row], out.rewards[row], done, info = self.steps[row](action)
             truncated = info.pop(TRUNCATED, False)

@@ -8,11 +8,12 @@ from collections import OrderedDict
 from fractions import Fraction
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.wrappers import TimeLimit
 
-from deeprl_tasks import NotReady
+from deeprl_tasks import NotReady, ParallelizedTask
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Scripted
 from tests.pool.oracle import assert_same, without_times
@@ -212,3 +213,33 @@ def test_infos_give_columns(step_with):
     assert infos.array("ragged").tolist() == [[1], [1, 2]]
     with pytest.raises(KeyError, match="number"):
         infos.array("nubmer")
+
+
+class Tendons(gymnasium.Env):
+    """Its infos hold arrays of many kinds, of which only short float64 vectors fit the columns."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(7)
+    ARRAYS = (
+        *(np.arange(3.0), np.arange(8.0)[::-2], np.zeros(0), np.arange(40.0)),
+        *(np.ones((2, 2)), np.ones(2, np.float32), np.array(1.5)),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, False, False, {"first": True, "array": self.ARRAYS[action], "last": action}
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_arrays_in_infos_keep_their_shapes_and_dtypes(processes):
+    with ParallelizedTask(Tendons, 2, processes=processes) as pool:
+        pool.reset()
+        for action, expected in enumerate(Tendons.ARRAYS):
+            pool.step([action, action])
+            infos = pool.step([action, action])[3]
+            np.testing.assert_array_equal(infos.array("array"), np.array([expected] * 2), strict=True)
+            assert infos.array("last").tolist() == [action] * 2
+            assert (list(infos[1]), infos[1]["last"]) == (["first", "array", "last"], action)
+            np.testing.assert_array_equal(infos[1]["array"], expected, strict=True)
+            assert infos[1]["array"].flags.writeable

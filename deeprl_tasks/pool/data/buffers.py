@@ -80,7 +80,7 @@ class Buffers:
     def learn(self, forms: Iterable[InfoForm]) -> None:
         """Take note of new forms of infos. From the first on, each step copies the infos' numbers too."""
         self.info_forms.update({form.id: form for form in forms})
-        width = self._info_width = max((len(form.keys) for form in self.info_forms.values()), default=0)
+        width = self._info_width = max((form.edges[-1] for form in self.info_forms.values()), default=0)
         #: What the caller needs of every step to build its infos.
         self.info_arrays = (self.info_ids, self.info_numbers[:, :width]) if width else ()
 

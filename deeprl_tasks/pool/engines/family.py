@@ -37,7 +37,9 @@ class FamilyEngine(Engine):
         self._progress = progress
         self._loop = loop
         self._engine = build([pooled.task for pooled in tasks], out)
-        self._run = loop.over(self._engine.steps) if isinstance(self._engine, PerTaskEngine) else None
+        self._per_task = self._engine if isinstance(self._engine, PerTaskEngine) else None
+        if self._per_task is not None:
+            self._run = loop.over(self._per_task.steps)
         self._info_ids = out.buffers.info_ids
         self._form_id = out.declared_form.id if out.declared_form else NO_FORM
         self.active = False
@@ -48,10 +50,10 @@ class FamilyEngine(Engine):
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
         if not self.active:
             return self._loop.step(rows, actions)
-        if self._run is not None:
-            return self._run(rows, actions)
         self._progress[RUNNING] = self._out.tasks[0]
         try:
+            if self._per_task is not None:
+                return self._run(rows, self._per_task.prepare(rows, actions))
             if rows is None:
                 self._info_ids.fill(self._form_id)
             else:

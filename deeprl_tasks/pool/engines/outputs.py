@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.info_columns import NO_FORM, WIDTH, InfoForm
+from deeprl_tasks.pool.data.info_columns import NO_FORM, WIDTH, InfoForm, types_of
 from deeprl_tasks.pool.messages import Reply
 from deeprl_tasks.tasks.engine import Outputs
 
@@ -47,10 +47,10 @@ class BatchOutputs(Outputs):
         buffers.info_ids[row] = NO_FORM
         if not info:
             return
-        if form := self._form(tuple(info), tuple(map(type, info.values()))):
+        if form := self._form(tuple(info), types_of(info)):
             with suppress(struct.error):
                 form.write(buffers.info_numbers[row], info)
-                buffers.info_ids[row], self.latest_forms[row] = form.id, form
+                buffers.info_ids[row], self.latest_forms[row] = form.id, None if "s" in form.codes else form
                 return
         self.reply.infos[self.tasks[row]] = pickling.dump_info(info)
 
@@ -62,6 +62,8 @@ class BatchOutputs(Outputs):
         return pickling.load(pickled) if pickled else {}
 
     def info_columns(self, types: Mapping[str, type]) -> dict[str, NDArray[Any]]:
+        if not types:
+            return {}
         form = self.declared_form = self._form(tuple(types), tuple(types.values()))
         if form is None:
             raise TypeError(

@@ -1,0 +1,328 @@
+"""The MuJoCo engine inside a pool, where nothing but speed may give it away."""
+
+import inspect
+import os
+import signal
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+
+import gymnasium
+import mujoco
+import numpy as np
+import pytest
+from gymnasium.envs.mujoco import hopper_v5, mujoco_env
+from gymnasium.envs.registration import load_env_creator
+
+from deeprl_tasks import GymTask, ParallelizedTask, TaskError, load_results, make
+from deeprl_tasks.common import notices
+from deeprl_tasks.tasks import trial
+from deeprl_tasks.tasks.families.mujoco import known, planar
+from tests.tasks.mujoco.comparing import COUNT, NAMES, Twins, bits
+
+KERNEL, PLAIN = ["kernel"] * COUNT, ["plain"] * COUNT
+hopper = partial(make, "Hopper-v5", max_episode_steps=15)
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    """MuJoCo writes its warnings to a file in the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+def random_options(name, shared_seed, own_seed):
+    """Arguments for the env. Those that decide the state's shape depend on the first seed alone."""
+    shared, own = np.random.default_rng(shared_seed), np.random.default_rng([shared_seed, own_seed])
+    options = {"max_episode_steps": int(own.integers(10, 60))}
+    for key, parameter in inspect.signature(
+        load_env_creator(gymnasium.spec(name).entry_point)
+    ).parameters.items():
+        usual = parameter.default
+        if isinstance(usual, bool):
+            options[key] = bool((own if key.startswith("terminate") else shared).integers(2))
+        elif key == "frame_skip":
+            options[key] = int(own.integers(1, 5))
+        elif key == "main_body":
+            options[key] = ["torso", 2][own.integers(2)]
+        elif key.endswith(("_weight", "_reward")):
+            kind = (float, int, np.float32, np.float64)[own.integers(4)]
+            options[key] = kind(usual * own.uniform(0, 3))
+        elif key == "healthy_state_range":
+            options[key] = (-own.uniform(3, 30), own.uniform(3, 30))
+        elif key.endswith("cost_range"):
+            options[key] = (own.uniform(0, 0.01), own.uniform(0.01, 0.2))
+        elif key.endswith("_range"):
+            options[key] = tuple(bound * own.uniform(0.7, 1.2) for bound in usual)
+        elif key == "reset_noise_scale":
+            options[key] = usual * own.uniform(0, 2)
+    return options
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_usual_env_gives_gymnasiums_own_steps(name):
+    env, generator = gymnasium.make(gymnasium.spec(name), max_episode_steps=60), np.random.default_rng(1)
+    with ParallelizedTask(partial(make, name, max_episode_steps=60), 1, seed=[5], processes=0) as pool:
+        assert bits(pool.reset()[0]) == bits(env.reset(seed=5)[0])
+        for action in generator.uniform(-1, 1, (130, pool.action_dim)).astype(np.float32):
+            states, rewards, dones, (ours,) = pool.step(action[None])
+            state, reward, terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                assert bits(ours.pop("terminal_observation")) == bits(state)
+                assert ours.pop("TimeLimit.truncated") == (not terminated)
+                state, reset_info = env.reset()
+                assert bits(ours.pop("reset_info")) == bits(reset_info)
+                del ours["episode"]
+            assert (rewards[0], dones[0]) == (reward, terminated or truncated)
+            assert bits([states[0], ours]) == bits([state, info])
+        assert pool.paths == ["kernel"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("name", NAMES)
+def test_random_options_for_each_task(name, seed):
+    with Twins(lambda rank: make(name, **random_options(name, seed, rank))) as twins:
+        for _ in range(60):
+            twins.step()
+            twins.step(twins.some(), scale=3.0)
+        assert twins.fast.paths == KERNEL
+        assert twins.ends >= COUNT
+
+
+def heavier(task):
+    model = task.env.unwrapped.model
+    model.body_mass[1:] *= 1.1
+    model.geom_friction[:, 0] *= 0.9
+
+
+def other_model(task):
+    env = task.env.unwrapped
+    env.model = mujoco.MjModel.from_xml_path(env.fullpath)
+    env.data = mujoco.MjData(env.model)
+    mujoco.mj_forward(env.model, env.data)
+
+
+@pytest.mark.parametrize(("name", "processes"), [("Hopper-v5", 2), ("Humanoid-v5", 2), ("Ant-v4", 0)])
+def test_any_mix_of_commands(name, processes, tmp_path):
+    folders = (tmp_path / "fast", tmp_path / "plain")
+    with Twins(partial(make, name, max_episode_steps=15), processes, folders) as twins:
+        draw = twins.generator.uniform
+
+        def on_some(method, *arguments):
+            ids = twins.some()
+            twins.both(lambda pool: getattr(pool, method)(*arguments, ids=ids))
+
+        commands = [
+            *[lambda: twins.play(3)] * 6,
+            lambda: twins.step(twins.some()),
+            lambda: twins.both(methodcaller("reset", twins.some())),
+            lambda: on_some("call", "seed", 7),
+            lambda: on_some("get_attr", "data.cfrc_ext"),
+            lambda: on_some("set_attr", "_ctrl_cost_weight", draw()),
+            lambda: on_some("set_attr", "frame_skip", int(draw(2, 6))),
+            lambda: on_some("set_attr", "model.opt.timestep", draw(0.001, 0.004)),
+            lambda: on_some("set_attr", "model.opt.gravity", np.array([0, 0, -draw(3, 12)])),
+            lambda: on_some("set_attr", "data.qvel", twins.plain.get_attr("data.qvel")[0] / 2),
+            lambda: on_some("apply", heavier),
+            lambda: on_some("apply", other_model),
+        ]
+        for choice in twins.generator.permutation(len(commands) * 5) % len(commands):
+            commands[choice]()
+        assert twins.fast.paths == KERNEL
+    ours, theirs = map(load_results, folders)
+    assert len(ours.returns) == twins.ends > 10
+    assert bits([ours.returns, ours.lengths]) == bits([theirs.returns, theirs.lengths])
+
+
+def test_each_task_may_have_its_own_xml_file(tmp_path):
+    usual = Path(mujoco_env.expand_model_path("hopper.xml")).read_text()
+    for rank in range(COUNT):
+        changed = usual.replace('gear="200.0"', f'gear="{50 + 70 * rank}"').replace("RK4", "Euler")
+        assert changed != usual
+        (tmp_path / f"{rank}.xml").write_text(changed)
+    with Twins(lambda rank: hopper(xml_file=str(tmp_path / f"{rank}.xml"))) as twins:
+        twins.play(40)
+        assert twins.fast.paths == KERNEL
+
+
+def test_without_autoreset():
+    with Twins(hopper, autoreset=False) as twins:
+        for _ in range(40):
+            if finished := np.flatnonzero(twins.step()).tolist():
+                twins.both(lambda pool: pool.reset(finished))
+        assert twins.fast.paths == KERNEL
+
+
+@pytest.mark.parametrize("name", ["Ant-v5", "Hopper-v5", "Humanoid-v4", "InvertedPendulum-v5"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_actions_that_make_the_simulation_unstable(name):
+    with Twins(name) as twins:
+        for value in (np.nan, 1e30, -np.inf, 0.0):
+            actions = np.full((COUNT, twins.plain.action_dim), value, np.float32)
+            twins.both(lambda pool, actions=actions: pool.step(actions)[:3])
+            twins.play(2)
+
+
+@pytest.mark.parametrize("name", ["Ant-v5", "Humanoid-v5", "Reacher-v4"])
+def test_snapshots_and_captures_move_between_the_paths(name):
+    with Twins(partial(make, name, max_episode_steps=15)) as twins:
+        for source, target in ((twins.fast, twins.plain), (twins.plain, twins.fast)):
+            twins.play(7)
+            target.step(target.sample_actions())
+            target.load_state_dict(source.state_dict())
+            twins.play(10)
+            target.step(target.sample_actions())
+            target.restore(source.capture())
+            twins.play(10)
+        twins.both(lambda pool: pool.clone(0, [1, 2]))
+        twins.play(20)
+        assert twins.fast.paths == KERNEL
+
+
+def test_a_rollout_equals_the_plain_one():
+    def rollout(pool):
+        played = pool.rollout(lambda states: np.tanh(states[:, :3]), 40)
+        return played.states, played.rewards, played.dones, pool.reset_infos
+
+    with Twins(hopper, processes=2) as twins:
+        twins.both(rollout)
+        twins.play(3)
+
+
+def test_a_killed_worker_resumes_on_the_engine():
+    with Twins(hopper, processes=1, on_failure="resume") as twins:
+        twins.both(lambda pool: pool.set_attr("model.opt.timestep", 0.003, [1]))
+        twins.play(25)
+        os.kill(twins.fast.pids[0], signal.SIGKILL)
+        twins.play(25)
+        assert twins.fast.paths == KERNEL
+
+
+def test_a_video_has_the_same_frames_and_takes_the_plain_path_meanwhile(tmp_path, monkeypatch):
+    for variable in ("MUJOCO_GL", "PYOPENGL_PLATFORM"):
+        monkeypatch.setenv(variable, "osmesa")
+    with Twins(partial(hopper, width=48, height=48), processes=1) as twins:
+        twins.fast.record_video(tmp_path, ids=[0])
+        twins.play(5)
+        assert twins.fast.paths == PLAIN
+        twins.fast.stop_recording()
+        assert twins.fast.video_paths()
+        twins.play(5)
+        assert twins.fast.paths == KERNEL
+        with ParallelizedTask(
+            partial(hopper, width=48, height=48), COUNT, processes=1, kernels=False
+        ) as other:
+            other.load_state_dict(twins.plain.state_dict())
+            assert bits(twins.fast.render([1])) == bits(other.render([1]))
+
+
+class Penalised(GymTask):
+    def step(self, action):
+        state, reward, done, info = super().step(action)
+        return state, reward - 3, done, info
+
+
+class Lazy(hopper_v5.HopperEnv):
+    def control_cost(self, action):
+        return 1.0
+
+
+def wrap(task):
+    task.env = gymnasium.wrappers.TransformReward(task.env, lambda reward: reward - 3)
+
+
+CHANGES = {
+    "wrapper": wrap,
+    "task's subclass": lambda task: setattr(task, "__class__", Penalised),
+    "env's subclass": lambda task: setattr(task.env.unwrapped, "__class__", Lazy),
+    "method": lambda task: setattr(task.env.unwrapped, "control_cost", lambda action: 1.0),
+    "bounds per joint": lambda task: setattr(task.env.unwrapped, "_healthy_state_range", (-np.ones(10), 9)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_the_engine_cannot_follow_takes_the_plain_path(change):
+    with Twins(hopper) as twins:
+        twins.play(5)
+        twins.both(lambda pool: pool.apply(CHANGES[change], [1]))
+        twins.play(20)
+        assert twins.fast.paths == PLAIN
+
+
+def test_a_patched_property_takes_the_plain_path(monkeypatch):
+    monkeypatch.setattr(hopper_v5.HopperEnv, "is_healthy", property(lambda env: True))
+    with Twins(hopper) as twins:
+        assert twins.fast.paths == PLAIN
+
+
+def test_a_callback_is_called_no_more_often_than_on_the_plain_path(monkeypatch):
+    monkeypatch.setattr(trial, "_faults", {})
+    counts = []
+    for kernels in (True, False):
+        with ParallelizedTask(hopper, 1, processes=0, seed=0, kernels=kernels) as pool:
+            calls = []
+            mujoco.set_mjcb_control(lambda model, data, calls=calls: calls.append(1))
+            try:
+                pool.reset()
+                pool.step(np.zeros((1, 3)))
+            finally:
+                mujoco.set_mjcb_control(None)
+            counts.append(len(calls))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_failure_in_the_simulation_names_its_task(monkeypatch):
+    real = mujoco.mj_step
+
+    def step(model, data, nstep):
+        if model.opt.density:
+            raise mujoco.FatalError("out of memory")
+        real(model, data, nstep)
+
+    with ParallelizedTask(hopper, COUNT, processes=0) as pool:
+        pool.reset()
+        pool.set_attr("model.opt.density", 1.0, [1])
+        monkeypatch.setattr(mujoco, "mj_step", step)
+        with pytest.raises(TaskError, match=r"(?i)task 1 .*out of memory"):
+            pool.step(np.zeros((COUNT, 3)))
+        monkeypatch.setattr(mujoco, "mj_step", real)
+        pool.reset()
+        pool.step(np.zeros((COUNT, 3)))
+        assert pool.paths == KERNEL
+
+
+def test_mujocos_timers_stop_only_during_the_engines_steps():
+    with ParallelizedTask(hopper, 1, processes=0) as pool:
+        pool.reset()
+        pool.step(np.zeros((1, 3)))
+
+        def timed_steps(task):
+            env = task.env.unwrapped
+            timer = env.data.timer[mujoco.mjtTimer.mjTIMER_STEP]
+            before = timer.duration
+            mujoco.mj_step(env.model, env.data)
+            return before, timer.duration
+
+        ((on_the_engine, afterwards),) = pool.apply(timed_steps)
+        assert on_the_engine == 0 < afterwards
+
+
+def ignoring_a_weight(sim):
+    """Right with the usual options, so only a trial with others finds it out."""
+    sim.env._forward_reward_weight = 1.0
+    return planar.hopper(sim)
+
+
+@pytest.mark.parametrize("rules", [planar.walker, ignoring_a_weight])
+def test_an_engine_that_fails_its_trial_stands_aside_and_is_tried_once(rules, monkeypatch, caplog):
+    built = []
+    monkeypatch.setattr(trial, "_faults", {})
+    monkeypatch.setattr(notices, "_given", set())
+    entry = (lambda sim: built.append(sim.env) or rules(sim), 5)
+    monkeypatch.setitem(known._KNOWN, "gymnasium.envs.mujoco.hopper_v5.HopperEnv", entry)
+    with Twins(hopper) as twins:
+        twins.play(20)
+        twins.both(lambda pool: pool.reset())
+        assert twins.fast.paths == PLAIN
+    assert len(set(built)) <= COUNT + 2
+    (message,) = caplog.messages
+    assert "Hopper-v5 runs without its kernel" in message and "computes something else" in message
