@@ -9,10 +9,14 @@ DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
 
-.PHONY: demo test lint test-local test-ray test-rllib system-packages clean
+.PHONY: bench demo test lint test-local test-ray test-rllib system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
+
+bench: .venv/.peers-ready system-packages
+	$(BIN)/deeprl-tasks install procgen
+	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
 
 test: lint test-local test-ray test-rllib
 

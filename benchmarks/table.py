@@ -1,0 +1,158 @@
+"""Races the pool against every peer on each row of the performance table, and draws the README's chart.
+
+    python benchmarks/table.py [--only TEXT] [--rounds N] [--window SECONDS] [--chart FILE]
+
+`make bench` runs this. It prints the table as reStructuredText. Each row is one `deeprl-tasks bench`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+# A name, the number of tasks, and whether the pool must step plain Python envs.
+ROWS = [
+    ("CartPole-v1", 8, False),
+    ("CartPole-v1", 1024, False),
+    ("HalfCheetah-v5", 8, False),
+    ("HalfCheetah-v5", 64, False),
+    *((f"{robot}-v5", 8, False) for robot in ("Hopper", "Walker2d", "Ant", "Humanoid")),
+    ("LunarLander-v3", 8, False),
+    ("BipedalWalker-v3", 8, False),
+    ("Pong", 8, False),
+    ("Breakout", 8, False),
+    ("procgen:coinrun", 8, False),
+    ("procgen:coinrun", 64, False),
+    ("CartPole-v1", 8, True),
+    ("CartPole-v1", 64, True),
+    ("LunarLander-v3", 8, True),
+    ("HalfCheetah-v5", 8, True),
+]
+# The table's columns. A row has at most one peer of each.
+COLUMNS = {
+    "EnvPool": ["envpool"],
+    "PufferLib": ["pufferlib"],
+    "AsyncVectorEnv": ["gymnasium"],
+    "SubprocVecEnv": ["sb3"],
+    "Own vector env": ["ale", "numpy"],
+    "Plain loop": ["loop"],
+    "Limit": ["limit"],
+    "Bare": ["bare"],
+}
+# The chart has the columns that are other libraries, each with its legend and marker.
+CHARTED = {
+    "EnvPool": ("EnvPool", "o"),
+    "PufferLib": ("PufferLib", "s"),
+    "AsyncVectorEnv": ("Gymnasium AsyncVectorEnv", "^"),
+    "SubprocVecEnv": ("SB3 SubprocVecEnv", "v"),
+    "Own vector env": ("ale-py's or Gymnasium's own vector env", "D"),
+}
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def label(name, count, plain):
+    return f"{name.removeprefix('procgen:')} {TIMES} {count:,}{', no kernel' * plain}"
+
+
+def measure(name, count, plain, options):
+    """The results of one `bench`, or None if it failed. Peers fork, so each row has a process of its own."""
+    command = [sys.executable, "-m", "deeprl_tasks", "bench", name, "-n", str(count), "--json"]
+    command += ["--rounds", str(options.rounds), "--window", str(options.window), *["--no-kernels"] * plain]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        print(finished.stderr, file=sys.stderr)
+        return None
+    return json.loads(finished.stdout)
+
+
+def ratio(result, column):
+    """The pool's speed over that of the column's peer, or None if that has not raced."""
+    ratios = result["ratios"]["pool"]
+    return next((ratios[peer]["median"] for peer in COLUMNS[column] if peer in ratios), None)
+
+
+def ratio_text(value):
+    return "" if value is None else f"{value:.2f}" if value < 10 else f"{value:.1f}"
+
+
+def table(results):
+    rows = [["Work", "Path", "Steps/s", *COLUMNS]]
+    for work, result in results.items():
+        pool = result["contenders"]["pool"]
+        speed = float(f"{pool['steps_per_second']['median']:.2g}")
+        rows.append(
+            [work, pool["path"], f"{speed:,.0f}", *(ratio_text(ratio(result, each)) for each in COLUMNS)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["=" * width for width in widths]
+    lines = [rule, rows[0], rule, *rows[1:], rule]
+    return "\n".join(" ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def draw(results, path):
+    figure = Figure(figsize=(9, 1.8 + 0.33 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for order, (column, (legend, marker)) in enumerate(CHARTED.items()):
+        points = [(ratio(result, column), row) for row, result in enumerate(results.values())]
+        if points := [point for point in points if point[0] is not None]:
+            axes.scatter(
+                *zip(*points, strict=True), marker=marker, color=f"C{order}", label=legend, zorder=9 - order
+            )
+    for row, result in enumerate(results.values()):
+        if (value := ratio(result, "EnvPool")) is not None:
+            place = {"xytext": (-7, 0), "textcoords": "offset points", "ha": "right", "va": "center"}
+            backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+            axes.annotate(ratio_text(value), (value, row), color="C0", fontsize=8, bbox=backing, **place)
+    axes.set_xscale("log")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.margins(x=0.08)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{TIMES}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_yticks(range(len(results)), list(results))
+    axes.set_ylim(len(results) - 0.5, -0.5)
+    axes.grid(color="0.9")
+    axes.set_axisbelow(True)
+    cores = next(iter(results.values()))["cores"]
+    axes.set_xlabel(
+        f"The pool's speed over each peer's, on {cores} cores. Right of the line, the pool is faster."
+    )
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose labels contain this")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--window", type=float, default=0.12, metavar="SECONDS")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart into this picture")
+    options = parser.parse_args()
+    rows = [row for row in ROWS if options.only.lower() in label(*row).lower()]
+    if not rows:
+        parser.error(f"no row contains {options.only!r}; they are {'; '.join(label(*row) for row in ROWS)}")
+
+    results, start = {}, time.monotonic()
+    for row in rows:
+        print(f"{time.monotonic() - start:4.0f} s  {label(*row)}", file=sys.stderr)
+        if result := measure(*row, options):
+            results[label(*row)] = result
+    print(table(results))
+    absences = {(peer, reason) for result in results.values() for peer, reason in result["absent"].items()}
+    for peer, reason in sorted(absences):
+        print(f"Some rows are without {peer}: {reason}.", file=sys.stderr)
+    if len(results) < len(rows):
+        sys.exit(
+            f"{len(rows) - len(results)} of the rows failed, so no chart was drawn. The errors are above."
+        )
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
