@@ -57,7 +57,8 @@ class Batch:
             for row, pooled in opened:
                 with running(self.progress, self.out.reply, pooled.index, "reset"):
                     pooled.options = pickling.load_options(request.options[pooled.index])
-                    pooled.had_reset_info = True
+                    # A first reset may create parts. A later one changes no more than an automatic one does.
+                    pooled.had_reset_info, pooled.skips_inspection = True, pooled.started
                     self.loop.reset(row, request.seeds[pooled.index], request.new_game)
 
     def access(self, request: Access) -> None:

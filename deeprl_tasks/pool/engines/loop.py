@@ -62,8 +62,10 @@ class TaskLoop(Engine):
     def restore(self, rows: Sequence[int], options: Sequence[Any] = ()) -> bool:
         for row in rows:
             self._progress[TICK] += 1
-            self._tasks[row].inspect()
-            self._steps[row] = self._tasks[row].hooks.step
+            pooled = self._tasks[row]
+            if not pooled.skips_inspection:
+                pooled.inspect()
+            self._steps[row], pooled.skips_inspection = pooled.hooks.step, False
         return True
 
     def reset(self, row: int, seed: int | None = None, new_game: bool = False) -> None:

@@ -20,6 +20,9 @@ from deeprl_tasks.tasks.state.layers import TaskState
 class PooledTask:
     """Builds task number ``index`` of a pool, and keeps what the worker must remember about it."""
 
+    #: Set by a command that has changed only the task's state, which spares the slow `inspect` after it.
+    skips_inspection = False
+
     def __init__(self, index: int, task_fn: Any, log_dir: LogDir) -> None:
         self.index = index
         self.options: Options = None

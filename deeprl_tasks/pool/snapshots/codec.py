@@ -103,7 +103,13 @@ def decode(data: bytes) -> Any:
             return node
         kind, *parts = node
         if kind in _MAPPINGS:
-            return _MAPPINGS[kind]([(value(key), value(part)) for key, part in parts])
+            # Most keys and many values stand for themselves, and a call for each would be most of the work.
+            return _MAPPINGS[kind](
+                [
+                    (key if type(key) is str else value(key), value(part) if type(part) is list else part)
+                    for key, part in parts
+                ]
+            )
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](map(value, parts))
         if kind in ("bytes", "bytearray"):
