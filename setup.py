@@ -1,4 +1,4 @@
-"""Declares the C extension. Without a compiler the install goes on, and pools take the plain Python path."""
+"""Declares the extensions. Without a compiler the install goes on, and pools do their work in Python."""
 
 import sys
 from glob import glob
@@ -15,5 +15,11 @@ STEP = Extension(
     extra_compile_args=["-std=gnu11", "-O3"],
     optional=True,
 )
+BOX2D_CALLBACKS = Extension(
+    "deeprl_tasks.tasks.families.box2d._callbacks",
+    ["deeprl_tasks/tasks/families/box2d/callbacks.cpp"],
+    extra_compile_args=["-O2"],
+    optional=True,
+)
 
-setup(ext_modules=[STEP] if sys.platform == "linux" else [])
+setup(ext_modules=[STEP, BOX2D_CALLBACKS] if sys.platform == "linux" else [])

@@ -157,7 +157,7 @@ def test_a_truncation_has_the_true_last_frame_and_a_death_at_the_limit_is_none(m
         monkeypatch.setattr(Settings, "time_limit", limit)
         task = Procgen("starpilot", seed=0)
         task.reset()
-        task.env._engine.set_state(with_time_limit(task.env._engine.get_state(), limit))
+        task.env.engine.set_state(with_time_limit(task.env.engine.get_state(), limit))
         return idle_to_the_end(task)
 
     whole = last_step(1000)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.families.atari.starts import Starts
 
 NOOP, FIRE = 0, 1
 
@@ -46,6 +47,9 @@ class Emulator:
             one_of("difficulty", whole_number("difficulty", difficulty), ale.getAvailableDifficulties())
             ale.setDifficulty(int(difficulty))
 
+        self.rom = rom
+        #: A pool's kernel may set this, to start games more quickly.
+        self.starts: Starts | None = None
         #: The last two screens, as palette indices.
         self.previous: NDArray[np.uint8] = ale.getScreen()
         self.latest: NDArray[np.uint8] = ale.getScreen()
@@ -78,9 +82,12 @@ class Emulator:
 
     def new_game(self) -> None:
         self._before_game = self.ale.cloneState()
-        self.ale.reset_game()
-        self.ale.getScreen(self.previous)
-        self.ale.getScreen(self.latest)
+        if self.starts is None:
+            self.ale.reset_game()
+            self.ale.getScreen(self.latest)
+        else:
+            self.latest[...] = self.starts.reset(self.ale, self._before_game)
+        self.previous[...] = self.latest
         self._held = NOOP
         self._played.clear()
         self._checkpoints.clear()

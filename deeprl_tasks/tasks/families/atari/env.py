@@ -54,7 +54,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         #: False after a lost life, when a reset goes on with the game. Episodic-life wrappers use this name.
         self.was_real_done = True
 
-        self._emulator = emulator
+        self.emulator = emulator
         self._view = view
         self._rules = rules
         self._dataset = dataset
@@ -105,7 +105,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
                     self._resume(info)
             if not self._over:
                 state = self._view.first(self._blend and (bool(self._opening) or not new_game))
-                return self._scaled(state), {"lives": self._lives, **info}
+                return self._scaled(state).copy(), {"lives": self._lives, **info}
             new_game = True
         raise RuntimeError(
             f"{_MAX_FALSE_STARTS} games in a row ended before the agent's first step. "
@@ -113,6 +113,11 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         )
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        state, reward, terminated, truncated, info = self.step_in_place(action)
+        return state.copy(), reward, terminated, truncated, info
+
+    def step_in_place(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        """``step``, but the next step or reset may overwrite the state."""
         if not self._started:
             raise ResetNeeded("Call reset before the first step.")
         info: Info = {}
@@ -129,7 +134,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
 
     def reseed(self, seed: int) -> None:
         """Draw other sticky actions from here on. A pool's ``restore`` calls this."""
-        self._emulator.reseed(seed)
+        self.emulator.reseed(seed)
 
     def render(self) -> Any:
         if not self._started:
@@ -139,7 +144,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
     def get_game(self) -> dict[str, Any]:
         """All that the env's future depends on, as plain data."""
         return {
-            "emulator": self._emulator.get_state(),
+            "emulator": self.emulator.get_state(),
             "view": self._view.get_state(),
             "generator": self.np_random.bit_generator.state,
             "progress": (self._started, self._over, self.was_real_done, self._lives),
@@ -149,7 +154,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
     def set_game(self, game: dict[str, Any]) -> None:
         # If the emulator refuses the state, the next reset starts a new game.
         self._started, self.was_real_done = False, True
-        self._emulator.set_state(game["emulator"])
+        self.emulator.set_state(game["emulator"])
         self._view.set_state(game["view"])
         self.np_random.bit_generator.state = game["generator"]
         self._started, self._over, self.was_real_done, self._lives = game["progress"]
@@ -164,16 +169,16 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         # Split the seed as ale-py's own env does, so that it gives the same no-ops and sticky actions.
         noop_seed, sticky_seed = np.random.SeedSequence(seed).generate_state(2).tolist()
         self.np_random = np.random.default_rng(noop_seed)
-        self._emulator.switch_on(sticky_seed)
+        self.emulator.switch_on(sticky_seed)
         self.was_real_done = True
 
     def _new_game(self) -> None:
-        self._emulator.new_game()
+        self.emulator.new_game()
         noop_max = self._rules.noop_max
         for _ in range(self.np_random.integers(1, noop_max + 1) if noop_max else 0):
-            _, over = self._emulator.play(NOOP, 1)
+            _, over = self.emulator.play(NOOP, 1)
             if over:
-                self._emulator.new_game()
+                self.emulator.new_game()
         self._started, self._over, self._lives = True, False, self.ale.lives()
         self.recorder.begin()
         if self._dataset is not None:
@@ -187,7 +192,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         """Take one step of the game. If that ends it, ``info`` gets its ``episode``."""
         if self._over:
             return 0.0
-        points, self._over = self._emulator.play(self._buttons[action], self._rules.frame_skip)
+        points, self._over = self.emulator.play(self._buttons[action], self._rules.frame_skip)
         reward = float(points)
         self.recorder.add(reward)
         if self._dataset is not None:

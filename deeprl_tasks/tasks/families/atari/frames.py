@@ -32,7 +32,10 @@ class Ram:
 
 
 class FrameStack:
-    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens."""
+    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens.
+
+    ``first`` and ``next`` return the stack itself, which the next call changes.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class FrameStack:
         length: int,
         channels_last: bool,
     ) -> None:
-        from deeprl_tasks.tasks.families.atari.kernel import update_frame  # loads numba
+        from deeprl_tasks.tasks.families.atari.shrinking import update_frame  # loads numba
 
         (height, width), (screen_height, screen_width) = size, emulator.latest.shape
         if height > screen_height or width > screen_width:
@@ -53,9 +56,9 @@ class FrameStack:
         self._emulator = emulator
         self._update_frame = update_frame
 
-        # The kernel updates only what changed. Zeros describe two black screens, so they are a valid start.
+        # Only what changed is redone. Zeros describe two black screens, so they are a valid start.
         self._frame = np.zeros(size, np.uint8)
-        self._kernel_arguments = (
+        self._tables_and_work = (
             _grey_table(palette),
             *_area_taps(screen_width, width),
             *_area_taps(screen_height, height),
@@ -74,14 +77,14 @@ class FrameStack:
     def first(self, blend: bool) -> NDArray[np.uint8]:
         self.next(blend)
         self._frames[:] = self._frame
-        return self._stack.copy()
+        return self._stack
 
     def next(self, blend: bool) -> NDArray[np.uint8]:
         latest = self._emulator.latest
-        self._update_frame(self._emulator.previous if blend else latest, latest, *self._kernel_arguments)
+        self._update_frame(self._emulator.previous if blend else latest, latest, *self._tables_and_work)
         self._older[:] = self._newer
         self._newest[...] = self._frame
-        return self._stack.copy()
+        return self._stack
 
     def get_state(self) -> NDArray[np.uint8]:
         return self._stack.copy()

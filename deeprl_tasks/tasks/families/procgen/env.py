@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -19,10 +18,16 @@ from deeprl_tasks.tasks.families.procgen.engine import (
     Engine,
     with_time_limit,
 )
-from deeprl_tasks.tasks.families.procgen.games import COMBOS, INT32_MAX, Settings
+from deeprl_tasks.tasks.families.procgen.games import COMBOS, GAMES, INT32_MAX, Settings
 from deeprl_tasks.tasks.state.formats import saved_as
 
 Frame: TypeAlias = NDArray[np.uint8]
+
+#: The keys of every step's info, in their order.
+INFO_KEYS = ("level_seed", "prev_level_seed", "prev_level_complete")
+
+# For copies of a game. A new engine first has to prepare its pictures, which takes as long as 40 steps.
+_spare_engines: dict[Settings, Engine] = {}
 
 
 @saved_as("ProcgenEnv")
@@ -38,13 +43,13 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         self.settings = settings
         # Counted here and not in a wrapper, so that a restored game also has its return so far.
         self.recorder = recorder
-        self._render_human = render_human
-        self._time_limit = settings.time_limit
-        self._engine: Engine | None = Engine(settings, _engine_seed(None))
-        self._frame: Frame = self._engine.frame.copy()
-        self._level_steps = 0
+        self.render_human = render_human
+        self.time_limit = settings.time_limit
+        self.engine: Engine | None = Engine(settings, _engine_seed(None))
+        self.frame: Frame = self.engine.frame.copy()
+        self.level_steps = 0
         # Between episodes, the engine already stands at the start of the next one.
-        self._playing = False
+        self.playing = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -53,25 +58,29 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         engine = self._open_engine()
         if seed is not None:
             engine.close()
-            engine = self._engine = Engine(self.settings, _engine_seed(seed))
-        elif self._playing:
+            engine = self.engine = Engine(self.settings, _engine_seed(seed))
+        elif self.playing:
             engine.step(GIVE_UP)
             while not engine.first[0]:  # with sequential levels, that step may have won a level instead
                 engine.step(GIVE_UP)
         self.recorder.begin()
-        self._playing = True
-        self._level_steps = 0
-        self._frame = engine.frame.copy()
-        return self._frame, self._with_picture({"level_seed": engine.level_seed[0]})
+        self.playing = True
+        self.level_steps = 0
+        self.frame = engine.frame.copy()
+        return self.frame, self._with_picture({"level_seed": engine.level_seed[0]})
 
     def step(self, action: Any) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
         engine = self._open_engine()
-        if not self._playing:
+        if not self.playing:
             raise ResetNeeded("No episode is under way. Call reset() before step().")
-        self._level_steps += 1
-        at_limit = self._level_steps >= self._time_limit
+        at_limit = self.level_steps + 1 >= self.time_limit
         last_frame = self._frame_if_cut_short(engine, action) if at_limit else None
         engine.step(action)
+        return self.finish_step(last_frame)
+
+    def finish_step(self, last_frame: Frame | None) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
+        """The rest of a step that the engine has taken. ``last_frame`` is given if time ran out."""
+        engine = self._open_engine()
         reward, won = engine.reward[0], engine.prev_level_complete[0]
         self.recorder.add(reward)
         info = {
@@ -79,27 +88,26 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
             "prev_level_seed": engine.prev_level_seed[0],
             "prev_level_complete": won,
         }
-        if won:
-            self._level_steps = 0
+        self.level_steps = 0 if won else self.level_steps + 1
         if not engine.first[0]:
-            self._frame = engine.frame.copy()
-            return self._frame, reward, False, False, self._with_picture(info)
-        self._playing = False
+            self.frame = engine.frame.copy()
+            return self.frame, reward, False, False, self._with_picture(info)
+        self.playing = False
         truncated = last_frame is not None and not won
-        self._frame = (self._frame if last_frame is None else last_frame).copy()
-        return self._frame, reward, not truncated, truncated, self._with_picture(self.recorder.finish(info))
+        self.frame = (self.frame if last_frame is None else last_frame).copy()
+        return self.frame, reward, not truncated, truncated, self._with_picture(self.recorder.finish(info))
 
     def render(self) -> Any:
         engine = self._open_engine()
-        if self._playing:
+        if self.playing:
             return engine.picture()
         zoom = PICTURE_SHAPE[0] // FRAME_SHAPE[0]
-        return self._frame.repeat(zoom, axis=0).repeat(zoom, axis=1)
+        return self.frame.repeat(zoom, axis=0).repeat(zoom, axis=1)
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._engine.close()
-            self._engine = None
+        if self.engine is not None:
+            self.engine.close()
+            self.engine = None
 
     def get_state(self) -> dict[str, Any]:
         game = self._open_engine().get_state()
@@ -107,9 +115,9 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
             "settings": self.settings.saved(),
             "game": game,
             "checksum": zlib.crc32(game),
-            "frame": self._frame.copy(),
-            "level_steps": self._level_steps,
-            "playing": self._playing,
+            "frame": self.frame.copy(),
+            "level_steps": self.level_steps,
+            "playing": self.playing,
             "episode": (self.recorder.total, self.recorder.length),
         }
 
@@ -127,9 +135,9 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         if not isinstance(state["game"], bytes) or zlib.crc32(state["game"]) != state["checksum"]:
             raise ValueError("The saved game does not match its checksum, so the state is damaged.")
         engine.set_state(state["game"])
-        self._frame = np.array(state["frame"], np.uint8)
-        self._level_steps = state["level_steps"]
-        self._playing = state["playing"]
+        self.frame = np.array(state["frame"], np.uint8)
+        self.level_steps = state["level_steps"]
+        self.playing = state["playing"]
         self.recorder.total, self.recorder.length = state["episode"]
 
     def _frame_if_cut_short(self, engine: Engine, action: int) -> Frame | None:
@@ -138,21 +146,24 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         The engine reports neither, so a copy of the game with a higher time limit takes the step.
         """
         if self.settings.use_generated_assets:  # such a game cannot be copied
-            return self._frame
-        with closing(Engine(self.settings, 0)) as copy:
-            copy.set_state(with_time_limit(engine.get_state(), INT32_MAX))
-            copy.step(action)
-            return None if copy.first[0] else copy.frame
+            return self.frame
+        copy = _spare_engines.pop(self.settings, None) or Engine(self.settings, 0)
+        copy.set_state(with_time_limit(engine.get_state(), INT32_MAX))
+        copy.step(action)
+        frame = None if copy.first[0] else copy.frame.copy()
+        if len(_spare_engines) < len(GAMES):
+            _spare_engines[self.settings] = copy
+        return frame
 
     def _with_picture(self, info: dict[str, Any]) -> dict[str, Any]:
-        if self._render_human:
+        if self.render_human:
             info["rgb"] = self.render()
         return info
 
     def _open_engine(self) -> Engine:
-        if self._engine is None:
+        if self.engine is None:
             raise ClosedEnvironmentError("This Procgen task is closed. Build a new one.")
-        return self._engine
+        return self.engine
 
 
 def _engine_seed(seed: int | None) -> int:

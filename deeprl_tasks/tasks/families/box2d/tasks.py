@@ -1,6 +1,8 @@
 """Gymnasium's Box2D envs, each episode in a clean physics world."""
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ from gymnasium import spaces
 
 from deeprl_tasks.common.extras import missing_command
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import Info, Options
+from deeprl_tasks.tasks.base import Info, Options, PoolHooks
+from deeprl_tasks.tasks.families.box2d.kernel import Box2DKernel, stepper_class
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
@@ -20,11 +23,22 @@ from deeprl_tasks.tasks.state.formats import saved_as
 class Box2D(GymTask):
     """LunarLander, BipedalWalker or CarRacing. Continuous actions are clipped to [-1, 1]."""
 
+    #: A kernel sets this when its step ends an episode, and takes it back before the task can be changed.
+    _kernel_reset: Callable[[], tuple[Any, Info]] | None = None
+
     def __init__(self, name: str, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__(name, log_dir, **make_kwargs)
         self._continuous = isinstance(self.action_space, spaces.Box)
 
+    def pool_hooks(self) -> PoolHooks:
+        # A subclass may change anything, so it does not inherit the kernel.
+        fits = type(self) in (Box2D, Box2DContinuous) and stepper_class(self)
+        return replace(super().pool_hooks(), engine=Box2DKernel if fits else None)
+
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
+        kernel_reset, self._kernel_reset = self._kernel_reset, None
+        if kernel_reset is not None and seed is None:
+            return kernel_reset()
         _renew_world(envs.innermost(self.env))
         return super()._restart(seed, options)
 
