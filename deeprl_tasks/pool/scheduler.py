@@ -174,6 +174,10 @@ class Scheduler:
             ends = self._copy_rows(buffers.end_arrays, done)
             returns, lengths = ends[1], ends[2]
             self.recovery.note_ends(done, lengths)
+            if np.count_nonzero(buffers.reset_info_sizes):
+                reply, taken = reply or Reply(), buffers.take_reset_infos(done)
+                reply.reset_infos.update(taken)
+                self.table.reset_infos.update(taken)
             endings = Endings(done, ends, buffers.layout, now, autoreset, log.games)
             infos = Infos(tasks, numbers, buffers.info_forms, reply, endings)
             log.record(done, returns, lengths, now, infos[dones] if log.keywords else ())

@@ -246,6 +246,7 @@ class ProcessWrapper:
                 recipe.kernels and attached,
                 recipe.check_finite,
             )
+            batch.out.read_each_step = self._surroundings.shares_memory
             self._has_batch, self._step = True, batch.engine.step
             if attached and not self._watched and len(tasks) > 1 and batch.engine is batch.loop:
                 self._step = WaitingWatch(batch, self._stop_watching).step

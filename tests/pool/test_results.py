@@ -243,3 +243,34 @@ def test_arrays_in_infos_keep_their_shapes_and_dtypes(processes):
             assert (list(infos[1]), infos[1]["last"]) == (["first", "array", "last"], action)
             np.testing.assert_array_equal(infos[1]["array"], expected, strict=True)
             assert infos[1]["array"].flags.writeable
+
+
+class Briefed(gymnasium.Env):
+    """Each episode lasts one step. Its reset info is in turn short, too long for the buffers, and empty."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+    episode = -1
+
+    @staticmethod
+    def briefing(episode):
+        return [{"episode number": episode}, {"text": "x" * 2000}, {}][episode % 3]
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        return 0, self.briefing(self.episode)
+
+    def step(self, action):
+        return 0, 0.0, True, False, {}
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_reset_infos_of_any_length_reach_the_caller(processes):
+    with ParallelizedTask(Briefed, 2, processes=processes) as pool:
+        pool.reset()
+        steps = [pool.step([0, 0])[3] for _ in range(6)]
+        assert [infos[1]["reset_info"] for infos in steps] == list(map(Briefed.briefing, range(1, 7)))
+        pool.rollout(lambda states: states, 3)
+        assert pool.reset_infos == [Briefed.briefing(9)] * 2
+        for episode in (10, 11, 12):
+            pool.step([0], [1])
+            assert pool.reset_infos == [Briefed.briefing(9), Briefed.briefing(episode)]

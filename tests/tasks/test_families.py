@@ -1,13 +1,24 @@
 """Families are found by themselves, and one from another package can declare all that a built-in one can."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 
-from deeprl_tasks import BaseTask, GymTask, ParallelizedTask, SnapshotError, make, saved_as
+from deeprl_tasks import (
+    BaseTask,
+    GymTask,
+    ParallelizedTask,
+    SnapshotError,
+    TaskError,
+    load_results,
+    make,
+    saved_as,
+)
 from tests.cli.commands import reported
 
 PLUGIN = """
@@ -19,14 +30,16 @@ def build(name, log_dir, **options):
 FAMILY = Family("Ponds", lambda: ["Pond", "CartPole-v1"], build=build, missing=lambda: "pip install water")
 BAD_CLAIMS = Family("Bad", claims=lambda name: 1 / 0)
 """
+WELLS = Path(__file__).with_name("stand_ins") / "wells.py"
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Installs the module ``ponds`` with these entry points."""
+    """Installs the modules ``ponds`` and ``wells`` with these entry points."""
 
     def install(**entry_points):
         (tmp_path / "ponds.py").write_text(PLUGIN)
+        shutil.copy(WELLS, tmp_path)
         (record := tmp_path / "ponds-1.dist-info").mkdir()
         (record / "METADATA").write_text("Metadata-Version: 2.1\nName: ponds\nVersion: 1\n")
         lines = [f"{name} = {target}" for name, target in entry_points.items()]
@@ -35,6 +48,7 @@ def install(tmp_path, monkeypatch):
 
     yield install
     sys.modules.pop("ponds", None)
+    sys.modules.pop("wells", None)
 
 
 def test_an_entry_point_adds_names_but_cannot_take_a_built_in_one(install):
@@ -74,6 +88,61 @@ def test_a_built_in_name_imports_no_other_family_and_no_entry_point(install, tmp
     prefix = "deeprl_tasks.tasks.families."
     assert {module.split(".")[3] for module in loaded if module.startswith(prefix)} == {family}
     assert "ponds" not in loaded
+
+
+def play_wells(kernels, processes, autoreset, folder):
+    """All that a pool of wells gives back through a mix of commands, and its paths along the way."""
+    generator, results, paths = np.random.default_rng(0), [], []
+    settings = {"kernels": kernels, "processes": processes, "autoreset": autoreset}
+    with ParallelizedTask("Well", 4, folder, seed=0, **settings) as pool:
+
+        def play():
+            for step in range(30):
+                ids = generator.permutation(4)[: 4 - step % 3].tolist() if step % 2 else None
+                states, rewards, dones, infos = pool.step(
+                    generator.integers(3, size=len(ids or range(4))), ids
+                )
+                for info in infos:
+                    info.get("episode", {}).pop("t", None)
+                results.append(repr((states, rewards, dones, list(infos), pool.reset_infos)))
+                if not autoreset and dones.any():
+                    pool.reset(np.array(ids or range(4))[dones].tolist())
+            results.append(pool.get_attr("level"))
+            paths.append(pool.paths[0])
+
+        pool.reset()
+        play()
+        saved = pool.state_dict()
+        pool.set_attr("leak", 1, [0])
+        play()
+        pool.set_attr("leak", 0, [0])
+        pool.load_state_dict(saved)
+        play()
+        pool.clone(0, [3])
+        play()
+    return (results, load_results(folder).returns.tolist()), paths
+
+
+@pytest.mark.parametrize(("processes", "autoreset"), [(0, True), (0, False), (2, True)])
+def test_an_entry_points_engine_changes_nothing_but_the_path(install, tmp_path, processes, autoreset):
+    install(wells="wells:FAMILY")
+    fast, paths = play_wells(True, processes, autoreset, tmp_path / "fast")
+    plain, _ = play_wells(False, 0, autoreset, tmp_path / "plain")
+    assert fast == plain
+    assert len(plain[1]) > 20
+    assert paths == ["kernel", "plain", "kernel", "kernel"]
+
+
+def test_an_engines_failure_names_its_task(install):
+    install(wells="wells:FAMILY")
+    with ParallelizedTask("Well", 3, processes=0) as pool:
+        pool.reset()
+        pool.set_attr("level", -9, [1])
+        with pytest.raises(TaskError, match=r"Task 1 .*dry"):
+            pool.step([0, 0, 0])
+        pool.reset()
+        assert pool.step([0, 0, 0])[3].array("poured").tolist() == [0, 0, 0]
+        assert pool.paths == ["kernel"] * 3
 
 
 class Odometer(gymnasium.Env):

@@ -21,6 +21,12 @@ typedef struct {
 enum { RUNNING };
 enum { FORM_ID, FORM_KEYS, FORM_TYPES, FORM_CODES };
 
+/* Whether `value` is an array such as this `Vector` of info_columns.py describes. */
+static int is_vector(PyObject *value, PyObject *vector) {
+    return is_plain_array(value) && PyArray_NDIM(ARRAY(value)) == 1 && PyArray_TYPE(ARRAY(value)) == NPY_FLOAT64 &&
+           PyArray_DIM(ARRAY(value), 0) == PyLong_AsSsize_t(PyTuple_GET_ITEM(vector, 0));
+}
+
 /* The next four functions return 1 if they could do their work, and 0 if Python must. They set no error. */
 
 static int read_integer(PyObject *number, int64_t *value) {
@@ -72,8 +78,14 @@ static int write_info(Loop *loop, Py_ssize_t row, PyObject *info) {
     for (Py_ssize_t next = 0, place = 0; PyDict_Next(info, &next, &key, &value); place++, cell++) {
         PyObject *expected = PyTuple_GET_ITEM(PyTuple_GET_ITEM(form, FORM_KEYS), place);
         if (key != expected && (!PyUnicode_CheckExact(key) || PyUnicode_Compare(key, expected))) return 0;
-        if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(PyTuple_GET_ITEM(form, FORM_TYPES), place)) return 0;
-        switch (PyUnicode_READ_CHAR(PyTuple_GET_ITEM(form, FORM_CODES), place)) {
+        PyObject *type = PyTuple_GET_ITEM(PyTuple_GET_ITEM(form, FORM_TYPES), place);
+        Py_UCS4 code = PyUnicode_READ_CHAR(PyTuple_GET_ITEM(form, FORM_CODES), place);
+        if (code == 's' ? !is_vector(value, type) : (PyObject *)Py_TYPE(value) != type) return 0;
+        switch (code) {
+            case 's':
+                memcpy(cell, PyArray_DATA(ARRAY(value)), PyArray_NBYTES(ARRAY(value)));
+                cell += PyArray_DIM(ARRAY(value), 0) - 1;
+                break;
             case 'd': memcpy(cell, &(double){PyFloat_AsDouble(value)}, sizeof *cell); break;
             case '?': *cell = 0, *(npy_bool *)cell = PyObject_IsTrue(value); break;
             default: if (!read_integer(value, cell)) return 0;

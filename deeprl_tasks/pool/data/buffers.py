@@ -17,6 +17,7 @@ Columns: TypeAlias = list[NDArray[Any]]
 _Plan: TypeAlias = Sequence[tuple[tuple[int, ...], Any]]
 
 _ALIGNMENT = 64
+_RESET_INFO_BYTES = 512
 _FIXED_ARRAYS = {
     "rewards": ((), np.float64),
     "ends": ((), np.uint8),
@@ -27,6 +28,8 @@ _FIXED_ARRAYS = {
     "replayed": ((), np.bool_),
     "info_ids": ((), np.int64),
     "info_numbers": ((info_columns.WIDTH,), np.int64),
+    "reset_info_sizes": ((), np.int64),
+    "reset_infos": ((_RESET_INFO_BYTES,), np.uint8),
 }
 
 
@@ -56,6 +59,9 @@ class Buffers:
     #: The id of each info's `InfoForm`, and its numbers.
     info_ids: NDArray[np.int64]
     info_numbers: NDArray[np.int64]
+    #: The pickled info of an automatic reset, if it is short and the caller has yet to take it.
+    reset_info_sizes: NDArray[np.int64]
+    reset_infos: NDArray[np.uint8]
 
     def __init__(self, layout: Layout, count: int, memory: Any = None) -> None:
         self.layout = layout
@@ -97,6 +103,20 @@ class Buffers:
             if check_finite and not np.isfinite(array).all():
                 raise ValueError(f"Expected the state{leaf.path} to be finite, but found {array}.")
             column[row] = array
+
+    def put_reset_info(self, row: int, pickled: bytes) -> bool:
+        """Returns False if it is too long."""
+        if fits := len(pickled) <= _RESET_INFO_BYTES:
+            self.reset_infos[row].data[: len(pickled)] = pickled
+            self.reset_info_sizes[row] = len(pickled)
+        return fits
+
+    def take_reset_infos(self, rows: NDArray[np.intp]) -> dict[int, bytes]:
+        sizes, taken = self.reset_info_sizes, {}
+        for row in rows.tolist():
+            if size := sizes.item(row):
+                taken[row], sizes[row] = self.reset_infos[row, :size].tobytes(), 0
+        return taken
 
     def copy_position(self, row: int, source: "Buffers", source_row: int) -> None:
         """Take over a task's state and its episode's counts, and leave the results of the last step."""

@@ -49,7 +49,7 @@ class InfoForm(NamedTuple):
     id: int
     keys: tuple[str, ...]
     types: tuple[Any, ...]
-    #: The `struct` code of each number, or "s" for a `Vector`, which the compiled loop leaves to Python.
+    #: The `struct` code of each number, or "s" for a `Vector`.
     codes: str
     #: The `struct` format of a row.
     format: str

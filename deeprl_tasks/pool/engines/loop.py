@@ -9,7 +9,6 @@ import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
 from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.actions import Actions, one_per_task
 from deeprl_tasks.pool.data.buffers import Columns
 from deeprl_tasks.pool.data.info_columns import NO_FORM
@@ -68,7 +67,9 @@ class TaskLoop(Engine):
             self._steps[row], pooled.skips_inspection = pooled.hooks.step, False
         return True
 
-    def reset(self, row: int, seed: int | None = None, new_game: bool = False) -> None:
+    def reset(
+        self, row: int, seed: int | None = None, new_game: bool = False, automatic: bool = False
+    ) -> None:
         """Reset one task and write its state. Unless ``new_game``, one that has lost a life plays on."""
         pooled, buffers = self._tasks[row], self._buffers
         task, hooks = pooled.task, pooled.hooks
@@ -82,7 +83,7 @@ class TaskLoop(Engine):
         pooled.started = pooled.in_episode = True
         reset_info = getattr(task, "reset_info", None)
         if reset_info or pooled.had_reset_info:
-            self._out.reply.reset_infos[pooled.index] = pickling.dump_data(dict(reset_info or {}))
+            self._out.set_reset_info(row, reset_info or {}, automatic)
             pooled.had_reset_info = bool(reset_info)
         if pooled.recorders and (episodes := pooled.claim_episodes()):
             self._out.reply.stray_episodes += [(pooled.index, *episode) for episode in episodes]
@@ -103,7 +104,7 @@ class TaskLoop(Engine):
         if out.autoreset:
             self._progress[TICK] += 1
             try:
-                self.reset(row)
+                self.reset(row, automatic=True)
             except BaseException as error:
                 return out.fail(row, error, "reset")
             # After a lost life, the game may end in the steps that the reset takes.

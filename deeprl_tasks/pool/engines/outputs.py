@@ -32,6 +32,8 @@ class BatchOutputs(Outputs):
         self.unsent: Reply[Any] | None = None
         #: The form of each task's latest numeric info. The compiled loop writes the next like it by itself.
         self.latest_forms: list[InfoForm | None] = [None] * len(tasks)
+        #: Whether the caller looks in the buffers after each step. If so, a short reset info needs no reply.
+        self.read_each_step = False
         #: The form that `info_columns` declared.
         self.declared_form: InfoForm | None = None
         self._forms: dict[tuple[Any, ...], InfoForm | None] = {}
@@ -50,9 +52,15 @@ class BatchOutputs(Outputs):
         if form := self._form(tuple(info), types_of(info)):
             with suppress(struct.error):
                 form.write(buffers.info_numbers[row], info)
-                buffers.info_ids[row], self.latest_forms[row] = form.id, None if "s" in form.codes else form
+                buffers.info_ids[row], self.latest_forms[row] = form.id, form
                 return
         self.reply.infos[self.tasks[row]] = pickling.dump_info(info)
+
+    def set_reset_info(self, row: int, info: Mapping[str, Any], automatic: bool) -> None:
+        pickled = pickling.dump_data(dict(info))
+        self.buffers.reset_info_sizes[row] = 0  # a step that failed may have left one
+        if not (automatic and self.read_each_step and self.buffers.put_reset_info(row, pickled)):
+            self.reply.reset_infos[self.tasks[row]] = pickled
 
     def get_info(self, row: int) -> dict[str, Any]:
         """What this step has written as one task's info."""

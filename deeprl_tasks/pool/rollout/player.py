@@ -53,6 +53,7 @@ class Player:
             )
             shared = [column[:, first : first + len(request.tasks)] for column in columns]
         check = action_checker(gymnasium_space(batch.tasks[0].task.action_space))
+        usually_read, out.read_each_step = out.read_each_step, False
         try:
             policy, buffers = self._load(batch, request), batch.buffers
             played = trajectory.play(request.steps, policy, check, take_step, buffers, buffers.states, shared)
@@ -63,6 +64,8 @@ class Player:
         except BaseException as error:
             reply.fail(Failure.caught(first, POLICY, error))
             reply.failures[-1].recoverable = False
+        finally:
+            out.read_each_step = usually_read
         reply.infos.clear()
         if reply.failures:
             reply.undone.update(request.tasks)  # all have run ahead of what the caller will get

@@ -22,12 +22,20 @@ class Simulation:
         #: The engine calls `note` before it simulates a step, and keeps the result in `before`.
         self.note: Callable[[], Any] = lambda: None
         self.before: Any = None
+        self._health: Any = None
+        self._survival: Any = None
 
     def positions(self, hidden: int) -> Any:
         """A view of the positions in the env's state. An option leaves out the first ``hidden``."""
         return self.data.qpos[hidden if self.env._exclude_current_positions_from_observation else 0 :]
 
     def survival_reward(self, healthy: Any) -> Any:
+        # Worked out only when the health changes, because arithmetic on numpy's bools is slow.
+        if healthy is not self._health:
+            self._health, self._survival = healthy, self._survival_reward(healthy)
+        return self._survival
+
+    def _survival_reward(self, healthy: Any) -> Any:
         if self.version == 4:
             return float(healthy or self.env._terminate_when_unhealthy) * self.env._healthy_reward
         return healthy * self.env._healthy_reward

@@ -52,10 +52,14 @@ def humanoid(sim: Simulation) -> Step:
         sim.data.ten_velocity,
     )
     # Gymnasium's own function, since its versions add up the masses in different orders.
-    sim.note = partial(vars(inspect.getmodule(type(env)))["mass_center"], sim.model, sim.data)
+    mass_center = partial(vars(inspect.getmodule(type(env)))["mass_center"], sim.model, sim.data)
+    centre, time = None, 0.0
+    # A step starts where the last one ended, unless a reset has put the time back to zero.
+    sim.note = lambda: centre if time and time == sim.data.time else mass_center()
 
     def finish(effort: Any) -> Any:
-        centre, (lowest, highest) = sim.note(), env._healthy_z_range
+        nonlocal centre, time
+        centre, time, (lowest, highest) = mass_center(), sim.data.time, env._healthy_z_range
         motion, healthy = (
             sim.motion_info(centre, centre if sim.version == 4 else xy),
             lowest < qpos[2] < highest,
