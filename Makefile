@@ -9,7 +9,14 @@ DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
 
-.PHONY: bench demo test lint test-local test-ray test-rllib system-packages clean
+NEWEST = 3.14
+# The pool, recovery and snapshots, as far as they need no simulator and no optional library.
+CORE_TESTS = tests/pool/test_program.py tests/pool/test_sharing.py tests/pool/reliability/test_restart.py \
+	tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py
+WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
+	or log_of_a_resumed_run)"
+
+.PHONY: bench demo test lint test-local test-ray test-rllib test-newest test-windows system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
@@ -18,7 +25,7 @@ bench: .venv/.peers-ready system-packages
 	$(BIN)/deeprl-tasks install procgen
 	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
 
-test: lint test-local test-ray test-rllib
+test: lint test-local test-ray test-rllib test-newest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .
@@ -38,6 +45,14 @@ test-ray: .venv/.test-ready
 # RLlib pins an older Gymnasium, so it has an environment of its own.
 test-rllib: .venv-rllib/.ready
 	tests/isolated.sh .venv-rllib/bin/pytest -q tests/rllib
+
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pytest -q -n 2 $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
+		tests/adapters/test_async_vector_env.py tests/tasks/test_base.py
+
+# Not in CI. It needs Debian's wine and wine64, and micromamba.
+test-windows: .windows/.ready
+	tests/wine.sh .windows -m pytest -q $(WITHOUT_SIMULATORS) $(CORE_TESTS)
 
 system-packages:
 	@if dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1; then :; \
@@ -72,5 +87,24 @@ $(BIN)/python:
 	.venv-rllib/bin/pip install -q -c tests/rllib/constraints.txt -e ".[atari,rllib]" torch pytest pytest-timeout
 	touch $@
 
+# The system's own newest Python if it has one, and else conda-forge's.
+.venv-newest/bin/python:
+	if python$(NEWEST) -c "" 2>/dev/null; then python$(NEWEST) -m venv .venv-newest; \
+	else micromamba create -qy -p "$(CURDIR)/.venv-newest" -c conda-forge python=$(NEWEST) pip; fi
+
+.venv-newest/.ready: setup.cfg $(C_SOURCES) tests/constraints.txt | .venv-newest/bin/python
+	.venv-newest/bin/python -m pip install -q -c tests/constraints.txt -e . pytest pytest-timeout pytest-xdist
+	touch $@
+
+.windows/python.exe:
+	micromamba create -qy --platform win-64 -p "$(CURDIR)/.windows" -c conda-forge python=3.11
+
+# pip runs on this system, so it does not see what is needed only on Windows: colorama and tzdata.
+.windows/.ready: setup.cfg tests/constraints.txt | .windows/python.exe $(BIN)/python
+	$(BIN)/pip install -q --upgrade --target .windows/Lib/site-packages --platform win_amd64 --python-version 3.11 \
+		--only-binary=:all: -c tests/constraints.txt pytest pytest-timeout colorama tzdata \
+		$$(sed -n '/^install_requires/,/^$$/s/^  *//p' setup.cfg)
+	touch $@
+
 clean:
-	rm -rf .venv .venv-rllib build dist *.egg-info
+	rm -rf .venv .venv-rllib .venv-newest .windows build dist *.egg-info

@@ -22,6 +22,8 @@ class Traits(NamedTuple):
     time_limit: int | None
     #: Whether a wrapper that is not ours writes `info["episode"]`.
     reports_episodes: bool
+    #: Whether it is an Atari game, whose lives may each be an episode.
+    is_atari: bool
 
     def rendering(self, render_mode: str | None) -> "Traits":
         """These traits with the mode that the caller asked for, if any."""
@@ -42,7 +44,11 @@ def traits_of(task: BaseTask) -> Traits:
         if not isinstance(layer, Monitor) and getattr(layer, "_stats_key", "episode") == "episode"
         for kind in type(layer).__mro__
     )
-    return Traits({"render_modes": [], **metadata}, render_mode, envs.time_limit(task.env), reports_episodes)
+    limit, is_atari = (
+        envs.time_limit(task.env),
+        bool(envs.life_layers(task.env)) and hasattr(layers[-1], "ale"),
+    )
+    return Traits({"render_modes": [], **metadata}, render_mode, limit, reports_episodes, is_atari)
 
 
 def is_wrapped(wrapper: type, task: BaseTask) -> bool:

@@ -118,9 +118,12 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         return self.tasks.apply(partial(is_wrapped, wrapper_class), self._ids(indices))
 
     def _ids(self, indices: Any) -> list[int]:
-        everyone = range(len(self.tasks))
-        if indices is None:
-            return list(everyone)
-        return [
-            everyone[index] for index in ([indices] if isinstance(indices, int | np.integer) else indices)
-        ]
+        return listed_indices(indices, len(self.tasks))
+
+
+def listed_indices(indices: Any, count: int) -> list[int]:
+    """Stable-Baselines3's ``indices``: None, an int or several, which may be negative."""
+    everyone = range(count)
+    if indices is None:
+        return list(everyone)
+    return [everyone[index] for index in ([indices] if isinstance(indices, int | np.integer) else indices)]

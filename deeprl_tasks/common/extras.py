@@ -1,5 +1,7 @@
 """Optional dependencies: importing them, and saying how to get those that are missing."""
 
+import platform
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -25,6 +27,9 @@ _PACKAGES = {
 
 
 def install_command(extra: str) -> str:
+    if extra == "box2d" and (sys.version_info >= (3, 14) or platform.machine() == "aarch64"):
+        # The extra's wheel does not exist there, so the older binding has to be compiled.
+        return "pip install swig pygame-ce && pip install --no-build-isolation box2d-py"
     return f"pip install {_PACKAGES[extra]}"
 
 

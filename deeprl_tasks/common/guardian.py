@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from deeprl_tasks.common import orphans
-from deeprl_tasks.common.processes import own_group, search_path
+from deeprl_tasks.common.processes import blocking, own_group, search_path
 
 
 class Guardian:
@@ -33,24 +33,25 @@ class Guardian:
             command.append(str(os.getpid()))
         # If the owner is a worker, its pool ends all that has its mark. The guardian must outlive that.
         unmarked = {name: value for name, value in os.environ.items() if not name.startswith(orphans.PREFIX)}
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            env=unmarked,
-            **own_group(),
-        )
+        with blocking(orphans.IGNORED_SIGNALS):
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                env=unmarked,
+                **own_group(),
+            )
         self._pipe: Any = self._process.stdin
         orphans.set_mark(self._process.pid, None)
 
     def watch(self, pid: int, mark: str | None = None) -> None:
         """Have the group that ``pid`` leads ended, and every process that has ``mark``."""
-        self._send("watch", pid, mark)
+        self._send("watch", pid, [orphans.birth_of(pid), mark])
 
     def unwatch(self, pid: int) -> None:
-        """Call this as soon as the process has ended, since another may get its id."""
+        """Call this as soon as the process has ended."""
         self._send("unwatch", pid, None)
 
     def add_cleanup(self, key: str, cleanup: Callable[[], object]) -> None:
@@ -73,7 +74,7 @@ class Guardian:
         """Close this process's end of the pipe. For a fork of the owner, which would keep it open."""
         self._pipe.close()
 
-    def _send(self, verb: str, key: int | str, value: str | None) -> None:
+    def _send(self, verb: str, key: int | str, value: object) -> None:
         with suppress(OSError, ValueError):  # a guardian that is gone must not stop its owner
             self._pipe.write(f"{json.dumps([verb, key, value])}\n".encode())
 

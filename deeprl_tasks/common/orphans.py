@@ -12,18 +12,35 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 if sys.platform == "linux":
     import resource
+else:
+    import subprocess
+if sys.platform == "win32":
+    import ctypes
 
 PREFIX = "DEEPRL_TASKS_WORKER_"
+#: Job schedulers signal every process of a job at once, which is just when the guardian is needed.
+IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 _TERM_SECONDS = 0.5
 _RETRY_SECONDS = 10.0
 # Linux has not enforced this limit since version 2.4, so its value is free to carry a mark.
 _RLIMIT_LOCKS = 10
+# Positions in /proc/PID/stat, after the program's name.
+_STATE, _START_TIME = 0, 19
+
+
+class Leader(NamedTuple):
+    """A process that leads a group, with its ``birth_of`` and its mark."""
+
+    pid: int
+    birth: str | None
+    mark: str | None
 
 
 def new_mark() -> str:
@@ -38,18 +55,61 @@ def set_mark(pid: int, mark: str | None) -> None:
             resource.prlimit(pid, _RLIMIT_LOCKS, (hard if mark is None else _number(mark), hard))
 
 
-def end_all(leaders: Mapping[int, str | None]) -> None:
+def birth_of(pid: int) -> str | None:
+    """When the process started, which tells it from a later one with the same id. None if there is none."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            return _status_fields(pid)[_START_TIME].decode()
+        elif sys.platform == "win32":
+            with _opened(pid) as (kernel, handle):
+                times = (ctypes.c_uint64 * 4)()
+                found = kernel.GetProcessTimes(handle, *(ctypes.byref(times, 8 * each) for each in range(4)))
+                return str(times[0]) if found else None
+        else:
+            command = ["/bin/ps", "-o", "lstart=", "-p", str(pid)]
+            return subprocess.run(command, capture_output=True, env={}).stdout.decode().strip() or None
+    return None
+
+
+def end_all(leaders: Sequence[Leader]) -> None:
     """End the process groups of these leaders, and every process that has a leader's mark."""
     if sys.platform == "win32":
-        for pid in leaders:
-            os.system(f"taskkill /F /T /PID {pid} >NUL 2>&1")
+        for leader in leaders:
+            _end_tree(leader)
         return
-    groups, marks = [-pid for pid in leaders], [mark for mark in leaders.values() if mark]
-    if _signal([*groups, *_marked(marks)], signal.SIGTERM):
+    marks = [leader.mark for leader in leaders if leader.mark]
+
+    def signal_all(number: int) -> bool:
+        # No process can get the id of a group that has members. So if another has it, the group is gone.
+        groups = [-leader.pid for leader in leaders if birth_of(leader.pid) in (None, leader.birth)]
+        return _signal([*groups, *_marked(marks)], number)
+
+    if signal_all(signal.SIGTERM):
         deadline = time.monotonic() + _TERM_SECONDS
-        while time.monotonic() < deadline and _signal([*groups, *_marked(marks)], 0):
+        while time.monotonic() < deadline and signal_all(0):
             time.sleep(0.02)
-        _signal([*groups, *_marked(marks)], signal.SIGKILL)
+        signal_all(signal.SIGKILL)
+
+
+if sys.platform == "win32":
+
+    @contextmanager
+    def _opened(pid: int) -> Iterator[tuple[ctypes.WinDLL, ctypes.c_void_p]]:
+        """A handle to the process, which is null if there is none. While it is open, the id is not reused."""
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.OpenProcess.restype = ctypes.c_void_p
+        handle = ctypes.c_void_p(kernel.OpenProcess(0x101001, False, pid))  # to wait, query and terminate
+        try:
+            yield kernel, handle
+        finally:
+            kernel.CloseHandle(handle)
+
+    def _end_tree(leader: Leader) -> None:
+        with _opened(leader.pid) as (kernel, handle):
+            if handle and birth_of(leader.pid) == leader.birth and kernel.WaitForSingleObject(handle, 0):
+                with suppress(OSError):
+                    subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader.pid)], capture_output=True)
+                kernel.TerminateProcess(handle, 1)
 
 
 def _signal(pids: list[int], number: int) -> bool:
@@ -73,7 +133,7 @@ def _marked(marks: list[str]) -> list[int]:
                 environment = file.read()
                 # The workers of a pool inside a task have a number of their own, but inherit the variable.
                 if any(variable in environment for variable in variables) or (
-                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and not _is_zombie(pid)
+                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and _status_fields(pid)[_STATE] != b"Z"
                 ):
                     found.append(pid)
     return found
@@ -83,9 +143,9 @@ def _number(mark: str) -> int:
     return int(mark.removeprefix(PREFIX), 16)
 
 
-def _is_zombie(pid: int) -> bool:
+def _status_fields(pid: int) -> list[bytes]:
     with open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] == b"Z"
+        return file.read().rpartition(b")")[2].split()
 
 
 def _lines_from(parent: int) -> Iterator[bytes]:
@@ -120,16 +180,15 @@ def _run_cleanups(cleanups: list[str], path: list[str]) -> None:
 
 
 def _guard(grace: float, path: list[str], parent: int) -> None:
-    # Job schedulers signal every process of a job at once, which is just when the guardian is needed.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+    for name in IGNORED_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    leaders: dict[int, str | None] = {}
+    leaders: dict[int, Leader] = {}
     cleanups: dict[str, str] = {}
     for line in _lines_from(parent):
         match json.loads(line):
-            case "watch", pid, mark:
-                leaders[pid] = mark
+            case "watch", pid, [birth, mark]:
+                leaders[pid] = Leader(pid, birth, mark)
             case "unwatch", pid, _:
                 leaders.pop(pid, None)
             case "add", key, cleanup:
@@ -139,7 +198,7 @@ def _guard(grace: float, path: list[str], parent: int) -> None:
     deadline = time.monotonic() + grace
     while leaders and time.monotonic() < deadline and (sys.platform == "win32" or _signal(list(leaders), 0)):
         time.sleep(0.05)
-    end_all(leaders)
+    end_all(list(leaders.values()))
     if cleanups:
         _run_cleanups(list(cleanups.values()), path)
 

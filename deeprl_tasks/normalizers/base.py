@@ -56,9 +56,9 @@ def bounds_of(space: Space) -> tuple[Array, Array]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        return np.asarray(space.start), np.asarray(space.start + space.n - 1)
+        return np.asarray(space.start), np.asarray(space.start + (space.n - 1))
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start, space.start + space.nvec - 1
+        return space.start, space.start + (space.nvec - 1)
     if isinstance(space, spaces.MultiBinary):
         return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
     raise TypeError(f"Only arrays of numbers can be normalised, but the space is {space}.")

@@ -11,6 +11,7 @@ from deeprl_tasks.pool.data.actions import Actions, take
 from deeprl_tasks.pool.data.buffers import Rows
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.info_columns import InfoForm
+from deeprl_tasks.pool.data.output import Output
 from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
 
@@ -49,6 +50,8 @@ class Reply(Generic[T]):
     #: The transport copies these two into the caller's buffers as the reply arrives.
     rows: Rows | None = None
     info_forms: list[InfoForm] = field(default_factory=list)
+    #: The log records and prints of a worker that has no other way to send them.
+    outputs: list[Output] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reply, _reply_fields(self)  # several times faster than the default for slots

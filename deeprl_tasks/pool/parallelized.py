@@ -23,7 +23,7 @@ from deeprl_tasks.pool.data.buffers import state_of
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.data.shipping import TaskRecipe
-from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Step
+from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Reply, Step
 from deeprl_tasks.pool.rollout import Rollout
 from deeprl_tasks.pool.rollout import caller as rollout
 from deeprl_tasks.pool.rollout.policies import dump_policy
@@ -31,7 +31,7 @@ from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.snapshots import caller as snapshots
 from deeprl_tasks.pool.snapshots import captures, files
-from deeprl_tasks.pool.startup import start_workers
+from deeprl_tasks.pool.startup import join_spaces, start_workers
 from deeprl_tasks.pool.task_table import TaskTable
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
 
@@ -69,12 +69,18 @@ class ParallelizedTask(Records):
         backend: str = "process",
         check_finite: bool = False,
         ray_options: Mapping[str, Any] | None = None,
+        initializer: Callable[[], object] | None = None,
+        close_timeout: float | None = 8.0,
     ) -> None:
         self.task_fn = task_fn
         self.num_workers = whole_number("num_workers", num_workers, minimum=1)
         settings = Settings(
             TaskRecipe(
-                checked_task_fns(task_fn, self.num_workers), log_dir, bool(kernels), bool(check_finite)
+                checked_task_fns(task_fn, self.num_workers),
+                log_dir,
+                bool(kernels),
+                bool(check_finite),
+                initializer,
             ),
             num_workers=self.num_workers,
             processes=processes,
@@ -87,12 +93,14 @@ class ParallelizedTask(Records):
             info_keywords=checked_keywords(info_keywords),
             timeout=timeout,
             start_timeout=start_timeout,
+            close_timeout=close_timeout,
             on_failure=on_failure,
             max_restarts=max_restarts,
         )
         table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
         builder = start_workers(settings, table)
         try:
+            self._join_spaces()
             self._scheduler = Scheduler(settings, table, builder)
             weakref.finalize(self, _close_quietly, self._scheduler)
         except BaseException:
@@ -108,6 +116,8 @@ class ParallelizedTask(Records):
         self._checked = action_checker(first.action_space)
         self._sampler = ActionSampler(first.action_space, self.num_workers)
         self._sampler.seed(table.seeds.for_sampling())
+        self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
+        self._note_seeds(task_seeds(seed, table.tasks))
 
     @property
     def observation_space(self) -> Any:
@@ -186,6 +196,7 @@ class ParallelizedTask(Records):
             return np.zeros(0)
         single = isinstance(i, int | np.integer)
         seeds = task_seeds([seed] if single and np.ndim(seed) == 0 else seed, tasks)  # type: ignore[arg-type]
+        self._note_seeds(seeds)
         given = {
             task: each
             for task, each in zip(tasks, _pickled_options(options, len(tasks)), strict=True)
@@ -319,7 +330,7 @@ class ParallelizedTask(Records):
         return snapshots.load(self._scheduler, self._sampler, snapshot, strict)
 
     def close(self) -> None:
-        """Close every task, and end the workers and whatever they started. Takes a few seconds at most."""
+        """Close every task, and end the workers and whatever they started. See ``close_timeout``."""
         self._scheduler.close()
 
     def __enter__(self) -> Self:
@@ -363,17 +374,27 @@ class ParallelizedTask(Records):
         """Finish the videos that are under way, and record no more. ``close`` does this too."""
         self.call_lasting("stop_recording")
 
+    def _note_seeds(self, seeds: Sequence[int | None]) -> None:
+        while self._seed_notices and any(seed is not None for seed in seeds):
+            logger.warning(self._seed_notices.pop())
+
+    def _join_spaces(self) -> None:
+        join_spaces(self._table)
+
     def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
+        request, scheduler = self._access_request(kind, name, payload, ids, lasting), self._scheduler
+        return self._answers(request, scheduler.call(scheduler.ask, request, request.tasks, Purpose.INSPECT))
+
+    def _access_request(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> Access:
         if not isinstance(name, str):
             raise TypeError(f"Expected the name of an attribute, but found {name!r}.")
-        operation = Operation(
-            kind, name, pickling.dump_argument(f"what was given for {name!r}", payload), lasting
-        )
-        tasks, scheduler = self._tasks(ids), self._scheduler
-        reply = scheduler.call(scheduler.ask, Access(tasks, operation), tasks, Purpose.INSPECT)
-        # Outside the call, since these errors leave the pool as it is.
+        pickled = pickling.dump_argument(f"what was given for {name!r}", payload)
+        return Access(self._tasks(ids), Operation(kind, name, pickled, lasting))
+
+    def _answers(self, request: Access, reply: Reply[bytes]) -> list[Any]:
+        # Outside the scheduler's call, since these errors leave the pool as it is.
         self._table.raise_first(reply.failures)
-        return [_unpickled(task, name, reply.values[task]) for task in tasks]
+        return [_unpickled(task, request.operation.name, reply.values[task]) for task in request.tasks]
 
     def _configure(self, options: dict[int, bytes], autoreset: bool) -> None:
         tasks = list(options) if autoreset == self.autoreset else self._all_tasks

@@ -1,6 +1,5 @@
 """A pool's arguments, checked."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,11 @@ from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.pool.transports.process import CAN_FORK
+from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.registry import task_keywords
+
+#: "forkserver" means "spawn": both give a worker that inherits nothing from the caller.
+START_METHODS = (None, "spawn", "forkserver", "fork") if CAN_FORK else (None, "spawn", "forkserver")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Settings:
     info_keywords: Sequence[str]
     timeout: float | None
     start_timeout: float | None
+    close_timeout: float | None
     on_failure: str
     max_restarts: int
 
@@ -36,10 +40,15 @@ class Settings:
         task_seeds(self.seed, range(self.num_workers))
         seconds("timeout", self.timeout)
         seconds("start_timeout", self.start_timeout)
+        seconds("close_timeout", self.close_timeout)
         whole_number("max_restarts", self.max_restarts)
         one_of("on_failure", self.on_failure, ("raise", "restart", "resume"))
         one_of("backend", self.backend, ("process", "ray"))
-        one_of("start_method", self.start_method, (None, "spawn", "fork") if CAN_FORK else (None, "spawn"))
+        one_of("start_method", self.start_method, START_METHODS)
+        if not (self.recipe.initializer is None or callable(self.recipe.initializer)):
+            raise TypeError(
+                f"initializer must be a function without arguments, but is {self.recipe.initializer!r}."
+            )
         if self.processes is not None:
             whole_number("processes", self.processes)
         if self.processes == 0 and (self.timeout or self.start_timeout):
@@ -66,7 +75,7 @@ def checked_task_fns(task_fn: Any, num_workers: int) -> list[Any]:
         if not callable(each):
             raise TypeError(f"task_fn must be a name, or a function that builds a task, but is {each!r}.")
         try:
-            signature = inspect.signature(each)
+            signature = signature_of(each)
         except ValueError:  # compiled callables may have none
             continue
         try:

@@ -3,7 +3,9 @@
 import itertools
 import os
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
+import numpy as np
 from gymnasium import spaces
 
 from deeprl_tasks.common.cores import PROCESSES_VARIABLE
@@ -15,15 +17,20 @@ from deeprl_tasks.pool.data import pickling, shipping
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.sharing import SameEnv
 from deeprl_tasks.pool.task_table import TaskSpecs, TaskTable
 from deeprl_tasks.pool.transports import process
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.inline import InlineTransport
 from deeprl_tasks.pool.transports.local import LocalTransport
-from deeprl_tasks.tasks.gym.spaces import Space
+from deeprl_tasks.tasks.gym.spaces import Space, equal_spaces
 
 # A kernel steps about this many tasks in the time that one more process costs the caller.
 _KERNEL_TASKS_PER_PROCESS = 2048
+
+
+class _NeedsProcess(Exception):
+    """The tasks need a process each. The message says why, as in "because ..."."""
 
 
 class Builder:
@@ -36,7 +43,25 @@ class Builder:
         self._unprepared: set[range] = set()
 
     def start(self, settings: Settings) -> None:
-        """Build every task. First come one per worker and one of each kind, which decide the placement."""
+        """Build every task, in a process each if they turn out to need that."""
+        transport, table, count = self.transport, self._table, settings.num_workers
+        try:
+            self._build_shared(settings)
+            return
+        except _NeedsProcess as need:
+            reason = str(need)
+        logger.warning(
+            "Each task gets a process of its own, because %s. Pass processes=%d to start that way.",
+            reason,
+            count,
+        )
+        transport.dismiss(transport.shares)
+        table.specs.clear()
+        transport.arrange(_shares(count, count))
+        self._build(table.tasks)
+
+    def _build_shared(self, settings: Settings) -> None:
+        """First come one task per worker and one of each kind, which decide the placement."""
         transport, table = self.transport, self._table
         guess = _shares(
             settings.num_workers, transport.cores() if settings.processes is None else settings.processes
@@ -55,7 +80,13 @@ class Builder:
                 del table.specs[task]
             transport.arrange(shares)
         self._build([task for task in table.tasks if task not in table.specs])
-        _check_spaces(table)
+        if conflict := self._conflict():
+            logger.warning(
+                "Tasks that share a process may disturb each other, because %s. Drop processes=%d, and each "
+                "gets its own.",
+                conflict,
+                settings.processes,
+            )
 
     def attach(self, space: Space) -> None:
         """Make the buffers for states of ``space``, and have every worker write to them."""
@@ -95,10 +126,50 @@ class Builder:
 
     def _build(self, tasks: Sequence[int]) -> None:
         reply = self.transport.ask(self._specs(tasks))
-        self._table.raise_first(reply.failures)
+        if reply.failures:
+            self._raise_for(min(reply.failures, key=lambda failure: failure.index))
         # Most tasks are alike, and spaces are slow to load and to compare.
         loaded = {pickled: pickling.load(pickled) for pickled in set(reply.values.values())}
         self._table.specs.update({task: loaded[pickled] for task, pickled in reply.values.items()})
+        if self.transport.settings.processes is None and (conflict := self._conflict()):
+            raise _NeedsProcess(conflict)
+
+    def _conflict(self) -> str:
+        """Why tasks that share a process should not. Empty if nothing shows that."""
+        found = (
+            specs.conflict
+            for task, specs in self._table.specs.items()
+            if specs.conflict and len(self.transport.share_of(task)) > 1
+        )
+        return next(found, "")
+
+    def _raise_for(self, failure: Failure) -> NoReturn:
+        """Raise the failure of a constructor, unless it comes from sharing a process."""
+        transport, task, advice = self.transport, failure.index, ""
+        share = transport.share_of(task)
+        # Where `task_fn` is not copied, the same env twice is a mistake in it.
+        mistaken = isinstance(failure.cause, SameEnv) and not transport.copies_task_fns
+        if task != share.start and not mistaken and not isinstance(failure.cause, shipping.CannotShip):
+            if transport.settings.processes is not None:
+                advice = (
+                    f"Task {share.start} was built in the same process without an error. If the simulator "
+                    f"can be open only once in a process, drop processes={transport.settings.processes}."
+                )
+            elif self._builds_alone(task):
+                problem = failure.problem.splitlines()[0].rstrip(".")
+                raise _NeedsProcess(f"beside another task, task {task} {problem}")
+        raise self._table.error(failure, advice)
+
+    def _builds_alone(self, task: int) -> bool:
+        """Try one task in a new worker. A process each would be a costly way to learn of a plain error."""
+        transport, share = self.transport, self.transport.share_of(task)
+        transport.dismiss([share])
+        alone = range(task, task + 1)
+        parts = [part for part in (range(share.start, task), alone, range(task + 1, share.stop)) if part]
+        transport.arrange(
+            [part for each in transport.shares for part in (parts if each == share else [each])]
+        )
+        return not transport.ask(self._specs([task])).failures
 
     def _specs(self, tasks: Sequence[int]) -> messages.Specs:
         firsts = {share.start for share in self.transport.shares}.intersection(tasks)
@@ -122,7 +193,7 @@ def start_workers(settings: Settings, table: TaskTable) -> Builder:
         if not isinstance(reason, shipping.CannotShip):
             raise
     can_fork = process.CAN_FORK and settings.backend != "ray"
-    if settings.start_method == "spawn" or not can_fork:
+    if settings.start_method is not None or not can_fork:
         forking = ', or use start_method="fork"' if can_fork else ""
         raise TypeError(
             f"{reason}. Have it capture only plain values, or define it in a module{forking}."
@@ -133,7 +204,9 @@ def start_workers(settings: Settings, table: TaskTable) -> Builder:
         reason,
     )
     table.specs.clear()
-    return _start_on(LocalTransport(settings, settings.recipe, forks=True), settings, table)
+    return _start_on(
+        LocalTransport(settings, shipping.for_fork(settings.recipe), forks=True), settings, table
+    )
 
 
 def _transport(settings: Settings) -> Transport:
@@ -143,9 +216,9 @@ def _transport(settings: Settings) -> Transport:
         require("ray", "ray")
         from deeprl_tasks.pool.transports.ray.transport import RayTransport
 
-        return RayTransport(settings, shipping.pack(settings.recipe))
+        return RayTransport(settings, shipping.pack(settings.recipe, same_machine=False))
     forks = settings.start_method == "fork"
-    return LocalTransport(settings, settings.recipe if forks else shipping.pack(settings.recipe), forks)
+    return LocalTransport(settings, (shipping.for_fork if forks else shipping.pack)(settings.recipe), forks)
 
 
 def _start_on(transport: Transport, settings: Settings, table: TaskTable) -> Builder:
@@ -177,7 +250,8 @@ def _shares(tasks: int, processes: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _check_spaces(table: TaskTable) -> None:
+def join_spaces(table: TaskTable) -> None:
+    """Check that the tasks' spaces agree, and widen the bounds of task 0's observation space to hold all."""
     first = table.specs[0]
     for task in table.tasks:
         specs = table.specs[task]
@@ -191,8 +265,33 @@ def _check_spaces(table: TaskTable) -> None:
                     f"{expected} and task {task} ({specs.name}) has {found}. "
                     f"{remedy} the envs so that they agree, or use one pool for each."
                 )
+    distinct = {id(specs): specs.observation_space for specs in table.specs.values()}
+    if len(distinct) > 1:
+        table.specs[0] = first._replace(observation_space=_widest(list(distinct.values())))
 
 
-def _alike(one: Space | None, other: Space | None) -> bool:
-    # A user's own kind of space often defines no equality.
-    return type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)
+def _alike(one: Any, other: Any) -> bool:
+    """Whether two spaces differ at most in the bounds of their boxes."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, spaces.Box):
+        return bool(one.shape == other.shape and one.dtype == other.dtype)
+    if isinstance(one, spaces.Dict):
+        return one.keys() == other.keys() and all(_alike(one[key], other[key]) for key in one)
+    if isinstance(one, spaces.Tuple):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    return equal_spaces(one, other)
+
+
+def _widest(alike: list[Any]) -> Any:
+    first = alike[0]
+    if all(space == first for space in alike):
+        return first
+    if isinstance(first, spaces.Box):
+        lows, highs = [space.low for space in alike], [space.high for space in alike]
+        return spaces.Box(np.min(lows, axis=0), np.max(highs, axis=0), first.shape, first.low.dtype.type)
+    if isinstance(first, spaces.Dict):
+        return spaces.Dict([(key, _widest([space[key] for space in alike])) for key in first])
+    if isinstance(first, spaces.Tuple):
+        return spaces.Tuple([_widest(list(parts)) for parts in zip(*alike, strict=True)])
+    return first

@@ -26,6 +26,9 @@ class TaskSpecs(NamedTuple):
     waits: bool
     #: Whether it offers an engine so cheap that it needs few processes.
     has_kernel: bool
+    #: Why it cannot share its process, as in "because ...". Empty if it can.
+    conflict: str = ""
+    seed_notice: str = ""
 
 
 class TaskTable:

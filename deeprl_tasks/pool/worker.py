@@ -1,8 +1,9 @@
 """The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gymnasium import spaces
@@ -13,6 +14,7 @@ from deeprl_tasks.pool.data import pickling, shipping
 from deeprl_tasks.pool.data.actions import Actions
 from deeprl_tasks.pool.data.buffers import Buffers, state_of
 from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.data.output import Output, Send
 from deeprl_tasks.pool.data.progress import IDLE, RUNNING, TICK, Progress, running
 from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.engines.batch import Batch
@@ -20,6 +22,7 @@ from deeprl_tasks.pool.engines.pooled_task import PooledTask
 from deeprl_tasks.pool.engines.waiting import WaitingWatch
 from deeprl_tasks.pool.messages import QUIET, Command, Reply, Request, Step
 from deeprl_tasks.pool.rollout.player import Player
+from deeprl_tasks.pool.sharing import SharingWatch
 from deeprl_tasks.pool.snapshots.checkpoint import checkpoint_of
 from deeprl_tasks.pool.snapshots.replayer import Replayer
 from deeprl_tasks.pool.snapshots.staging import Staging
@@ -38,6 +41,10 @@ class Surroundings:
     own_process: bool = True
     #: False if the caller cannot see the buffers, so that replies must carry the rows.
     shares_memory: bool = True
+    #: Takes a log record or a print to the caller, which looks for them when it gets a reply.
+    send_output: Send = lambda output: None
+    #: The descriptor of the file with the recipe's large arrays, if there is one.
+    array_file: int = -1
 
 
 class ProcessWrapper:
@@ -66,8 +73,9 @@ class ProcessWrapper:
         self._staging: Staging | None = None
         self._player = Player(surroundings.own_process, surroundings.open_rollout)
         self._reply: Reply[Any] = Reply()
-        if recipe is not None:
-            self._adopt(recipe)
+        self._sharing = SharingWatch()
+        #: A recipe that has yet to be adopted.
+        self._new_recipe = recipe
 
     def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
@@ -134,26 +142,45 @@ class ProcessWrapper:
             case messages.Exit():
                 self._exit()
 
-    def _adopt(self, recipe: shipping.TaskRecipe) -> None:
-        self._recipe = recipe
-        self._task_fns = shipping.Unpacker(recipe)
+    def _adopt(self, recipe: shipping.TaskRecipe, first_task: int) -> None:
+        self._task_fns = shipping.Unpacker(recipe, self._surroundings.array_file)
+        self._recipe = replace(recipe, arrays={})
+        if recipe.program and recipe.output:
+            recipe.output.apply(self._send_output, forked=recipe.registrations is None)
+            recipe.program.apply(first_task)
+
+    def _send_output(self, output: Output) -> None:
+        self._surroundings.send_output(output)
+        if self._has_batch and threading.current_thread() is threading.main_thread():
+            _ = self._batch.out.reply  # so that a step under way is answered with a message
 
     def _build(self, request: messages.Specs) -> None:
-        if request.recipe is not None:
-            self._adopt(request.recipe)
         self._end_batch()
+        self._new_recipe = request.recipe or self._new_recipe
         for task in request.tasks:
             self._discard(self._tasks.pop(task, None))
-            with self._running(task, "its constructor"):
-                task_fn = self._task_fns.get(task)
-                self._seed_globals(request.global_seeds.get(task))  # now, since `task_fn` may import torch
-                self._tasks[task] = PooledTask(task, task_fn, self._recipe.log_dir)
-                self._reply.values[task] = pickling.dump_code(self._tasks[task].specs())
+            with self._running(task, "the worker's initializer"):
+                if self._new_recipe is not None:
+                    self._adopt(self._new_recipe, task)
+                    self._new_recipe = None
+                self._task_fns.initialize()
+            if not self._reply.failures:
+                with self._running(task, "its constructor"):
+                    self._construct(task, request.global_seeds.get(task))
             if self._reply.failures:
                 return
         if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
             self._buffers = Buffers(self._buffers.layout, len(self._tasks))
         self._start_batch()
+
+    def _construct(self, task: int, global_seed: int | None) -> None:
+        with self._sharing.constructor():
+            task_fn = self._task_fns.get(task)
+            self._seed_globals(global_seed)  # now, since loading `task_fn` may import torch
+            pooled = PooledTask(task, task_fn, self._recipe.log_dir)
+        self._sharing.refuse_same_env(task, pooled.task, self._tasks)
+        self._tasks[task] = pooled
+        self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
 
     def _attach(self, request: messages.Attach) -> None:
         self._end_batch()

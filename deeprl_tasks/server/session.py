@@ -11,7 +11,10 @@ from deeprl_tasks.tasks.rpc.envelope import unwrapped, wrapped
 from deeprl_tasks.tasks.rpc.protocol import codes, pb
 
 # A request's first byte says which kind it is.
-_RELAYED = [pb.EnvironmentRequest(**{kind: {}}).SerializeToString()[:1] for kind in ("step", "extension")]
+_STEP, _EXTENSION = (
+    pb.EnvironmentRequest(**{kind: {}}).SerializeToString()[:1] for kind in ("step", "extension")
+)
+_CHECK_SECONDS = 0.1
 # Longer calls are not decoded here, since that would hold up the other clients.
 _LONGEST_LIST_CALL = 64
 
@@ -22,16 +25,20 @@ class Session:
     def __init__(self, catalogue: Catalogue, worlds: Worlds) -> None:
         self._catalogue, self._worlds = catalogue, worlds
         self._joined: World | None = None
+        self._ended = False
 
     def answer(self, message: bytes) -> bytes:
         try:
-            if self._joined is not None and message[:1] in _RELAYED:
+            if self._joined is not None and message[:1] == _STEP:
+                return self._joined.ask_as_agent(message)
+            if self._joined is not None and message[:1] == _EXTENSION:
                 return self._joined.ask(message)
             return self._dispatch(parsed_request(message), message)
         except Refusal as error:
             return error.response()
 
     def end(self) -> None:
+        self._ended = True
         self._worlds.forget(self)
 
     def _dispatch(self, request: Any, message: bytes) -> bytes:
@@ -70,14 +77,20 @@ class Session:
     def _leave(self) -> None:
         world, self._joined = self._joined, None
         if world is not None:
+            world.release_waiting()
             self._worlds.leave(world)
 
     def _reset_world(self, request: Any, message: bytes) -> bytes:
         world = self._worlds.find(request.world_name)
         if world is not self._joined:
-            return world.ask(message)
-        # The agent itself need not be told that its episode was interrupted.
-        world.ask_or_raise(pb.EnvironmentRequest(reset={"settings": request.settings}).SerializeToString())
+            # The protocol has this wait until the agent has stepped, and so has been told.
+            told = world.interrupt(message)
+            while self._worlds.has_agent(world) and not self._ended and not told.wait(_CHECK_SECONDS):
+                pass
+        else:
+            # The agent itself need not be told that its episode was interrupted.
+            reset = pb.EnvironmentRequest(reset={"settings": request.settings})
+            world.ask_or_raise(reset.SerializeToString())
         return serialised_response(reset_world={})
 
 

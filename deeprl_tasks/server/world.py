@@ -51,9 +51,11 @@ class World:
         self.name = f"world-{secrets.token_hex(16)}"
         self.task_name = task_name
         self._limits, self._guardian = limits, guardian
-        self._busy, self._closing = threading.Lock(), threading.Lock()
+        self._busy, self._closing = threading.RLock(), threading.Lock()
         self._end: str | None = None
         self._closed = False
+        #: Set once the agent has answered the latest ResetWorld, by a step.
+        self._agent_told: threading.Event | None = None
         self._connection, far_end = Pipe()
         with far_end:
             self._process = subprocess.Popen(
@@ -96,6 +98,27 @@ class World:
                 finally:
                     self._watchdog.disarm()
         raise Refusal(codes.ABORTED, f"The env {self.task_name} {self._end}. Create a new one.")
+
+    def interrupt(self, request: bytes) -> threading.Event:
+        """Pass on a ResetWorld that is not the agent's. The event is set when the agent knows of it."""
+        with self._busy:
+            self.ask_or_raise(request)
+            self._agent_told = self._agent_told or threading.Event()
+            return self._agent_told
+
+    def ask_as_agent(self, request: bytes) -> bytes:
+        """``ask`` for a step, which tells the agent of an interruption."""
+        with self._busy:
+            try:
+                return self.ask(request)
+            finally:
+                self.release_waiting()
+
+    def release_waiting(self) -> None:
+        """Let the connections that wait in ResetWorld go on."""
+        told, self._agent_told = self._agent_told, None
+        if told is not None:
+            told.set()
 
     def close(self) -> None:
         """Let the task close, briefly, then end its process whatever that is doing."""

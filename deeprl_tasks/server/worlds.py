@@ -54,6 +54,9 @@ class Worlds:
             raise Refusal(codes.NOT_FOUND, f"There is no world named {name!r:.80}.")
         return world
 
+    def has_agent(self, world: World) -> bool:
+        return world in self._agents and not self._closed
+
     def join(self, name: str, agent: object) -> World:
         with self._lock:
             world = self._without_agent(name)

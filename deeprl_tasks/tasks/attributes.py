@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.tasks.base import BaseTask
@@ -13,6 +13,19 @@ from deeprl_tasks.tasks.state.formats import is_declared
 _ABSENT = object()
 # BaseTask has only defaults for these, so an env's own come first.
 _DEFAULTS = ("max_steps", "get_state", "set_state")
+
+
+class AttributeAccess(Protocol):
+    """Reads and writes a task's attributes by name."""
+
+    def get(self, name: str) -> Any: ...
+
+    def set(self, name: str, value: Any) -> None: ...
+
+
+def attributes_of(task: BaseTask) -> AttributeAccess:
+    """``Attributes``, unless the task has rules of its own as its ``attribute_access``."""
+    return getattr(task, "attribute_access", None) or Attributes(task)
 
 
 class Attributes:

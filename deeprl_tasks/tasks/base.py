@@ -77,6 +77,10 @@ class BaseTask(Recording):
     env: Any = None
     #: True for tasks that wait on something outside, such as a server. A pool gives each a process.
     waits: bool = False
+    #: Why the task cannot share a process, as in "because ...". If this is set, a pool gives each its own.
+    needs_process: str = ""
+    #: For a task that seeds do not reach: what a pool says when it is given one.
+    seed_notice: str = ""
 
     _next_seed: int | None = None
     _next_options: Options = None
@@ -336,7 +340,7 @@ def _step_past_wrappers(env: Any) -> Callable[[Any], tuple[Any, Any, bool, Info]
 
 
 def _discrete_action(action: Any, space: "spaces.Discrete[Any]") -> int:
-    first, last = int(space.start), int(space.start + space.n) - 1
+    first, last = int(space.start), int(space.start) + int(space.n) - 1
     if type(action) is not int:
         array = np.asarray(action)
         if array.size == 1 and array.dtype.kind in "biuf" and float(array.item()).is_integer():

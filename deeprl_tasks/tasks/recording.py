@@ -46,7 +46,7 @@ class Recording(Records):
         self._held_layers = learning if inside else None
         for layer in self._held_layers or ():
             layer.update_running_mean = False
-        for recorder in _recorders(task):
+        for recorder in recorders_of(task):
             recorder.evaluating = inside
 
     def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
@@ -80,7 +80,7 @@ class Recording(Records):
         """The latest 10,000 finished episodes. A game with several lives is one episode."""
         task = cast("BaseTask", self)
         # A recorder also sees steps that go straight to the env, and games that end inside a reset.
-        recorders = (recorder.recent for recorder in _recorders(task) if recorder.recent)
+        recorders = (recorder.recent for recorder in recorders_of(task) if recorder.recent)
         recent = next(recorders, self._episode_counter.recent)
         if not recent and not self._counted_steps and _has_own_step(task):
             notice(
@@ -184,7 +184,7 @@ def normalizing_layers(task: "BaseTask") -> list[Any]:
     return [layer for layer in envs.layers(task.env) if hasattr(type(layer), "update_running_mean")]
 
 
-def _recorders(task: "BaseTask") -> Iterator[EpisodeRecorder]:
+def recorders_of(task: "BaseTask") -> Iterator[EpisodeRecorder]:
     for owner in (task, *envs.layers(task.env)):
         for value in getattr(owner, "__dict__", {}).values():
             listed = value if type(value) is list and value else [value]

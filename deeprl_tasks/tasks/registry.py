@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -18,6 +19,7 @@ from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym import ids as gym_ids
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
+from deeprl_tasks.tasks.recording import recorders_of
 
 ENTRY_POINT_GROUP = "deeprl_tasks.families"
 
@@ -94,27 +96,64 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, **kwar
     """Build a task from a name or a callable, with a monitor if there is a ``log_dir``."""
     if isinstance(task_fn, str):
         return make(task_fn, log_dir, **kwargs)
-    if takes_log_dir(task_fn):
-        return as_task(task_fn(log_dir=log_dir, **kwargs))
-    task = as_task(task_fn(**kwargs))
+    passed = takes_log_dir(task_fn)
+    task = _call(task_fn, {"log_dir": log_dir, **kwargs} if passed else kwargs)
+    if log_dir is None or (passed and _logs_to(task, log_dir)):
+        return task
     if task.env is not None:
         task.env = task.set_monitor(task.env, log_dir)
-    elif log_dir is not None:
+    elif not passed:
         notice(f"{task.name} has no `env` to monitor, so nothing is logged. In a pool it would be.")
     return task
 
 
+def call_task_fn(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> BaseTask:
+    """Build task number ``rank`` of a pool."""
+    return _call(task_fn, task_keywords(task_fn, log_dir, rank))
+
+
 def takes_log_dir(task_fn: Callable[..., Any]) -> bool:
     # `gymnasium.make` takes any keyword, but only to hand it to the env.
-    if isinstance(task_fn, partial) and (task_fn.func is gymnasium.make or task_fn.keywords.get("log_dir")):
+    if isinstance(task_fn, partial) and task_fn.func is gymnasium.make:
         return False
-    return envs.accepts(task_fn, "log_dir")
+    return envs.accepts(task_fn, "log_dir") and not _is_bound(task_fn, "log_dir")
 
 
 def task_keywords(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> dict[str, Any]:
     """The keywords that a pool passes to ``task_fn``: ``log_dir`` and ``rank``, if it takes them."""
     keywords: dict[str, Any] = {"log_dir": log_dir} if takes_log_dir(task_fn) else {}
-    return {**keywords, "rank": rank} if envs.accepts(task_fn, "rank", by_name=True) else keywords
+    takes_rank = envs.accepts(task_fn, "rank", by_name=True) and not _is_bound(task_fn, "rank")
+    return {**keywords, "rank": rank} if takes_rank else keywords
+
+
+def is_inside(folder: str, log_dir: LogDir) -> bool:
+    """Whether ``folder`` is ``log_dir``, or lies in it."""
+    return log_dir is not None and Path(folder).resolve().is_relative_to(Path(log_dir).expanduser().resolve())
+
+
+def _is_bound(task_fn: Any, name: str) -> bool:
+    return isinstance(task_fn, partial) and (name in task_fn.keywords or _is_bound(task_fn.func, name))
+
+
+def _call(task_fn: Callable[..., Any], keywords: dict[str, Any]) -> BaseTask:
+    """Only a try tells whether a function with ``**kwargs`` wants ``log_dir``, or forwards it to an env."""
+    try:
+        built = task_fn(**keywords)
+    except Exception as error:
+        guessed = "log_dir" in keywords and not envs.accepts(task_fn, "log_dir", by_name=True)
+        if not (guessed and (isinstance(error, TypeError | AssertionError) or "log_dir" in str(error))):
+            raise
+        try:
+            built = task_fn(**{name: value for name, value in keywords.items() if name != "log_dir"})
+        except Exception as second:
+            raise (error if "log_dir" in str(second) else second) from None
+    return as_task(built)
+
+
+def _logs_to(task: BaseTask, log_dir: LogDir) -> bool:
+    # The monitors of Baselines and Stable-Baselines3 have a `results_writer`.
+    foreign = any(getattr(layer, "__dict__", {}).get("results_writer") for layer in envs.layers(task.env))
+    return foreign or any(each.folder and is_inside(each.folder, log_dir) for each in recorders_of(task))
 
 
 def as_task(built: Any) -> BaseTask:

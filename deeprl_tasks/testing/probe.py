@@ -15,7 +15,7 @@ from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Transition, reset_task
 from deeprl_tasks.tasks.gym import envs, masks
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
-from deeprl_tasks.tasks.registry import as_task, make, task_keywords
+from deeprl_tasks.tasks.registry import call_task_fn, make
 from deeprl_tasks.testing.reports import traced
 from deeprl_tasks.testing.spaces import SpaceChecker
 from deeprl_tasks.testing.time_steps import CheckError, TimeStep
@@ -38,7 +38,7 @@ class Specs(NamedTuple):
 
 def build_first(task_fn: str | Callable[..., Any]) -> BaseTask:
     """What a pool without a ``log_dir`` builds as its task 0."""
-    return make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**task_keywords(task_fn, None, 0)))
+    return make(task_fn) if isinstance(task_fn, str) else call_task_fn(task_fn, None, 0)
 
 
 class Probe(BaseTask):

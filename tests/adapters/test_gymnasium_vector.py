@@ -285,3 +285,19 @@ def test_bad_arguments(adapted):
         to_gymnasium("CartPole-v1")
     with MultiTask({"one": Counter}) as multi, pytest.raises(TypeError, match="to_pettingzoo"):
         to_gymnasium(multi)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_the_score_of_a_whole_atari_game_is_in_the_infos(mode):
+    with ParallelizedTask(lambda: PixelAtari("Breakout"), 1, seed=0, processes=0) as tasks:
+        envs, games, ends = to_gymnasium(tasks, mode), [], 0
+        envs.reset()
+        while not games:
+            _, _, terminated, _, infos = envs.step(tasks.sample_actions())
+            ends += terminated[0]
+            games += [
+                each["whole_game"] for each in (infos, infos.get("final_info", {})) if "whole_game" in each
+            ]
+        results = tasks.episode_results()
+    assert ends == 5
+    assert [(game["r"][0], game["l"][0]) for game in games] == [(results.returns[0], results.lengths[0])]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -153,3 +154,18 @@ def test_a_cache_that_cannot_be_written_is_explained(small_wheel, monkeypatch):
 @pytest.mark.parametrize("arguments", [[], ["atari"], ["procgen", "--wheel", "absent.whl"]])
 def test_wrong_usage_is_status_2(arguments):
     assert run(*arguments).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "tag"),
+    [("win32", "AMD64", "win_amd64"), ("darwin", "x86_64", "macosx_10_9_x86_64"), ("linux", "aarch64", None)],
+)
+def test_each_system_asks_for_its_own_wheel(cache, monkeypatch, system, machine, tag):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(install.platform, "machine", lambda: machine)
+    there = runpy.run_path(install.__file__)
+    if tag:
+        assert there["WHEEL"] == f"procgen-0.10.7-cp310-cp310-{tag}.whl" and len(there["WHEEL_SHA256"]) == 64
+    else:
+        with pytest.raises(OSError, match="from source"):
+            there["install"]()

@@ -1,5 +1,6 @@
 """One list of transports drives the pool's tests."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -22,6 +23,7 @@ TRANSPORTS = {
 
 
 def _params(names):
+    names = [name for name in names if hasattr(os, "fork") or "start_method" not in TRANSPORTS[name]]
     return [pytest.param(name, marks=[pytest.mark.ray] if name == "ray" else []) for name in names]
 
 

@@ -1,6 +1,7 @@
 """What a client that has only dm_env_rpc and MessagePack gets."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import msgpack
@@ -171,7 +172,25 @@ def test_a_world_has_one_agent_and_outlives_its_creator(client, server):
             with pytest.raises(DmEnvRpcError, match="agent is in this world"):
                 creator.send(request(world_name=world))
         client.send(pb.StepRequest())
-        creator.send(pb.ResetWorldRequest(world_name=world))
-    assert [client.send(pb.StepRequest()).state for _ in range(2)] == [pb.INTERRUPTED, pb.RUNNING]
     client.send(pb.ResetWorldRequest(world_name=world))
     assert client.send(pb.StepRequest()).state == pb.RUNNING
+
+
+@pytest.mark.parametrize("request_kind", [pb.StepRequest, pb.LeaveWorldRequest])
+def test_reset_world_waits_until_the_agent_has_stepped_or_left(client, server, request_kind):
+    with ThreadPoolExecutor(1) as thread, connected(server.address) as creator:
+        world = create(creator, "CartPole-v1")
+        creator.send(pb.ResetWorldRequest(world_name=world))  # nobody has joined yet
+        join(client, world)
+        client.send(pb.StepRequest())
+        reset = thread.submit(creator.send, pb.ResetWorldRequest(world_name=world))
+        with pytest.raises(TimeoutError):
+            reset.result(0.5)
+        if request_kind is pb.StepRequest:
+            # On a busy machine, the first steps may come before the reset.
+            while client.send(pb.StepRequest()).state != pb.INTERRUPTED:
+                assert not reset.done()
+            assert reset.result(60) is not None and client.send(pb.StepRequest()).state == pb.RUNNING
+        else:
+            client.send(request_kind())
+            assert reset.result(60) is not None

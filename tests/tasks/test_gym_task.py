@@ -9,6 +9,7 @@ from gymnasium.wrappers import TimeLimit
 from deeprl_tasks import ClassicalControl, GymTask, ParallelizedTask, Pendulum, load_results
 from tests.pool.envs import Counter, Scripted
 from tests.pool.oracle import assert_same
+from tests.pool.scripts import run_script
 
 
 def episode(task, policy=lambda state: 0):
@@ -133,3 +134,16 @@ def test_pendulum_doubles_and_clips_its_actions(dtype):
             assert_same(task.step(np.array([given], dtype))[:2], (state, float(reward)))
             states, rewards, *_ = pool.step(np.array([[given]], dtype))
             assert_same((states[0], rewards[0]), (state, np.float64(reward)))
+
+
+def test_an_env_that_another_env_draws_is_rendered(tmp_path, monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "osmesa")
+    source = """
+        from deeprl_tasks import make
+
+        with make("gymnasium_robotics:PointMaze_UMaze-v3") as task:
+            task.reset()
+            frame = task.render()
+            print(frame.shape, frame.any(), task.env.unwrapped.point_env.render_mode)
+    """
+    assert run_script(tmp_path, source).stdout.endswith("(480, 480, 3) True None\n")

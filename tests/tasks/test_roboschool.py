@@ -7,7 +7,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from deeprl_tasks import Roboschool, make
+from deeprl_tasks import ParallelizedTask, Roboschool, make
+from tests.pool.envs import Counter
 from tests.tasks.contract import TRUNCATED, random_actions, same
 
 ROBOTS = {
@@ -144,3 +145,28 @@ def test_nothing_reaches_the_terminal_but_the_users_own_words():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("out\n", "err\n")
+
+
+@pytest.mark.parametrize(
+    ("client", "processes"), [("default", 2), ("by id", 1), ("wrapped", 1), ("robot", 1)]
+)
+def test_only_tasks_on_pybullets_default_client_get_a_process_each(monkeypatch, client, processes):
+    import pybullet
+    from pybullet_utils.bullet_client import BulletClient
+
+    class ById(Counter):
+        def advance(self):
+            pybullet.stepSimulation(physicsClientId=self.client)
+
+    def build():
+        env = ById() if client == "by id" else Counter()
+        env.client = (
+            BulletClient(pybullet.DIRECT) if client == "wrapped" else pybullet.connect(pybullet.DIRECT)
+        )
+        return env
+
+    monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", "1")
+    with ParallelizedTask(
+        "RoboschoolHopper-v1" if client == "robot" else build, 2, start_method="fork"
+    ) as pool:
+        assert len(set(pool.pids)) == processes

@@ -7,15 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.adapters.inspection import Traits
-from deeprl_tasks.monitor.recorder import ENV_EPISODE
+from deeprl_tasks.monitor.recorder import ENV_EPISODE, reported_episode
 from deeprl_tasks.tasks.base import Info
+
+GAME = "whole_game"
 
 _NUMBERS = (bool, int, float)
 
 
 def drop_episode(info: Info, traits: Traits) -> Info:
-    """Remove our own ``episode``, since Gymnasium's ``RecordEpisodeStatistics`` fails if it finds one."""
+    """Remove our own ``episode``, since Gymnasium's ``RecordEpisodeStatistics`` fails if it finds one.
+
+    That wrapper would count lives and clipped rewards, so an Atari game's score stays, as ``GAME``.
+    """
     episode = info.get("episode")
+    if traits.is_atari and (game := reported_episode(info)):
+        info[GAME] = {"r": game[0], "l": game[1]}
     if isinstance(episode, Mapping) and episode.keys() == {"r", "l", "t"} and not traits.reports_episodes:
         del info["episode"]
     if ENV_EPISODE in info:

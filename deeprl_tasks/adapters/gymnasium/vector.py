@@ -8,14 +8,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters.gymnasium.infos import batched, drop_episode
+from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
+from deeprl_tasks.adapters.gymnasium.infos import GAME, batched, drop_episode
 from deeprl_tasks.adapters.inspection import (
     action_space_of,
     attribute_errors,
     observation_space_of,
     traits_of,
 )
-from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.pool.data.actions import ActionChecker, take
@@ -66,10 +66,12 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         """An int ``seed`` gives task ``i`` the seed ``seed + i``. ``options`` are for this reset alone."""
-        seeds = self._seeds(seed)
+        seeds = seeds_from(seed, self.num_envs)
         options = dict(options or {})  # a copy, since wrappers read reset_mask from the original later
         partial = "reset_mask" in options
-        rows = self._masked(options.pop("reset_mask")) if partial else list(range(self.num_envs))
+        rows = (
+            masked_rows(options.pop("reset_mask"), self.num_envs) if partial else list(range(self.num_envs))
+        )
         everyone = len(rows) == self.num_envs
         before = None if everyone else self.tasks.latest_states()
         if before is None and not everyone:
@@ -162,6 +164,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             del info["game"]
         if self.autoreset_mode is AutoresetMode.SAME_STEP:
             reset_info, last_info = drop_episode(info.pop("reset_info"), traits), dict(info)
+            if GAME in reset_info:  # the game ended in the reset after a lost life, and must count once
+                last_info.pop(GAME, None)
             info.clear()
             info.update(reset_info, final_obs=last_state, final_info=last_info)
         return not cut_short, truncated
@@ -169,25 +173,3 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def _reset_infos(self, rows: list[int]) -> _RowInfos:
         infos = self.tasks.reset_infos
         return [(row, drop_episode(infos[row], self._traits[row])) for row in rows]
-
-    def _seeds(self, seed: Any) -> Sequence[int | None]:
-        if seed is None:
-            return [None] * self.num_envs
-        if not isinstance(seed, Sequence | np.ndarray):
-            first = whole_number("seed", seed)
-            return range(first, first + self.num_envs)
-        if len(seed) != self.num_envs:
-            raise ValueError(
-                f"Expected an int or {self.num_envs} seeds, one per task, but found {len(seed)}."
-            )
-        return list(seed)
-
-    def _masked(self, mask: Any) -> list[int]:
-        if not (isinstance(mask, np.ndarray) and mask.dtype == bool):
-            raise TypeError(f"reset_mask must be a numpy array of bools, but is {mask!r}.")
-        if mask.shape != (self.num_envs,) or not mask.any():
-            raise ValueError(
-                f"reset_mask must have {self.num_envs} bools, one or more of them True, but is {mask}."
-            )
-        rows: list[int] = mask.nonzero()[0].tolist()
-        return rows

@@ -52,10 +52,9 @@ class ActionChecker:
         array = array.copy() if array.dtype == dtype else leaf.cast(array, "actions", dtype)
         if isinstance(space, spaces.Discrete):
             # As unsigned, a number below the range is above it too, so one pass finds both.
-            if count and (array - space.start if space.start else array).view(np.uint64).max() >= int(
-                space.n
-            ):
-                _refuse_outside(leaf, array, space.start, space.n)
+            start, choices = int(space.start), int(space.n)
+            if count and (array - start if start else array).view(np.uint64).max() >= choices:
+                _refuse_outside(leaf, array, start, choices)
         elif isinstance(space, spaces.MultiDiscrete):
             _refuse_outside(leaf, array, space.start, space.nvec)
         elif isinstance(space, spaces.MultiBinary):
@@ -97,10 +96,12 @@ def _listed(actions: Any, count: int) -> list[Any]:
 
 
 def _refuse_outside(leaf: Leaf, array: NDArray[Any], start: Any, choices: Any) -> None:
-    outside = (array < start) | (array - start >= choices)
+    # The last choice fits the dtype. A difference from the first, or the one after the last, may not.
+    last = start + (choices - 1)
+    outside = (array < start) | (array > last)
     if outside.any():
         position = int(outside.nonzero()[0][0])
         raise ValueError(
-            f"Expected actions{leaf.path} from {start} to {start + choices - 1}, for {leaf.space}, "
+            f"Expected actions{leaf.path} from {start} to {last}, for {leaf.space}, "
             f"but action {position} is {array[position]}."
         )

@@ -1,11 +1,13 @@
 """A task's failure: caught in a worker, carried over the pipe, and raised in the caller."""
 
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data.program import NO_DEBUGGER
 
 
 class WorkerTraceback(Exception):
@@ -14,6 +16,9 @@ class WorkerTraceback(Exception):
 
 class UnpicklableError(Exception):
     """Stands in for an exception that could not cross the pipe."""
+
+    #: The original's class, if that could.
+    kind: type[BaseException] | None = None
 
 
 @dataclass
@@ -40,7 +45,8 @@ class Failure:
         if isinstance(error, KeyboardInterrupt):
             raise error
         trace = "".join(traceback.format_exception(error))
-        return cls(index, f"failed in {activity}: {_summary(error)}", trace, error)
+        hint = f". {NO_DEBUGGER}" if type(error).__name__ == "BdbQuit" else ""
+        return cls(index, f"failed in {activity}: {_summary(error)}{hint}", trace, error)
 
     def headline(self, name: str | None) -> str:
         return f"Task {self.index}{f' ({name})' if name else ''} {self.problem}"
@@ -53,17 +59,17 @@ class Failure:
     def __getstate__(self) -> dict[str, Any]:
         if self.cause is None:
             return vars(self)
-        try:
+        pickled = kind = b""
+        with suppress(Exception):
+            kind = pickling.dump_code(type(self.cause))
             pickled = pickling.dump_code(self.cause)
-        except Exception:
-            pickled = b""
-        return {**vars(self), "cause": (pickled, _summary(self.cause))}
+        return {**vars(self), "cause": (pickled, kind, _summary(self.cause))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if state["cause"] is None:
             return
-        pickled, summary = state["cause"]
+        pickled, kind, summary = state["cause"]
         in_worker = WorkerTraceback(f"\n{self.trace}")
         try:
             self.cause = pickling.load(pickled)
@@ -72,6 +78,8 @@ class Failure:
         except Exception:
             self.cause = UnpicklableError(summary)
             self.cause.__cause__ = in_worker
+            with suppress(Exception):
+                self.cause.kind = pickling.load(kind)
 
 
 def _summary(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -25,12 +25,27 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not CodeType:
-            return super().reducer_override(value)
+            try:
+                return super().reducer_override(value)
+            except NameError:
+                # Since Python 3.14 an annotation may name what is not defined, and cloudpickle evaluates it.
+                if type(value) is not FunctionType:
+                    raise
+                return super().reducer_override(_without_annotations(value))
         build, parts = self.dispatch_table[CodeType](value)
         blanked = [type(part) is str and part == "<dynamic-code>" for part in parts]
         return build, tuple(
             value.co_filename if blank else part for part, blank in zip(parts, blanked, strict=True)
         )
+
+
+def _without_annotations(function: Any) -> Any:
+    bare = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    for name in ("__name__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__"):
+        setattr(bare, name, getattr(function, name))
+    return bare
 
 
 def dump_data(value: Any) -> bytes:

@@ -5,14 +5,14 @@ from typing import Any
 from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.pool.data import pickling
+from deeprl_tasks.pool.data import captured, pickling
 from deeprl_tasks.pool.messages import Operation
 from deeprl_tasks.pool.task_table import TaskSpecs
-from deeprl_tasks.tasks.attributes import Attributes
+from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import Options
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.registry import as_task, make, task_keywords
+from deeprl_tasks.tasks.registry import call_task_fn, is_inside, make, takes_log_dir
 from deeprl_tasks.tasks.state.identity import identity_of
 from deeprl_tasks.tasks.state.layers import TaskState
 
@@ -33,23 +33,27 @@ class PooledTask:
         #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
         self.origin: dict[str, Any] | None = None
 
-        keywords = {} if isinstance(task_fn, str) else task_keywords(task_fn, log_dir, index)
         with pooled_recorders() as self.recorders:
-            self.task = make(task_fn) if isinstance(task_fn, str) else as_task(task_fn(**keywords))
+            self.task = make(task_fn) if isinstance(task_fn, str) else call_task_fn(task_fn, log_dir, index)
+        self._classes = captured.script_env_classes()
         try:
             self.inspect()
         except TypeError:
             self.task.close()
             raise
-        self._attributes = Attributes(self.task)
+        self._attributes = attributes_of(self.task)
         # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task)
         name, layers = safe_name(self.task.name), envs.layers(self.task.env)
-        self._places = log_places(name, self.recorders, layers, log_dir, "log_dir" in keywords)
+        # A function that gets `log_dir` may log to a folder inside it. Logging elsewhere does not count.
+        folders = [recorder.folder for recorder in self.recorders if recorder.folder]
+        passed = callable(task_fn) and takes_log_dir(task_fn)
+        used = passed and (not folders or any(is_inside(folder, log_dir) for folder in folders))
+        self._places = log_places(name, self.recorders, layers, log_dir, used)
         for part in (self.task, *envs.layers(self.task.env)):
             envs.speed_up_attributes(part)
 
-    def specs(self) -> TaskSpecs:
+    def specs(self, conflict: str) -> TaskSpecs:
         task = self.task
         return TaskSpecs(
             safe_name(task.name),
@@ -61,6 +65,8 @@ class PooledTask:
             self.identity,
             task.waits,
             self.hooks.engine is not None and self.hooks.engine_is_cheap,
+            conflict,
+            task.seed_notice,
         )
 
     def inspect(self) -> None:
@@ -79,12 +85,14 @@ class PooledTask:
 
     def operate(self, operation: Operation) -> Any:
         """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
+        captured.use_classes(self._classes)
         payload = pickling.load(operation.payload)
         if operation.kind == "apply":
             return payload(self.task)
         if operation.kind == "set":
             return self._attributes.set(operation.name, payload)
-        found = self._attributes.get(operation.name)
+        name = operation.name
+        found = getattr(self.task, name) if operation.is_filming else self._attributes.get(name)
         if operation.kind == "get":
             return found
         args, kwargs = payload

@@ -95,7 +95,7 @@ class ActionHistory:
         self._log_bytes = dict.fromkeys(shares, 0)
         self._records = [_TaskRecord() for _ in self._tasks]
         self._fits_a_byte = isinstance(action_space, spaces.Discrete) and (
-            -128 <= action_space.start <= 128 - action_space.n
+            -128 <= int(action_space.start) <= 128 - int(action_space.n)
         )
 
     def add(self, share: range, request: Request[Any]) -> None:

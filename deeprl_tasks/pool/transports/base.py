@@ -1,5 +1,6 @@
 """What all transports have in common: they divide a request among the workers, and collect the replies."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -7,10 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 
 from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.notices import logger, notice
-from deeprl_tasks.errors import NotReady
+from deeprl_tasks.errors import NotReady, TaskTimeout
 from deeprl_tasks.pool.data.buffers import Buffers, Columns
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.data.output import deliver
 from deeprl_tasks.pool.engines.waiting import HINT
 from deeprl_tasks.pool.messages import QUIET, Exit, Reply, Request
 from deeprl_tasks.pool.settings import Settings
@@ -19,8 +21,6 @@ from deeprl_tasks.pool.transports.connection import Connection
 CLOSED = "The pool is closed. Make a new ParallelizedTask."
 # How long a worker may take to finish a request whose result nobody wants any more.
 _SETTLE_SECONDS = 3.0
-# How long all workers together may take to finish their requests and close their tasks, and then to end.
-_CLOSE_SECONDS, _EXIT_SECONDS = 3.0, 0.5
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request[Any])
@@ -33,6 +33,9 @@ class Transport(ABC):
 
     A worker is known by its share: the consecutive tasks that it holds.
     """
+
+    #: Whether each task gets a copy of what its function captures.
+    copies_task_fns = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -139,6 +142,8 @@ class Transport(ABC):
                 self.buffers.learn(reply.info_forms)
             if reply.rows is not None:
                 self.buffers.put_rows(reply.rows)
+        for output in reply.outputs:
+            deliver(output)
         for message in reply.notices:
             if message not in self._notices_given:
                 self._notices_given.add(message)
@@ -202,9 +207,7 @@ class Transport(ABC):
         return self._dismiss([*(self._connections[share] for share in shares), *self._set_aside.values()])
 
     def _dismiss(self, connections: list[Connection]) -> list[Failure]:
-        failures = self._drain(connections, _CLOSE_SECONDS, then_exit=True)
-        self._kill(connections, _EXIT_SECONDS)
-        return failures
+        return self._drain(connections, self.settings.close_timeout or math.inf, then_exit=True)
 
     def close(self) -> list[Failure]:
         """End all workers and free everything. Returns the failures in closing the tasks."""
@@ -217,30 +220,43 @@ class Transport(ABC):
             self._free()
 
     def _drain(self, connections: list[Connection], seconds: float, then_exit: bool = False) -> list[Failure]:
-        deadline = time.monotonic() + seconds
+        """Wait for the requests in flight, and with ``then_exit`` for the workers' ends.
+
+        A worker has ``seconds`` for its request, as many for each task that it closes, and again to end.
+        """
         self.in_flight = [each for each in self.in_flight if each not in connections]
         for connection in connections:
             connection.queue.clear()
             if connection.torn:
                 connection.kill()
-        waiting = [each for each in connections if each.alive]
+        deadlines = {each: time.monotonic() + seconds for each in connections if each.alive}
         exiting: set[Connection] = set()
         failures: list[Failure] = []
-        while True:
-            for connection in waiting:
+        while deadlines:
+            for connection in list(deadlines):
                 reply = connection.receive(False) if connection.busy else None
+                late = False
                 if reply is not None and connection in exiting:
-                    failures += [failure for failure in reply.failures if failure.was_running]
+                    self._unpack(Reply(notices=reply.notices, outputs=reply.outputs))
+                    late = any(failure.error_class is TaskTimeout for failure in reply.failures)
+                    failures += [failure for failure in reply.failures if failure.was_running and not late]
+                    deadlines[connection] = time.monotonic() + seconds
                 if then_exit and connection.alive and not connection.busy and connection not in exiting:
                     exiting.add(connection)
-                    connection.send(Exit(connection.tasks), None)
-            waiting = [each for each in waiting if each.alive and each.busy]
-            if not waiting or time.monotonic() > deadline:
-                break
-            self._wait(waiting)
-        for connection in waiting:
-            logger.warning("The worker with pid %s did not answer in time, and is killed.", connection.pid)
-        self._kill(waiting)
+                    connection.send(Exit(connection.tasks), self.settings.close_timeout)
+                    deadlines[connection] = time.monotonic() + seconds * len(connection.tasks) + 1
+                working = connection.alive and (connection.busy or (then_exit and connection.is_ending()))
+                if late or (working and time.monotonic() > deadlines[connection]):
+                    _warn_of_killing(connection, then_exit)
+                    self._kill([connection])
+                if not (working and connection.alive):
+                    del deadlines[connection]
+            if busy := [each for each in deadlines if each.busy]:
+                self._wait(busy)
+            elif deadlines:
+                time.sleep(0.002)
+        if then_exit:
+            self._kill(connections)
         return failures
 
     # What each transport provides
@@ -265,11 +281,16 @@ class Transport(ABC):
     def _wait(self, connections: Sequence[Connection]) -> None:
         """Sleep until one of these busy workers may have a reply, and at most ``CHECK_SECONDS``."""
 
-    def _kill(self, connections: Sequence[Connection], grace: float = 0.0) -> None:
-        """End these workers, after ``grace`` seconds in all for them to end by themselves."""
+    def _kill(self, connections: Sequence[Connection]) -> None:
+        """End these workers, and all that they started."""
         for connection in connections:
             connection.kill()
 
     @abstractmethod
     def _free(self) -> None:
         """Kill the workers that are left, and free everything. It may be called again."""
+
+
+def _warn_of_killing(connection: Connection, closing: bool) -> None:
+    remedy = " If its tasks, or threads that they started, need longer, raise close_timeout." * closing
+    logger.warning("The worker with pid %s did not answer in time, and is killed.%s", connection.pid, remedy)

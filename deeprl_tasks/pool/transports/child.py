@@ -2,10 +2,14 @@
 
 import atexit
 import faulthandler
+import gc
+import io
 import json
 import os
 import signal
+import socket
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +22,7 @@ from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.pool.messages import QUIET, Exit, Step
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.memory import SharedMemory
+from deeprl_tasks.pool.transports.spool import SpoolWriter
 from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
@@ -41,7 +46,9 @@ class Inheritance(NamedTuple):
     states: int
     rollouts: int
     counters: int
+    arrays: int
     control: int
+    spool: int
     crash_file: int
 
 
@@ -50,29 +57,48 @@ def progress_in(control: Any) -> Progress:
 
 
 def main() -> NoReturn:
-    """The entry point of a clean interpreter."""
-    pipes, *files, channel.USE_SOCKETS, sys.argv = json.loads(sys.argv[1])
+    """The entry point of a clean interpreter. It ends as any Python program does."""
+    pipes, *files, channel.USE_SOCKETS, tracker = json.loads(sys.argv[1])
     if sys.platform == "win32":
         import msvcrt
 
         files = [msvcrt.open_osfhandle(handle, 0) for handle in files]
-    run(Inheritance((pipes[0], pipes[1]), *files), None)
+        pipes = [socket.fromshare(sys.stdin.buffer.read()).detach()] * 2
+    elif tracker is not None:
+        from multiprocessing import resource_tracker
+
+        # A tracker of this worker's own would unlink the caller's shared memory when the worker ends.
+        os.set_inheritable(tracker, False)
+        vars(resource_tracker)["_resource_tracker"]._fd = tracker
+    gc.freeze()  # the exit is quicker if the collector skips the modules imported so far
+    _run(Inheritance((pipes[0], pipes[1]), *files), None)
+    sys.exit()
 
 
-def run(inherited: Inheritance, recipe: TaskRecipe | None) -> NoReturn:
-    """Answer requests until told to exit, or until the parent is gone. A forked worker has the recipe."""
-    status = 0
+def run_forked(inherited: Inheritance, recipe: TaskRecipe) -> NoReturn:
+    """The life of a fork. It cannot shut the interpreter down, which would finalize the caller's objects."""
+    atexit._clear()
+    gc.freeze()
+    _run(inherited, recipe)
+    with suppress(Exception):
+        vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    if util := sys.modules.get("multiprocessing.util"):
+        util._exit_function()  # flushes queues
+    gc.collect()  # closes the files that the tasks left open
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(0)
+
+
+def _run(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
+    """Answer requests until told to exit, or until the parent is gone."""
     try:
         _serve(inherited, recipe)
     except BaseException:
-        status = 1
         os.write(inherited.crash_file, traceback.format_exc().encode(errors="replace"))
-    finally:
-        try:
-            _run_exit_handlers(forked=recipe is not None)
-        finally:
-            # Threads that a task left running must not hold the process up.
-            os._exit(status)
+        os._exit(1)  # the caller is waiting for a reply, and only the process's end tells it that none comes
 
 
 def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
@@ -88,9 +114,14 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
     def open_buffers(layout: Layout, count: int) -> Buffers:
         return Buffers(layout, count, states.open(Buffers.size(layout, count)))
 
-    worker = ProcessWrapper(
-        Surroundings(progress, open_buffers, SharedMemory(inherited.rollouts).open), recipe
+    surroundings = Surroundings(
+        progress,
+        open_buffers,
+        SharedMemory(inherited.rollouts).open,
+        send_output=SpoolWriter(inherited.spool).send,
+        array_file=inherited.arrays,
     )
+    worker = ProcessWrapper(surroundings, recipe)
     try:
         if progress[COMPILED]:
             counters = SharedMemory(inherited.counters).open(COUNTERS_BYTES)
@@ -99,6 +130,15 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
             _answer_plain(link, worker)
     except (EOFError, ConnectionError):
         worker.handle(Exit(()))
+    _flush_open_files()
+
+
+def _flush_open_files() -> None:
+    """Tasks lie in reference cycles, and the collector may close a file before it flushes its buffer."""
+    for each in gc.get_objects():  # only those made since `gc.freeze`
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(Exception):
+                each.flush()
 
 
 def _answer_plain(link: channel.Channel, worker: ProcessWrapper) -> None:
@@ -154,13 +194,3 @@ def _handle_signals(crash_file: int, link: channel.Channel) -> None:
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=become_ordinary)
     unblock()  # the parent blocked them, so that none could end the worker before now
-
-
-def _run_exit_handlers(forked: bool) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    if not forked:
-        atexit._run_exitfuncs()
-    elif util := sys.modules.get("multiprocessing.util"):
-        util._exit_function()  # flushes queues; the other handlers are the parent's

@@ -46,6 +46,10 @@ class Connection(ABC):
     def kill(self) -> None:
         """End the worker and all that it started."""
 
+    def is_ending(self) -> bool:
+        """After the worker has closed its tasks: whether its process is still on its way out."""
+        return False
+
     def loss(self, error_class: type[TaskError], running: int, what: str, trace: str = "") -> Reply[Any]:
         """The reply of a worker that is gone. ``what`` completes "its worker ..."."""
         between_tasks = running == IDLE

@@ -43,6 +43,7 @@ class InlineTransport(Transport):
     ``in_flight`` holds the finished requests, until they are collected.
     """
 
+    copies_task_fns = False
     _connection: InlineConnection
 
     def submit(self, request: Request[Any]) -> None:

@@ -5,6 +5,7 @@ workers in one call and awaited in another, so it costs no Python per worker. On
 worker has more to say than the buffers hold, is it divided and handed to the workers' connections.
 """
 
+import dataclasses
 import os
 import sys
 import weakref
@@ -16,6 +17,7 @@ from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.errors import TaskTimeout
 from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.data.buffers import Buffers, Columns, rollout_states
+from deeprl_tasks.pool.data.captured import write_arrays
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.data.shipping import TaskRecipe
@@ -27,7 +29,7 @@ from deeprl_tasks.pool.transports.channel import wait_for_any
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.local_connection import LocalConnection
 from deeprl_tasks.pool.transports.memory import SharedMemory
-from deeprl_tasks.pool.transports.process import kill_together, signals_held
+from deeprl_tasks.pool.transports.process import Start, kill_together, signals_held
 
 _FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
 
@@ -37,7 +39,9 @@ class LocalTransport(Transport):
 
     def __init__(self, settings: Settings, recipe: TaskRecipe, forks: bool) -> None:
         super().__init__(settings)
-        self.recipe, self.forks = recipe, forks
+        self.recipe, self.forks = dataclasses.replace(recipe, arrays={}), forks
+        self.copies_task_fns = not forks
+        self.start = Start.now()
         self.exchange = compiled.extension()
         #: Whether the caller polls for replies before it sleeps.
         self.caller_polls = False
@@ -50,10 +54,11 @@ class LocalTransport(Transport):
         self._sizes: list[int] = []
         with ExitStack() as on_failure:
             memories = []
-            for _ in range(3):
+            for _ in range(4):
                 memories.append(SharedMemory())
                 on_failure.callback(memories[-1].close)
-            self.states, self.rollouts, self.counters = memories
+            self.states, self.rollouts, self.counters, self.arrays = memories
+            write_arrays(self.arrays.descriptor, recipe.arrays)
             self.counters.reserve(child.COUNTERS_BYTES)
             with signals_held():
                 self.guardian = Guardian()
@@ -133,7 +138,7 @@ class LocalTransport(Transport):
         for connection in self.launched:
             connection.let_go()
         self.guardian.let_go()
-        for memory in (self.states, self.rollouts, self.counters):
+        for memory in (self.states, self.rollouts, self.counters, self.arrays):
             memory.close()
 
     def _divide_broadcast(self) -> None:
@@ -175,8 +180,8 @@ class LocalTransport(Transport):
         else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
             wait_for_any([each.channel for each in local], 0.001 if self.exchange else CHECK_SECONDS)
 
-    def _kill(self, connections: Sequence[Connection], grace: float = 0.0) -> None:
-        kill_together([each.process for each in self._local(connections) if each.alive], grace)
+    def _kill(self, connections: Sequence[Connection]) -> None:
+        kill_together([each.process for each in self._local(connections) if each.alive])
         super()._kill(connections)
 
     def _free(self) -> None:

@@ -14,6 +14,7 @@ from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pa
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock
 from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
 from deeprl_tasks.pool.transports.process import WorkerProcess, describe_exit
+from deeprl_tasks.pool.transports.spool import SpoolReader
 
 if TYPE_CHECKING:
     from deeprl_tasks.pool.transports.local import LocalTransport
@@ -48,6 +49,8 @@ class LocalConnection(Connection):
             self.slot = transport.exchange and transport.exchange.Slot(
                 counters, control, near[0], tasks.start // len(tasks)
             )
+            self._spool = SpoolReader()
+            on_failure.callback(self._spool.close)
             self._crash_file = anonymous_file()
             on_failure.callback(os.close, self._crash_file)
             # With a reader always left, a write to a dead worker cannot raise SIGPIPE in the caller.
@@ -55,14 +58,16 @@ class LocalConnection(Connection):
             on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
             files = []
-            memories = (transport.states, transport.rollouts, transport.counters, self._control)
+            memories: tuple[SharedMemory, ...]
+            memories = (transport.states, transport.rollouts, transport.counters, transport.arrays)
+            memories += (self._control, self._spool.memory)
             for descriptor in (*(memory.descriptor for memory in memories), self._crash_file):
                 files.append(os.dup(descriptor))
                 always.callback(os.close, files[-1])
             transport.launched.append(self)
             on_failure.callback(transport.launched.remove, self)
             self.process = WorkerProcess(
-                child.Inheritance(far, *files), transport.recipe if transport.forks else None
+                child.Inheritance(far, *files), transport.start, transport.recipe if transport.forks else None
             )
             self.pid = self.process.pid
             transport.guardian.watch(self.pid, self.process.mark)
@@ -119,7 +124,13 @@ class LocalConnection(Connection):
         if self.alive:
             self.process.kill()
             self._transport.guardian.unwatch(self.pid)
-            self.let_go()
+            try:
+                self._spool.deliver()
+            finally:
+                self.let_go()
+
+    def is_ending(self) -> bool:
+        return self.process.poll() is None
 
     def let_go(self) -> None:
         """Close this process's handles to the worker, and leave the worker alone."""
@@ -128,6 +139,7 @@ class LocalConnection(Connection):
             self.channel.close()
             self._progress, self.slot = [IDLE, LOADING, False], None
             self._control.close()
+            self._spool.close()
             os.close(self._crash_file)
             close_handles(self._spare_readers)
 
@@ -144,11 +156,14 @@ class LocalConnection(Connection):
             slot.message_read()
         reply = wire.decode_reply(message)
         self.busy = self.channel.taking = False
+        if reply is not QUIET:
+            self._spool.deliver()
         return reply
 
     def _is_well(self) -> bool:
         if not self.alive:
             return False
+        self._spool.deliver()
         # The pipe alone does not tell: a process that the task started may hold its other end.
         if self.process.poll() is not None:
             # A worker that has exited may have left a reply that is still unread.

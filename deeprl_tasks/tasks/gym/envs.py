@@ -39,6 +39,15 @@ def class_at(path: str) -> type | None:
     return getattr(sys.modules.get(module), name, None)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """``inspect.signature``, which since Python 3.14 fails on an annotation whose name is not defined."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def accepts(function: Callable[..., Any], keyword: str, *, by_name: bool = False) -> bool:
     """Whether ``function`` takes ``keyword``. With ``by_name``, ``**kwargs`` does not count."""
     names, takes_any = _keywords(function)
@@ -49,7 +58,7 @@ def _keywords(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     if inspect.ismethod(function):
         return _method_keywords(function.__func__)
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except (TypeError, ValueError):  # compiled functions may have no signature
         return frozenset(), False
     named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -160,8 +169,22 @@ def _frame(env: Any, core: Any) -> Any:
     modes = getattr(core, "metadata", {}).get("render_modes", ())
     if getattr(core, "render_mode", None) is not None or "rgb_array" not in modes:
         return env.render()
-    core.render_mode = "rgb_array"
+    unset = [each for each in _with_held_envs(core) if getattr(each, "render_mode", None) is None]
+    for each in unset:
+        each.render_mode = "rgb_array"
     try:
         return env.render()
     finally:
-        core.render_mode = None
+        for each in unset:
+            each.render_mode = None
+
+
+def _with_held_envs(core: Any) -> list[Any]:
+    """``core`` and the envs in its attributes, and in theirs. PointMaze, for one, has such an env draw it."""
+    found = [core]
+    for holder in found:
+        for value in getattr(holder, "__dict__", {}).values():
+            for each in value if type(value) in (list, tuple) else [value]:
+                if isinstance(each, Env) and not any(innermost(each) is known for known in found):
+                    found.append(innermost(each))
+    return found

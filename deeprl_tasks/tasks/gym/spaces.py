@@ -40,6 +40,11 @@ def _part(space: Any) -> Any:
     return spaces.Space() if converted is None else converted
 
 
+def equal_spaces(one: object, other: object) -> bool:
+    """A user's own kind of space often defines no equality. Any two of such a kind count as equal."""
+    return (type(one) is type(other) and type(one).__eq__ is object.__eq__) or bool(one == other)
+
+
 def dims_of(space: Space | None) -> Any:
     """An int for a vector or a Discrete space, else the shape; a dict or tuple of these for nested ones."""
     if isinstance(space, spaces.Discrete):

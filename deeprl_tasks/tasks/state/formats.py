@@ -8,6 +8,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from deeprl_tasks.tasks.gym.envs import signature_of
+
 C = TypeVar("C", bound=type)
 
 _TAG = "_snapshot_tag"
@@ -52,7 +54,7 @@ def arguments_of(task: Any) -> dict[str, Any]:
 
 
 def _keeping_arguments(constructor: Callable[..., None], parameters: dict[str, str]) -> Callable[..., None]:
-    signature = inspect.signature(constructor)
+    signature = signature_of(constructor)
     if unknown := [name for name in parameters.values() if name not in signature.parameters]:
         raise TypeError(
             f"saved_as names the arguments {unknown}, which {constructor.__qualname__} does not take. "

@@ -164,6 +164,8 @@ def throw(error):
 
 
 def segfault():
+    if os.name == "nt":
+        os.abort()  # there ctypes turns a bad address into an exception
     ctypes.string_at(0)
 
 
@@ -174,6 +176,8 @@ def sleep_for_ever():
 def hold_the_gil():
     """Stuck in native code, where no Python thread or signal handler can run."""
     while True:
+        if os.name == "nt":
+            ctypes.PyDLL("kernel32").Sleep(3_600_000)
         ctypes.PyDLL(None).sleep(3600)
 
 
@@ -183,7 +187,7 @@ FAULTS = {
     "unloadable": lambda: throw(Unloadable("this", "that")),
     "sys-exit": lambda: throw(SystemExit(5)),
     "exit": lambda: os._exit(7),
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "kill": lambda: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)),
     "segfault": segfault,
     "sleep": sleep_for_ever,
     "native": hold_the_gil,

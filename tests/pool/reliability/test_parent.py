@@ -26,7 +26,8 @@ from tests.pool.reliability.faulty import TIME, Traps, Walk
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 traps = Traps(sys.argv[1])
-pool = ParallelizedTask(lambda rank: {env}(rank, traps, 100), 2, processes=2, start_method=sys.argv[2])
+build = lambda rank: {env}(rank, traps, 100)
+pool = ParallelizedTask(build, 2, processes=2, start_method=sys.argv[2], close_timeout=3)
 pool.reset()
 
 def wait_for_the_test():

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
 import tempfile
 import threading
 
 import pytest
 
 from deeprl_tasks import ParallelizedTask, Unity
+from deeprl_tasks.tasks.families.unity import players
 from tests.pool.reliability.watching import wait_until
 from tests.tasks.unity.engine import Engine
 
@@ -60,3 +62,24 @@ def test_a_killed_worker_leaves_no_container(engine, build):
         assert len(engine.containers) == 1
         os.kill(tasks.pids[0], signal.SIGKILL)
     wait_until(lambda: not engine.containers)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"Cmd": ["/bin/sh", "-c", "cd / && echo -x 2>&1;"]},
+        {"Entrypoint": ["/bin/sh", "-c", "echo ${UNSET} -x"], "Cmd": ["ignored"]},
+        {"Entrypoint": ["/bin/sh", "-c"], "Cmd": ["echo -x"]},
+        {"Entrypoint": ["env"], "Cmd": ["/bin/sh", "-c", "echo -x"]},
+        {"Entrypoint": ["echo"], "Cmd": ["-x"]},
+    ],
+)
+def test_the_time_scale_reaches_the_player_in_every_form_of_command(config):
+    start = {"entrypoint": config.get("Entrypoint", []), **players._start_command(config, "4")}
+    assert subprocess.check_output(start["entrypoint"] + start["command"]) == b"-x --TimeScale 4\n"
+
+
+def test_a_script_whose_last_command_may_not_be_the_player_gets_a_notice(caplog):
+    command = ["/bin/sh", "-c", "game | tee log"]
+    assert players._start_command({"Cmd": command}, "4") == {"command": command}
+    assert "timescale" in caplog.text

@@ -5,7 +5,7 @@ import pytest
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from gymnasium import spaces
 
-from deeprl_tasks import Unity, load_results
+from deeprl_tasks import ParallelizedTask, Unity, load_results
 from deeprl_tasks.tasks.families.unity.tensors import Actions
 
 GO, STOP = {"move": [0.5, -0.5], "stop": 0}, {"move": [0, 0], "stop": 1}
@@ -177,3 +177,10 @@ def test_a_bad_choice_is_explained_and_leaves_no_world(proper, arguments, messag
 def test_bad_arguments_start_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         Unity(**arguments)
+
+
+@pytest.mark.parametrize(("seed", "setting", "notices"), [(0, None, 1), (None, None, 0), (0, "seed", 0)])
+def test_a_seeded_pool_says_once_that_its_seed_does_not_arrive(build, caplog, seed, setting, notices):
+    path = build().path
+    with ParallelizedTask(lambda: Unity(path, seed_setting=setting), 2, seed=seed, processes=0):
+        assert sum("seed_setting" in message for message in caplog.messages) == notices

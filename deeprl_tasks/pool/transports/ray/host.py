@@ -1,5 +1,6 @@
 """What runs inside a worker's actor."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ import ray
 from deeprl_tasks.common.guardian import guard_this_process
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.output import Output
 from deeprl_tasks.pool.data.progress import LOADING, TICK
 from deeprl_tasks.pool.messages import Exit, Play, Specs
 from deeprl_tasks.pool.transports import wire
@@ -40,7 +42,10 @@ class Host:
         if sys.platform != "win32":
             self._guardian = guard_this_process()
         # The pages of other workers' rows are never touched, so the buffers of the whole pool cost nothing.
-        self._worker = ProcessWrapper(Surroundings(self._progress, Buffers, shares_memory=False))
+        self._outputs: list[Output] = []
+        self._worker = ProcessWrapper(
+            Surroundings(self._progress, Buffers, shares_memory=False, send_output=self._keep)
+        )
 
     def address(self) -> Address:
         return self._address
@@ -59,11 +64,17 @@ class Host:
         if isinstance(request, Play):
             for trajectory in reply.values.values():
                 states, trajectory.states = trajectory.states, []
+        if self._outputs:
+            outputs, self._outputs = self._outputs, []
+            reply = dataclasses.replace(reply, outputs=outputs)
         answer = wire.encode_reply(reply)
         if isinstance(request, Exit):
             self._tidy_up()
         self._progress[TICK] = LOADING  # the time on the network is no task's
         return answer if states is None else (answer, states)
+
+    def _keep(self, output: Output) -> None:
+        self._outputs.append(output)
 
     def _tidy_up(self) -> None:
         for stream in (sys.stdout, sys.stderr):

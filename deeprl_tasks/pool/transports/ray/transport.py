@@ -31,7 +31,6 @@ from deeprl_tasks.pool.transports.ray.session import Session
 # How far Ray's figures usually lag, and how long to wait before calling a cluster too small.
 _LAG_SECONDS = 0.5
 _WAIT_SECONDS = 3.0
-_EXIT_SECONDS = 3.0
 _DYING_SECONDS = 1.0
 _REMEDY = "Lower processes, ask for less in ray_options, or add nodes."
 
@@ -105,7 +104,7 @@ class RayTransport(Transport):
         if due and all(due) and self.session.open:
             ray.wait(due, timeout=CHECK_SECONDS)
 
-    def _kill(self, workers: Sequence[Connection], grace: float = 0.0) -> None:
+    def _kill(self, workers: Sequence[Connection]) -> None:
         """Ray kills in the background. This waits for the processes that it can see, those of this node."""
         dying = []
         if self.session.open:
@@ -178,7 +177,9 @@ class RayTransport(Transport):
             for worker in living:
                 worker.send(Exit(worker.tasks), None)
             if living:
-                ray.wait([each.due for each in living], num_returns=len(living), timeout=_EXIT_SECONDS)
+                limit = self.settings.close_timeout
+                limit = limit and limit * max(len(worker.tasks) for worker in living)
+                ray.wait([each.due for each in living], num_returns=len(living), timeout=limit)
             self._kill(living)
 
 

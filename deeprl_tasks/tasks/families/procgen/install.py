@@ -20,8 +20,20 @@ from typing import NamedTuple
 
 COMMAND = "deeprl-tasks install procgen"
 VERSION = "0.10.7"
-WHEEL = f"procgen-{VERSION}-cp310-cp310-manylinux_2_17_x86_64.manylinux2014_x86_64.whl"
-WHEEL_SHA256 = "4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53"
+#: The platform tag and the SHA-256 of each of the makers' wheels, by system and processor.
+WHEELS = {
+    ("linux", "x86_64"): (
+        "manylinux_2_17_x86_64.manylinux2014_x86_64",
+        "4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53",
+    ),
+    ("darwin", "x86_64"): (
+        "macosx_10_9_x86_64",
+        "277c0e781dc80ec568f0da428185d0b767ff1b6610304af85c7b7522d0ecfec6",
+    ),
+    ("win32", "AMD64"): ("win_amd64", "a102baeb3d4dfffd2909787ef601a75f5f3988cd0f4402143684af88927d044a"),
+}
+_TAG, WHEEL_SHA256 = WHEELS.get((sys.platform, platform.machine()), ("", ""))
+WHEEL = f"procgen-{VERSION}-cp310-cp310-{_TAG}.whl"
 
 _LIBRARY = {"darwin": "libenv.dylib", "win32": "env.dll"}.get(sys.platform, "libenv.so")
 _MANIFEST = "sizes.json"
@@ -47,13 +59,14 @@ def find_engine() -> Installation | None:
 
 def install(wheel: Path | None = None) -> tuple[Installation, bool]:
     """Make sure that there is an engine. Returns it, and whether this call unpacked it."""
-    if wheel is not None:
+    if wheel is not None and WHEEL_SHA256:
         _check_hash(wheel)
     if found := find_engine():
         return found, False
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not WHEEL_SHA256:
         raise InstallError(
-            f"The engine's wheel is for Linux on x86_64, but this is {sys.platform} on {platform.machine()}. "
+            "The engine's wheels are for Linux, Windows and macOS on x86-64, but this is "
+            f"{sys.platform} on {platform.machine()}. "
             "Build the makers' `procgen` package from source; it is then used as it is."
         )
     home = _home()
@@ -107,8 +120,6 @@ def _cached() -> Installation | None:
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """Wait for other installs, so that the wheel is fetched once, and clear away what killed ones left."""
-    import fcntl
-
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / "procgen.lock").open("a")
@@ -118,10 +129,22 @@ def _alone_in(folder: Path) -> Iterator[None]:
         ) from error
     with lock:
         with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            _wait_for_lock(lock.fileno())
             for draft in folder.glob(f"{_DRAFT}*"):
                 shutil.rmtree(draft, ignore_errors=True)
         yield
+
+
+def _wait_for_lock(descriptor: int) -> None:
+    """Raises ``OSError`` if the file system has no locks, and on Windows after ten seconds."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _download(folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """Starts a player, from disk or in a container. Each adds its clean-up to the ``ExitStack`` it is given."""
 
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -138,11 +139,11 @@ class Container:
             stack.callback(self._remove)
             self._api.create_container(
                 image,
-                command=_command(config, timescale),
                 name=self._name,
                 detach=True,
                 ports=[tuple(_CONTAINER_PORT.split("/"))],
                 host_config=self._api.create_host_config(port_bindings={_CONTAINER_PORT: (_LOOPBACK,)}),
+                **_start_command(config, timescale),
             )
             self._api.start(self._name)
             ports = self._api.inspect_container(self._name)["NetworkSettings"]["Ports"] or {}
@@ -185,10 +186,34 @@ def _remove_container(name: str) -> None:
     require("docker", "unity").from_env().api.remove_container(name, v=True, force=True)
 
 
-def _command(config: dict[str, Any], timescale: str) -> list[str] | None:
-    """The image's own command, which chooses the port, with the time scale added."""
-    own = config.get("Cmd") or []
-    return [*own, "--TimeScale", timescale] if own or config.get("Entrypoint") else None
+def _start_command(config: dict[str, Any], timescale: str) -> dict[str, list[str]]:
+    """The keywords of ``create_container`` that add the time scale to the image's own command."""
+    entrypoint, command = config.get("Entrypoint") or [], config.get("Cmd") or []
+    flags = ["--TimeScale", timescale]
+    # In the shell form, the whole command is one argument of `sh -c`, and further ones never reach it.
+    if _is_shell_form(entrypoint):
+        return {"entrypoint": _with_flags(entrypoint, flags), "command": command}
+    if _is_shell_form(command):
+        return {"command": _with_flags(command, flags)}
+    if not (entrypoint or command):
+        return {}
+    return {"command": _with_flags(command, flags) if entrypoint[-1:] == ["-c"] else [*command, *flags]}
+
+
+def _is_shell_form(command: list[str]) -> bool:
+    return len(command) >= 3 and command[0].endswith("sh") and bool(re.fullmatch(r"-\w*c", command[-2]))
+
+
+def _with_flags(command: list[str], flags: list[str]) -> list[str]:
+    script = command[-1].rstrip("; \t\n") if command else ""
+    # Only in a plain list of commands is the last one surely the player.
+    if re.search(r"[|#)}]|(?<![&>])&(?![&>])|\b(fi|done|esac)$", re.sub(r"\$\{\w+\}", "", script)):
+        notice(
+            f"timescale may not reach the player, since the image's command is the shell script {script!r}. "
+            "Put --TimeScale in that script, or give the image a CMD in the exec form."
+        )
+        return command
+    return [*command[:-1], " ".join([script, *flags])]
 
 
 def report(player: Player) -> str:

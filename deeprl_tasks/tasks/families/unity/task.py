@@ -70,6 +70,11 @@ class Unity(BaseTask):
         if not 0 < timescale < np.inf:
             raise ValueError(f"timescale must be more than 0, but is {timescale}.")
         timeout, start_timeout = seconds("timeout", timeout), seconds("start_timeout", start_timeout)
+        if seed_setting is None:
+            self.seed_notice = (
+                "The pool's seed does not reach the Unity simulator, so its tasks may all play the same "
+                "world. Pass seed_setting=, the name of the reset setting that takes a seed."
+            )
         program = None if path is None else executable(path)
 
         require("dm_env_rpc", "unity")
