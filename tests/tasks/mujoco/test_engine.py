@@ -144,6 +144,16 @@ def test_each_task_may_have_its_own_xml_file(tmp_path):
         assert twins.fast.paths == KERNEL
 
 
+def test_commands_find_the_contact_forces_that_a_step_did_not_need():
+    with Twins(partial(hopper, max_episode_steps=30)) as twins:
+        forces = []
+        for _ in range(40):
+            twins.step(scale=0.1)
+            forces += twins.both(lambda pool: pool.get_attr("data.cfrc_ext"))
+            twins.both(lambda pool: pool.get_attr("data.cacc"))
+        assert np.any(forces) and twins.ends
+
+
 def test_without_autoreset():
     with Twins(hopper, autoreset=False) as twins:
         for _ in range(40):

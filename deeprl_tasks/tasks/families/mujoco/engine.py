@@ -1,7 +1,7 @@
 """The engine: it simulates all of a process's tasks, and then has each one's own rules finish its step.
 
 In two passes, MuJoCo's code and Python's each stay in the processor's caches. The engine works on each env's
-own model and data, and the env resets itself. So it follows any change to a model, and there is nothing to
+own model and data, and the env resets itself. So it follows any change to a model, and there is no state to
 copy back. MuJoCo's batch API would hold copies of both, and is no faster.
 """
 
@@ -36,6 +36,13 @@ class MujocoEngine(PerTaskEngine):
             self._simulations[row], self.steps[row] = simulation, simulation.finish
         return True
 
+    def save(self, rows: Sequence[int]) -> None:
+        for each in filter(None, (self._simulations[row] for row in rows)):
+            # At the time zero, a reset has followed the last step, and the env has no forces yet either.
+            if each.lacks_forces and each.data.time:
+                mujoco.mj_rnePostConstraint(each.model, each.data)
+            each.lacks_forces = False
+
     def prepare(self, rows: Sequence[int] | None, actions: NDArray[Any]) -> NDArray[Any]:
         """Do every env's ``do_simulation``. Returns the sum of the squares of each action."""
         step, add_forces, clock = mujoco.mj_step, mujoco.mj_rnePostConstraint, self._clock
@@ -47,7 +54,10 @@ class MujocoEngine(PerTaskEngine):
                     each.before = each.note()
                     each.controls[:] = action
                     step(each.model, each.data, each.frame_skip)
-                    add_forces(each.model, each.data)
+                    if each.reads_forces:
+                        add_forces(each.model, each.data)
+                    else:
+                        each.lacks_forces = True
                 except Exception as error:
                     self._fail_next(row, error)
         finally:

@@ -22,6 +22,8 @@ class Simulation:
         #: The engine calls `note` before it simulates a step, and keeps the result in `before`.
         self.note: Callable[[], Any] = lambda: None
         self.before: Any = None
+        #: Whether `finish` reads ``data.cfrc_ext``. If not, the engine computes it only for a command.
+        self.reads_forces = self.lacks_forces = False
         self._health: Any = None
         self._survival: Any = None
 

@@ -20,7 +20,7 @@ def ant(sim: Simulation) -> Step:
     torso = data.body("torso" if is_v4 else env._main_body).xpos[:2]
     place = torso if is_v4 else qpos[:2]
     shows_forces = env._use_contact_forces if is_v4 else env._include_cfrc_ext_in_observation
-    sim.note = torso.tolist
+    sim.note, sim.reads_forces = torso.tolist, True
 
     def finish(effort: Any) -> Any:
         motion, (lowest, highest) = sim.motion_info(torso, place), env._healthy_z_range
@@ -53,7 +53,7 @@ def humanoid(sim: Simulation) -> Step:
     )
     # Gymnasium's own function, since its versions add up the masses in different orders.
     mass_center = partial(vars(inspect.getmodule(type(env)))["mass_center"], sim.model, sim.data)
-    centre, time = None, 0.0
+    centre, time, sim.reads_forces = None, 0.0, True
     # A step starts where the last one ended, unless a reset has put the time back to zero.
     sim.note = lambda: centre if time and time == sim.data.time else mass_center()
 
@@ -86,6 +86,7 @@ def humanoid_standup(sim: Simulation) -> Step:
     env, data, timestep = sim.env, sim.data, sim.model.opt.timestep
     qpos, forces, lengths, speeds = data.qpos, data.cfrc_ext, data.ten_length, data.ten_velocity
     parts = _humanoid_state(sim, qpos[2:] if sim.version == 4 else sim.positions(2))
+    sim.reads_forces = True
 
     def finish(effort: Any) -> Any:
         rise, controls, impacts = qpos[2] / timestep, sum_of_squares(sim.controls), sum_of_squares(forces)
