@@ -62,6 +62,13 @@ def test_a_used_spare_engine_draws_the_last_frame_as_a_new_one_does(game, monkey
         assert len(env._spare_engines) == 1
 
 
+def test_a_seed_given_in_mid_episode_starts_the_next():
+    with Twins("procgen:bossfight", 2) as twins:
+        twins.both("call", "seed", 3)
+        while twins.ends < 5:
+            twins.step()
+
+
 def test_large_pictures_in_the_info_take_the_plain_path():
     with Twins(lambda: Procgen("coinrun", render_human=True), 2) as twins:
         assert "rgb" in twins.step()[3][0]
@@ -71,8 +78,7 @@ def test_large_pictures_in_the_info_take_the_plain_path():
 def test_a_kernel_that_fails_its_trial_stands_aside(monkeypatch, caplog):
     monkeypatch.setattr(notices, "_given", set())
     monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
-    swapped = kernel.NUMBERS.newbyteorder()
-    monkeypatch.setattr(kernel, "NUMBERS", swapped)
+    monkeypatch.setattr(kernel, "_faster_step", lambda task: lambda action: task._advance(0))
     with caplog.at_level(logging.WARNING), Twins("procgen:coinrun", 2) as twins:
         twins.play(5)
         twins.expect("plain")

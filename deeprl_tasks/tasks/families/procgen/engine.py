@@ -20,17 +20,6 @@ FRAME_SHAPE = (64, 64, 3)
 PICTURE_SHAPE = (512, 512, 3)
 #: The action that ends the episode.
 GIVE_UP = -1
-#: What a step writes beside the frame.
-NUMBERS = np.dtype(
-    [
-        ("reward", np.float32),
-        ("level_seed", np.int32),
-        ("prev_level_seed", np.int32),
-        ("prev_level_complete", np.uint8),
-        ("first", np.bool_),
-    ],
-    align=True,
-)
 
 _MAX_STATE_BYTES = 2**20
 _UINT8, _INT32 = 1, 2
@@ -58,19 +47,19 @@ class Engine:
     """One game, which starts its next episode by itself. ``step`` overwrites these attributes:
 
     ``frame``, and the one-element buffers ``reward``, ``first`` (whether ``frame`` begins an episode),
-    ``level_seed``, ``prev_level_seed`` and ``prev_level_complete``, which lie in ``numbers``.
+    ``level_seed``, ``prev_level_seed`` and ``prev_level_complete``.
     """
 
     def __init__(self, settings: Settings, seed: int) -> None:
         self._library, assets = load()
         self._savable = not settings.use_generated_assets
         self.frame = np.zeros(FRAME_SHAPE, np.uint8)
-        self.numbers = bytearray(NUMBERS.itemsize)
-        record = np.frombuffer(self.numbers, NUMBERS)
-        self.reward, self.level_seed, self.prev_level_seed, self.prev_level_complete, self.first = (
-            record[name].data for name in NUMBERS.names or ()
-        )
-        self.action = np.zeros(1, np.int32).data
+        self.reward = (ctypes.c_float * 1)()
+        self.first = (ctypes.c_bool * 1)()
+        self.level_seed = (ctypes.c_int32 * 1)()
+        self.prev_level_seed = (ctypes.c_int32 * 1)()
+        self.prev_level_complete = (ctypes.c_uint8 * 1)()
+        self.action = (ctypes.c_int32 * 1)()
         self._picture = np.zeros(PICTURE_SHAPE, np.uint8)
 
         options = settings.engine_options()
@@ -86,7 +75,7 @@ class Engine:
         infos = (self.prev_level_seed, self.prev_level_complete, self.level_seed, self._picture)
         tables = [_addresses(self.frame), _addresses(*infos), _addresses(self.action)]
         ob, info, ac = map(ctypes.addressof, tables)
-        buffers = _Buffers(ob, _address(self.reward), _address(self.first), info, ac)
+        buffers = _Buffers(ob, ctypes.addressof(self.reward), ctypes.addressof(self.first), info, ac)
         self._library.libenv_set_buffers(self._handle, ctypes.byref(buffers))
         #: Plays the step in `action`.
         self.act = partial(self._library.libenv_act, self._handle)
@@ -136,11 +125,7 @@ def _option(name: str, value: Any) -> _Option:
 
 
 def _addresses(*buffers: Any) -> "ctypes.Array[c_void_p]":
-    return (c_void_p * len(buffers))(*map(_address, buffers))
-
-
-def _address(buffer: Any) -> int:
-    return ctypes.addressof(c_char.from_buffer(buffer))
+    return (c_void_p * len(buffers))(*(ctypes.addressof(c_char.from_buffer(buffer)) for buffer in buffers))
 
 
 @cache

@@ -23,9 +23,6 @@ from deeprl_tasks.tasks.state.formats import saved_as
 
 Frame: TypeAlias = NDArray[np.uint8]
 
-#: The keys of every step's info, in their order.
-INFO_KEYS = ("level_seed", "prev_level_seed", "prev_level_complete")
-
 # For copies of a game. A new engine first has to prepare its pictures, which takes as long as 40 steps.
 _spare_engines: dict[Settings, Engine] = {}
 
