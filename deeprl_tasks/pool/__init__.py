@@ -1,1 +1,1 @@
-"""The pool: ParallelizedTask -> supervisor -> transport -> batch -> tasks."""
+"""``ParallelizedTask`` and all behind it. ``docs/architecture.rst`` follows one step through the package."""

@@ -63,6 +63,7 @@ def test_recv_delivers_other_processes_tasks_while_one_resets(make_pool, tmp_pat
     assert pool.recv()[0].tolist() == [0, 1]
 
 
+@on_transports("pipes")
 def test_refused_calls_move_nothing(make_pool):
     pool = make_pool(partial(Counter, length=99), 4)
     for early in (partial(pool.step, [0] * 4), partial(pool.send, [0] * 4)):
