@@ -88,7 +88,7 @@ _REFUSALS = {
 }
 NEEDS_RESET = {
     Status.NEVER_RESET: "has not been reset yet",
-    Status.FINISHED: "has finished its episode, and autoreset is off",
+    Status.FINISHED: "has finished its episode while autoreset was off",
     Status.UNKNOWN: "is in an unknown state after a failure or an interrupt",
 }
 
@@ -162,30 +162,31 @@ class Scheduler:
         """Copy the results of the finished step out of the buffers, and log its episodes."""
         buffers = self.buffers
         rows = None if tasks is self._all_tasks else tasks
-        states = self._copy_results(buffers.step_arrays, rows)
-        rewards = states.pop()
-        numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
-        dones, done = self._read_ends(buffers.ends, rows)
+        columns = self._copy_results(buffers.step_arrays, rows)
+        rewards = columns.pop()
+        states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
+        info_numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
+        dones, done_tasks = self._read_ends(buffers.ends, rows)
         reply = self.recovery.deliver(tasks)
-        if done is None:
-            infos = Infos(tasks, numbers, buffers.info_forms, reply, None)
+        if done_tasks is None:
+            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, None)
         else:
             log, autoreset, now = self.log, self.table.autoreset, time.monotonic() - self.log.started
-            ends = self._copy_rows(buffers.end_arrays, done)
+            ends = self._copy_rows(buffers.end_arrays, done_tasks)
             returns, lengths = ends[1], ends[2]
-            self.recovery.note_ends(done, lengths)
+            self.recovery.note_ends(done_tasks, lengths)
             if np.count_nonzero(buffers.reset_info_sizes):
-                reply, taken = reply or Reply(), buffers.take_reset_infos(done)
-                reply.reset_infos.update(taken)
-                self.table.reset_infos.update(taken)
-            endings = Endings(done, ends, buffers.layout, now, autoreset, log.games)
-            infos = Infos(tasks, numbers, buffers.info_forms, reply, endings)
-            log.record(done, returns, lengths, now, infos[dones] if log.keywords else ())
+                reply, reset_infos = reply or Reply(), buffers.take_reset_infos(done_tasks)
+                reply.reset_infos.update(reset_infos)
+                self.table.reset_infos.update(reset_infos)
+            endings = Endings(done_tasks, ends, buffers.layout, now, autoreset, log.games)
+            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, endings)
+            log.record(done_tasks, returns, lengths, now, infos[dones] if log.keywords else ())
             if not autoreset:
-                self.set_status(done.tolist(), Status.FINISHED)
+                self.set_status(done_tasks.tolist(), Status.FINISHED)
         if reply is not None and reply.stray_episodes:
             self.log.record_strays(reply.stray_episodes)
-        return states[0] if buffers.layout.flat else batch_of(buffers.layout, states), rewards, dones, infos
+        return states, rewards, dones, infos
 
     # Other requests. These run within a call.
 
@@ -210,9 +211,8 @@ class Scheduler:
         table.autoreset = request.autoreset
         for task, options in request.options.items():
             table.options[task] = options
-        if request.autoreset and not request.autoreset_before and (tasks := sorted(restarted)):
-            # They were left for the caller to reset, which now it will not do.
-            self.recovery.reset_restarted(tasks)
+        if request.autoreset != request.autoreset_before and restarted:
+            self.recovery.renew_restart_results(sorted(restarted))
 
     def states(self, tasks: Sequence[int]) -> Any:
         """Deliver the states of tasks that have been reset or loaded."""
@@ -221,6 +221,8 @@ class Scheduler:
         return batch_of(self.buffers.layout, self._copy_results(self.buffers.states, rows))
 
     def latest_states(self) -> Any:
+        self._check_phase()
+        self._check_statuses(self._all_tasks, Purpose.INSPECT)
         return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
 
     # Statuses, and the guard around every call
@@ -248,6 +250,8 @@ class Scheduler:
             if phase is _BROKEN:
                 self.recovery.settle(mend=purpose is Purpose.RESET)
             result = work(argument)
+            if self.recovery.unreviewed:
+                self.recovery.review(self.recovery.unreviewed)
             if self._phase is not _IN_CALL:  # a signal handler has closed the pool
                 raise NotReady(CLOSED)
             self._phase = _IDLE

@@ -46,7 +46,10 @@ class Rows(NamedTuple):
 
 
 class Buffers:
-    """The results of ``count`` tasks, in ``memory`` if it is given. ``Outputs`` explains the arrays."""
+    """The results of ``count`` tasks, in ``memory`` if it is given.
+
+    ``Outputs`` in ``tasks/engine.py`` explains the arrays that have no comment here.
+    """
 
     rewards: NDArray[np.float64]
     ends: NDArray[np.uint8]

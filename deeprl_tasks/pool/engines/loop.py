@@ -42,7 +42,7 @@ class TaskLoop(Engine):
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
         self._shape = leaf.shape if leaf else None
         self._dtype = leaf.dtype if leaf else None
-        # The method below, without a Python call around the compiled loop.
+        # This takes the place of the method `step`, which saves a Python call in each step.
         self.step = self.over(self._steps)  # type: ignore[assignment, method-assign]
 
     def over(self, steps: list[Any]) -> Callable[[Sequence[int] | None, Actions], None]:

@@ -52,6 +52,11 @@ class Recovery:
         #: Tasks whose failure was raised. One gets rebuilt if a reset alone does not cure it.
         self._suspects: set[int] = set()
         self._until_review = _REQUESTS_BETWEEN_REVIEWS
+        #: The tasks of the latest command, for `review`. That may restart them, so the scheduler calls it
+        #: only when it has noted what the command changed.
+        self.unreviewed: Sequence[int] = ()
+        #: The tasks that were built anew during the present attempt at a request.
+        self._rebuilt: set[int] = set()
         #: The shares of the workers whose logs are due to be folded.
         self._due: set[range] = set()
 
@@ -116,7 +121,7 @@ class Recovery:
             raise
         if isinstance(request, messages.Reset | messages.Access | messages.Configure):
             self._until_review -= 1
-            self.review(request.tasks)
+            self.unreviewed = request.tasks
         return answer
 
     def save(self, tasks: Sequence[int]) -> Reply[SavedTask]:
@@ -137,6 +142,7 @@ class Recovery:
 
     def review(self, tasks: Sequence[int]) -> None:
         """Fold the logs of these tasks' workers, if it is time."""
+        self.unreviewed = ()
         if self._until_review <= 0:
             self._until_review, self._due = _REQUESTS_BETWEEN_REVIEWS, set(self._transport.shares)
         if due := [share for share in self._transport.shares_of(tasks) if share in self._due]:
@@ -169,8 +175,8 @@ class Recovery:
         """The states that the caller got last."""
         return self._transport.buffers.states if self._transport.buffers else []
 
-    def reset_restarted(self, tasks: list[int]) -> None:
-        """Reset restarted tasks that were waiting for the caller to do so."""
+    def renew_restart_results(self, tasks: list[int]) -> None:
+        """Give restarted tasks the waiting result that fits a new setting of autoreset."""
 
     # Getting back to a known state
 
@@ -178,6 +184,7 @@ class Recovery:
         """After an error or an interrupt, drop all that was under way. Lost tasks need ``mend``, or raise."""
         transport, table = self._transport, self._table
         self._forget_results(table.tasks)
+        self.unreviewed = ()
         transport.settle()
         for share in transport.shares:
             if transport.is_alive(share):
@@ -202,13 +209,14 @@ class Recovery:
             self._table.raise_first(self._rebuild(share))
 
     def _rebuild(self, share: range) -> list[Failure]:
-        """Build one worker's damaged tasks anew, with their lasting changes, and owe each a fresh seed."""
+        """Build one worker's damaged tasks anew, with their lasting changes and with new seeds."""
         self._damaged.update(self._lost_with(share))
         tasks = [task for task in share if task in self._damaged]
         if not tasks:
             return []
         for task in tasks:
             self._table.seeds.renew(task)
+        self._rebuilt.update(tasks)
         changes = self._start_over(share, tasks)
         failures = self._builder.rebuild(share, tasks) or self._builder.reapply(changes)
         if not failures:
@@ -262,8 +270,11 @@ class Recovery:
 
     def _retry(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Recover from the failures in one worker's reply, and send what is left of the request again."""
+        original = request
         culprits: set[int] = set()
+        unseeded: set[int] = set()
         for attempt in count(1):
+            self._rebuilt.clear()
             running = {failure.index for failure in reply.failures if failure.was_running}
             # A loss between tasks is most likely chance, but the request itself could be the cause.
             again = bool(running & culprits) if running else attempt >= ATTEMPTS
@@ -271,13 +282,16 @@ class Recovery:
             if reply.failures and not self._may_repeat(request, reply, running, again):
                 self._answer.add(Reply(failures=reply.failures, undone=reply.undone))
                 return
-            request = request.among(reply.undone)
+            # A task that had its reset and was then built anew needs it again.
+            lost_resets = self._rebuilt if isinstance(request, messages.Reset) else set()
+            request = original.among(reply.undone | lost_resets)
             if isinstance(request, Step):
                 request = request.without(self.restarted)
             elif isinstance(request, messages.Reset):
                 # A task keeps the seed that it was asked to play, unless that is what makes it fail.
+                unseeded |= running if again else set()
                 for task, seed in request.seeds.items():
-                    given = None if again and task in running else seed
+                    given = None if task in unseeded else seed
                     request.seeds[task] = self._table.seeds.for_reset(task, given)
             if not request.tasks:
                 return

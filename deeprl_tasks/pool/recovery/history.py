@@ -54,7 +54,7 @@ class _TaskRecord:
         """Keep what belongs to the current episode, which has had ``length`` steps."""
         excess, start = self.steps - length, 0
         for position, request in enumerate(self.episode):
-            if isinstance(request, Reset):  # one before the episode's first step is where it began
+            if isinstance(request, Reset):  # the episode began with this reset or a later one
                 start = position + 1
             elif isinstance(request, Steps):
                 if 0 < excess < len(request.actions):
@@ -81,7 +81,8 @@ class _TaskRecord:
 
     def _count(self, request: Request[Any], sign: int) -> None:
         self.steps += sign * len(request.actions) if isinstance(request, Steps) else 0
-        self.size += sign * _size(request)
+        # Joined steps cost little beside their actions, so only these count against the limit.
+        self.size += sign * (_size(request) - _REQUEST_BYTES * isinstance(request, Steps))
 
 
 class ActionHistory:
@@ -123,7 +124,7 @@ class ActionHistory:
         if len(shares) == len(self._logs) and not (buffers and buffers.replayed.any()):
             self.full_steps.clear()
         for share in shares:
-            _fold(self.log_of(share), {task: self._records[task] for task in share}, buffers)
+            self._fold(self.log_of(share), {task: self._records[task] for task in share}, buffers)
             self._logs[share], self._log_bytes[share] = [], 0
 
     def at_last_fold(self, task: int, checkpoint: bytes | None) -> SavedTask:
@@ -138,7 +139,7 @@ class ActionHistory:
         for task in checkpoints:
             kept = self._records[task]
             records[task] = _TaskRecord(kept.changes[:], kept.episode[:], kept.steps, kept.size)
-        _fold(self.log_of(share), records, buffers)
+        self._fold(self.log_of(share), records, buffers)
         return {
             task: SavedTask(checkpoints[task], record.changes, record.episode, record.complete)
             for task, record in records.items()
@@ -147,7 +148,7 @@ class ActionHistory:
     def start_over(self, share: range, tasks: Collection[int]) -> dict[int, list[Operation]]:
         """Forget all but the lasting changes of tasks that are built anew. Returns these changes."""
         log = self.log_of(share)
-        _fold(log, {task: self._records[task] for task in tasks}, None)
+        self._fold(log, {task: self._records[task] for task in tasks}, None)
         self._logs[share] = requests_among(log, set(share).difference(tasks))
         return {task: self._records[task].changes for task in tasks}
 
@@ -163,31 +164,32 @@ class ActionHistory:
             steps if isinstance(steps[0], list) else np.array(steps, np.int8 if self._fits_a_byte else None)
         )
 
+    def _fold(
+        self, log: Sequence[Request[Any]], records: dict[int, _TaskRecord], buffers: Buffers | None
+    ) -> None:
+        replayed = {task for task in records if buffers.replayed[task]} if buffers else set()
+        pieces: dict[int, list[Any]] = {task: [] for task in records}
+        for request in log:
+            if isinstance(request, Step | Steps):
+                for task, actions in _actions_by_task(request, replayed) if replayed else ():
+                    pieces[task].append(actions.astype(np.int8) if self._fits_a_byte else actions)
+            elif (
+                not isinstance(request, Access)
+                or request.operation.lasting
+                or request.operation[:2] == ("call", "seed")
+            ):
+                for task in request.tasks:
+                    if task in replayed or (task in records and isinstance(request, Access)):
+                        pieces[task].append(request.only([task]))
+        for task, record in records.items():
+            record.extend(_joined(task, pieces[task]))
+            if buffers and task in replayed:
+                record.trim(buffers.lengths.item(task))
+            else:
+                record.drop(len(record.episode))
 
-def _fold(log: Sequence[Request[Any]], records: dict[int, _TaskRecord], buffers: Buffers | None) -> None:
-    replayed = {task for task in records if buffers.replayed[task]} if buffers else set()
-    pieces: dict[int, list[Any]] = {task: [] for task in records}
-    for request in log:
-        if isinstance(request, Step | Steps):
-            for task, actions in _actions_by_task(request, replayed) if replayed else ():
-                pieces[task].append(actions)
-        elif (
-            not isinstance(request, Access)
-            or request.operation.lasting
-            or request.operation[:2] == ("call", "seed")
-        ):
-            for task in request.tasks:
-                if task in replayed or (task in records and isinstance(request, Access)):
-                    pieces[task].append(request.only([task]))
-    for task, record in records.items():
-        record.extend(_joined(task, pieces[task]))
-        if buffers and task in replayed:
-            record.trim(buffers.lengths.item(task))
-        else:
-            record.drop(len(record.episode))
 
-
-def _actions_by_task(request: Step | Steps, tasks: set[int]) -> Iterator[tuple[int, Actions]]:
+def _actions_by_task(request: Step | Steps, tasks: set[int]) -> Iterator[tuple[int, Any]]:
     """Each task's part of the request, as the ``actions`` of ``Steps``."""
     steps: Any = request.actions
     if isinstance(request, Step):

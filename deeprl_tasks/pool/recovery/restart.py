@@ -37,7 +37,7 @@ class Restarting(Recovery):
     def show(self, tasks: Sequence[int]) -> None:
         copy_states(self._seen, tasks, self._all_tasks)
 
-    def reset_restarted(self, tasks: list[int]) -> None:
+    def renew_restart_results(self, tasks: list[int]) -> None:
         for share, part in self._transport.split(Save(tasks)):
             if failures := self._end_episodes(list(part.tasks)):
                 self._restart(share, failures, set(part.tasks) | self._lost_with(share))

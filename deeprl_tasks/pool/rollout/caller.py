@@ -141,7 +141,7 @@ def _side_by_side(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 def _joined_actions(layout: Layout, parts: Sequence[Any]) -> Any:
     if layout.flat:
-        return _side_by_side(parts)
+        return _side_by_side(list(map(np.asarray, parts)))
     steps = [
         [layout.split(action, "actions") for actions in step for action in actions]
         for step in zip(*parts, strict=True)

@@ -79,7 +79,11 @@ def play(
             endings.append(copy_rows(buffers.end_arrays, done))
     # The steps' small arrays would be slow to pickle one by one.
     trajectory.endings = [np.concatenate(parts) for parts in zip(*endings, strict=True)]
-    if isinstance(trajectory.actions[0], np.ndarray):
+    # Actions of several precisions stay apart, since a replay needs each in its own.
+    if (
+        isinstance(trajectory.actions[0], np.ndarray)
+        and len({each.dtype for each in trajectory.actions}) == 1
+    ):
         trajectory.actions = np.array(trajectory.actions)
     trajectory.extras = {key: np.array(arrays) for key, arrays in trajectory.extras.items()}
     return trajectory

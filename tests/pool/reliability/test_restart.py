@@ -217,3 +217,11 @@ def test_a_kernel_is_restarted_as_a_kernel(open_pool):
     kill(pool.pids[0])
     assert restarted(pool.step([0] * 4)[3]) == [0, 1]
     assert pool.paths == ["kernel"] * 4
+
+
+def test_a_task_whose_reset_is_lost_with_a_neighbours_second_failure_is_reset_again(walks, traps):
+    pool = walks(on_failure="restart")
+    traps.set(1, "reset", "raise", "kill")
+    first = pool.reset()
+    states, _, dones, _ = pool.step([0] * 4)
+    assert not dones.any() and (states[:, KEY] == first[:, KEY]).all() and states[:, KEY].all()

@@ -233,3 +233,29 @@ def test_tasks_can_be_resumed_after_an_error_and_a_reset(walks):
     pool.reset()
     kill(pool.pids[0])
     assert pool.step(ACTIONS)[0][:, TIME].tolist() == [1] * 4
+
+
+def test_a_rollout_whose_actions_change_precision_is_resumed_and_saved(open_pool):
+    def policy(states):
+        return np.full((len(states), 2), 0.3, np.float32 if int(abs(states[0, 1]) * 1e5) % 2 else np.float64)
+
+    pool = open_pool("LunarLanderContinuous-v3", 1, seed=0, processes=1, on_failure="resume")
+    pool.reset()
+    precisions = {policy(states).dtype for states in pool.rollout(policy, 60).states}
+    assert len(precisions) == 2
+    pool.load_state_dict(pool.state_dict())
+    pool.rollout(policy, 5)
+    kill(pool.pids[0])
+    assert "restarted" not in pool.step(np.zeros((1, 2)))[3][0]
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+def test_a_change_of_autoreset_holds_if_a_worker_dies_in_the_next_checkpoint(walks, traps, autoreset):
+    pool = walks(SavedWalk, length=2, on_failure="resume", autoreset=not autoreset)
+    for _ in range(255):
+        pool.reset()
+    traps.set(0, "save", "kill")
+    pool.autoreset = autoreset
+    assert not traps.left()
+    pool.step(ACTIONS)
+    assert pool.step(ACTIONS)[0][:, TIME].tolist() == [0 if autoreset else 2] * 4

@@ -9,6 +9,7 @@ import pytest
 
 from deeprl_tasks import ClassicalControl, NotReady, ParallelizedTask, PixelAtari, SnapshotError
 from deeprl_tasks.pool.snapshots import checkpoint, codec, files
+from tests.pool.reliability import faulty
 from tests.pool.snapshots.envs import RewardsByEpisode, Unrepeatable, Walk
 from tests.pool.snapshots.runs import play
 from tests.pool.snapshots.test_exact import inline
@@ -151,3 +152,13 @@ def test_a_task_that_was_restarted_while_saving_says_so_after_the_load():
     with ParallelizedTask("FrozenLake-v1", 1, processes=0) as other:
         other.load_state_dict(snapshot)
         assert other.reset_infos[0]["restarted"]
+
+
+def test_steps_of_all_and_of_some_tasks_count_alike_against_the_limit(open_pool, monkeypatch):
+    monkeypatch.setattr(checkpoint, "LIMIT_BYTES", 1000)
+    pool = open_pool(lambda rank: faulty.Walk(rank, length=5000), 2, seed=0, processes=0)
+    pool.reset()
+    for _ in range(400):
+        pool.step([0, 1])
+        pool.step([2], ids=[0])
+    assert (pool.clone(0, 0)[:, faulty.TIME] == 800).all()
