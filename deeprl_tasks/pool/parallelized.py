@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
 from typing import Any, Self, TypeAlias
@@ -98,14 +99,12 @@ class ParallelizedTask(Records):
             max_restarts=max_restarts,
         )
         table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
-        builder = start_workers(settings, table)
-        try:
+        with ExitStack() as on_failure:
+            builder = start_workers(settings, table, on_failure)
             self._join_spaces()
             self._scheduler = Scheduler(settings, table, builder)
             weakref.finalize(self, _close_quietly, self._scheduler)
-        except BaseException:
-            builder.transport.close()
-            raise
+            on_failure.pop_all()
         first = table.specs[0]
         self.name = first.name
         self.names = [table.specs[task].name for task in table.tasks]

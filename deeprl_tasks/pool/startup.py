@@ -2,7 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +12,7 @@ from gymnasium import spaces
 
 from deeprl_tasks.common.cores import PROCESSES_VARIABLE
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool import compiled, messages
@@ -183,15 +186,19 @@ class Builder:
         return self.transport.ask(messages.Attach(tasks, space, len(table.tasks), table.autoreset)).failures
 
 
-def start_workers(settings: Settings, table: TaskTable) -> Builder:
-    """Start the workers and build the tasks. Task functions that cannot be pickled get forked workers."""
+def start_workers(settings: Settings, table: TaskTable, on_failure: ExitStack) -> Builder:
+    """Start the workers and build the tasks. Task functions that cannot be pickled get forked workers.
+
+    Closing ``on_failure`` ends the workers, wherever an error or a Ctrl-C has stopped this.
+    """
     compiled.notice_if_missing()
     try:
-        return _start_on(_transport(settings), settings, table)
+        return _start_on(partial(_transport, settings), settings, table, on_failure)
     except (shipping.CannotShip, TaskError) as error:
         reason = error if isinstance(error, shipping.CannotShip) else error.__cause__
         if not isinstance(reason, shipping.CannotShip):
             raise
+    on_failure.close()
     can_fork = process.CAN_FORK and settings.backend != "ray"
     if settings.start_method is not None or not can_fork:
         forking = ', or use start_method="fork"' if can_fork else ""
@@ -204,9 +211,8 @@ def start_workers(settings: Settings, table: TaskTable) -> Builder:
         reason,
     )
     table.specs.clear()
-    return _start_on(
-        LocalTransport(settings, shipping.for_fork(settings.recipe), forks=True), settings, table
-    )
+    forking_transport = partial(LocalTransport, settings, shipping.for_fork(settings.recipe), forks=True)
+    return _start_on(forking_transport, settings, table, on_failure)
 
 
 def _transport(settings: Settings) -> Transport:
@@ -221,14 +227,15 @@ def _transport(settings: Settings) -> Transport:
     return LocalTransport(settings, (shipping.for_fork if forks else shipping.pack)(settings.recipe), forks)
 
 
-def _start_on(transport: Transport, settings: Settings, table: TaskTable) -> Builder:
-    try:
-        builder = Builder(transport, table)
-        builder.start(settings)
-        return builder
-    except BaseException:
-        transport.close()
-        raise
+def _start_on(
+    open_transport: Callable[[], Transport], settings: Settings, table: TaskTable, on_failure: ExitStack
+) -> Builder:
+    with interrupts_deferred():
+        transport = open_transport()
+        on_failure.callback(transport.close)
+    builder = Builder(transport, table)
+    builder.start(settings)
+    return builder
 
 
 def _final_shares(settings: Settings, guess: list[range], seen: list[TaskSpecs]) -> list[range]:

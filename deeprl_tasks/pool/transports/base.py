@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from deeprl_tasks.common.cores import usable_cores
+from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, TaskTimeout
 from deeprl_tasks.pool.data.buffers import Buffers, Columns
@@ -215,9 +216,10 @@ class Transport(ABC):
             was_closed, self._closed = self._closed, True
             return [] if was_closed else self.dismiss(list(self._connections))
         finally:
-            if self.buffers is not None:
-                self.buffers.release()
-            self._free()
+            with interrupts_deferred():
+                if self.buffers is not None:
+                    self.buffers.release()
+                self._free()
 
     def _drain(self, connections: list[Connection], seconds: float, then_exit: bool = False) -> list[Failure]:
         """Wait for the requests in flight, and with ``then_exit`` for the workers' ends.

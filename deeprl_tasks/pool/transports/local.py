@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.errors import TaskTimeout
 from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.data.buffers import Buffers, Columns, rollout_states
@@ -161,7 +162,7 @@ class LocalTransport(Transport):
         self.launched = [each for each in self.launched if each.alive]
         # A fork deadlocks if another thread held a library's lock just then. The next may not.
         for _ in range(_FORK_ATTEMPTS):
-            with signals_held():
+            with interrupts_deferred(), signals_held():
                 connection = LocalConnection(self, share)
             if not self.forks or connection.boots_within(_FORK_SECONDS):
                 return connection
@@ -181,8 +182,9 @@ class LocalTransport(Transport):
             wait_for_any([each.channel for each in local], 0.001 if self.exchange else CHECK_SECONDS)
 
     def _kill(self, connections: Sequence[Connection]) -> None:
-        kill_together([each.process for each in self._local(connections) if each.alive])
-        super()._kill(connections)
+        with interrupts_deferred():
+            kill_together([each.process for each in self._local(connections) if each.alive])
+            super()._kill(connections)
 
     def _free(self) -> None:
         self._kill(self.launched)
