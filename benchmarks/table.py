@@ -130,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose labels contain this")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--window", type=float, default=0.12, metavar="SECONDS")
+    parser.add_argument("--window", type=float, default=0.1, metavar="SECONDS")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart into this picture")
     options = parser.parse_args()
     rows = [row for row in ROWS if options.only.lower() in label(*row).lower()]

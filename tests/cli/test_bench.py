@@ -2,11 +2,14 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
+from docutils import nodes
+from docutils.core import publish_doctree
 
 from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
@@ -154,6 +157,17 @@ def test_a_peer_that_was_asked_for_must_run(monkeypatch):
 )
 def test_wrong_usage(arguments):
     assert bench_here(*arguments).exit_code == 2
+
+
+def test_make_bench_prints_a_table_and_draws_a_chart(tmp_path):
+    script, chart = Path(__file__).parents[2] / "benchmarks" / "table.py", tmp_path / "speed.png"
+    command = [sys.executable, script, "--only", "Hopper", *BRIEF, "--chart", chart]
+    printed = subprocess.check_output(command, text=True)
+    (table,) = publish_doctree(printed, settings_overrides={"halt_level": 2}).children
+    heading, row = ([entry.astext() for entry in each] for each in table.findall(nodes.row))
+    cells = dict(zip(heading, row, strict=True))
+    assert cells["Path"] == "kernel" and float(cells["EnvPool"]) > 0 and not cells["Bare"]
+    assert chart.read_bytes().startswith(b"\x89PNG")
 
 
 def test_ratios_are_taken_within_rounds():

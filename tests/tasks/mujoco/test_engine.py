@@ -207,6 +207,13 @@ def test_a_killed_worker_resumes_on_the_engine():
         assert twins.fast.paths == KERNEL
 
 
+@pytest.mark.ray
+def test_on_ray(ray_cluster):
+    with Twins(partial(make, "Humanoid-v5"), processes=1, backend="ray") as twins:
+        twins.play(60)
+        assert twins.fast.paths == KERNEL and twins.ends
+
+
 def test_a_video_has_the_same_frames_and_takes_the_plain_path_meanwhile(tmp_path, monkeypatch):
     for variable in ("MUJOCO_GL", "PYOPENGL_PLATFORM"):
         monkeypatch.setenv(variable, "osmesa")
