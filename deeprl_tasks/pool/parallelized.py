@@ -164,7 +164,7 @@ class ParallelizedTask(Records):
     @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
-        return [task for task in self._all_tasks if self._scheduler.status(task) is Status.FINISHED]
+        return self._scheduler.finished()
 
     @property
     def restores(self) -> int:

@@ -230,6 +230,11 @@ class Scheduler:
     def status(self, task: int) -> Status:
         return Status.UNKNOWN if self._phase is _BROKEN else self._status.get(task, Status.READY)
 
+    def finished(self) -> list[int]:
+        if not self._status or self._phase is _BROKEN:
+            return []
+        return sorted(task for task, status in self._status.items() if status is Status.FINISHED)
+
     def set_status(self, tasks: Iterable[int], status: Status) -> None:
         if status is not Status.READY:
             self._status.update(dict.fromkeys(tasks, status))
