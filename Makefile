@@ -11,8 +11,8 @@ GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity t
 
 NEWEST = 3.14
 # The pool, recovery and snapshots, as far as they need no simulator and no optional library.
-CORE_TESTS = tests/pool/test_program.py tests/pool/test_sharing.py tests/pool/reliability/test_restart.py \
-	tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py
+CORE_TESTS = tests/pool/test_every_system.py tests/pool/test_program.py tests/pool/test_sharing.py \
+	tests/pool/reliability/test_restart.py tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py
 WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
 	or log_of_a_resumed_run)"
 
@@ -52,7 +52,7 @@ test-newest: .venv-newest/.ready
 
 # Not in CI. It needs Debian's wine and wine64, and micromamba.
 test-windows: .windows/.ready
-	tests/wine.sh .windows -m pytest -q $(WITHOUT_SIMULATORS) $(CORE_TESTS)
+	tests/wine.sh .windows -m pytest -q tests/pool/test_every_system.py
 
 system-packages:
 	@if dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1; then :; \

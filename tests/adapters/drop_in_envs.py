@@ -40,7 +40,9 @@ class Witness(gymnasium.Env):
     def step(self, action):
         terminated, truncated, chatty = (self.np_random.random(3) < (0.15, 0.15, 0.4)).tolist()
         info = {"action": f"{type(action).__name__} {action!r}"}
-        if chatty:
+        if self.resets % 3 == 0:
+            info = {}
+        elif chatty:
             info |= {"episode": {"r": 7.0}, "game": 3, "reset_info": 0.5, "TimeLimit.truncated": True}
         return self._state(), self.np_random.random() + getattr(self, "bonus", 0), terminated, truncated, info
 

@@ -59,7 +59,7 @@ def test_large_arrays_are_each_tasks_own_and_in_memory_once(open_pool):
     assert pool.apply(lambda task: str(task.env.times.max()), 0) == ["1970-01-01T00:00:00"]
     if sys.platform == "linux":
         small = psutil.Process(open_pool(Counter, 4).pids[0]).memory_full_info().uss
-        assert psutil.Process(pool.pids[0]).memory_full_info().uss < small + 2**24
+        assert psutil.Process(pool.pids[0]).memory_full_info().uss < small + table.nbytes
 
 
 def test_a_memmap_stays_a_memmap(open_pool, tmp_path):

@@ -2,7 +2,7 @@
 
 import copy
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, clear_mpi_env_vars, iterate
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters.drop_in.pool import DropInPool, with_own_errors
+from deeprl_tasks.adapters.drop_in.pool import DropInPool, keeps_methods, with_own_errors
 from deeprl_tasks.adapters.drop_in.task import ENDING, ending_in
 from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
 from deeprl_tasks.adapters.gymnasium.infos import batched
@@ -32,6 +32,9 @@ from deeprl_tasks.tasks.gym.ids import find_spec
 from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
 _Step: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
+
+
+_SAME_STEP = AutoresetMode.SAME_STEP
 
 
 class _Pending(NamedTuple):
@@ -72,6 +75,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
         self.autoreset_mode, self.max_concurrency = AutoresetMode(autoreset_mode), max_concurrency
         self._pending: _Pending | None = None
+        self._in_one_call = keeps_methods(self, AsyncVectorEnv, "step_async", "step_wait")
         keywords = {"start_method": context, "copy": copy, **_limited(max_concurrency), **pool_keywords}
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         with clear_mpi_env_vars():
@@ -88,7 +92,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     @property
     def tasks(self) -> ParallelizedTask:
         """The pool, for ``save``, ``load``, ``episode_results`` and the like."""
-        self._make_way("tasks")
+        if self._pending:
+            self._make_way("tasks")
         return self._pool
 
     @property  # type: ignore[misc]
@@ -125,6 +130,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         return result
 
     def step(self, actions: Any) -> _Step:
+        if self._in_one_call and not (self._pending or self.closed or self._finished()):
+            return self._step_result(with_own_errors(self._pool.take_step, self._actions(actions)))
         self.step_async(actions)
         return self.step_wait()
 
@@ -132,7 +139,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         """Start a step. With ``NEXT_STEP``, the envs that have finished are reset instead."""
         self._make_way("step_async")
         pool, listed = self._pool, self._actions(actions)
-        finished = pool.finished
+        finished = self._finished()
         if self.autoreset_mode is AutoresetMode.DISABLED and finished:
             pool.step_past_ends()
             finished = []
@@ -244,6 +251,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             actions if plain else iterate(self.action_space, actions), self.num_envs
         )
 
+    def _finished(self) -> list[int]:
+        return [] if self.autoreset_mode is _SAME_STEP else self._pool.finished
+
     def _finish_reset(self, request: Reset) -> tuple[Any, Info]:
         self._pool.finish_reset(request)
         return self._pool.present_states(), batched(self._reset_infos(request), self.num_envs)
@@ -254,7 +264,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _step_result(self, result: StepResult) -> _Step:
         states, rewards, dones, infos = result
-        return states, rewards.copy(), *self._ends_and_infos(list(enumerate(infos)), dones)
+        return states, rewards.copy(), *self._ends_and_infos(enumerate(infos), dones)
 
     def _finish_step_and_reset(self, playing: list[int], reset: Reset) -> _Step:
         self._pool.finish_reset(reset)
@@ -266,7 +276,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         return self._pool.present_states(), rewards, *self._ends_and_infos(infos, dones)
 
     def _ends_and_infos(
-        self, infos: list[tuple[int, Info]], dones: NDArray[np.bool_]
+        self, infos: Iterable[tuple[int, Info]], dones: NDArray[np.bool_]
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Info]:
         terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
         own = []

@@ -18,6 +18,7 @@ from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
 from deeprl_tasks.pool.scheduler import Purpose, Status, StepResult
 
 _POLL_SECONDS = 0.001
+_TO_STEP = Purpose.STEP
 _INT64 = np.dtype(np.int64)
 
 T = TypeVar("T")
@@ -75,7 +76,16 @@ class DropInPool(ParallelizedTask):
         self._scheduler.send(Step(self._all_tasks if tasks is None else tasks, actions))
 
     def finish_step(self) -> StepResult:
-        return self._scheduler.recv(None)[1]
+        """``recv``. Waiting for all workers at once beforehand is quicker than its look at each."""
+        scheduler = self._scheduler
+        if scheduler.transport.in_flight:
+            scheduler.call(scheduler.recovery.wait, self._all_tasks, (), Purpose.INSPECT)
+        return scheduler.recv(None)[1]
+
+    def take_step(self, actions: Actions) -> StepResult:
+        """``step``, for what ``actions_for`` gave."""
+        scheduler = self._scheduler
+        return scheduler.call(scheduler.step, Step(self._all_tasks, actions), self._all_tasks, _TO_STEP)
 
     def present_states(self) -> Any:
         """Like ``latest_states``, with zeros for an env that has never been reset."""
@@ -142,6 +152,11 @@ class DropInPool(ParallelizedTask):
         # A reset is the first call after a failure, and rebuilt tasks are owed new seeds only by now.
         request.seeds = {task: self._table.seeds.for_reset(task, None) for task in request.tasks}
         self._scheduler.recovery.start(request)
+
+
+def keeps_methods(envs: object, kind: type, *names: str) -> bool:
+    """Whether no subclass overrides these methods of ``kind``. Only then may ``step`` go past them."""
+    return all(getattr(type(envs), name) is getattr(kind, name) for name in names)
 
 
 def with_own_errors(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.adapters.drop_in.pool import DropInPool, with_own_errors
+from deeprl_tasks.adapters.drop_in.pool import DropInPool, keeps_methods, with_own_errors
 from deeprl_tasks.adapters.drop_in.task import ending_in, has_attribute, is_wrapped
 from deeprl_tasks.adapters.sb3 import VecEnv, listed_indices
 from deeprl_tasks.pool.parallelized import ParallelizedTask
@@ -29,6 +29,7 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **pool_keywords: Any
     ) -> None:
         self.waiting = self.closed = False
+        self._in_one_call = keeps_methods(self, SubprocVecEnv, "step_async", "step_wait")
         keywords = {"start_method": start_method, **pool_keywords}
         self._pool = pool = with_own_errors(DropInPool, env_fns, True, True, keywords)
         self._returns_views = not keywords.get("copy", True)
@@ -63,6 +64,15 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         self._reset_seeds()
         self._reset_options()
         return self._pool.present_states()
+
+    def step(self, actions: Any) -> _Step:
+        pool = self._pool
+        if self._in_one_call:
+            return self._step_result(
+                with_own_errors(pool.take_step, pool.actions_for(actions, self.num_envs))
+            )
+        self.step_async(actions)
+        return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
         self._pool.start_step(self._pool.actions_for(actions, self.num_envs))

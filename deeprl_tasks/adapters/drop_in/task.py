@@ -35,9 +35,12 @@ class Ending(NamedTuple):
 
 
 def ending_in(info: Info) -> Ending:
-    """From the pool's info of a last step. An env that failed and was restarted has returned nothing."""
+    """From the pool's info of a last step. That lacks ``ENDING`` if the pool's own keys tell all."""
     ending: Ending | None = info.get(ENDING)
-    return ending or Ending(info["terminal_observation"], False, True, {"restarted": True})
+    if ending is not None:
+        return ending
+    own = {"restarted": True} if "restarted" in info else {}
+    return Ending(info["terminal_observation"], not info[TRUNCATED], info[TRUNCATED], own)
 
 
 class EnvBuilder:
@@ -68,6 +71,7 @@ class DropInTask(GymTask):
         super().__init__(env)
         self.attribute_access = _EnvAttributes(env, sb3)
         self._has_scalar_actions = getattr(self.action_space, "shape", None) == ()
+        self._state_dtype = getattr(self.observation_space, "dtype", None)
         self._ended = False
         # An unseeded env makes its generator on first use, but a snapshot needs it before the first reset.
         getattr(envs.innermost(env), "np_random", None)
@@ -98,6 +102,9 @@ class DropInTask(GymTask):
             return state, reward, False, info
         # An env that is stepped past its end may say so again, but that is no second episode.
         done, self._ended = not self._ended, True
+        fits = type(state) is np.ndarray and state.ndim and state.dtype == self._state_dtype
+        if done and fits and not info and not (terminated and truncated):
+            return state, reward, True, {TRUNCATED: not terminated}  # which needs no pickling
         ending = Ending(state, bool(terminated), bool(truncated), info)
         return state, reward, done, {**info, TRUNCATED: not terminated, ENDING: ending}
 

@@ -227,7 +227,7 @@ def test_a_loaded_snapshot_is_resumed_from(twins):
 def test_tasks_can_be_resumed_after_an_error_and_a_reset(walks):
     pool = walks(length=None, on_failure="resume")
     pool.reset()
-    calls = itertools.count()
+    calls = iter(range(40))
     with pytest.raises(TaskError, match="policy"):
         pool.rollout(lambda states: [1 // (next(calls) < 30)] * len(states), 40)
     pool.reset()
