@@ -99,12 +99,12 @@ class ParallelizedTask(Records):
             max_restarts=max_restarts,
         )
         table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
-        with ExitStack() as on_failure:
-            builder = start_workers(settings, table, on_failure)
+        with ExitStack() as undo:
+            builder = start_workers(settings, table, undo)
             self._join_spaces()
             self._scheduler = Scheduler(settings, table, builder)
             weakref.finalize(self, _close_quietly, self._scheduler)
-            on_failure.pop_all()
+            undo.pop_all()
         first = table.specs[0]
         self.name = first.name
         self.names = [table.specs[task].name for task in table.tasks]
