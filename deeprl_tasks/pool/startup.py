@@ -186,19 +186,19 @@ class Builder:
         return self.transport.ask(messages.Attach(tasks, space, len(table.tasks), table.autoreset)).failures
 
 
-def start_workers(settings: Settings, table: TaskTable, on_failure: ExitStack) -> Builder:
+def start_workers(settings: Settings, table: TaskTable, clean_up: ExitStack) -> Builder:
     """Start the workers and build the tasks. Task functions that cannot be pickled get forked workers.
 
-    Closing ``on_failure`` ends the workers, wherever an error or a Ctrl-C has stopped this.
+    Closing ``clean_up`` ends the workers, wherever an error or a Ctrl-C has stopped this.
     """
     compiled.notice_if_missing()
     try:
-        return _start_on(partial(_transport, settings), settings, table, on_failure)
+        return _start_on(partial(_transport, settings), settings, table, clean_up)
     except (shipping.CannotShip, TaskError) as error:
         reason = error if isinstance(error, shipping.CannotShip) else error.__cause__
         if not isinstance(reason, shipping.CannotShip):
             raise
-    on_failure.close()
+    clean_up.close()
     can_fork = process.CAN_FORK and settings.backend != "ray"
     if settings.start_method is not None or not can_fork:
         forking = ', or use start_method="fork"' if can_fork else ""
@@ -212,7 +212,7 @@ def start_workers(settings: Settings, table: TaskTable, on_failure: ExitStack) -
     )
     table.specs.clear()
     forking_transport = partial(LocalTransport, settings, shipping.for_fork(settings.recipe), forks=True)
-    return _start_on(forking_transport, settings, table, on_failure)
+    return _start_on(forking_transport, settings, table, clean_up)
 
 
 def _transport(settings: Settings) -> Transport:
@@ -228,11 +228,11 @@ def _transport(settings: Settings) -> Transport:
 
 
 def _start_on(
-    open_transport: Callable[[], Transport], settings: Settings, table: TaskTable, on_failure: ExitStack
+    open_transport: Callable[[], Transport], settings: Settings, table: TaskTable, clean_up: ExitStack
 ) -> Builder:
     with interrupts_deferred():
         transport = open_transport()
-        on_failure.callback(transport.close)
+        clean_up.callback(transport.close)
     builder = Builder(transport, table)
     builder.start(settings)
     return builder

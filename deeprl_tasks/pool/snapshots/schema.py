@@ -57,6 +57,7 @@ def check_task(record: Any, where: str = "") -> None:
     for position, (kind, event) in enumerate(record.get("events", ())):
         if kind == "change":
             _check(event, change, f"{where}.events[{position}]")
+    _check(record.get("origin", {}), dict, f"{where}.origin")
     if ("state" in record) != any(key in record for key in ("native", "origin", "unsaved")):
         raise WrongLayout(f"{where or 'it'} has only a part of its episode")
 

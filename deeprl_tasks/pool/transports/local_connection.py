@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
@@ -93,7 +94,7 @@ class LocalConnection(Connection):
         try:
             if self.slot:
                 self.slot.post_message()
-            self.channel.send(message, self._is_well)
+            self.channel.send(message, partial(self._is_well, sending=True))
         except OSError:
             self._died()
         if isinstance(request, Specs):
@@ -160,14 +161,14 @@ class LocalConnection(Connection):
             self._spool.deliver()
         return reply
 
-    def _is_well(self) -> bool:
+    def _is_well(self, sending: bool = False) -> bool:
         if not self.alive:
             return False
         self._spool.deliver()
         # The pipe alone does not tell: a process that the task started may hold its other end.
         if self.process.poll() is not None:
             # A worker that has exited may have left a reply that is still unread.
-            if not (self.slot.answered and self.channel.has_news if self.slot else self.channel.has_news):
+            if sending or (self.slot and not self.slot.answered) or not self.channel.has_news:
                 self._died()
         elif self.limit is not None:
             running, tick, *_ = self._progress
