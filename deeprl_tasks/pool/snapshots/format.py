@@ -41,7 +41,7 @@ def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: b
     if "origin" in tree:
         setting = tree["origin"].get("autoreset", False)
         # The last two make the record go on with the settings that the task has from now on.
-        for kind, event in [*tree["events"], ("options", tree["options"]), ("autoreset", autoreset)]:
+        for kind, event in [*tree.get("events", ()), ("options", tree["options"]), ("autoreset", autoreset)]:
             setting = event if kind == "autoreset" else setting
             try:
                 episode.append(_request(task, kind, event, setting))
