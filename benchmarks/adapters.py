@@ -1,6 +1,6 @@
 """Measures what the adapters cost on LunarLander, and SB3 PPO's wall time on three kinds of vector env.
 
-    python benchmarks/adapters.py [--tasks N] [--rounds N] [--only steps|ppo]
+    python benchmarks/adapters.py [--tasks N] [--rounds N] [--only steps|drop-in|ppo]
 
 Contenders take turns, since a machine's speed drifts. Each ratio is a median over rounds, with its quartiles.
 """
@@ -8,11 +8,13 @@ Contenders take turns, since a machine's speed drifts. Each ratio is a median ov
 import argparse
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from deeprl_tasks import ParallelizedTask
+from deeprl_tasks import ParallelizedTask, adapters
 from deeprl_tasks.adapters import to_gymnasium
 from deeprl_tasks.cli.bench.race import Contender, Spread, race, ratio, windows_of
 
@@ -62,6 +64,31 @@ def compare_steps(count, rounds):
         report(each.name, f"{Spread.of(each.rates).median:,.0f}", ratio(each, contenders[0]))
 
 
+def compare_drop_ins(count, rounds):
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    env_fns = [partial(gymnasium.make, NAME)] * count
+    batches = np.random.default_rng(0).integers(4, size=(1000, count))
+    print(f"{NAME}, {count} tasks: steps per second of each drop-in class, and the ratio to its namesake")
+    pairs = {
+        f"AsyncVectorEnv, {mode.name}": (
+            adapters.AsyncVectorEnv,
+            gymnasium.vector.AsyncVectorEnv,
+            {"autoreset_mode": mode},
+        )
+        for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
+    } | {"SubprocVecEnv": (adapters.SubprocVecEnv, SubprocVecEnv, {"start_method": "fork"})}
+    for name, (*classes, arguments) in pairs.items():
+        with ExitStack() as stack:
+            contenders = []
+            for kind in classes:
+                envs = stack.enter_context(closing(kind(env_fns, **arguments)))
+                envs.reset()
+                contenders.append(Contender(name, windows_of(envs.step, batches, count), ""))
+            race(contenders, WINDOW_SECONDS, rounds, lambda *_: None)
+        report(name, f"{Spread.of(contenders[0].rates).median:,.0f}", ratio(*contenders))
+
+
 def compare_ppo(count, rounds):
     import torch
     from stable_baselines3 import PPO
@@ -109,11 +136,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tasks", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=18, help="the PPO comparison takes a third as many")
-    parser.add_argument("--only", choices=["steps", "ppo"])
+    parser.add_argument("--only", choices=["steps", "drop-in", "ppo"])
     args = parser.parse_args()
-    if args.only != "ppo":
+    if args.only in (None, "steps"):
         compare_steps(args.tasks, args.rounds)
-    if args.only != "steps":
+    if args.only in (None, "drop-in"):
+        compare_drop_ins(args.tasks, args.rounds)
+    if args.only in (None, "ppo"):
         compare_ppo(args.tasks, max(args.rounds // 3, 1))
 
 

@@ -45,7 +45,7 @@ class Reply(Generic[T]):
     stray_episodes: list[tuple[int, float, int]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     #: The tasks that have not carried out the request.
-    undone: set[int] = field(default_factory=set)
+    not_done: set[int] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     #: The transport copies these two into the caller's buffers as the reply arrives.
     rows: Rows | None = None
@@ -58,7 +58,7 @@ class Reply(Generic[T]):
 
     def fail(self, failure: Failure) -> None:
         self.failures.append(failure)
-        self.undone.add(failure.index)
+        self.not_done.add(failure.index)
 
     def add(self, other: "Reply[T]") -> None:
         self.values.update(other.values)
@@ -66,7 +66,7 @@ class Reply(Generic[T]):
         self.reset_infos.update(other.reset_infos)
         self.stray_episodes += other.stray_episodes
         self.failures += other.failures
-        self.undone |= other.undone
+        self.not_done |= other.not_done
         self.notices += other.notices
         self.info_forms += other.info_forms
 

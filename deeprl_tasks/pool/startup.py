@@ -19,8 +19,8 @@ from deeprl_tasks.pool import compiled, messages
 from deeprl_tasks.pool.data import pickling, shipping
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.engines.sharing import SameEnv
 from deeprl_tasks.pool.settings import Settings
-from deeprl_tasks.pool.sharing import SameEnv
 from deeprl_tasks.pool.task_table import TaskSpecs, TaskTable
 from deeprl_tasks.pool.transports import process
 from deeprl_tasks.pool.transports.base import Transport

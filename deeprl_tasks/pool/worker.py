@@ -19,10 +19,10 @@ from deeprl_tasks.pool.data.progress import IDLE, RUNNING, TICK, Progress, runni
 from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.engines.batch import Batch
 from deeprl_tasks.pool.engines.pooled_task import PooledTask
+from deeprl_tasks.pool.engines.sharing import SharingWatch
 from deeprl_tasks.pool.engines.waiting import WaitingWatch
 from deeprl_tasks.pool.messages import QUIET, Command, Reply, Request, Step
 from deeprl_tasks.pool.rollout.player import Player
-from deeprl_tasks.pool.sharing import SharingWatch
 from deeprl_tasks.pool.snapshots.checkpoint import checkpoint_of
 from deeprl_tasks.pool.snapshots.replayer import Replayer
 from deeprl_tasks.pool.snapshots.staging import Staging
@@ -200,7 +200,7 @@ class ProcessWrapper:
         self._seed_globals(next(iter(request.global_seeds.values()), None))
         self._batch.reset(request)
         if self._pool_buffers is None:
-            for task in request.without(self._batch.out.reply.undone).tasks[:1]:
+            for task in request.without(self._batch.out.reply.not_done).tasks[:1]:
                 state = state_of(self._buffers.layout, self._buffers.states, self._batch.row_of[task])
                 self._reply.values[task] = space_like(state)
 

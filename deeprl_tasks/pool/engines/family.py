@@ -104,7 +104,7 @@ class FamilyEngine(Engine):
         self._engine.step(rows, actions)
         out.returns[index] += out.rewards[index]
         out.lengths[index] += 1
-        failed = out.unsent.undone if out.unsent else ()
+        failed = out.unsent.not_done if out.unsent else ()
         ended = [rows[each] if rows else each for each in out.ends[index].nonzero()[0].tolist()]
         ended = [row for row in ended if out.tasks[row] not in failed]
         self.save(ended)

@@ -84,7 +84,7 @@ class Recovery:
                 self._accept(request, reply)
         # Only now, so that a task which is resumed has all its finished steps on record.
         for request, reply in finished:
-            if reply.undone:
+            if reply.not_done:
                 self._retry(request, reply)
 
     def deliver(self, tasks: Sequence[int]) -> Reply[Any] | None:
@@ -230,9 +230,9 @@ class Recovery:
 
     def _accept(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Take in the part of one worker's reply that succeeded."""
-        reply.extract(reply.undone)
+        reply.extract(reply.not_done)
         self._table.reset_infos.update(reply.reset_infos)
-        done = request.without(reply.undone)
+        done = request.without(reply.not_done)
         if isinstance(request, messages.Play):
             done = messages.Steps(done.tasks, reply.values[done.tasks[0]].actions if done.tasks else [])
             self._until_review -= len(done.actions)
@@ -280,11 +280,11 @@ class Recovery:
             again = bool(running & culprits) if running else attempt >= ATTEMPTS
             culprits |= running
             if reply.failures and not self._may_repeat(request, reply, running, again):
-                self._answer.add(Reply(failures=reply.failures, undone=reply.undone))
+                self._answer.add(Reply(failures=reply.failures, not_done=reply.not_done))
                 return
             # A task that had its reset and was then built anew needs it again.
             lost_resets = self._rebuilt if isinstance(request, messages.Reset) else set()
-            request = original.among(reply.undone | lost_resets)
+            request = original.among(reply.not_done | lost_resets)
             if isinstance(request, Step):
                 request = request.without(self.restarted)
             elif isinstance(request, messages.Reset):
@@ -297,7 +297,7 @@ class Recovery:
                 return
             reply = self._transport.ask(request)
             self._accept(request, reply)
-            if not reply.undone:
+            if not reply.not_done:
                 return
 
     def _may_repeat(self, request: Request[Any], reply: Reply[Any], running: set[int], again: bool) -> bool:
@@ -308,7 +308,7 @@ class Recovery:
             return False
         # A call that itself kills its worker is not tried over and over; the caller gets its error.
         repeat = request.repeatable and (request.moves or not running or (self._resumes and not again))
-        affected = set(share) if lost else reply.undone | self._lost_with(share)
+        affected = set(share) if lost else reply.not_done | self._lost_with(share)
         self._recover(request, share, reply.failures, affected, may_resume=not (again and repeat))
         return repeat
 

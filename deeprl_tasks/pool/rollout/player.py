@@ -68,7 +68,7 @@ class Player:
             out.read_each_step = usually_read
         reply.infos.clear()
         if reply.failures:
-            reply.undone.update(request.tasks)  # all have run ahead of what the caller will get
+            reply.not_done.update(request.tasks)  # all have run ahead of what the caller will get
 
     def act(self, batch: Batch, request: Act) -> None:
         reply, first = batch.out.reply, request.tasks[0]

@@ -124,8 +124,8 @@ class Transport(ABC):
                 request = queue.popleft()
                 finished.append((request, reply))
                 if not connection.alive:
-                    reply.undone = set(request.tasks)
-                    finished += [(waiting, Reply(undone=set(waiting.tasks))) for waiting in queue]
+                    reply.not_done = set(request.tasks)
+                    finished += [(waiting, Reply(not_done=set(waiting.tasks))) for waiting in queue]
                     queue.clear()
                 elif reply is not QUIET:
                     self._unpack(reply)
