@@ -8,3 +8,4 @@ from .rllib import RLlibGameReturns as RLlibGameReturns
 from .rllib import rllib_game_per_worker as rllib_game_per_worker
 from .rllib import to_rllib as to_rllib
 from .sb3 import to_sb3 as to_sb3
+from .torch import to_torch as to_torch

@@ -21,6 +21,7 @@ _PACKAGES = {
     "rllib": '"ray[rllib]"',
     "roboschool": "pybullet pybullet-envs-gymnasium",
     "sb3": "stable-baselines3",
+    "torch": "torch",
     "unity": "dm-env dm-env-rpc grpcio msgpack docker",
     "video": "av pygame-ce",
 }

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.tensors import to_numpy
 from deeprl_tasks.pool import compiled
 from deeprl_tasks.pool.data.layout import Layout, Leaf
 from deeprl_tasks.tasks.gym.spaces import Space
@@ -25,9 +26,11 @@ class ActionChecker:
 
     def __init__(self, space: Space | None) -> None:
         self.layout = Layout(spaces.Space() if space is None else space)
+        # A task that declares no space may be written for torch's tensors.
+        self._keeps_torch = space is None
 
     def __call__(self, actions: Any, count: int) -> Actions:
-        layout = self.layout
+        layout, actions = self.layout, to_numpy(actions, self._keeps_torch)
         if not layout.nested:
             return self._column(layout.leaves[0], actions, count)
         if isinstance(actions, Mapping if isinstance(layout.space, spaces.Dict) else tuple):

@@ -1,0 +1,150 @@
+"""A pool that hands out torch tensors."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from deeprl_tasks.common.extras import require
+from deeprl_tasks.pool.infos import Infos
+from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
+from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.scheduler import StepResult
+
+if TYPE_CHECKING:
+    torch: Any
+else:
+    torch = require("torch", "torch")
+
+#: The kinds of device that copy from pinned memory while the caller goes on.
+_PINNING = ("cuda", "xpu")
+
+
+def to_torch(tasks: ParallelizedTask, device: Any = "cpu") -> "TorchPool":
+    """A view of the pool whose states, rewards, dones and rollouts are tensors on ``device``.
+
+    On the CPU they share the memory of the pool's arrays. For a GPU they go through pinned memory.
+    """
+    if not isinstance(tasks, ParallelizedTask):
+        raise TypeError(
+            f"Expected a ParallelizedTask, but found {tasks!r}. "
+            "For one task, use ParallelizedTask(task_fn, 1, processes=0)."
+        )
+    try:
+        found = torch.empty(0, device=torch.device(device)).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(
+            f"Expected a device that torch can use, such as 'cpu', but found {device!r}: {reason}"
+        ) from error
+    return TorchPool(tasks, found)
+
+
+class TorchPool:
+    """What ``to_torch`` returns. It has the interface of ``pool``, and closing either closes both.
+
+    It defines each method that hands out arrays, and passes the others on.
+    """
+
+    def __init__(self, pool: ParallelizedTask, device: Any) -> None:
+        self.pool, self.device = pool, device
+        self._on_cpu, self._pins = device.type == "cpu", device.type in _PINNING
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("pool"), name)
+
+    @property
+    def autoreset(self) -> bool:
+        return self.pool.autoreset
+
+    @autoreset.setter
+    def autoreset(self, value: bool) -> None:
+        self.pool.autoreset = value
+
+    def latest_states(self) -> Any:
+        return self._tensors(self.pool.latest_states())
+
+    def reset(self, i: Any = None, **settings: Any) -> Any:
+        return self._tensors(self.pool.reset(_ids(i), **settings))
+
+    def step(self, actions: Any, ids: Any = None) -> tuple[Any, Any, Any, Infos]:
+        return self._step_result(self.pool.step(actions, _ids(ids)))
+
+    def send(self, actions: Any, ids: Any = None) -> None:
+        self.pool.send(actions, _ids(ids))
+
+    def recv(self, min_ready: int | None = None) -> tuple[Any, tuple[Any, Any, Any, Infos]]:
+        """The ids stay a numpy array, which indexes tensors on any device and goes back to ``send``."""
+        ids, result = self.pool.recv(min_ready)
+        return ids, self._step_result(result)
+
+    def rollout(self, policy: Any, steps: int, **settings: Any) -> Rollout:
+        return self._rollout(self.pool.rollout(policy, steps, **settings))
+
+    def sample_actions(self) -> Any:
+        return self._tensors(self.pool.sample_actions())
+
+    def restore(self, saved: Any, ids: Any = None, *, seed: Seed = None) -> Any:
+        return self._tensors(self.pool.restore(saved, _ids(ids), seed=seed))
+
+    def clone(self, source: int, ids: Any = None, *, seed: Seed = None) -> Any:
+        return self._tensors(self.pool.clone(_ids(source), _ids(ids), seed=seed))
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
+        return self._tensors(self.pool.load_state_dict(state, strict))
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
+        return self._tensors(self.pool.load(path, strict))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.pool.__exit__(kind, error, traceback)
+
+    def __len__(self) -> int:
+        return len(self.pool)
+
+    def __repr__(self) -> str:
+        return f"<to_torch of {self.pool!r}, on {self.device}>"
+
+    def _step_result(self, result: StepResult) -> tuple[Any, Any, Any, Infos]:
+        states, rewards, dones, infos = result
+        if np.count_nonzero(dones):
+            for info in infos[dones]:
+                info["terminal_observation"] = self._tensors(info["terminal_observation"])
+        return self._tensors(states), self._tensor(rewards), self._tensor(dones), infos
+
+    def _rollout(self, rollout: Rollout) -> Rollout:
+        names = [field.name for field in dataclasses.fields(rollout)]
+        return dataclasses.replace(rollout, **{name: self._tensors(getattr(rollout, name)) for name in names})
+
+    def _tensors(self, value: Any) -> Any:
+        """``value`` with a tensor for each array of numbers, also inside dicts and tuples."""
+        if isinstance(value, np.ndarray):
+            return self._tensor(value) if value.dtype.kind in "biufc" else value
+        if type(value) is dict:
+            return {key: self._tensors(part) for key, part in value.items()}
+        if type(value) is tuple:
+            return tuple(map(self._tensors, value))
+        return self._tensor(np.asarray(value)) if isinstance(value, np.number | np.bool_) else value
+
+    def _tensor(self, array: Any) -> Any:
+        # Torch takes neither of these, which a user's normaliser may give.
+        usable = array.flags.writeable and min(array.strides, default=0) >= 0
+        tensor = torch.from_numpy(array if usable else array.copy())
+        if self._on_cpu:
+            return tensor
+        if self._pins:
+            # Torch reuses its pinned blocks, each only once the copy from it has finished.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        if self.device.type == "mps" and tensor.dtype == torch.float64:  # Apple's GPUs have no float64
+            tensor = tensor.float()
+        return tensor.to(self.device)
+
+
+def _ids(ids: Any) -> Any:
+    """A tensor of indices or a mask, on any device, as the pool takes it."""
+    return ids.tolist() if ids is not None and isinstance(ids, torch.Tensor) else ids

@@ -1,0 +1,135 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from deeprl_tasks import ParallelizedTask, PolicyOutput, evaluate, make
+from deeprl_tasks.adapters import to_torch
+from deeprl_tasks.normalizers import RescaleNormalizer, normalize
+from tests.adapters.envs import Chatty, Counter
+
+
+def start(task_fn="CartPole-v1", **settings):
+    return ParallelizedTask(task_fn, 3, seed=0, processes=0, **settings)
+
+
+def assert_tensors_of(found, expected):
+    """Wherever ``expected`` has numbers from numpy, ``found`` has a tensor of them, in the same dtype."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        assert_tensors_of(tuple(found.values()), tuple(expected.values()))
+    elif isinstance(expected, tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_tensors_of(*pair)
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert_array_equal(found.numpy(), expected, strict=True)
+    else:
+        assert found == expected
+
+
+def assert_rollout_of(found, expected):
+    assert len(found.episodes) == len(expected.episodes) > 0
+    for field in dataclasses.fields(expected):
+        if field.name != "episodes":  # they have times
+            assert_tensors_of(getattr(found, field.name), getattr(expected, field.name))
+
+
+class Leaning(torch.nn.Module):
+    def forward(self, states):
+        return PolicyOutput(states[:, 2].gt(0).long(), {"angles": states[:, 2]})
+
+
+def test_every_method_of_the_pool_is_defined_or_hands_out_no_arrays():
+    with to_torch(start()) as tasks:
+        passed_on = {name for name in dir(ParallelizedTask) if name[0] != "_"} - set(vars(type(tasks)))
+    assert passed_on == {
+        *("apply", "call", "call_lasting", "get_attr", "set_attr", "set_options", "capture", "save"),
+        *("close", "finished", "inside_evaluate", "observation_space", "paths", "pids", "render"),
+        *("reset_infos", "restores", "state_dict", "average_return", "episode_results", "record_video"),
+        *("stop_recording", "video_paths", "video_series", "open_videos", "delete_videos"),
+    }
+
+
+@pytest.mark.parametrize("task_fn", ["CartPole-v1", "FrozenLake-v1", Chatty])
+def test_steps_are_the_pool_s(task_fn):
+    with start(task_fn) as plain, to_torch(start(task_fn)) as tasks:
+        assert_tensors_of(tasks.reset(), plain.reset())
+        ends = 0
+        for _ in range(30):
+            *found, infos = tasks.step(tasks.sample_actions())
+            *expected, plain_infos = plain.step(plain.sample_actions())
+            assert_tensors_of(tuple(found), tuple(expected))
+            for info, plain_info in zip(infos[found[2]], plain_infos[expected[2]], strict=True):
+                assert_tensors_of(info["terminal_observation"], plain_info["terminal_observation"])
+                ends += 1
+        assert ends
+
+
+def test_subsets_snapshots_and_clones(tmp_path):
+    def calls(tasks, ids):
+        yield tasks.reset()
+        yield tasks.reset(ids(1), seed=4)
+        yield tasks.reset(ids([True, False, True]))
+        yield tasks.step([0, 1], ids([2, 0]))[:3]
+        tasks.send([1], ids([1]))
+        ready, result = tasks.recv()
+        yield ready.tolist(), *result[:3]
+        yield tasks.latest_states()
+        yield tasks.clone(ids(0), ids([1]))
+        yield tasks.restore(tasks.capture(ids([2])), ids([0]))
+        yield tasks.load_state_dict(tasks.state_dict())
+        tasks.save(tmp_path / "pool")
+        yield tasks.load(tmp_path / "pool")
+
+    with start() as plain, to_torch(start()) as tasks:
+        assert_tensors_of(tuple(calls(tasks, torch.tensor)), tuple(calls(plain, lambda ids: ids)))
+
+
+def test_rollouts_of_a_normalised_pool():
+    plain, tasks = (normalize(start(), RescaleNormalizer(2), rewards=RescaleNormalizer(3)) for _ in range(2))
+    with plain, to_torch(tasks) as tasks:
+        plain.reset(), tasks.reset()
+        assert_rollout_of(tasks.rollout(Leaning(), 60), plain.rollout(Leaning(), 60))
+
+
+def test_the_cpu_makes_no_copy():
+    with to_torch(start(copy=False)) as tasks:
+        tasks.reset()
+        tensors, arrays = tasks.step([0, 0, 0])[:3], tasks.pool.step([0, 0, 0])[:3]
+        assert [each.data_ptr() for each in tensors] == [each.ctypes.data for each in arrays]
+
+
+def test_arrays_that_torch_cannot_share_are_copied():
+    with start() as plain, to_torch(normalize(start(), lambda states: states[:, ::-1])) as tasks:
+        assert_tensors_of(tasks.reset(), plain.reset()[:, ::-1])
+
+
+def test_another_device():
+    with to_torch(start(lambda: Counter(1)), "meta") as tasks:
+        tasks.reset()
+        *results, infos = tasks.step([0, 0, 0])
+        rollout = tasks.rollout(lambda states: [0] * len(states), 2)
+    found = [*results, infos[0]["terminal_observation"], rollout.states, rollout.actions]
+    assert {each.device.type for each in found} == {"meta"}
+
+
+def test_the_rest_acts_on_the_pool():
+    with start() as plain, to_torch(start()) as tasks:
+        assert_array_equal(evaluate(tasks, Leaning(), 4).returns, evaluate(plain, Leaning(), 4).returns)
+        tasks.autoreset = False
+        assert (tasks.pool.autoreset, len(tasks), tasks.state_dim) == (False, 3, 4)
+    with pytest.raises(RuntimeError, match="closed"):
+        tasks.pool.reset()
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="For one task"):
+        to_torch(make("CartPole-v1"))
+    with start() as tasks:
+        for device in ("gpu", "cuda:99", 1.5):
+            with pytest.raises(ValueError, match="device that torch can use"):
+                to_torch(tasks, device)
+        with pytest.raises(TypeError, match="to_torch"):
+            normalize(to_torch(tasks))
