@@ -3,6 +3,7 @@
 from deeprl_tasks.normalizers.attach import normalize
 from deeprl_tasks.normalizers.base import Normalizer
 from deeprl_tasks.normalizers.bounded import EqualWidthBinner, MinMaxNormalizer
+from deeprl_tasks.normalizers.returns import ReturnNormalizer
 from deeprl_tasks.normalizers.running import RunningStatsNormalizer
 from deeprl_tasks.normalizers.scaling import ImageNormalizer, RescaleNormalizer, SignNormalizer
 from deeprl_tasks.normalizers.shapes import ExpandDims, Reshape
@@ -15,6 +16,7 @@ __all__ = [
     "Normalizer",
     "RescaleNormalizer",
     "Reshape",
+    "ReturnNormalizer",
     "RunningStatsNormalizer",
     "SignNormalizer",
     "normalize",

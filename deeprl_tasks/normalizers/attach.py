@@ -30,12 +30,12 @@ def normalize(
     Each choice is a normaliser, a function on batches, a list of these to apply in turn, or a dict by the
     keys of a Dict state. Spaces and terminal observations change to match. Episodes keep their raw returns.
     """
-    normalization = Normalization(states, goals, rewards)
     if isinstance(task_or_pool, ParallelizedTask):
-        return NormalizedPool(task_or_pool, normalization)
+        return NormalizedPool(task_or_pool, Normalization(states, goals, rewards, len(task_or_pool)))
     if isinstance(task_or_pool, MultiTask):
         raise TypeError("Normalise each of a MultiTask's tasks, in the function that builds it.")
     if not isinstance(task_or_pool, BaseTask):
         raise TypeError(f"Expected a pool or a task, such as GymTask(env), but found {task_or_pool!r}.")
+    normalization = Normalization(states, goals, rewards, 1)
     saves = type(task_or_pool).get_state is not BaseTask.get_state
     return (SavingNormalizedTask if saves else NormalizedTask)(task_or_pool, normalization)

@@ -1,6 +1,7 @@
 """The class that every normaliser derives from, and what they all need to know of spaces."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -73,6 +74,12 @@ def as_numbers(values: ArrayLike) -> Array:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"Expected numbers to normalise, but found {values!r}. For dicts, use normalize().")
     return array
+
+
+def checked_clip(clip: float | None) -> float | None:
+    if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):
+        raise ValueError(f"clip must be a positive number or None, but is {clip!r}.")
+    return None if clip is None else float(clip)
 
 
 def float_type(dtype: Any) -> np.dtype[Any]:

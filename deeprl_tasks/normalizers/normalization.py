@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
 from deeprl_tasks.normalizers.base import Normalizer
+from deeprl_tasks.normalizers.returns import ReturnNormalizer
+from deeprl_tasks.normalizers.rewards import Rewards
 from deeprl_tasks.normalizers.running import RunningStatsNormalizer
 from deeprl_tasks.normalizers.transform import (
     DESIRED_GOAL,
@@ -25,11 +26,11 @@ from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 
 class Normalization:
-    """Applies the chosen normalisers. ``states`` can be called once ``fit`` has been given the space."""
+    """Applies the chosen normalisers to ``count`` tasks. ``states`` works once ``fit`` has the space."""
 
     states: Mapper
 
-    def __init__(self, states: Choice, goals: Choice, rewards: Choice) -> None:
+    def __init__(self, states: Choice, goals: Choice, rewards: Choice, count: int) -> None:
         choices = [
             checked_choice(name, choice)
             for name, choice in (("states", states), ("goals", goals), ("rewards", rewards))
@@ -37,7 +38,7 @@ class Normalization:
         self._states, self._goals, reward_choice = choices
         groups = [normalizers_in(choice) for choice in choices]
         self._normalizers = [each for group in groups for each in group]
-        _refuse_mixed_statistics(groups)
+        _check_uses(groups)
         self.changes_states, self.changes_goals, self.changes_rewards = map(bool, groups)
         #: The space of the normalised states.
         self.space: Space | None = None
@@ -45,11 +46,7 @@ class Normalization:
         self._goal: Mapper | None = None
         self._held: list[Normalizer] = []
         with self.frozen():
-            self._rewards, result = bind(spaces.Box(-np.inf, np.inf, (), np.float64), reward_choice)
-        if result.shape != ():
-            raise ValueError(
-                f"A reward must stay one number, but its normaliser gives the shape {result.shape}."
-            )
+            self.rewards = Rewards(reward_choice, count)
 
     def fit(self, space: Space | None) -> None:
         """Bind the normalisers to ``space``, unless they are bound or it is not known yet."""
@@ -63,9 +60,6 @@ class Normalization:
         """The ``state_dim`` to report."""
         changed = self.changes_states or (self.changes_goals and self._goal_space is not None)
         return dims_of(self.space) if changed else raw_dims
-
-    def rewards(self, rewards: Any) -> NDArray[np.float64]:
-        return np.asarray(self._rewards(rewards), np.float64) if self.changes_rewards else rewards
 
     def goal(self, goal: Any, declared_space: Callable[[], Any]) -> Any:
         """A task's ``goal`` attribute, normalised. ``declared_space`` gives its ``goal_space``, or None."""
@@ -95,20 +89,24 @@ class Normalization:
             each.set_read_only()
 
     def get_state(self) -> list[dict[str, Any]]:
-        return [each.state_dict() for each in self._normalizers]
+        """Each normaliser's state, and then the discounted returns that some of them need."""
+        return [each.state_dict() for each in self._normalizers] + self.rewards.get_state()
 
     def set_state(self, state: Sequence[dict[str, Any]]) -> None:
-        if len(state) != len(self._normalizers):
+        count = len(self._normalizers)
+        if len(state) != (expected := count + len(self.rewards.get_state())):
             if any(state) or any(self.get_state()):
-                raise ValueError(
-                    f"Expected the states of {len(self._normalizers)} normalisers, but found {len(state)}."
-                )
+                raise ValueError(f"Expected {expected} states of normalisers, but found {len(state)}.")
             return
-        for each, its in zip(self._normalizers, state, strict=True):
+        for each, its in zip(self._normalizers, state[:count], strict=True):
             each.load_state_dict(its)
+        self.rewards.set_state(state[count:])
 
 
-def _refuse_mixed_statistics(groups: list[list[Any]]) -> None:
+def _check_uses(groups: list[list[Any]]) -> None:
+    """``groups`` are the normalisers for states, for goals and for rewards."""
+    if any(isinstance(each, ReturnNormalizer) for group in groups[:2] for each in group):
+        raise ValueError("A ReturnNormalizer is for rewards. Pass it as rewards=.")
     uses = [
         id(each)
         for group in groups

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.normalizers.rewards import ALL
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout import Rollout
@@ -66,14 +67,15 @@ class NormalizedPool(ParallelizedTask):
         new_game: bool = True,
     ) -> Any:
         states = self.pool.reset(i, seed=seed, options=options, new_game=new_game)
+        self._normalization.rewards.begin(self._rows(i))
         return self._fitted().states(states)
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
-        return self._normalized(self.pool.step(actions, ids))
+        return self._normalized(self.pool.step(actions, ids), ids)
 
     def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
         ids, result = self.pool.recv(min_ready)
-        return ids, self._normalized(result)
+        return ids, self._normalized(result, ids)
 
     def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
         """The states' statistics stand still during a rollout, and learn from it afterwards."""
@@ -91,7 +93,7 @@ class NormalizedPool(ParallelizedTask):
             layout = Layout(self.pool.observation_space)
             normalization.states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]))
             normalization.states(raw.next_states)
-        return replace(raw, rewards=normalization.rewards(raw.rewards), **seen)
+        return replace(raw, rewards=normalization.rewards(raw.rewards, raw.dones), **seen)
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """``goal`` is normalised; all else is as the tasks have it."""
@@ -102,7 +104,9 @@ class NormalizedPool(ParallelizedTask):
 
     def restore(self, saved: bytes | Sequence[bytes], ids: Ids = None, *, seed: Seed = None) -> Any:
         """The normalisers do not learn from the states, which they may have seen already."""
-        return self._without_learning(self.pool.restore(saved, ids, seed=seed))
+        states = self.pool.restore(saved, ids, seed=seed)
+        self._normalization.rewards.begin(self._rows(ids))
+        return self._without_learning(states)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the tasks and of what the normalisers have learnt."""
@@ -149,7 +153,10 @@ class NormalizedPool(ParallelizedTask):
             self._normalization.fit(self.pool.observation_space)
         return self._normalization
 
-    def _normalized(self, result: StepResult) -> StepResult:
+    def _rows(self, ids: Ids) -> Any:
+        return ALL if ids is None else self._tasks(ids)
+
+    def _normalized(self, result: StepResult, ids: Ids) -> StepResult:
         states, rewards, dones, infos = result
         normalization = self._fitted()
         states = normalization.states(states)
@@ -157,7 +164,9 @@ class NormalizedPool(ParallelizedTask):
             with normalization.frozen():
                 for info in infos[dones]:
                     info["terminal_observation"] = normalization.states(info["terminal_observation"])
-        return states, normalization.rewards(rewards), dones, infos
+        if normalization.changes_rewards:
+            rewards = normalization.rewards(rewards[None], dones[None], self._rows(ids))[0]
+        return states, rewards, dones, infos
 
     def _goal_space(self) -> Any:
         try:

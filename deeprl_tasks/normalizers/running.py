@@ -2,27 +2,49 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.normalizers.base import Array, Normalizer, Stage, as_numbers, bounds_of, box, float_type
+from deeprl_tasks.normalizers.base import (
+    Array,
+    Normalizer,
+    Stage,
+    as_numbers,
+    bounds_of,
+    box,
+    checked_clip,
+    float_type,
+)
 from deeprl_tasks.tasks.gym.spaces import Space
 
 _EPSILON = 1e-6
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """The count, mean and variance of the values so far."""
 
-    samples: int
+    samples: float
     mean: Array
     variance: Array
 
-    def including(self, batch: Array) -> "_Moments":
+    @classmethod
+    def unseen(cls, shape: tuple[int, ...], weight: float = 0) -> "Moments":
+        """A mean of 0 and a variance of 1, which count as much as ``weight`` values."""
+        return cls(weight, np.zeros(shape), np.ones(shape))
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any]) -> "Moments":
+        count = float(state["count"])
+        mean, variance = np.array(state["mean"], float), np.array(state["variance"], float)
+        return cls(int(count) if count.is_integer() else count, mean, variance)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"count": self.samples, "mean": self.mean.tolist(), "variance": self.variance.tolist()}
+
+    def including(self, batch: Array) -> "Moments":
         if not np.isfinite(batch).all():  # one such row would spoil the statistics for good
             batch = batch[np.isfinite(batch).reshape(len(batch), -1).all(axis=1)]
         if not len(batch):
@@ -32,7 +54,7 @@ class _Moments(NamedTuple):
         mean = batch.sum(axis=0, dtype=np.float64) / len(batch)
         variance = np.square(batch - mean, dtype=np.float64).sum(axis=0) / len(batch)
         shift = mean - self.mean
-        return _Moments(
+        return Moments(
             total, self.mean + new * shift, old * self.variance + new * variance + old * new * shift**2
         )
 
@@ -49,11 +71,9 @@ class RunningStatsNormalizer(Normalizer):
     ) -> None:
         if not isinstance(read_only, bool | np.bool_):
             raise TypeError(f"read_only must be a bool, but is {read_only!r}. Pass a shape as shape=.")
-        if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):
-            raise ValueError(f"clip must be a positive number or None, but is {clip!r}.")
         self.read_only = bool(read_only)
-        self.clip = None if clip is None else float(clip)
-        self._moments: dict[str, _Moments] = {}
+        self.clip = checked_clip(clip)
+        self._moments: dict[str, Moments] = {}
         if shape is not None:
             self._expect("", tuple(whole_number("Each size", size) for size in np.atleast_1d(shape)))
 
@@ -74,19 +94,11 @@ class RunningStatsNormalizer(Normalizer):
 
     def state_dict(self) -> dict[str, Any]:
         """For each part ("" for a plain array), the ``count``, ``mean`` and ``variance``."""
-        return {
-            path: {"count": samples, "mean": mean.tolist(), "variance": variance.tolist()}
-            for path, (samples, mean, variance) in self._moments.items()
-        }
+        return {path: moments.as_dict() for path, moments in self._moments.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
-            loaded = {
-                path: _Moments(
-                    int(part["count"]), np.array(part["mean"], float), np.array(part["variance"], float)
-                )
-                for path, part in state.items()
-            }
+            loaded = {path: Moments.from_dict(part) for path, part in state.items()}
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(
                 f"Expected what RunningStatsNormalizer.state_dict() returned, but found {repr(state)[:80]}."
@@ -96,7 +108,7 @@ class RunningStatsNormalizer(Normalizer):
         )
         if expected and found and expected != found:
             raise ValueError(f"Expected statistics of these parts and shapes: {expected}, but found {found}.")
-        self._moments = loaded or {path: _unseen(shape) for path, shape in expected.items()}
+        self._moments = loaded or {path: Moments.unseen(shape) for path, shape in expected.items()}
 
     def _bind(self, space: Space, path: str) -> tuple[Stage, Space]:
         low, _ = bounds_of(space)
@@ -105,7 +117,7 @@ class RunningStatsNormalizer(Normalizer):
         return partial(self._normalize, path), box(-limit, limit, float_type(low.dtype))
 
     def _expect(self, path: str, shape: tuple[int, ...]) -> None:
-        known = self._moments.setdefault(path, _unseen(shape)).mean.shape
+        known = self._moments.setdefault(path, Moments.unseen(shape)).mean.shape
         if known != shape:
             raise ValueError(
                 f"This RunningStatsNormalizer is for values of shape {known}, but these have shape {shape}. "
@@ -120,7 +132,3 @@ class RunningStatsNormalizer(Normalizer):
         if self.clip is not None:
             result = result.clip(-self.clip, self.clip)
         return result.astype(float_type(batch.dtype), copy=False)
-
-
-def _unseen(shape: tuple[int, ...]) -> _Moments:
-    return _Moments(0, np.zeros(shape), np.ones(shape))

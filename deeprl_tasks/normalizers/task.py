@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.normalizers.normalization import Normalization
@@ -91,6 +93,7 @@ class NormalizedTask(BaseTask):
             self._recorder.finish(info)
         elif self._recorder and not goes_on:
             self._recorder.begin()
+        self._normalization.rewards.begin()
         if self.observation_space is None:
             self._fit(space_like(state))
         return self._normalization.states(state), info
@@ -104,7 +107,9 @@ class NormalizedTask(BaseTask):
             self._recorder.add(reward)
             if done and not self.task.game_continues:
                 info = self._recorder.finish(info or {})
-            reward = float(self._normalization.rewards(as_reward(reward)))
+            reward = self._normalization.rewards(
+                np.array([[as_reward(reward)]]), np.array([[done]], bool)
+            ).item()
         return self._normalization.states(state), reward, done, info
 
     def _fit(self, space: Any) -> None:
