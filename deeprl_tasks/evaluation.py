@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
-from deeprl_tasks.monitor.recorder import EpisodeCounter, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.data.actions import ActionChecker, Actions, one_per_task, take
 from deeprl_tasks.pool.data.batches import stacked, with_rows
@@ -28,9 +28,10 @@ ChooseActions: TypeAlias = Callable[[Any, NDArray[np.intp]], Actions]
 
 
 class Step(NamedTuple):
-    """One step of ``play``. ``dones`` and ``infos`` have an entry for each of ``tasks``."""
+    """One step of ``play``. ``rewards``, ``dones`` and ``infos`` have an entry for each of ``tasks``."""
 
     tasks: NDArray[np.intp]
+    rewards: NDArray[np.float64]
     dones: NDArray[np.bool_]
     infos: Sequence[Info]
     #: The task, the return and the length of each episode that ended.
@@ -48,6 +49,8 @@ def evaluate(
     """
     episodes = whole_number("episodes", episodes, minimum=1)
     policy = checked_policy(policy)
+    if not isinstance(tasks, ParallelizedTask | BaseTask):
+        tasks = getattr(tasks, "pool", tasks)  # what `to_torch` returns has the pool there
     if isinstance(tasks, MultiTask):
         raise TypeError("A MultiTask has a return for each agent. Evaluate each of its `tasks` instead.")
     if not isinstance(tasks, ParallelizedTask | BaseTask):
@@ -67,28 +70,32 @@ def evaluate(
         if not pool.autoreset:
             pool.autoreset = True
             afterwards.callback(setattr, pool, "autoreset", False)
-        steps = play(pool, states, following(policy, pool), episodes)
+        steps = play(pool, states, following(policy, pool), shares(episodes, len(pool)))
         rows = [(*episode, time.monotonic() - started) for step in steps for episode in step.episodes]
     players, returns, lengths, times = zip(*rows, strict=True)
     return Results(returns, lengths, times, [pool.names[task] for task in players], {"task": players})
+
+
+def shares(budget: int, count: int) -> NDArray[np.int64]:
+    """``budget``, shared evenly among ``count`` tasks."""
+    return budget // count + (np.arange(count) < budget % count)
 
 
 def play(
     pool: "ParallelizedTask | _PoolOfOne",
     states: Any,
     choose: ChooseActions,
-    budget: int,
+    left: NDArray[np.int64],
     in_episodes: bool = True,
 ) -> Iterator[Step]:
-    """Go on from ``states`` for ``budget`` episodes, or else steps, shared evenly among the tasks.
+    """Go on from ``states`` for as many episodes, or else steps, as each task has ``left``.
 
-    A task that has played its share stands still, and so logs no further episodes.
+    ``left`` is counted down before each yield. A task with none left stands still, and so logs no more.
     """
     count, layout = len(pool), Layout(pool.observation_space)
-    left = budget // count + (np.arange(count) < budget % count)
     while (playing := left.nonzero()[0]).size:
         everyone = playing.size == count
-        moved, _, dones, infos = pool.step(choose(states, playing), None if everyone else playing)
+        moved, rewards, dones, infos = pool.step(choose(states, playing), None if everyone else playing)
         states = moved if everyone else with_rows(layout, states, playing.tolist(), moved)
         episodes = [
             (int(playing[row]), *episode)
@@ -97,7 +104,7 @@ def play(
         ]
         if episodes or not in_episodes:
             left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
-        yield Step(playing, dones, infos, episodes)
+        yield Step(playing, rewards, dones, infos, episodes)
 
 
 def checked_policy(policy: Any) -> Policy:
@@ -157,15 +164,18 @@ class _PoolOfOne:
         self._layout = Layout(self.observation_space)
         return stacked(self._layout, [state])
 
-    def step(self, actions: Actions, _ids: Any) -> tuple[Any, None, NDArray[np.bool_], list[Info]]:
+    def step(
+        self, actions: Actions, _ids: Any
+    ) -> tuple[Any, NDArray[np.float64], NDArray[np.bool_], list[Info]]:
         task = self._task
         state, reward, done, info = task.step(one_per_task(actions)[0])
         self._counter.add(reward)
+        rewards = np.array([as_reward(reward)])
         if done and task.game_continues:
             state, info = task.reset(), task.reset_info
             done = reported_episode(info) is not None  # the game may end in the reset's own steps
         if not done:
-            return stacked(self._layout, [state]), None, np.zeros(1, bool), [{}]
+            return stacked(self._layout, [state]), rewards, np.zeros(1, bool), [{}]
         self._episodes_left -= 1
         info = self._counter.finish(info or {})
-        return self.reset() if self._episodes_left else None, None, np.ones(1, bool), [info]
+        return self.reset() if self._episodes_left else None, rewards, np.ones(1, bool), [info]

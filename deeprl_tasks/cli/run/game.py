@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from deeprl_tasks.cli.run.actions import RandomActions, policy_actions
-from deeprl_tasks.evaluation import Policy, play
+from deeprl_tasks.evaluation import Policy, play, shares
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 
 RECENT = 100
@@ -56,7 +56,7 @@ class Game:
         states = pool.reset()
         choose = RandomActions(pool, states, seed) if policy is None else policy_actions(policy, pool)
         started = time.monotonic()
-        for step in play(pool, states, choose, budget, in_episodes):
+        for step in play(pool, states, choose, shares(budget, len(pool)), in_episodes):
             if isinstance(choose, RandomActions):
                 choose.observe(step)
             for _, total, length in step.episodes:
