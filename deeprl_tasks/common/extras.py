@@ -17,7 +17,7 @@ _PACKAGES = {
     "pettingzoo": "pettingzoo",
     "plot": "matplotlib",
     "ray": "ray",
-    "remote": "dm-env dm-env-rpc grpcio msgpack",
+    "remote": "dm-env dm-env-rpc grpcio grpcio-health-checking msgpack",
     "rllib": '"ray[rllib]"',
     "roboschool": "pybullet pybullet-envs-gymnasium",
     "sb3": "stable-baselines3",

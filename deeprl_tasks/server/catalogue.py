@@ -36,6 +36,8 @@ class Catalogue:
     def create(self, settings: Mapping[str, Any], creator: object) -> World:
         options = plain_settings(settings)
         name, seed = options.pop("name", None), checked_seed(options.pop("seed", None))
+        if name is None and len(self.offers) == 1:
+            [name] = self.offers
         if not isinstance(name, str) or name not in self.offers:
             close = difflib.get_close_matches(name[:80], self.offers) if isinstance(name, str) else []
             hint = f"Did you mean {close[0]}? " if close else ""

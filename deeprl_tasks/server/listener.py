@@ -8,6 +8,7 @@ from typing import Any
 
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.server.catalogue import Catalogue
+from deeprl_tasks.server.health import add_health_service
 from deeprl_tasks.server.offers import OptionRules
 from deeprl_tasks.server.session import Session
 from deeprl_tasks.server.world import Limits
@@ -15,6 +16,9 @@ from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc.protocol import METHOD, SERVICE
 
 grpc: Any = require("grpc", "remote")
+
+# Threads beyond those of the clients, so that one client too many is refused at once.
+_SPARE_THREADS = 4
 
 
 class Server:
@@ -28,13 +32,14 @@ class Server:
     ) -> None:
         self._limits = limits
         self._authorization = None if token is None else f"Bearer {token}".encode()
+        self._places = threading.Semaphore(limits.clients)
         handler = {METHOD: grpc.stream_stream_rpc_method_handler(self._process)}
         self._grpc = grpc.server(
-            ThreadPoolExecutor(limits.clients),
+            ThreadPoolExecutor(limits.clients + _SPARE_THREADS),
             handlers=[grpc.method_handlers_generic_handler(SERVICE, handler)],
             options=_options(limits),
-            maximum_concurrent_rpcs=limits.clients,
         )
+        add_health_service(self._grpc)
         if ":" in host and not host.startswith("["):
             host = f"[{host}]"
         try:
@@ -63,12 +68,16 @@ class Server:
     def _process(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
         if not self._is_authorized(context):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
+        # gRPC's own limit would also turn away health checks, and a full server is still healthy.
+        if not self._places.acquire(blocking=False):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"It takes {self._limits.clients} clients")
         session = Session(self._catalogue, self._worlds)
         # Clean up in a new thread: this one may be waiting for a hung env, and gRPC's must not block.
         context.add_callback(lambda: threading.Thread(target=session.end).start())
         try:
             yield from map(session.answer, requests)
         finally:
+            self._places.release()
             session.end()
 
     def _is_authorized(self, context: Any) -> bool:

@@ -63,12 +63,15 @@ def _checked_family(family: Any) -> Family:
     return family
 
 
-def make(name: str, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
+def make(name: str | None = None, /, log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
     """Build the task called ``name``, with its family's class. ``kwargs`` go to that class.
 
     A name is one that ``deeprl-tasks list`` shows, any registered Gymnasium id, "module:Id-v0" for an
     id that a module registers, or "module:function" for a function that returns a task or an env.
+    The keyword ``name`` is the task's name if no other is given, and otherwise one of the ``kwargs``.
     """
+    if name is None:
+        name = kwargs.pop("name", None)
     if not isinstance(name, str):
         raise TypeError(f"Expected a task's name, such as 'CartPole-v1', but found {name!r}.")
     # Most names show their family, as "procgen:maze" does. Asking it first saves importing the others.
@@ -92,7 +95,7 @@ def _is_registered(env_id: str) -> bool:
     return gym_ids.find_spec(env_id) is not None or env_id in gym_ids.old_gym_ids()
 
 
-def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, **kwargs: Any) -> BaseTask:
+def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **kwargs: Any) -> BaseTask:
     """Build a task from a name or a callable, with a monitor if there is a ``log_dir``."""
     if isinstance(task_fn, str):
         return make(task_fn, log_dir, **kwargs)

@@ -6,9 +6,11 @@ import grpc
 import numpy as np
 import pytest
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from deeprl_tasks import RemoteTask
 from deeprl_tasks.errors import UnknownTask
+from tests.pool.reliability.watching import wait_until
 from tests.server.servers import ECHO, FAULTY, HANDMADE, NOISE, connected, serving
 
 
@@ -99,10 +101,42 @@ def test_videos_that_nobody_fetches_are_limited(server):
         assert task.step(0)[0] == 1
 
 
-def test_the_number_of_clients_is_limited():
-    with serving(ECHO, "--max-clients", 1) as server, RemoteTask(server.address, ECHO):  # noqa: SIM117
-        with pytest.raises(RuntimeError, match="one of its limits"):
-            RemoteTask(server.address, ECHO)
+def test_the_number_of_clients_is_limited_and_a_health_check_needs_no_place_and_no_token():
+    serving_now = health_pb2.HealthCheckResponse(status="SERVING")
+    with (
+        serving(ECHO, "--max-clients", 1, DEEPRL_TASKS_TOKEN="open-sesame") as server,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        health = health_pb2_grpc.HealthStub(channel)
+        watches = [health.Watch(health_pb2.HealthCheckRequest()) for _ in range(10)]
+        assert [next(watch) for watch in watches] == [serving_now] * 10
+        with RemoteTask(server.address, ECHO, token="open-sesame"):
+            with pytest.raises(RuntimeError, match="one of its limits"):
+                RemoteTask(server.address, ECHO, token="open-sesame")
+            for service in ("", "dm_env_rpc.v1.Environment"):
+                assert health.Check(health_pb2.HealthCheckRequest(service=service), 30) == serving_now
+            with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+                health.Check(health_pb2.HealthCheckRequest(service="other"), 30)
+        wait_until(lambda: has_a_place(server.address, "open-sesame"))
+
+
+def has_a_place(address, token):
+    try:
+        return bool(RemoteTask.served(address, token=token))
+    except RuntimeError:
+        return False
+
+
+def test_a_name_is_needed_only_if_there_are_several_tasks(server):
+    with pytest.raises(UnknownTask, match=f"This server has {ECHO}"):
+        RemoteTask(server.address)
+    with (
+        serving("tests.tasks.test_registry:named_lake", "name=8x8") as lone,
+        connected(lone.address) as client,
+    ):
+        assert client.send(pb.CreateWorldRequest()).world_name
+        with RemoteTask(lone.address) as task:
+            assert task.observation_space.n == 64
 
 
 def test_tls_and_a_token(tmp_path, monkeypatch):

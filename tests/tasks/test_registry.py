@@ -114,6 +114,15 @@ def test_an_unknown_name_gets_a_hint(name, hint):
         make(name)
 
 
+def named_lake(name):
+    return gymnasium.make("FrozenLake-v1", map_name=name)
+
+
+def test_name_is_the_tasks_name_or_else_an_option():
+    assert make(name="CartPole-v1", log_dir=None, max_steps=3).max_steps == 3
+    assert make(f"{__name__}:named_lake", name="8x8").observation_space.n == 64
+
+
 def test_a_name_must_be_a_string():
     with pytest.raises(TypeError, match="name"):
         make(None)

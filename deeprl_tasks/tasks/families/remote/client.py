@@ -48,14 +48,17 @@ class Client:
         offers: dict[str, Any] = values.decode(unwrapped(answer))
         return offers
 
-    def enter(self, name: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+    def enter(self, name: str | None, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         """Create a world and join it. Returns its description."""
-        settings = {key: _setting(key, value) for key, value in {**options, "name": name}.items()}
-        served = name in self.offers()
+        settings = {key: _setting(key, value) for key, value in options.items()}
+        offers = self.offers()
+        if name is None and len(offers) == 1:
+            [name] = offers
+        settings["name"] = _setting("name", name)
         try:
             self._world = self._connection.send("create_world", timeout, settings=settings).world_name
         except ValueError as error:
-            raise (error if served else UnknownTask(error)) from None
+            raise (error if name in offers else UnknownTask(error)) from None
         self._connection.send("join_world", world_name=self._world)
         description: dict[str, Any] = self.call("describe")
         self._message_limit = description["max_message_bytes"]

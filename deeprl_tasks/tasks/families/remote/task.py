@@ -25,6 +25,7 @@ _START_TIMEOUT = 130.0
 class RemoteTask(BaseTask):
     """The task ``name``, run by ``deeprl-tasks serve`` at ``address``. ``options`` go to ``make`` there.
 
+    A server that has only one task needs no ``name``.
     ``tls`` is True to trust the usual authorities, or the path of a certificate to trust instead.
     ``timeout`` bounds each request, in seconds, and ``start_timeout`` the building of the task.
     """
@@ -34,7 +35,7 @@ class RemoteTask(BaseTask):
     def __init__(
         self,
         address: str,
-        name: str,
+        name: str | None = None,
         log_dir: LogDir = None,
         *,
         seed: int | None = None,
@@ -47,7 +48,7 @@ class RemoteTask(BaseTask):
         from deeprl_tasks.tasks.families.remote.client import Client
 
         super().__init__()
-        if not isinstance(name, str):
+        if not isinstance(name, str | None):
             raise TypeError(f"Expected a task's name, such as 'CartPole-v1', but found {name!r}.")
         seed = None if seed is None else whole_number("seed", seed)
         start_timeout = seconds("start_timeout", start_timeout) or math.inf
