@@ -14,6 +14,9 @@ from .pool.parallelized import ParallelizedTask as ParallelizedTask
 from .pool.rollout import Rollout as Rollout
 from .pool.rollout.policies import PolicyOutput as PolicyOutput
 from .pool.worker import ProcessWrapper as ProcessWrapper
+from .scores.aggregates import aggregate_table as aggregate_table
+from .scores.normalizing import normalize_scores as normalize_scores
+from .scores.plots import plot_aggregates as plot_aggregates
 from .tasks.base import BaseTask as BaseTask
 from .tasks.base import PoolHooks as PoolHooks
 from .tasks.engine import End as End

@@ -70,3 +70,11 @@ def default_labels(folder: Path) -> Labels:
     if match is None:
         return {"name": path, "seed": ""}
     return {"name": (path[: match.start()] + path[match.end() :]) or ".", "seed": match[1] or match[2]}
+
+
+def without_game(labels: Labels) -> Labels:
+    """The labels that a group shares with the same algorithm's groups for other games."""
+    shared = {field: label for field, label in labels.items() if field != "game"}
+    if "name" in shared:  # without a pattern it is the whole path, which may have a folder for the game
+        shared["name"] = "/".join(part for part in shared["name"].split("/") if part != labels.get("game"))
+    return shared

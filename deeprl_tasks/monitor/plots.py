@@ -3,47 +3,32 @@
 import math
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import one_of, whole_number
-from deeprl_tasks.common.extras import require
-from deeprl_tasks.monitor.patterns import Labels
-from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, natural_order, trailing_means
+from deeprl_tasks.common.text import printable
+from deeprl_tasks.monitor.figures import add_legend, add_note, colours_for, line_names, picture
+from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, natural_order
+from deeprl_tasks.monitor.scoring import column_title, trailing_means
+from deeprl_tasks.monitor.tables import ci95
 
 AXES = ("steps", "episodes", "time")
-FORMATS = (".png", ".svg", ".pdf")
+BANDS = {"std": "±1 standard deviation", "ci95": "95% confidence interval"}
 
 _POINTS = 500
 _PANEL_INCHES = (4.2, 3.1)
 _LONE_PANEL_INCHES = (6.8, 4.0)
-# Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
-_STYLE = {
-    "axes.edgecolor": "#999999",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlesize": 11,
-    "grid.color": "#EAEAEA",
-    "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
-    "text.parse_math": False,  # a "$" in a folder's name is a "$"
-    "xtick.color": "#555555",
-    "ytick.color": "#555555",
-}
 
 
 class _Curve(NamedTuple):
-    """The points of one line: the mean and the standard deviation over a group's seeds."""
+    """The points of one line: the mean over a group's seeds, and how far the band reaches from it."""
 
     x: NDArray[Any]
     mean: NDArray[Any]
-    std: NDArray[Any]
+    spread: NDArray[Any]
     #: How many points have all seeds in them.
     complete: int
 
@@ -55,90 +40,60 @@ def plot_curves(
     x: str = "steps",
     column: str = "r",
     window: int = 100,
+    band: str = "std",
 ) -> Any:
     """Draw the mean of ``column`` over the last ``window`` episodes, against "steps", "episodes" or "time".
 
-    Seeds make one line with a band of one standard deviation, dotted from where some have ended.
+    Seeds make one line, dotted from where some have ended. Its ``band`` is one standard deviation ("std"),
+    or the confidence interval that ``paper_table`` gives ("ci95").
     Returns the matplotlib ``Figure``, and saves it if there is a ``path`` (PNG, SVG or PDF).
     """
     one_of("x", x, AXES)
     window = whole_number("window", window, 1)
-    if path is not None:
-        one_of("The picture's extension", Path(path).suffix.lower(), FORMATS)
+    one_of("band", band, BANDS)
     played = [run for run in checked_runs(runs) if len(run.results)]
     if not played:
         raise ValueError("There is no curve to draw, since no run has finished an episode yet.")
-    with require("matplotlib", "plot").rc_context(_STYLE):
-        figure = _figure(played, x, column, window)
-        if path is not None:
-            path = Path(path).expanduser()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=150)
-    return figure
+    return picture(lambda figure: _fill(figure, played, x, column, window, band), path)
 
 
-def _figure(runs: list[Run], x: str, column: str, window: int) -> Any:
+def _fill(figure: Any, runs: list[Run], x: str, column: str, window: int, band: str) -> None:
     groups = grouped(runs)
     games = sorted({labels["game"] for labels, _ in groups}, key=natural_order)
-    names = _line_names([labels for labels, _ in groups])
-    figure, panels = _panels(games)
-    colours = _colours(list(dict.fromkeys(names)))
+    names = line_names([labels for labels, _ in groups])
+    panels = _panels(figure, games)
+    colours = colours_for(list(dict.fromkeys(names)))
     x_label, unit = _time_unit(runs) if x == "time" else (x.capitalize(), 1.0)
     lines: dict[str, Any] = {}
     seed_counts: dict[str, set[int]] = {}
     dotted = False
     for name, (labels, seeds) in zip(names, groups, strict=True):
-        curve = _curve(seeds, x, column, window)
+        curve = _curve(seeds, x, column, window, band)
         lines[name] = _draw(panels[labels["game"]], curve._replace(x=curve.x / unit), colours[name])
         seed_counts.setdefault(name, set()).add(len(seeds))
         dotted |= curve.complete < len(curve.x)
     for panel in panels.values():
-        panel.set(xlabel=x_label, ylabel={"r": "Return", "l": "Episode length"}.get(column, column))
+        panel.set(xlabel=x_label, ylabel=printable(column_title(runs, column)))
         panel.set_xlim(left=0)
         panel.xaxis.set_major_formatter(_short_number)
         panel.locator_params(axis="x", nbins=6, integer=x != "time")
     note = f"Mean of the last {window:,} episodes" if window > 1 else "Single episodes"
     if any(len(seeds) > 1 for _, seeds in groups):
-        note += "; band: ±1 standard deviation over seeds"
+        note += f"; band: {BANDS[band]} over seeds"
     if dotted:
         note += "; dotted: some seeds have ended"
-    figure.supxlabel(note, fontsize=8, color="#666666")
-    _legend(figure, {_with_seeds(name, seed_counts[name]): line for name, line in lines.items()})
-    return figure
+    add_note(figure, note)
+    add_legend(figure, {_with_seeds(name, seed_counts[name]): line for name, line in lines.items()})
 
 
-def _panels(games: list[str]) -> tuple[Any, dict[str, Any]]:
+def _panels(figure: Any, games: list[str]) -> dict[str, Any]:
     columns = len(games) if len(games) <= 3 else math.ceil(math.sqrt(len(games)))
     rows = math.ceil(len(games) / columns)
     width, height = _PANEL_INCHES if len(games) > 1 else _LONE_PANEL_INCHES
-    # Not through pyplot, which would want a display and keep the figure alive.
-    figure = require("matplotlib.figure", "plot").Figure(
-        (width * columns, height * rows), layout="constrained"
-    )
-    return figure, {game: figure.add_subplot(rows, columns, i, title=game) for i, game in enumerate(games, 1)}
-
-
-def _line_names(groups: list[Labels]) -> list[str]:
-    """A name for each group that is the same in every game's panel."""
-    names = []
-    for labels in groups:
-        shown = {field: label for field, label in labels.items() if field != "game"}
-        if "name" in shown:
-            shown["name"] = "/".join(part for part in shown["name"].split("/") if part != labels["game"])
-        # A bare number says nothing without its field.
-        names.append(", ".join(f"{f}={text}" if text[:1].isdigit() else text for f, text in shown.items()))
-    if len(set(zip(names, (labels["game"] for labels in groups), strict=True))) < len(groups):
-        names = [", ".join(labels.values()) for labels in groups]
-    while all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
-        names = [name.partition("/")[2] for name in names]
-    return names
-
-
-def _colours(names: list[str]) -> dict[str, Any]:
-    if len(names) <= len(_COLOURS):
-        return dict(zip(names, _COLOURS, strict=False))
-    rainbow = require("matplotlib", "plot").colormaps["turbo"]
-    return dict(zip(names, map(tuple, rainbow(np.linspace(0.03, 0.97, len(names)))), strict=True))
+    figure.set_size_inches(width * columns, height * rows)
+    return {
+        game: figure.add_subplot(rows, columns, i, title=printable(game)) for i, game in enumerate(games, 1)
+    }
 
 
 def _time_unit(runs: list[Run]) -> tuple[str, float]:
@@ -153,7 +108,7 @@ def _positions(run: Run, x: str) -> NDArray[Any]:
     return run.results.steps if x == "steps" else run.results.times
 
 
-def _curve(seeds: list[Run], x: str, column: str, window: int) -> _Curve:
+def _curve(seeds: list[Run], x: str, column: str, window: int, band: str) -> _Curve:
     positions = [_positions(run, x) for run in seeds]
     # A mean of the very first episodes is mostly noise, and would set the scale of the picture.
     start = max(places[min(window - 1, len(places) // 100)] for places in positions)
@@ -172,19 +127,21 @@ def _curve(seeds: list[Run], x: str, column: str, window: int) -> _Curve:
         mask=[grid > last for last in ends],
     )
     with np.errstate(invalid="ignore"):  # infinite scores
-        mean, std = scores.mean(axis=0), scores.std(axis=0, ddof=1)
-    return _Curve(grid, mean.filled(np.nan), std.filled(np.nan), int((grid <= min(ends)).sum()))
+        mean, spread = scores.mean(axis=0).filled(np.nan), scores.std(axis=0, ddof=1).filled(np.nan)
+    if band == "ci95":
+        spread = np.array(list(map(ci95, spread, scores.count(axis=0))))
+    return _Curve(grid, mean, spread, int((grid <= min(ends)).sum()))
 
 
 def _draw(panel: Any, curve: _Curve, colour: Any) -> Any:
-    x, mean, std, complete = curve
+    x, mean, spread, complete = curve
     style = {"color": colour, "linewidth": 1.7}
     [line] = panel.plot(x[:complete], mean[:complete], marker="o" if len(x) == 1 else "", **style)
     if complete < len(x):
         rest = slice(max(complete - 1, 0), None)
         panel.plot(x[rest], mean[rest], linestyle=":", **style)
-    if np.isfinite(std).any():
-        panel.fill_between(x, mean - std, mean + std, color=colour, alpha=0.17, linewidth=0)
+    if np.isfinite(spread).any():
+        panel.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.17, linewidth=0)
     return line
 
 
@@ -193,18 +150,6 @@ def _with_seeds(name: str, counts: set[int]) -> str:
         return name
     seeds = f"{min(counts)} to {max(counts)} seeds" if len(counts) > 1 else f"{min(counts)} seeds"
     return f"{name} ({seeds})" if name else seeds
-
-
-def _legend(figure: Any, lines: dict[str, Any]) -> None:
-    """Above the panels, where it hides no curve. The figure grows to make room."""
-    width, height = figure.get_size_inches()
-    entry_inches = 0.75 + 0.08 * max(map(len, lines))
-    columns = min(max(int(width / entry_inches), 1), len(lines))
-    figure.set_size_inches(max(width, entry_inches), height + 0.3 + 0.22 * math.ceil(len(lines) / columns))
-    if any(lines):
-        # Older versions of matplotlib drop a label that starts with an underscore.
-        labels = [f" {name}" if name.startswith("_") else name for name in lines]
-        figure.legend(list(lines.values()), labels, loc="outside upper center", ncols=columns)
 
 
 def _short_number(value: float, _position: Any) -> str:

@@ -28,6 +28,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _UNSURE_AT_THE_END = bytes([0, 0x1A, *range(0x80, 0x100)])
 # The column names as `EpisodeFile` writes them. A quoted name may hold a line break.
 _OWN_NAMES = re.compile(rb'r,l,t(?:,(?:"[^"]*")+|,[^",\r\n]+)*+\r?\n')
+_SB3_NAME = re.compile(r"(\d+\.)?monitor\.csv")
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
 
 
@@ -56,10 +57,13 @@ class Log:
     #: Whether it holds the episodes of ``evaluate``, and then the name of the file whose clock it shares.
     evaluation: bool = False
     beside: str = ""
+    #: Whether another library's monitor counted the episodes.
+    foreign: bool = False
 
 
 def episode_files(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder)) if _is_episode_file(name)]
+    named = (folder / name for name in sorted(os.listdir(folder)) if _is_episode_file(name))
+    return [path for path in named if not path.is_dir()]
 
 
 def folders_with_logs(root: Path) -> Iterator[Path]:
@@ -86,7 +90,7 @@ def _is_episode_file(name: str) -> bool:
 def read_log(path: Path) -> Log:
     """Read one file. What cannot be read is a ``ValueError`` that names the file and the cause."""
     try:
-        header, columns = _parse(path, _as_utf8(path.read_bytes()))
+        header, columns = _parse(path, as_utf8(path.read_bytes()))
         t_start, resumes = _start_in(header), _resumes_in(header)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
@@ -100,11 +104,14 @@ def read_log(path: Path) -> Log:
     returns, lengths, times = (columns.pop(name) for name in CORE)
     # Stable-Baselines3 writes "None" for an env that has no id.
     game = UNKNOWN_GAME if header.get("env_id") in (None, "None", "") else str(header["env_id"])
-    marks = header.get("evaluation") is True, str(header.get("beside", ""))
+    # A pool writes the file of Stable-Baselines3's monitor in our format, but under that monitor's name.
+    foreign = "format" not in header or bool(_SB3_NAME.fullmatch(path.name))
+    marks = header.get("evaluation") is True, str(header.get("beside", "")), foreign
     return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns, *marks)
 
 
-def _as_utf8(data: bytes) -> bytes:
+def as_utf8(data: bytes) -> bytes:
+    """The contents of a text file in any of the usual encodings, as UTF-8 without a BOM."""
     if data.startswith(b"PK\x03\x04"):
         raise ValueError("it is a spreadsheet's own file or an archive. Save it as CSV.")
     # The end of a torn row may be half a character, which would rule out the file's true encoding.
@@ -116,7 +123,7 @@ def _as_utf8(data: bytes) -> bytes:
         intact, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if found is None:
-        raise ValueError("expected text with the column names r, l and t, but found other data.")
+        raise ValueError("expected text with a line of column names, but found other data.")
     # A machine that lost power may leave zeros at the end of a file.
     return data.decode(found.encoding, "replace").removeprefix("\ufeff").rstrip("\0\x1a").encode()
 

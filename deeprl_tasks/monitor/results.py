@@ -87,7 +87,7 @@ def load_results(log_dir: str | os.PathLike[str]) -> Results:
     A resumed run reads as if it had never stopped. If ``evaluate`` played any of the episodes, the column
     ``evaluation`` says which.
     """
-    return merged(read_folder(Path(log_dir).expanduser()))
+    return merged(read_folder(Path(os.path.expanduser(log_dir))))
 
 
 def read_folder(log_dir: Path) -> list[Log]:

@@ -175,14 +175,14 @@ def _fits(name: str, value: Any) -> Any:
 def _read_carefully(body: bytes, layout: Layout) -> Columns:
     rows = _numbered_rows(body, layout)
     cells = {name: [row[index] for row in rows.values()] for index, name in enumerate(layout.names)}
-    mark = _decimal_mark([*cells["t"], *cells["r"]], layout)
+    mark = decimal_mark([*cells["t"], *cells["r"]], layout.delimiter)
     # If someone has formatted the returns or times, they have formatted the other numbers too.
     own = layout.own and not any(is_text(cell) for name in CORE for cell in cells[name])
     columns = {name: _extra_column(column, mark, own) for name, column in cells.items() if name not in CORE}
     for name in CORE:
         values = []
         for line, cell in zip(rows, cells[name], strict=True):
-            value = _number(cell, mark)
+            value = read_number(cell, mark)
             if value is None or not _fits(name, value):
                 raise ValueError(
                     f"expected {_MEANINGS[name]} in column {name} of line {line}, but found {cell!r}. "
@@ -214,13 +214,13 @@ def _numbered_rows(body: bytes, layout: Layout) -> dict[int, list[str]]:
     return rows
 
 
-def _decimal_mark(cells: list[str], layout: Layout) -> str:
+def decimal_mark(cells: list[str], delimiter: str) -> str:
     """The mark of the first number that can be read in one way only."""
     for cell in map(_ungrouped, cells):
         marks = [mark for mark, style in _STYLES.items() if style.fullmatch(cell)]
         if len(marks) == 1:
             return marks[0]
-    unclear = next((cell for cell in cells if "," in cell or ("." in cell and layout.delimiter == ";")), None)
+    unclear = next((cell for cell in cells if "," in cell or ("." in cell and delimiter == ";")), None)
     if unclear:
         raise ValueError(
             f"{unclear!r} could have decimals or thousands. Save the file with commas between cells, "
@@ -233,7 +233,8 @@ def _ungrouped(cell: str) -> str:
     return _GROUPING.sub("", cell.strip()).replace("\u2212", "-")
 
 
-def _number(cell: str, mark: str) -> float | None:
+def read_number(cell: str, mark: str) -> float | None:
+    """The number in a cell whose decimal mark is ``mark``, or None if there is none."""
     text = _ungrouped(cell)
     if _STYLES[mark].fullmatch(text):
         text = text.replace("," if mark == "." else ".", "").replace(mark, ".")
@@ -250,7 +251,7 @@ def _extra_column(cells: list[str], mark: str = ".", own: bool = False) -> NDArr
     numbers = []
     for cell in cells:
         word = cell.strip().lower()
-        number = TRUTH.get(word, _number(cell, mark)) if word else math.nan
+        number = TRUTH.get(word, read_number(cell, mark)) if word else math.nan
         if number is None or (own and is_text(cell)):
             return np.array([from_cell(cell) if cell else math.nan for cell in cells], object)
         numbers.append(number)

@@ -1,23 +1,27 @@
 """Finds the runs below some folders, and says how far each got."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.common.text import first_few
+from deeprl_tasks.monitor.atari import counts_frames
 from deeprl_tasks.monitor.patterns import Labels, Pattern, default_labels
-from deeprl_tasks.monitor.reader import UNKNOWN_GAME, folders_with_logs
+from deeprl_tasks.monitor.reader import UNKNOWN_GAME, Log, folders_with_logs
+from deeprl_tasks.monitor.reruns import Stretch, overlapping_joined, resumed_stretches
 from deeprl_tasks.monitor.results import Results, merged, read_folder
+from deeprl_tasks.monitor.run_records import GameRecord, read_records
 
 # A run with this share of some steps counts as having them all, since its last episodes are not logged.
 NEARLY = 0.95
+# Above this share of the steps in unfinished episodes, a score gets a warning.
+MANY_UNFINISHED = 0.1
+RERUNS = ("latest", "join")
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,45 @@ class Run:
     status: str | None
     #: The steps taken: those in the log, or more if the record says so.
     steps: int
+    record: GameRecord | None = None
+    #: Whether the lengths were logged by a monitor that probably counts Atari frames.
+    logged_frames: bool = False
+    #: The column that ``normalize_scores`` has rescaled, if any.
+    normalized: str | None = None
 
 
-def load_runs(*folders: str | os.PathLike[str], pattern: str | None = None) -> list[Run]:
+def load_runs(
+    *folders: str | os.PathLike[str],
+    pattern: str | None = None,
+    reruns: str | None = None,
+    frames_per_step: int | None = None,
+) -> list[Run]:
     """A run for each game in each folder with episode files, at or below ``folders``.
 
     ``pattern``, such as "{algo}/{game}/{seed}", labels them by their paths. Tables and curves take runs
     whose labels differ only in ``seed`` as one group.
+
+    Where a folder holds several runs of a game, ``reruns`` says whether to keep the "latest" or to "join"
+    them end to end. ``frames_per_step`` divides the lengths in Stable-Baselines3's Atari logs, which count
+    frames. Each case gives a warning if its argument is left out.
     """
     if not folders:
         raise TypeError("load_runs needs at least one folder.")
+    one_of("reruns", reruns, (*RERUNS, None))
+    if frames_per_step is not None:
+        frames_per_step = whole_number("frames_per_step", frames_per_step, 1)
     matcher = None if pattern is None else Pattern(pattern)
     labelled: dict[Path, tuple[Path, Labels]] = {}
     for root in folders:
-        for folder, labels in _labelled_folders(Path(root).expanduser(), matcher).items():
+        for folder, labels in _labelled_folders(Path(os.path.expanduser(root)), matcher).items():
             labelled.setdefault(folder.resolve(), (folder, labels))
-    runs = [run for folder, labels in labelled.values() for run in _runs_in(folder, labels)]
+    runs = [run for folder, labels in labelled.values() for run in _runs_in(folder, labels, reruns)]
+    runs.sort(key=lambda run: natural_order(str(run.folder)))
     if matcher is not None:
         _check_distinct(runs)
-    return sorted(runs, key=lambda run: natural_order(str(run.folder)))
+    _notice_unfinished_episodes(runs)
+    _notice_frames(runs, frames_per_step)
+    return [_in_steps(run, frames_per_step) if run.logged_frames and frames_per_step else run for run in runs]
 
 
 def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]:
@@ -66,44 +90,99 @@ def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]
     if not labelled:
         raise ValueError(f"No run in {root} matches the pattern {pattern.text!r}. One is in {others[0]}.")
     if others:
-        more = f" and {len(others) - 1} more" if others[1:] else ""
-        notice(f"Left out, since the pattern {pattern.text!r} does not match: {others[0]}{more}.")
+        notice(f"Left out, since the pattern {pattern.text!r} does not match: {first_few(others, 1)}.")
     return labelled
 
 
-def _runs_in(folder: Path, labels: Labels) -> list[Run]:
+def _runs_in(folder: Path, labels: Labels, reruns: str | None) -> list[Run]:
     logs = read_folder(folder)
-    if any(len(log.returns) and not log.evaluation for log in logs):
-        logs = [log for log in logs if not log.evaluation]
+    stretches, records = resumed_stretches(logs), read_records(folder)
+    has_training = any(len(log.returns) and not log.evaluation for log in logs)
+
+    def counted(logs: Iterable[Log]) -> list[Log]:
+        return [log for log in logs if not (log.evaluation and has_training)]
+
     # An empty file that names no game is not a game of its own.
-    games = {log.game for log in logs if len(log.returns) or log.game != UNKNOWN_GAME} or {UNKNOWN_GAME}
-    status, recorded_steps = _recorded(folder)
-    logged_steps = sum(int(log.lengths.sum()) for log in logs)
+    games = {log.game for log in counted(logs) if len(log.returns) or log.game != UNKNOWN_GAME}
     runs = []
-    for game in sorted(games):
-        results = merged([log for log in logs if log.game == game])
-        steps = int(results.lengths.sum())
-        if recorded_steps > logged_steps > 0:
-            steps = steps * recorded_steps // logged_steps
-        if "game" in labels:
-            game = labels["game"] if len(games) == 1 else f"{labels['game']}/{game}"
-        runs.append(Run(folder, {**labels, "game": game}, results, status, steps))
+    for game in sorted(games) or [UNKNOWN_GAME]:
+        own_stretches = [
+            stretch._replace(logs=own)
+            for stretch in stretches
+            if (own := counted(log for log in stretch.logs if log.game == game))
+        ]
+        own_records = [record for record in records if record.game in (game, None)]
+        label = labels.get("game", game)
+        if "game" in labels and len(games) > 1:
+            label = f"{label}/{game}"
+        kept = _chosen_among_reruns(f"{game} in {folder}", own_stretches, own_records, reruns)
+        runs.append(_run(folder, {**labels, "game": label}, *kept))
     return runs
 
 
-def _recorded(folder: Path) -> tuple[str | None, int]:
-    """The status of the latest ``deeprl-tasks run`` into ``folder``, and the steps of all."""
-    status, steps = None, 0
-    for path in sorted(folder.glob("run-*.json")):  # their names start with the time
-        try:
-            record = json.loads(path.read_bytes())
-        except ValueError as error:
-            notice(f"Cannot tell from {path} whether its run finished: {error}.")
-            continue
-        if isinstance(record, dict) and isinstance(record.get("status"), str):
-            status = record["status"]
-            steps += record["steps"] if isinstance(record.get("steps"), int) else 0
-    return status, steps
+def _chosen_among_reruns(
+    name: str, stretches: list[Stretch], records: list[GameRecord], reruns: str | None
+) -> tuple[list[Stretch], list[GameRecord]]:
+    """The files and the records that count, of all the runs of one game in one folder."""
+    # `deeprl-tasks run` begins one file for each game, so its runs are apart even if they overlap in time.
+    recorded = len(records) > 1
+    if not recorded:
+        stretches = overlapping_joined(stretches)
+    elif len(stretches) > len(records):  # a run that is killed as it starts may leave an empty file
+        stretches = [stretch for stretch in stretches if stretch.has_episodes]
+    if reruns is None and len(stretches) > 1:
+        # Without records, a later run may well be a training that went on from its own checkpoint.
+        reruns = "latest" if recorded else "join"
+        outcome = "The earlier ones are left out" if recorded else "Each is added to the end of the earlier"
+        notice(
+            f"There are {len(stretches)} separate runs of {name}. {outcome}. Give each run a folder of its "
+            "own, or choose with --reruns latest or --reruns join (in Python, load_runs(reruns=...))."
+        )
+    return (stretches, records) if reruns == "join" else (stretches[-1:], records[-1:])
+
+
+def _run(folder: Path, labels: Labels, stretches: list[Stretch], records: list[GameRecord]) -> Run:
+    logs = [log for stretch in stretches for log in stretch.logs]
+    # The clock starts with this game, and not with whatever the folder held before.
+    results = merged([replace(log, times=log.times - stretches[0].start) for log in logs])
+    steps = max(int(results.lengths.sum()), sum(record.steps for record in records))
+    record = records[-1] if records else None
+    status = record.status if record else None
+    return Run(folder, labels, results, status, steps, record, any(map(counts_frames, logs)))
+
+
+def _notice_unfinished_episodes(runs: list[Run]) -> None:
+    shares = [(1 - run.results.lengths.sum() / run.steps, run) for run in runs if run.steps]
+    named = [
+        f"{run.folder} ({run.labels['game']}, {share:.0%})"
+        for share, run in shares
+        if share > MANY_UNFINISHED
+    ]
+    if named:
+        notice(
+            f"Many steps lie in episodes that never finished, in {first_few(named)}. Long episodes are the "
+            "likeliest to be cut off, so these scores favour short ones. To score a policy, play whole "
+            "episodes with `deeprl-tasks run --episodes N`."
+        )
+
+
+def _notice_frames(runs: list[Run], frames_per_step: int | None) -> None:
+    folders = [run.folder for run in runs if run.logged_frames]
+    if folders and frames_per_step is None:
+        notice(
+            f"The logs in {first_few(folders)} look like Stable-Baselines3's for Atari, which count frames "
+            "where ours count steps. Convert them with --frames-per-step 4, or pass 1 if they do count steps "
+            "(in Python, load_runs(frames_per_step=...))."
+        )
+    elif frames_per_step is not None and not folders:
+        notice("No frames were converted to steps, since no log looks like Stable-Baselines3's for Atari.")
+
+
+def _in_steps(run: Run, frames_per_step: int) -> Run:
+    old = run.results
+    lengths = -(-old.lengths // frames_per_step)  # rounded up, since a game may end inside a step
+    results = Results(old.returns, lengths, old.times, old.games, old.columns)
+    return replace(run, results=results, steps=int(lengths.sum()))
 
 
 def _check_distinct(runs: list[Run]) -> None:
@@ -136,33 +215,3 @@ def checked_runs(runs: Iterable[Run]) -> list[Run]:
     if not listed or not all(isinstance(run, Run) for run in listed):
         raise TypeError(f"Expected one or more runs from load_runs, but found {runs!r:.80}.")
     return listed
-
-
-def trailing_means(run: Run, column: str, counts: Sequence[int] | NDArray[Any], window: int) -> NDArray[Any]:
-    """For each of ``counts``, the mean of ``column`` over the ``window`` last of that many episodes."""
-    values = _column(run, column)
-    means = np.full(len(counts), np.nan)
-    for index, count in enumerate(counts):
-        recent = values[max(count - window, 0) : count]
-        if column != "r":  # an empty cell is no value, but a return of NaN is a fault that must show
-            recent = recent[~np.isnan(recent)]
-        if len(recent):
-            means[index] = recent.mean()
-    return means
-
-
-def _column(run: Run, name: str) -> NDArray[Any]:
-    results = run.results
-    columns: dict[str, NDArray[Any]] = {"r": results.returns, "l": results.lengths, **results.columns}
-    if not len(results):
-        return results.returns
-    if name not in columns:
-        raise ValueError(f"The logs in {run.folder} have no column {name!r}, only {', '.join(columns)}.")
-    if columns[name].dtype == object:
-        try:
-            return columns[name].astype(np.float64)
-        except ValueError as error:
-            raise ValueError(
-                f"Expected numbers in the column {name!r} in {run.folder}, but {error}."
-            ) from None
-    return columns[name]

@@ -1,22 +1,22 @@
 """Tables of runs: one row for each, or one for each group of seeds."""
 
+import functools
 import math
-import statistics
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, trailing_means
+from deeprl_tasks.monitor.patterns import Labels
+from deeprl_tasks.monitor.runs import Run, checked_runs
+from deeprl_tasks.monitor.scoring import Step, scored_groups
 
 
 def summary_table(runs: Iterable[Run], *, window: int = 100) -> Any:
     """A pandas ``DataFrame`` with a row per run. ``recent_return`` covers the last ``window`` episodes."""
-    import pandas
-
     window = whole_number("window", window, 1)
-    return pandas.DataFrame([_summary(run, window) for run in checked_runs(runs)])
+    return as_frame([_summary(run, window) for run in checked_runs(runs)])
 
 
 def _summary(run: Run, window: int) -> dict[str, Any]:
@@ -35,53 +35,34 @@ def _summary(run: Run, window: int) -> dict[str, Any]:
     }
 
 
-def paper_table(runs: Iterable[Run], step: int | None = None, *, column: str = "r", window: int = 100) -> Any:
+def paper_table(runs: Iterable[Run], step: Step = None, *, column: str = "r", window: int = 100) -> Any:
     """A pandas ``DataFrame`` with a row per group of seeds: its labels, ``step``, ``mean``, ``ci95``,
     ``std``, ``seeds`` and ``unfinished``.
 
     A run's score is the mean of ``column`` over its last ``window`` episodes up to ``step``. ``ci95`` is half
     the width of the 95% confidence interval. A run that ends before ``step`` is left out and listed under
-    ``unfinished``. By default, each game's ``step`` is where its runs end.
+    ``unfinished``. By default, each game's ``step`` is where its runs end. With ``step="end"``, each run is
+    scored at its own end, and ``step`` and ``last_step`` give the shortest run and the longest.
     """
+    rows = []
+    for labels, (first, last), scores, unfinished in scored_groups(checked_runs(runs), step, column, window):
+        steps = {"step": first, "last_step": last} if step == "end" else {"step": first}
+        rows.append(labelled_row(labels, {**steps, **_statistics(scores), "unfinished": unfinished}))
+    return as_frame(rows)
+
+
+def labelled_row(labels: Labels, values: dict[str, Any]) -> dict[str, Any]:
+    if taken := labels.keys() & values.keys():
+        raise ValueError(f"The table has its own column {taken.pop()!r}. Give that field another name.")
+    return {**labels, **values}
+
+
+def as_frame(rows: list[dict[str, Any]]) -> Any:
     import pandas
 
-    runs = checked_runs(runs)
-    window = whole_number("window", window, 1)
-    chosen = None if step is None else whole_number("step", step, 1)
-    rows = []
-    for labels, seeds in grouped(runs):
-        step = chosen or _usual_end([run for run in runs if run.labels["game"] == labels["game"]])
-        scores, unfinished = [], []
-        for run in seeds:
-            score, flaw = _score(run, step, column, window)
-            if score is not None:
-                scores.append(score)
-            if flaw:
-                unfinished.append(f"{run.folder} ({flaw})")
-        rows.append({**labels, "step": step, **_statistics(scores), "unfinished": unfinished})
-    return pandas.DataFrame(rows)
-
-
-def _usual_end(runs: list[Run]) -> int:
-    """The steps of the shortest finished run or, if no record says which finished, of the median run."""
-    finished = [run.steps for run in runs if run.status == "finished" and run.steps]
-    return (
-        min(finished) if finished else statistics.median_high([run.steps for run in runs if run.steps] or [0])
-    )
-
-
-def _score(run: Run, step: int, column: str, window: int) -> tuple[float | None, str]:
-    """The run's score at ``step`` if it has one, and what the reader should know about the run."""
-    status = "" if run.status in (None, "finished") else f"{run.status}, "
-    episodes = int(np.searchsorted(run.results.steps, step, side="right"))
-    [score] = trailing_means(run, column, [episodes], window)
-    if run.steps < NEARLY * step:
-        return None, f"{status}left out: ends at step {run.steps:,}"
-    if not episodes:
-        return None, f"{status}left out: no episode by step {step:,}"
-    if column != "r" and math.isnan(score):
-        return None, f"{status}left out: no {column} in its last {window} episodes"
-    return float(score), status and f"{status}counted"
+    # With pyarrow installed, pandas would refuse a folder's name that is not valid UTF-8.
+    with pandas.option_context("mode.string_storage", "python"):
+        return pandas.DataFrame(rows)
 
 
 def _statistics(scores: list[float]) -> dict[str, Any]:
@@ -89,10 +70,15 @@ def _statistics(scores: list[float]) -> dict[str, Any]:
     with np.errstate(invalid="ignore"):  # infinite scores
         mean = float(np.mean(scores)) if scores else math.nan
         std = float(np.std(scores, ddof=1)) if count > 1 else math.nan
-    ci95 = _student_t95(count - 1) * std / math.sqrt(count) if count > 1 else math.nan
-    return {"mean": mean, "ci95": ci95, "std": std, "seeds": count}
+    return {"mean": mean, "ci95": ci95(std, count), "std": std, "seeds": count}
 
 
+def ci95(std: float, count: int) -> float:
+    """Half the width of the 95% confidence interval for the mean of ``count`` scores, by Student's t."""
+    return _student_t95(count - 1) * std / math.sqrt(count) if count > 1 else math.nan
+
+
+@functools.cache
 def _student_t95(degrees: int) -> float:
     """The t for which 95% of Student's distribution lies within -t and t. It saves depending on SciPy."""
     # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle) ** (degrees - 1).

@@ -3,6 +3,7 @@ import pytest
 
 from deeprl_tasks.monitor.plots import plot_curves
 from deeprl_tasks.monitor.runs import load_runs
+from deeprl_tasks.monitor.tables import paper_table
 from tests.monitor.logs import write_run
 
 
@@ -57,3 +58,14 @@ def test_formats_and_odd_names(tmp_path, suffix, start):
 def test_nothing_to_draw(tmp_path):
     with pytest.raises(ValueError, match="no run has finished an episode"):
         plot_curves(load_runs(write_run(tmp_path, [])))
+
+
+def test_the_band_can_be_the_tables_interval(tmp_path):
+    for seed, returns in enumerate([[0, 0], [1, 4], [5]]):
+        write_run(tmp_path / str(seed), returns)
+    runs = load_runs(tmp_path)
+    band = plot_curves(runs, window=1, band="ci95").axes[0].collections[0].get_paths()[0].vertices
+    for step in (10, 20):  # with three seeds, then two
+        [row] = paper_table(runs, step, window=1).itertuples()
+        edges = band[band[:, 0] == step, 1]
+        np.testing.assert_allclose([edges.min(), edges.max()], [row.mean - row.ci95, row.mean + row.ci95])

@@ -137,3 +137,23 @@ def test_bad_patterns(tmp_path, pattern):
 def test_a_folder_is_not_a_list_of_runs(tmp_path):
     with pytest.raises(TypeError, match="load_runs"):
         paper_table(str(tmp_path))
+
+
+def test_each_run_at_its_own_end(tmp_path):
+    write_run(tmp_path / "0", [0, 0, 4])
+    write_run(tmp_path / "1", [0] * 9 + [8])
+    row = only_row(paper_table(load_runs(tmp_path), "end", window=1))
+    assert [row[key] for key in ("step", "last_step", "mean", "seeds", "unfinished")] == [30, 100, 6, 2, []]
+    with pytest.raises(TypeError, match="'end'"):
+        paper_table(load_runs(tmp_path), "last")
+
+
+def test_the_parts_of_a_return(tmp_path):
+    write_log(tmp_path / "0" / "monitor.csv", [(0, 1, 1, 3, -3), (1, 1, 2, 1, "")], "r,l,t,r/agent_0,r/1")
+    write_log(
+        tmp_path / "1" / "monitor.csv", [(0, 1, 1, 1, -1), ("nan", 1, 2, "nan", 0)], "r,l,t,r/agent_0,r/1"
+    )
+    sound, faulty = load_runs(tmp_path)
+    assert [only_row(paper_table([sound], column=name))["mean"] for name in ("r/agent_0", "r/1")] == [2, -3]
+    row = only_row(paper_table([faulty], column="r/agent_0"))
+    assert math.isnan(row["mean"]) and row["seeds"] == 1

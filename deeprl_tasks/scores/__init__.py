@@ -1,0 +1,1 @@
+"""Scores that can be compared across games: normalising them, and their aggregates."""
