@@ -202,11 +202,11 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         """Do nothing. The pool closes itself when nothing refers to it any more."""
 
     def _set_spaces(self, mode: Any) -> None:
-        observations: list[Any] = self._pool.observation_spaces
+        observations: list[Any] = self._pool.each_observation_space
         self.single_action_space = self._pool.action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         single = self.single_observation_space = mode[1] if isinstance(mode, tuple) else observations[0]
-        for row, (states, actions) in enumerate(zip(observations, self._pool.action_spaces, strict=True)):
+        for row, (states, actions) in enumerate(zip(observations, self._pool.each_action_space, strict=True)):
             if not (equal_spaces if mode == "same" else is_space_dtype_shape_equiv)(single, states):
                 raise RuntimeError(
                     f"Expected the observation space {single}, but env {row} has {states}. "

@@ -45,7 +45,7 @@ class DropInPool(ParallelizedTask):
         super().__init__(task_fns, len(task_fns), autoreset=autoreset, **keywords)
         if keywords.get("seed") is None:
             self._table.seeds.owed.clear()
-        self.action_space = self.action_spaces[0]
+        self.action_space = self.each_action_space[0]
         self._action_shape = getattr(self.action_space, "shape", None)
         self._sampler = ActionSampler(self.action_space, len(self))
         self._sampler.seed(self._table.seeds.for_sampling())
@@ -54,8 +54,8 @@ class DropInPool(ParallelizedTask):
     def _join_spaces(self) -> None:
         """Each class compares the spaces as its namesake does."""
         specs = self._table.specs
-        self.observation_spaces = [specs[task].observation_space for task in self._table.tasks]
-        self.action_spaces = [specs[task].action_space for task in self._table.tasks]
+        self.each_observation_space = [specs[task].observation_space for task in self._table.tasks]
+        self.each_action_space = [specs[task].action_space for task in self._table.tasks]
         # The record of actions would otherwise take them to be in range, and keep them in fewer bits.
         specs[0] = specs[0]._replace(action_space=None)
 
