@@ -13,7 +13,7 @@ from deeprl_tasks.common.text import first_few
 from deeprl_tasks.monitor.atari import counts_frames
 from deeprl_tasks.monitor.patterns import Labels, Pattern, default_labels
 from deeprl_tasks.monitor.reader import UNKNOWN_GAME, Log, folders_with_logs
-from deeprl_tasks.monitor.reruns import Stretch, overlapping_joined, resumed_stretches
+from deeprl_tasks.monitor.reruns import RERUNS, Stretch, chosen_among_reruns, resumed_stretches
 from deeprl_tasks.monitor.results import Results, merged, read_folder
 from deeprl_tasks.monitor.run_records import GameRecord, read_records
 
@@ -21,7 +21,6 @@ from deeprl_tasks.monitor.run_records import GameRecord, read_records
 NEARLY = 0.95
 # Above this share of the steps in unfinished episodes, a score gets a warning.
 MANY_UNFINISHED = 0.1
-RERUNS = ("latest", "join")
 
 
 @dataclass(frozen=True)
@@ -115,30 +114,9 @@ def _runs_in(folder: Path, labels: Labels, reruns: str | None) -> list[Run]:
         label = labels.get("game", game)
         if "game" in labels and len(games) > 1:
             label = f"{label}/{game}"
-        kept = _chosen_among_reruns(f"{game} in {folder}", own_stretches, own_records, reruns)
+        kept = chosen_among_reruns(f"{game} in {folder}", own_stretches, own_records, reruns)
         runs.append(_run(folder, {**labels, "game": label}, *kept))
     return runs
-
-
-def _chosen_among_reruns(
-    name: str, stretches: list[Stretch], records: list[GameRecord], reruns: str | None
-) -> tuple[list[Stretch], list[GameRecord]]:
-    """The files and the records that count, of all the runs of one game in one folder."""
-    # `deeprl-tasks run` begins one file for each game, so its runs are apart even if they overlap in time.
-    recorded = len(records) > 1
-    if not recorded:
-        stretches = overlapping_joined(stretches)
-    elif len(stretches) > len(records):  # a run that is killed as it starts may leave an empty file
-        stretches = [stretch for stretch in stretches if stretch.has_episodes]
-    if reruns is None and len(stretches) > 1:
-        # Without records, a later run may well be a training that went on from its own checkpoint.
-        reruns = "latest" if recorded else "join"
-        outcome = "The earlier ones are left out" if recorded else "Each is added to the end of the earlier"
-        notice(
-            f"There are {len(stretches)} separate runs of {name}. {outcome}. Give each run a folder of its "
-            "own, or choose with --reruns latest or --reruns join (in Python, load_runs(reruns=...))."
-        )
-    return (stretches, records) if reruns == "join" else (stretches[-1:], records[-1:])
 
 
 def _run(folder: Path, labels: Labels, stretches: list[Stretch], records: list[GameRecord]) -> Run:

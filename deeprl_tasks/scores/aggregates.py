@@ -80,10 +80,12 @@ def _check(groups: list[ScoredGroup]) -> None:
             "The table of runs shows which run to leave out."
         )
     if unfinished := [run for group in groups for run in group.unfinished]:
-        notice(f"The aggregates lack finished runs for {first_few(unfinished)}.")
+        notice(f"Some of the runs for the aggregates are unfinished: {first_few(unfinished)}.")
     if lone := [_name(group.labels) for group in groups if len(group.scores) == 1]:
         notice(f"There is only one seed of {first_few(lone)}, so no interval shows how much it varies.")
 
 
 def _name(labels: Labels) -> str:
-    return "/".join(labels.values()) or "the one algorithm"
+    """Such as "ppo on Pong"."""
+    algorithm = "/".join(without_game(labels).values()) or "the algorithm"
+    return f"{algorithm} on {labels['game']}" if "game" in labels else algorithm

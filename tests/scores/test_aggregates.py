@@ -92,7 +92,7 @@ def test_one_seed_gives_no_interval(tmp_path, caplog):
 
 
 def test_a_score_of_nan_is_not_trimmed_away(tmp_path):
-    with pytest.raises(ValueError, match="ppo/game0 has NaN"):
+    with pytest.raises(ValueError, match="ppo on game0 has NaN"):
         aggregate_table(runs_with(tmp_path, ppo=[[1, 2, 3, "nan"]]))
 
 

@@ -19,7 +19,8 @@ from deeprl_tasks.common.text import first_few, printable
 from deeprl_tasks.monitor.figures import FORMATS
 from deeprl_tasks.monitor.patterns import Pattern
 from deeprl_tasks.monitor.plots import AXES, BANDS, plot_curves
-from deeprl_tasks.monitor.runs import RERUNS, Run, load_runs
+from deeprl_tasks.monitor.reruns import RERUNS
+from deeprl_tasks.monitor.runs import Run, load_runs
 from deeprl_tasks.monitor.scoring import Step, column_title
 from deeprl_tasks.monitor.tables import paper_table, summary_table
 from deeprl_tasks.scores.aggregates import aggregate_table
@@ -212,7 +213,7 @@ def _write(settings: Settings, rows: Rows, sheet: Sheet) -> list[Path]:
     }
     for path, text in texts.items():
         if path == _STDOUT:
-            print_text("\n".join(text.splitlines()))
+            print_text(text.replace("\r\n", "\n").removesuffix("\n"))
         elif path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
