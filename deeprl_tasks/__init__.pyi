@@ -35,6 +35,7 @@ from .tasks.families.remote.task import RemoteTask as RemoteTask
 from .tasks.families.roboschool import Roboschool as Roboschool
 from .tasks.families.unity.task import Unity as Unity
 from .tasks.family import Family as Family
+from .tasks.gym.pettingzoo import PettingZooTask as PettingZooTask
 from .tasks.gym.task import GymTask as GymTask
 from .tasks.multi import MultiTask as MultiTask
 from .tasks.registry import make as make

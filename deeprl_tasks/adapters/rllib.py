@@ -13,7 +13,8 @@ from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.multi import ALL, ByLabel, MultiTask, TaskFn
+from deeprl_tasks.tasks.agents import ALL
+from deeprl_tasks.tasks.multi import ByLabel, MultiTask, TaskFn
 
 _PLAYER = "player"
 _EPISODES_AVERAGED = 100

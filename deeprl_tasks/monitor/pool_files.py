@@ -10,16 +10,22 @@ from deeprl_tasks.monitor.writer import EpisodeFile, FileEnd
 
 
 class PoolFiles:
-    """One file for each of the tasks' ``places``, with a column for each of ``keywords``. False if none."""
+    """One file for each of the tasks' ``places``, with a column for each of ``keywords``. False if none.
 
-    def __init__(self, places: Sequence[Sequence[Place]], keywords: Sequence[str]) -> None:
+    ``part_keys`` become columns too, if the first episode has these parts of its return.
+    """
+
+    def __init__(
+        self, places: Sequence[Sequence[Place]], keywords: Sequence[str], part_keys: Sequence[str] = ()
+    ) -> None:
         #: While this is set, rows go to the files that are marked as evaluation.
         self.evaluating = False
-        self._places, self._keywords = places, keywords
+        self._places, self._keywords, self._part_keys = places, keywords, part_keys
         self._all_alike = all(each == places[0] for each in places)
         distinct = dict.fromkeys(place for each in places for place in each)
+        reads_episode = part_keys or any(place.keywords for place in distinct)
         #: The keys that ``write`` reads from an info. If there are none, it needs no infos.
-        self.info_keys = (*keywords, "episode") if any(place.keywords for place in distinct) else keywords
+        self.info_keys = (*keywords, "episode") if reads_episode else keywords
         self._files: dict[Place, EpisodeFile] = {}
         taken = set()
         for place in distinct:
@@ -47,8 +53,10 @@ class PoolFiles:
             for place, rows in self._rows_by_place(tasks).items():
                 file = self._files[place].for_evaluation if self.evaluating else self._files[place]
                 self._committed.setdefault(file, file.end)
+                if self._part_keys and infos and self._part_keys[0] in infos[rows[0]].get("episode", ()):
+                    file.add_columns(self._part_keys)
                 extras = (
-                    [_values(file, place, infos[row] if infos else {}) for row in rows]
+                    [self._values(file, place, infos[row] if infos else {}) for row in rows]
                     if file.keywords
                     else ()
                 )
@@ -100,6 +108,12 @@ class PoolFiles:
         columns = [*dict.fromkeys([*place.keywords, *self._keywords])]
         return EpisodeFile(place.folder, place.game, columns, resumes, name=name)
 
+    def _values(self, file: EpisodeFile, place: Place, info: Mapping[str, Any]) -> list[Any]:
+        """The values of a row's keyword columns. Stable-Baselines3's monitor has its own in ``episode``."""
+        episode = info.get("episode") if place.keywords or self._part_keys else None
+        values = {**info, **episode} if isinstance(episode, Mapping) else info
+        return [values.get(keyword) for keyword in file.keywords]
+
     def _rows_by_place(self, tasks: Sequence[int]) -> Mapping[Place, Sequence[int]]:
         if self._all_alike:
             return dict.fromkeys(self._places[0], range(len(tasks)))
@@ -108,13 +122,6 @@ class PoolFiles:
             for place in self._places[task]:
                 rows.setdefault(place, []).append(row)
         return rows
-
-
-def _values(file: EpisodeFile, place: Place, info: Mapping[str, Any]) -> list[Any]:
-    """The values of a row's keyword columns. Stable-Baselines3's monitor has its own in ``episode``."""
-    episode = info.get("episode") if place.keywords else None
-    values = {**info, **episode} if isinstance(episode, Mapping) else info
-    return [values.get(keyword) for keyword in file.keywords]
 
 
 def _is_in(folder: str, entry: Mapping[str, Any]) -> bool:

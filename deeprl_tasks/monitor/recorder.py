@@ -3,11 +3,12 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
 
@@ -15,6 +16,8 @@ from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
 RECENT_EPISODES = 10_000
 #: The key of a last step's info that keeps what the env itself had under "episode".
 ENV_EPISODE = "env_episode"
+#: The key of a last step's info with further sums over the episode. `add_episode` moves them into "episode".
+EPISODE_SUMS = "episode_sums"
 
 #: Inside `pooled_recorders`, the list that new recorders join.
 POOLED: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
@@ -22,14 +25,19 @@ POOLED: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorder
 _NUMBERS = (float, int, np.floating, np.integer)
 
 
-def as_reward(reward: Any) -> float:
+def as_reward(reward: Any, what: str = "reward") -> float:
     """``reward`` as a float. An array of one number passes."""
     if isinstance(reward, _NUMBERS):
         return float(reward)
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ValueError(f"Expected one number as the reward, but found {reward!r}.")
+        raise ValueError(f"Expected one number as the {what}, but found {reward!r}.")
     return float(array.item())
+
+
+def part_keys(names: Sequence[Any]) -> tuple[str, ...]:
+    """What an episode's record and its file call the returns of these agents, or parts of a reward."""
+    return tuple(f"r/{name}" for name in names)
 
 
 def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
@@ -49,19 +57,24 @@ def reported_episode(info: Mapping[str, Any]) -> tuple[float, int] | None:
 
 def add_episode(info: dict[str, Any], episode: dict[str, Any]) -> None:
     """Set ``info["episode"]``, unless it has a record already. Any other value moves to ``ENV_EPISODE``."""
-    if "episode" in info:
-        if reported_episode(info):
-            return
-        info[ENV_EPISODE] = info["episode"]
-    info["episode"] = episode
+    if "episode" not in info:
+        info["episode"] = episode
+    elif not reported_episode(info):
+        info[ENV_EPISODE], info["episode"] = info["episode"], episode
+    if EPISODE_SUMS in info:
+        info["episode"] = {**info["episode"], **info.pop(EPISODE_SUMS)}
 
 
 class EpisodeCounter:
     """Adds up the return and the length of one task's episodes, and remembers the latest."""
 
+    #: The names of the reward's parts. Without them, the parts are numbered.
+    part_names: Sequence[Any] = ()
+
     def __init__(self) -> None:
         self.total = 0.0
         self.length = 0
+        self._parts: NDArray[np.float64] | None = None
         #: The return, length and time of the latest finished episodes.
         self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
         self._started = time.monotonic()
@@ -70,16 +83,27 @@ class EpisodeCounter:
         """Start an episode. One that was under way is dropped."""
         self.total = 0.0
         self.length = 0
+        self._parts = None
 
     def add(self, reward: Any) -> None:
         """Count one step."""
+        if not isinstance(reward, _NUMBERS) and np.ndim(reward) == 1 and len(reward) > 1:
+            return self.add_parts(np.array(reward, np.float64))
         self.total += reward if type(reward) is float else as_reward(reward)
         self.length += 1
+
+    def add_parts(self, parts: NDArray[np.float64]) -> None:
+        """Count one step whose reward has several parts. Their sum counts towards the return."""
+        self._parts = parts.copy() if self._parts is None else self._parts + parts
+        self.add(float(parts.sum()))
 
     def finish(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """End the episode, and return ``info`` with its ``episode``. A record that is already there stays."""
         total, length = reported_episode(info) or (self.total, self.length)
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
+        if self._parts is not None:
+            keys = part_keys(self.part_names or range(len(self._parts)))
+            episode |= zip(keys, self._parts.tolist(), strict=True)
         self._report(episode)
         self.begin()
         finished = dict(info)
@@ -111,11 +135,16 @@ class EpisodeRecorder(EpisodeCounter):
         elif self.folder is not None:
             self._file = EpisodeFile(self.folder, name)
 
+    def keep_to_itself(self) -> None:
+        """For a recorder in a pool: hand the pool no episodes, and only remember the latest."""
+        self.in_pool = False
+
     def _report(self, episode: dict[str, Any]) -> None:
         if self.in_pool:
             self.unclaimed.append(episode)
             return
         if self._file is not None:
             file = self._file.for_evaluation if self.evaluating else self._file
-            file.write([episode["r"]], [episode["l"]])
+            file.add_columns([key for key in episode if key.startswith("r/")])
+            file.write([episode["r"]], [episode["l"]], [[episode.get(key) for key in file.keywords]])
         super()._report(episode)  # after the write, which may fail

@@ -28,7 +28,8 @@ class _Recording:
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.recorder.add(result[1])
-        if (result[2] or (len(result) == 5 and result[3])) and not (
+        # The flags come last but for the info: one of four values, and two of five or six.
+        if (result[-2] or (len(result) > 4 and result[-3])) and not (
             self.finished or (self._lives and self._game_continues())
         ):
             self.finished = True

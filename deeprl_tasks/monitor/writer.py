@@ -59,8 +59,7 @@ class EpisodeFile:
             header.update(evaluation=True, beside=beside.path.name)
         name = name or f"{safe_name(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}{SUFFIX}"
         self.path: Path = Path(folder).expanduser().absolute() / name
-        columns = _csv_lines([["r", "l", "t", *map(to_cell, keywords)]])
-        self._head = f"#{json.dumps(header)}\n{columns}".encode(errors="backslashreplace")
+        self._header = json.dumps(header)
         self.end = FileEnd(0, len(self._head))
         #: False while an earlier run's file has the name. That one stays until the first row, since a
         #: snapshot that continues it may yet be loaded.
@@ -76,6 +75,16 @@ class EpisodeFile:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self.clock_start
+
+    @property
+    def _head(self) -> bytes:
+        columns = _csv_lines([["r", "l", "t", *map(to_cell, self.keywords)]])
+        return f"#{self._header}\n{columns}".encode(errors="backslashreplace")
+
+    def add_columns(self, keywords: Sequence[str]) -> None:
+        """Add the columns that the first episode shows to be needed. A file with rows keeps those it has."""
+        if not self.rows and (new := [keyword for keyword in keywords if keyword not in self.keywords]):
+            self.keywords, self.created = [*self.keywords, *new], False  # the next write replaces the file
 
     @functools.cached_property
     def for_evaluation(self) -> "EpisodeFile":
@@ -94,9 +103,9 @@ class EpisodeFile:
             )
         else:
             text = "".join(map(f"%.6f,%d,{now}\n".__mod__, zip(returns, lengths, strict=True)))
-        data, before = text.encode(errors="backslashreplace"), self.end
         if not self.created:
             self._create()
+        data, before = text.encode(errors="backslashreplace"), self.end
         try:
             self._append(data)
             self.end = FileEnd(before.rows + len(returns), before.size + len(data))
@@ -110,7 +119,7 @@ class EpisodeFile:
 
     def roll_back(self, end: FileEnd) -> None:
         """Remove what was written since ``self.end`` was ``end``. If that fails, the next write does it."""
-        self._may_be_torn, self.end = True, end
+        self._may_be_torn, self.end = True, end if end.rows else FileEnd(0, len(self._head))
         with suppress(OSError):
             self._trim()
 
@@ -136,7 +145,7 @@ class EpisodeFile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(self._head)
             draft.replace(self.path)
-            self.created = True
+            self.end, self.created = FileEnd(0, len(self._head)), True
         except OSError as error:
             problem = f"Cannot write episode files to {self.path.parent} ({error.strerror})"
             raise OSError(error.errno, f"{problem}. Give log_dir a folder that you can write to.") from error

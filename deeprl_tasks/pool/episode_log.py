@@ -27,7 +27,7 @@ class EpisodeLog:
         self._names = [specs[task].name for task in sorted(specs)]
         #: Each task's name, if the pool has several games.
         self.games = self._names if len(set(self._names)) > 1 else None
-        self.files = PoolFiles([specs[task].places for task in sorted(specs)], keywords)
+        self.files = PoolFiles([specs[task].places for task in sorted(specs)], keywords, specs[0].part_keys)
         self._has_files = bool(self.files)
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys

@@ -15,7 +15,7 @@ from deeprl_tasks.pool.messages import Reply
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.engine import End
 
-_UNSET: Any = object()
+UNSET: Any = object()
 #: The keys that the pool adds at an end, and what a task without one gets in ``Infos.array``.
 _POOL_KEYS = {
     TRUNCATED: False,
@@ -66,7 +66,7 @@ class Infos(Sequence[Info]):
         wrapped._built = list(infos)
         return wrapped
 
-    def array(self, key: str, default: Any = _UNSET) -> NDArray[Any]:
+    def array(self, key: str, default: Any = UNSET) -> NDArray[Any]:
         """Each task's value for ``key``.
 
         Tasks without one get ``default``, or else False among bools, NaN among numbers and None otherwise.
@@ -74,7 +74,7 @@ class Infos(Sequence[Info]):
         if (column := self._column(key)) is not None:
             return column
         present = [info[key] for info in self if key in info]
-        if default is _UNSET:
+        if default is UNSET:
             if not present and key not in _POOL_KEYS:
                 keys = sorted({repr(key) for info in self for key in info})
                 raise KeyError(f"No info has {key!r}; their keys are [{', '.join(keys)}]. Pass default=.")

@@ -194,9 +194,9 @@ class Specs(Request[bytes]):
 
 @dataclass(slots=True)
 class Attach(Request[None]):
-    """Write results into the pool's buffers from now on. These hold ``count`` states of the pickled space."""
+    """Write results into the pool's buffers from now on. These have ``count`` rows of the pickled layout."""
 
-    space: bytes
+    layout: bytes
     count: int
     autoreset: bool
 

@@ -18,9 +18,10 @@ from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.pool.agents.attributes import AgentAttributes
+from deeprl_tasks.pool.agents.scheduler import AgentsScheduler, scheduler_for
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.actions import ActionChecker, action_checker
-from deeprl_tasks.pool.data.buffers import state_of
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.data.shipping import TaskRecipe
@@ -43,7 +44,7 @@ Seed: TypeAlias = int | Sequence[int | None] | NDArray[Any] | None
 _TO_STEP = Purpose.STEP  # looking it up on the enum would slow each step
 
 
-class ParallelizedTask(Records):
+class ParallelizedTask(Records, AgentAttributes):
     """``num_workers`` tasks that step together, in subprocesses. ``docs/pool.rst`` has every argument.
 
     ``task_fn`` is a name for ``make``, a function that returns a task or an env, or a list of these.
@@ -72,6 +73,7 @@ class ParallelizedTask(Records):
         ray_options: Mapping[str, Any] | None = None,
         initializer: Callable[[], object] | None = None,
         close_timeout: float | None = 8.0,
+        global_state: bool = False,
     ) -> None:
         self.task_fn = task_fn
         self.num_workers = whole_number("num_workers", num_workers, minimum=1)
@@ -82,6 +84,7 @@ class ParallelizedTask(Records):
                 bool(kernels),
                 bool(check_finite),
                 initializer,
+                bool(global_state),
             ),
             num_workers=self.num_workers,
             processes=processes,
@@ -102,7 +105,7 @@ class ParallelizedTask(Records):
         with ExitStack() as undo:
             builder = start_workers(settings, table, undo)
             self._join_spaces()
-            self._scheduler = Scheduler(settings, table, builder)
+            self._scheduler = scheduler_for(settings, table, builder)
             weakref.finalize(self, _close_quietly, self._scheduler)
             undo.pop_all()
         first = table.specs[0]
@@ -111,8 +114,14 @@ class ParallelizedTask(Records):
         self.state_dim = first.state_dim
         self.action_dim = first.action_dim
         self.action_space: Any = first.action_space
+        #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.
+        self.reward_parts = len(first.part_keys)
         self._all_tasks = table.tasks
         self._checked = action_checker(first.action_space)
+        self._new_step: Callable[[Sequence[int], Any], Step] = Step
+        if isinstance(self._scheduler, AgentsScheduler):
+            # Which actions must be valid depends on who acts in these tasks.
+            self._checked, self._new_step = (lambda actions, _: actions), self._scheduler.checked_step
         self._sampler = ActionSampler(first.action_space, self.num_workers)
         self._sampler.seed(table.seeds.for_sampling())
         self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
@@ -121,6 +130,8 @@ class ParallelizedTask(Records):
     @property
     def observation_space(self) -> Any:
         """Of one task. If the task declares none, this is None until the first reset."""
+        if agents := self._table.specs[0].agents:
+            return agents.observations.space
         buffers = self._scheduler.transport.buffers
         return buffers.layout.space if buffers else None
 
@@ -191,7 +202,7 @@ class ParallelizedTask(Records):
         task that has only lost a life goes on with its game.
         """
         tasks = self._tasks(i)
-        if not tasks and self.observation_space is None:
+        if not tasks and self._scheduler.transport.buffers is None:
             return np.zeros(0)
         single = isinstance(i, int | np.integer)
         seeds = task_seeds([seed] if single and np.ndim(seed) == 0 else seed, tasks)  # type: ignore[arg-type]
@@ -206,9 +217,7 @@ class ParallelizedTask(Records):
         def reset(seeds: dict[int, int | None]) -> Any:
             scheduler.reset(table.reset_request(tasks, seeds, given, new_game))
             states = scheduler.states(tasks)
-            return (
-                state_of(scheduler.buffers.layout, scheduler.buffers.states, tasks[0]) if single else states
-            )
+            return scheduler.state(tasks[0]) if single else states
 
         states = scheduler.call(reset, dict(zip(tasks, seeds, strict=True)), tasks, Purpose.RESET)
         if seed is not None and i is None:
@@ -219,13 +228,13 @@ class ParallelizedTask(Records):
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
         tasks = self._all_tasks if ids is None else self._tasks(ids)
-        scheduler, step = self._scheduler, Step(tasks, self._checked(actions, len(tasks)))
+        scheduler, step = self._scheduler, self._new_step(tasks, self._checked(actions, len(tasks)))
         return scheduler.call(scheduler.step, step, tasks, _TO_STEP)
 
     def send(self, actions: Any, ids: Ids = None) -> None:
         """Start a step, whose results ``recv`` gives."""
         tasks = self._tasks(ids)
-        self._scheduler.send(Step(tasks, self._checked(actions, len(tasks))))
+        self._scheduler.send(self._new_step(tasks, self._checked(actions, len(tasks))))
 
     def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
         """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results."""

@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool import compiled, messages
-from deeprl_tasks.pool.data.buffers import Buffers, batch_of
+from deeprl_tasks.pool.data.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.episode_log import EpisodeLog
 from deeprl_tasks.pool.infos import Endings, Infos
 from deeprl_tasks.pool.messages import Reply, Request, Step
@@ -219,6 +219,10 @@ class Scheduler:
         self.recovery.show(tasks)
         rows = None if tasks is self._all_tasks else tasks
         return batch_of(self.buffers.layout, self._copy_results(self.buffers.states, rows))
+
+    def state(self, task: int) -> Any:
+        """A copy of one task's state."""
+        return state_of(self.buffers.layout, self.buffers.states, task)
 
     def latest_states(self) -> Any:
         self._check_phase()

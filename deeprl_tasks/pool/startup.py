@@ -16,6 +16,7 @@ from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool import compiled, messages
+from deeprl_tasks.pool.agents.layout import GLOBAL
 from deeprl_tasks.pool.data import pickling, shipping
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
@@ -93,7 +94,10 @@ class Builder:
 
     def attach(self, space: Space) -> None:
         """Make the buffers for states of ``space``, and have every worker write to them."""
-        self.transport.allocate(Layout(space))
+        specs = self._table.specs[0]
+        if specs.agents and specs.observation_space is None:  # a reset has shown the global state's form
+            space = specs.agents.packed_space(space[GLOBAL])  # type: ignore[index]
+        self.transport.allocate(Layout(space, len(specs.part_keys)))
         self._table.raise_first(self._attach(self._table.tasks))
 
     def rebuild(self, share: range, tasks: Sequence[int]) -> list[Failure]:
@@ -182,8 +186,8 @@ class Builder:
         table, buffers = self._table, self.transport.buffers
         if buffers is None:
             return []
-        space = pickling.dump_code(buffers.layout.space)
-        return self.transport.ask(messages.Attach(tasks, space, len(table.tasks), table.autoreset)).failures
+        layout = pickling.dump_code(buffers.layout)
+        return self.transport.ask(messages.Attach(tasks, layout, len(table.tasks), table.autoreset)).failures
 
 
 def start_workers(settings: Settings, table: TaskTable, clean_up: ExitStack) -> Builder:
@@ -262,6 +266,15 @@ def join_spaces(table: TaskTable) -> None:
     first = table.specs[0]
     for task in table.tasks:
         specs = table.specs[task]
+        if (specs.part_keys, specs.agents and specs.agents.turn_based) != (
+            first.part_keys,
+            first.agents and first.agents.turn_based,
+        ):
+            raise ValueError(
+                f"All tasks of a pool need the same agents and parts of the reward, but task 0 "
+                f"({first.name}) has {_parts_of(first)} and task {task} ({specs.name}) has "
+                f"{_parts_of(specs)}. Use one pool for each."
+            )
         for field in ("observation_space", "action_space") if specs is not first else ():
             expected, found = getattr(first, field), getattr(specs, field)
             if not _alike(expected, found):
@@ -275,6 +288,12 @@ def join_spaces(table: TaskTable) -> None:
     distinct = {id(specs): specs.observation_space for specs in table.specs.values()}
     if len(distinct) > 1:
         table.specs[0] = first._replace(observation_space=_widest(list(distinct.values())))
+
+
+def _parts_of(specs: TaskSpecs) -> str:
+    if specs.agents:
+        return f"the agents {list(specs.agents.names)!r:.200}{' in turns' * specs.agents.turn_based}"
+    return f"one agent with {len(specs.part_keys) or 1} number(s) as its reward"
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.monitor.pooled import Place
+from deeprl_tasks.pool.agents.layout import Agents
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.seeds import Seeds
 from deeprl_tasks.pool.messages import Operation, Reset
@@ -29,6 +30,10 @@ class TaskSpecs(NamedTuple):
     #: Why it cannot share its process, as in "because ...". Empty if it can.
     conflict: str = ""
     seed_notice: str = ""
+    #: What episodes call the parts of its return. Empty if its reward is one number.
+    part_keys: tuple[str, ...] = ()
+    #: For a multi-agent task, whose `observation_space` is then that of its packed state.
+    agents: Agents | None = None
 
 
 class TaskTable:

@@ -177,7 +177,7 @@ class ProcessWrapper:
         with self._sharing.constructor():
             task_fn = self._task_fns.get(task)
             self._seed_globals(global_seed)  # now, since loading `task_fn` may import torch
-            pooled = PooledTask(task, task_fn, self._recipe.log_dir)
+            pooled = PooledTask(task, task_fn, self._recipe.log_dir, self._recipe.global_state)
         self._sharing.refuse_same_env(task, pooled.task, self._tasks)
         self._tasks[task] = pooled
         self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
@@ -186,7 +186,7 @@ class ProcessWrapper:
         self._end_batch()
         first, private, surroundings = request.tasks[0], self._buffers, self._surroundings
         with self._running(first, "starting its batch"):
-            layout = Layout(pickling.load(request.space))
+            layout = pickling.load(request.layout)
             self._pool_buffers = surroundings.open_buffers(layout, request.count)
             self._buffers = self._pool_buffers.view(range(first, request.tasks[-1] + 1))
             has_loose = surroundings.own_process and any(leaf.loose for leaf in layout.leaves)
@@ -240,7 +240,7 @@ class ProcessWrapper:
             self._start_batch()
 
     def _new_task(self, task: int) -> PooledTask:
-        return PooledTask(task, self._task_fns.get(task), self._recipe.log_dir)
+        return PooledTask(task, self._task_fns.get(task), self._recipe.log_dir, self._recipe.global_state)
 
     def _resume(self, request: messages.Resume) -> None:
         with self._batch.opened(request.tasks) as opened:

@@ -10,12 +10,13 @@ from gymnasium import Env, spaces
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward
+from deeprl_tasks.monitor.recorder import EPISODE_SUMS, EpisodeRecorder, add_episode, as_reward
 from deeprl_tasks.monitor.wrapper import monitored
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of, dims_of, fits_dims, gymnasium_space
 from deeprl_tasks.tasks.recording import Recording
+from deeprl_tasks.tasks.rewards import as_parts, reward_parts
 
 if TYPE_CHECKING:
     from deeprl_tasks.tasks.engine import Engine
@@ -85,6 +86,9 @@ class BaseTask(Recording):
     _next_seed: int | None = None
     _next_options: Options = None
     _was_reset = False  # by a pool
+    _episode_cost = 0.0
+    #: The attributes that snapshots hold. Their names are part of the file format.
+    _saved_fields: tuple[str, ...] = ("_next_seed", "_episode_cost")
 
     def __init__(self) -> None:
         if self.name is BaseTask.name:
@@ -146,8 +150,13 @@ class BaseTask(Recording):
         if self.env is None and type(self)._advance is BaseTask._advance:
             self._required_env("step")
         state, reward, done, info = self._advance(self._checked(action))
-        reward, done, info = as_reward(reward), bool(done), dict(info or {})
+        if type(reward) is not float:
+            parts = np.size(reward) != 1 and reward_parts(self)
+            reward = as_parts(reward, parts) if parts else as_reward(reward)
+        done, info = bool(done), dict(info or {})
         self._count_step(reward, done, info)
+        if EPISODE_SUMS in info and not self._was_reset and (recent := self._episode_counter.recent):
+            add_episode(info, dict(zip("rlt", recent[-1], strict=True)))  # in a pool, the pool does this
         return copy_of(state), reward, done, info
 
     def seed(self, random_seed: int) -> None:
@@ -217,6 +226,7 @@ class BaseTask(Recording):
     # The built-in families override these two, which a pool calls without the checks of `step` and `reset`.
 
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
+        self._episode_cost = 0.0
         if seed is not None:
             self.abandon_game()
         elif options is None and isinstance(self.env, Env):
@@ -227,6 +237,8 @@ class BaseTask(Recording):
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
         result = self.env.step(action)
+        if len(result) == 6:
+            result = self._with_cost_in_info(*result)
         if len(result) == 5:
             state, reward, terminated, truncated, info = result
             if terminated or truncated:
@@ -234,6 +246,15 @@ class BaseTask(Recording):
             return state, reward, False, info
         state, reward, done, info = result
         return state, reward, done, {TRUNCATED: False, **(info or {})} if done else info
+
+    def _with_cost_in_info(self, state: Any, reward: Any, cost: Any, *rest: Any) -> tuple[Any, ...]:
+        """A five-value step from a six-value one, as Safety-Gymnasium's."""
+        terminated, truncated, info = rest
+        info = {**(info or {}), "cost": as_reward(cost, "cost")}
+        self._episode_cost += info["cost"]
+        if terminated or truncated:
+            info[EPISODE_SUMS], self._episode_cost = {"cost": self._episode_cost}, 0.0
+        return state, reward, terminated, truncated, info
 
     def _is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(BaseTask, name)
@@ -262,18 +283,10 @@ class BaseTask(Recording):
         return type(self)._advance is not BaseTask._advance
 
     def _checked(self, action: Any) -> Any:
-        """Check ``action``, and convert it to the type that it would have in a pool."""
         # A subclass's `step` has already turned its own action into the env's.
         overridden = type(self).step is not BaseTask.step and self.env is not None
         space = self._env_space("action_space") if overridden else self.action_space
-        if isinstance(space, spaces.Discrete):
-            return _discrete_action(action, space)
-        if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f":
-            array = np.array(action)
-            if array.shape != space.shape and not (array.size == 1 and space.shape == (1,)):
-                raise ValueError(f"Expected an action of shape {space.shape}, but found {array.shape}.")
-            return (array if array.dtype.kind == "f" else array.astype(space.dtype)).reshape(space.shape)
-        return action
+        return checked_action(action, space)
 
     def _required_env(self, method: str) -> Any:
         if self.env is None:
@@ -337,6 +350,18 @@ def _step_past_wrappers(env: Any) -> Callable[[Any], tuple[Any, Any, bool, Info]
         return state, reward, False, info
 
     return step
+
+
+def checked_action(action: Any, space: Space | None) -> Any:
+    """Check one action, and convert it to the type that it would have in a pool."""
+    if isinstance(space, spaces.Discrete):
+        return _discrete_action(action, space)
+    if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f":
+        array = np.array(action)
+        if array.shape != space.shape and not (array.size == 1 and space.shape == (1,)):
+            raise ValueError(f"Expected an action of shape {space.shape}, but found {array.shape}.")
+        return (array if array.dtype.kind == "f" else array.astype(space.dtype)).reshape(space.shape)
+    return action
 
 
 def _discrete_action(action: Any, space: "spaces.Discrete[Any]") -> int:

@@ -7,25 +7,22 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
-from gymnasium.error import ResetNeeded
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, PoolHooks, Transition, reset_task
+from deeprl_tasks.tasks.agents import ALL, MultiAgentTask
+from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import build_task, takes_log_dir
-
-ALL = "__all__"
 
 TaskFn: TypeAlias = str | Callable[..., Any]
 ByLabel: TypeAlias = dict[Any, Any]
 
 
-class MultiTask(BaseTask):
+class MultiTask(MultiAgentTask):
     """One agent per task, each with its own spaces. An episode is one whole game of each.
 
     States, actions, spaces and dims are dicts by label. A task is a callable or a name, as in a pool.
@@ -42,12 +39,13 @@ class MultiTask(BaseTask):
             self._closers = built.pop_all()
         #: The tasks by label.
         self.tasks = MappingProxyType({label: player.task for label, player in self._players.items()})
-        #: The labels of the agents that are still playing.
-        self.agents: list[Any] = []
+        self.agents = []
         self.state_dim = {label: task.state_dim for label, task in self.tasks.items()}
         self.action_dim = {label: task.action_dim for label, task in self.tasks.items()}
-        self.observation_space = self._joined("observation_space")
-        self.action_space = self._joined("action_space")
+        self._set_spaces(
+            {label: gymnasium_space(task.observation_space) for label, task in self.tasks.items()},
+            {label: gymnasium_space(task.action_space) for label, task in self.tasks.items()},
+        )
         limits = [task.max_steps for task in self.tasks.values()]
         self.max_steps = None if None in limits else max(filter(None, limits), default=None)
 
@@ -92,36 +90,12 @@ class MultiTask(BaseTask):
         height = max(len(frame) for frame in frames)
         return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
 
-    def pool_hooks(self) -> PoolHooks:
-        raise TypeError(
-            "Expected a task with one reward a step, but found a MultiTask, which has one per agent. "
-            "Give the pool a list of its tasks instead."
-        )
-
     def close(self) -> None:
         """Close every task, even if one of them fails to."""
         self._closers.close()
 
-    def _checked(self, action: Any) -> ByLabel:
-        if not self.agents:
-            raise ResetNeeded("No agent is playing. Call reset() before step().")
-        if not isinstance(action, Mapping):
-            raise TypeError(
-                f"Expected a dict with an action for each of {self.agents}, but found {action!r}."
-            )
-        if not self._players.keys() >= action.keys() >= set(self.agents):
-            raise ValueError(f"Expected an action for each of {self.agents}, but found {list(action)}.")
-        checked = {}
-        for label in self.agents:
-            try:
-                checked[label] = self._players[label].checked(action[label])
-            except ValueError as error:
-                raise ValueError(f"Agent {label!r}: {error}") from None
-        return checked
-
-    def _joined(self, attribute: str) -> spaces.Dict | None:
-        parts = [(label, gymnasium_space(getattr(task, attribute))) for label, task in self.tasks.items()]
-        return None if any(part is None for _, part in parts) else spaces.Dict(parts)  # type: ignore[arg-type]
+    def _checked_for(self, agent: Any, action: Any) -> Any:
+        return self._players[agent].checked(action)
 
     def episode_results(self) -> Results:
         """The latest 10,000 finished episodes of all agents."""
@@ -138,14 +112,14 @@ class _Player:
         logs_itself = callable(task_fn) and takes_log_dir(task_fn)
         self.task = build_task(task_fn, log_dir if logs_itself else None)
         self.recorder = EpisodeRecorder(safe_name(self.task.name), None if logs_itself else log_dir)
-        self._seed: int | None = None
+        self.next_seed: int | None = None
 
     def seed(self, seed: int) -> None:
-        self._seed = seed
+        self.next_seed = seed
         self.task.seed(seed)
 
     def start(self, options: Options) -> Any:
-        seed, self._seed = self._seed, None
+        seed, self.next_seed = self.next_seed, None
         # All agents get the same options, so a task that takes none is no error.
         takes_options = options and envs.accepts(self.task.reset, "options")
         self.task.abandon_game()

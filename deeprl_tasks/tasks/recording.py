@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.recorder import EpisodeCounter, EpisodeRecorder, as_reward, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeCounter, EpisodeRecorder, reported_episode
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
@@ -100,7 +100,7 @@ class Recording(Records):
             counter.begin()
             self._episode_over = False
 
-    def _count_step(self, reward: float, done: bool, info: Mapping[str, Any]) -> None:
+    def _count_step(self, reward: Any, done: bool, info: Mapping[str, Any]) -> None:
         self._counted_steps += 1
         if self._episode_over:  # steps past an episode's end make no second episode
             return
@@ -118,7 +118,7 @@ class Recording(Records):
         if isinstance(done, Mapping):  # several agents
             done = done["__all__"]
         elif self._counted_steps == counted:
-            self._count_step(as_reward(reward), bool(done), info or {})
+            self._count_step(reward, bool(done), info or {})
         camera.after_step(task.render)
         if done and not task.game_continues:
             camera.end_episode()

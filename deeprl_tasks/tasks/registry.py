@@ -18,6 +18,7 @@ from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym import ids as gym_ids
+from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask, is_pettingzoo_env
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
 from deeprl_tasks.tasks.recording import recorders_of
 
@@ -163,6 +164,8 @@ def as_task(built: Any) -> BaseTask:
     """``built`` itself if it is a task, or a task over it if it is an env."""
     if isinstance(built, BaseTask):
         return built
+    if is_pettingzoo_env(built):
+        return PettingZooTask(built)
     if not is_env(built):
         raise TypeError(f"Expected the function to return a task or an env, but it returned {built!r}.")
     return GymTask(built)

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from deeprl_tasks import BaseTask, MultiTask, ParallelizedTask, Pendulum, RamAtari, TaskError
+from deeprl_tasks import BaseTask, MultiTask, Pendulum, RamAtari
 from tests.tasks.contract import TRUNCATED, monitor_files, same
 
 
@@ -183,8 +183,3 @@ def test_render_shows_the_tasks_side_by_side(tmp_path):
         assert len(multi.video_paths()) == 1
     assert frame.shape == (500, 1100, 3)
     assert same(frame[:400, :600], pole) and same(frame[:, 600:], swing)
-
-
-def test_a_pool_refuses_it_at_the_start():
-    with pytest.raises(TaskError, match="Give the pool a list of its tasks"):
-        ParallelizedTask(lambda: MultiTask({"pole": "CartPole-v1"}), 2, processes=0)

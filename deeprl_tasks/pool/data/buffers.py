@@ -26,6 +26,7 @@ _FIXED_ARRAYS = {
     "final_returns": ((), np.float64),
     "final_lengths": ((), np.int64),
     "replayed": ((), np.bool_),
+    "scalarised": ((), np.bool_),
     "info_ids": ((), np.int64),
     "info_numbers": ((info_columns.WIDTH,), np.int64),
     "reset_info_sizes": ((), np.int64),
@@ -59,6 +60,9 @@ class Buffers:
     final_lengths: NDArray[np.int64]
     #: Whether the task is saved by a replay of its current episode, so that the caller must keep its actions.
     replayed: NDArray[np.bool_]
+    #: The parts of each reward, if it has several. A task that declares parts may yet prove `scalarised`.
+    part_rewards: NDArray[np.float64]
+    scalarised: NDArray[np.bool_]
     #: The id of each info's `InfoForm`, and its numbers.
     info_ids: NDArray[np.int64]
     info_numbers: NDArray[np.int64]
@@ -100,12 +104,14 @@ class Buffers:
             if leaf.loose:
                 column[row] = pickling.dump_data(part)
                 continue
-            array = leaf.numbers(part, "the state")
-            if array.dtype != leaf.dtype and not np.can_cast(array.dtype, leaf.dtype):
-                array = leaf.cast(array, "the state")
+            array = leaf.fitted(part, "the state")
             if check_finite and not np.isfinite(array).all():
                 raise ValueError(f"Expected the state{leaf.path} to be finite, but found {array}.")
             column[row] = array
+
+    def shown_rewards(self) -> NDArray[np.float64]:
+        """The rewards as the caller sees them: with their parts, if they have several."""
+        return self.part_rewards if self.layout.reward_parts and not self.scalarised.any() else self.rewards
 
     def put_reset_info(self, row: int, pickled: bytes) -> bool:
         """Returns False if it is too long."""
@@ -150,6 +156,8 @@ class Buffers:
         consecutive = tasks and tasks == list(range(tasks[0], tasks[-1] + 1))
         rows = slice(tasks[0], tasks[-1] + 1) if consecutive else tasks
         arrays = [*self.states, self.lengths, self.replayed]
+        if self.layout.reward_parts:
+            arrays += [self.part_rewards, self.scalarised]
         if ended is not None:
             arrays += [self.rewards, self.ends, self.info_ids, self.info_numbers[:, :width]]
         return [(array, rows) for array in arrays] + [(array, ended) for array in self.end_arrays if ended]
@@ -158,7 +166,7 @@ class Buffers:
         self._arrays = arrays
         for name, array in zip(_FIXED_ARRAYS, arrays, strict=False):
             setattr(self, name, array)
-        states, leaves = arrays[len(_FIXED_ARRAYS) :], len(self.layout.leaves)
+        (self.part_rewards, *states), leaves = arrays[len(_FIXED_ARRAYS) :], len(self.layout.leaves)
         self.states, self.terminal_states = states[:leaves], states[leaves:]
         #: What the caller gets of every step.
         self.step_arrays = (*self.states, self.rewards)
@@ -191,7 +199,8 @@ def _unpickled(column: NDArray[Any]) -> tuple[Any, ...]:
 
 def _plan(layout: Layout) -> _Plan:
     states = [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
-    return [*((shape, np.dtype(kind)) for shape, kind in _FIXED_ARRAYS.values()), *states, *states]
+    fixed = [*_FIXED_ARRAYS.values(), ((layout.reward_parts,), np.float64)]
+    return [*((shape, np.dtype(kind)) for shape, kind in fixed), *states, *states]
 
 
 def _bytes_of(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:

@@ -49,6 +49,15 @@ class Leaf:
             f"Expected {what}{self.path} to be numbers of shape {shape}, for {self.space}, but found {found}."
         )
 
+    def fitted(self, value: Any, what: str) -> NDArray[Any]:
+        """``value`` as an array that can be assigned to one of this leaf's shape and dtype."""
+        array = self.numbers(value, what)
+        return (
+            array
+            if array.dtype == self.dtype or np.can_cast(array.dtype, self.dtype)
+            else self.cast(array, what)
+        )
+
     def cast(self, array: NDArray[Any], what: str, dtype: Any = None) -> NDArray[Any]:
         """A copy of ``array`` in this leaf's dtype. Floats may be rounded; nothing else may change."""
         with np.errstate(all="ignore"):
@@ -63,14 +72,20 @@ class Leaf:
 
 
 class Layout:
-    """Takes values of a space apart into leaves, and puts them together again."""
+    """Takes values of a space apart into leaves, and puts them together again.
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    The layout of a pool's states also says how many ``reward_parts`` its buffers need room for.
+    """
+
+    def __init__(self, space: Space, reward_parts: int = 0) -> None:
+        self.space, self.reward_parts = space, reward_parts
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self.leaves = list(_leaves(space, ""))
         #: Whether a value is just one array. Most are, and take shorter paths.
         self.flat = not self.nested and not self.leaves[0].loose
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.space, self.reward_parts)
 
     def split(self, value: Any, what: str) -> list[Any]:
         return list(_split(self.space, value, what)) if self.nested else [value]

@@ -33,6 +33,7 @@ class TaskRecipe:
     check_finite: bool
     #: Called once in each worker. It is packed if the task functions are.
     initializer: Any = None
+    global_state: bool = False
     #: The env ids that the caller registered, with Gymnasium and with old Gym.
     registrations: Any = None
     #: The large arrays that the packed functions left out, unless the transport has them in a file.

@@ -70,7 +70,7 @@ class Batch:
                     result = pooled.operate(operation)
                     if operation[:2] == ("call", "reset") and not pooled.task.game_continues:
                         # The pool did not see this episode begin, so it cannot replay it.
-                        self.buffers.returns[row] = self.buffers.lengths[row] = 0
+                        pooled.begin_episode(self.buffers, row)
                         pooled.origin = None
                     reply.values[pooled.index] = pickling.dump_code(result)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
 from deeprl_tasks.pool import compiled
+from deeprl_tasks.pool.agents.packing import Packer
 from deeprl_tasks.pool.data.actions import Actions, one_per_task
 from deeprl_tasks.pool.data.buffers import Columns
 from deeprl_tasks.pool.data.info_columns import NO_FORM
@@ -37,7 +38,7 @@ class TaskLoop(Engine):
         self._buffers = buffers = out.buffers
         self._progress = progress
         self._check_finite = check_finite
-        self._steps = [pooled.hooks.step for pooled in tasks]
+        self._steps = list(map(self._step_of, range(len(tasks))))
         # A state of exactly this form is copied with no further check.
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
         self._shape = leaf.shape if leaf else None
@@ -64,7 +65,7 @@ class TaskLoop(Engine):
             pooled = self._tasks[row]
             if not pooled.skips_inspection:
                 pooled.inspect()
-            self._steps[row], pooled.skips_inspection = pooled.hooks.step, False
+            self._steps[row], pooled.skips_inspection = self._step_of(row), False
         return True
 
     def reset(
@@ -76,7 +77,7 @@ class TaskLoop(Engine):
         if new_game or seed is not None or hooks.seed_is_pending():
             task.abandon_game()
         if not (hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues):
-            buffers.returns[row] = buffers.lengths[row] = 0
+            pooled.begin_episode(buffers, row)
             buffers.replayed[row] = replayed = not pooled.state.surely_native
             pooled.origin = pooled.origin_now(seed, self._out.autoreset) if replayed else None
         state = hooks.reset(seed, pooled.options)
@@ -113,6 +114,10 @@ class TaskLoop(Engine):
                 episode = strays.pop()[1:]
         out.ends[row] = (_TRUNCATED if truncated else _TERMINATED) | (_NONE if episode else _LOST_LIFE)
         out.final_returns[row], out.final_lengths[row] = episode or (0.0, 0)
+
+    def _step_of(self, row: int) -> Callable[[Any], Any]:
+        step, parts = self._tasks[row].hooks.step, self._tasks[row].parts
+        return partial(parts.summed_step, step, self._buffers, row) if parts else step
 
     def _run_in_python(self, steps: list[Any], rows: Sequence[int] | None, actions: Actions) -> None:
         for row, action in zip(rows or range(len(self._tasks)), one_per_task(actions), strict=True):
@@ -152,6 +157,8 @@ class TaskLoop(Engine):
     def _finished_episode(self, row: int, info: Info) -> tuple[float, int] | None:
         """The return and length of the episode that has ended, or None if the task only lost a life."""
         pooled = self._tasks[row]
+        if isinstance(pooled.parts, Packer):
+            return float(pooled.parts.returns.sum()), self._out.lengths.item(row)
         recorded = pooled.claim_latest_episode() if pooled.recorders else None
         if episode := ("episode" in info and reported_episode(info)) or recorded:
             return episode

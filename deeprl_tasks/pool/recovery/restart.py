@@ -109,7 +109,7 @@ class Restarting(Recovery):
             self._hold(reply)
         buffers.ends[tasks] = End.TRUNCATED | End.RESTARTED
         buffers.rewards[tasks] = buffers.final_returns[tasks] = buffers.final_lengths[tasks] = 0
-        buffers.info_ids[tasks] = NO_FORM
+        buffers.part_rewards[tasks], buffers.info_ids[tasks] = 0, NO_FORM
         for (seen, state), terminal in zip(self._seen, buffers.terminal_states, strict=True):
             terminal[tasks] = seen[tasks]
             if not table.autoreset:

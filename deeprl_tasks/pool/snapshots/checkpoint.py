@@ -27,6 +27,8 @@ def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
         tree["state"] = state_of(buffers.layout, buffers.states, row)
         tree["episode"] = episode_so_far(pooled, buffers, row)
         tree["monitors"] = [(recorder.total, recorder.length) for recorder in pooled.recorders]
+        if pooled.parts:
+            tree["part_returns"] = pooled.parts.returns
         if pooled.state.native:
             tree |= {"native": pooled.state.get(), "settings": pooled.state.settings()}
         elif pooled.origin is None:

@@ -180,6 +180,8 @@ def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
     pooled.state.set(tree["native"])
     pooled.in_episode, pooled.origin = True, None
     buffers.returns[row], buffers.lengths[row] = tree["episode"]
+    if pooled.parts:
+        pooled.parts.returns[:] = tree.get("part_returns", 0)
     # The saved task may have had fewer monitors, for lack of a log_dir.
     counts = chain(tree["monitors"], repeat(tree["episode"]))
     for recorder, (total, length) in zip(pooled.recorders, counts, strict=False):

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -24,7 +24,10 @@ def layers(env: Any) -> Iterator[Any]:
     """``env`` and everything that it wraps, outermost first."""
     while env is not None:
         yield env
-        inner = getattr(env, "__dict__", {}).get("env")
+        attributes = getattr(env, "__dict__", {})
+        inner = attributes.get(
+            "env", attributes.get("aec_env")
+        )  # the second is in PettingZoo's parallel envs
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
@@ -142,12 +145,15 @@ def life_layers(env: Any) -> list[Any]:
     return [layer for layer in layers(env) if "was_real_done" in getattr(layer, "__dict__", ())]
 
 
-def render_env(env: Any) -> Any:
-    """An RGB frame of ``env``, also if it was made without a render mode."""
-    core = innermost(env)
+def render_env(env: Any, drawing: Sequence[Any] = ()) -> Any:
+    """An RGB frame of ``env``, also if it was made without a render mode.
+
+    ``drawing`` has the layers that need a render mode, if those are not just the innermost one.
+    """
+    core = drawing[0] if drawing else innermost(env)
     wants_a_window = getattr(core, "render_mode", None) == "human"
     with nullcontext() if wants_a_window else _no_search_for_a_display():
-        return _frame(env, core)
+        return _frame(env, core, drawing or _with_held_envs(core))
 
 
 @contextmanager
@@ -163,13 +169,13 @@ def _no_search_for_a_display() -> Iterator[None]:
         os.environ.pop("SDL_VIDEODRIVER", None)
 
 
-def _frame(env: Any, core: Any) -> Any:
+def _frame(env: Any, core: Any, drawing: Sequence[Any]) -> Any:
     if accepts(core.render, "mode", by_name=True):
         return env.render(mode="rgb_array")
     modes = getattr(core, "metadata", {}).get("render_modes", ())
     if getattr(core, "render_mode", None) is not None or "rgb_array" not in modes:
         return env.render()
-    unset = [each for each in _with_held_envs(core) if getattr(each, "render_mode", None) is None]
+    unset = [each for each in drawing if getattr(each, "render_mode", None) is None]
     for each in unset:
         each.render_mode = "rgb_array"
     try:

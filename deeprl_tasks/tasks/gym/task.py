@@ -9,6 +9,14 @@ from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import make_env
 from deeprl_tasks.tasks.state.formats import saved_as
 
+_BATCHED = (
+    "gymnasium.vector.VectorEnv",
+    "gym.vector.VectorEnv",
+    "stable_baselines3.common.vec_env.VecEnv",
+    "envpool.python.envpool.EnvPoolMixin",
+    "deeprl_tasks.pool.parallelized.ParallelizedTask",
+)
+
 
 @saved_as("GymTask", arguments=["make_kwargs"])
 class GymTask(BaseTask):
@@ -31,6 +39,7 @@ class GymTask(BaseTask):
                 "Pass its id instead."
             )
         else:
+            _refuse_batch(env_or_id)
             env, core = env_or_id, envs.innermost(env_or_id)
             name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
         self.name = safe_name(name)
@@ -40,6 +49,14 @@ class GymTask(BaseTask):
         hooks = super().pool_hooks()
         # A subclass may change anything, so it does not inherit the engine.
         return replace(hooks, engine=self._engine) if self._engine and type(self) is GymTask else hooks
+
+
+def _refuse_batch(env: Any) -> None:
+    if any(isinstance(env, envs.class_at(path) or ()) for path in _BATCHED):
+        raise TypeError(
+            f"Expected one env, but found {type(env).__name__}, which is already a batch of envs. Have the "
+            "function return a single env, as gymnasium.make does, and give the pool the number of copies."
+        )
 
 
 def is_env(candidate: Any) -> bool:

@@ -1,18 +1,21 @@
 """Describes a task, so that a snapshot can refuse to load into a different one."""
 
 import math
+import os
 import sys
 from typing import Any
 
 from gymnasium import spaces
 
 from deeprl_tasks.monitor.wrapper import Monitor, OldGymMonitor
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.state import wrappers
 from deeprl_tasks.tasks.state.formats import arguments_of, tag_of
-from deeprl_tasks.tasks.state.options import is_scalar, recorded
+from deeprl_tasks.tasks.state.options import flat, is_scalar, recorded
 
 # Options that are not compared. They do not change how a task plays, or the identity has them in another
 # form: the resolved name, and the time limit. A pool gives the seeds.
@@ -51,6 +54,8 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
     if isinstance(actions, spaces.Box) and actions != task._env_space("action_space"):
         # The task rescales them, as Pendulum does.
         options["largest action"] = float(actions.high.astype(float).max(initial=-math.inf))
+    if isinstance(task, MultiAgentTask):
+        options.update(_options_of_agents(task))
     options = {name: value for name, value in options.items() if name not in _INCIDENTAL}
     scalars = {
         "name": str(task.name),
@@ -60,6 +65,15 @@ def identity_of(task: BaseTask) -> dict[str, Any]:
         **{name: value for name, value in options.items() if is_scalar(value)},
     }
     return recorded(scalars, {name: value for name, value in options.items() if not is_scalar(value)})
+
+
+def _options_of_agents(task: MultiAgentTask) -> dict[str, Any]:
+    options = {"list of agents": repr(task.possible_agents).replace(os.sep, "-")}
+    for layer in envs.layers(task.env):  # PettingZoo's envs keep their arguments here
+        options.update(vars(layer).get("_ezpickle_kwargs", {}))
+    for label, each in task.tasks.items() if isinstance(task, MultiTask) else ():
+        options.update({f"{label}'s {name}": repr(value) for name, value in flat(identity_of(each)).items()})
+    return options
 
 
 def versions_of(task: BaseTask) -> dict[str, str]:

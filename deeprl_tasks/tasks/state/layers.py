@@ -202,7 +202,7 @@ def _has_family_state(task: BaseTask) -> bool:
 
 
 def _fields(part: Any) -> tuple[str, ...]:
-    return (_PENDING_SEED,) if isinstance(part, BaseTask) else wrappers.fields(part)
+    return part._saved_fields if isinstance(part, BaseTask) else wrappers.fields(part)
 
 
 def _carried_fields(part: Any) -> tuple[str, ...]:
@@ -211,7 +211,7 @@ def _carried_fields(part: Any) -> tuple[str, ...]:
 
 def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:
     if isinstance(part, BaseTask):
-        return {_PENDING_SEED: part._next_seed}
+        return {name: copy.copy(getattr(part, name)) for name in paths}
     values = {}
     for path in paths:
         holder, name = _resolve(part, path)
@@ -223,7 +223,7 @@ def _values(part: Any, paths: tuple[str, ...]) -> dict[str, Any]:
 
 def _write(part: Any, path: str, value: Any) -> None:
     if isinstance(part, BaseTask):
-        part._next_seed = value
+        setattr(part, path, copy.copy(value))
         return
     holder, name = _resolve(part, path)
     current = getattr(holder, name, None)

@@ -33,7 +33,7 @@ def difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | No
     """How two identities, or two results of ``TaskState.settings``, differ. None if they agree."""
     if saved == current:
         return None
-    before, after = _flat(saved), _flat(current)
+    before, after = flat(saved), flat(current)
     for name in {**before, **after}:
         was, now = before.get(name), after.get(name)
         # Version 0.1.0 left out a number if the saved task had it in one of numpy's types.
@@ -66,7 +66,8 @@ def checksum(array: np.ndarray[Any, Any]) -> str:
     return f"an array with checksum {zlib.crc32(array.tobytes()):08x}"
 
 
-def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
+def flat(record: Mapping[str, Any]) -> dict[str, Any]:
+    """All options of a record in one dict."""
     values = {**record, **(record.get(_OTHER) or {})}
     values.pop(_OTHER, None)
     return values

@@ -1,0 +1,94 @@
+"""The schedulers of pools whose rewards have several parts. Other pools run none of this code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.agents.actions import AgentsActionChecker
+from deeprl_tasks.pool.agents.infos import AgentsInfos
+from deeprl_tasks.pool.agents.layout import ACTING, ENDED, FLAGS, GLOBAL, Agents, flags_at_end, has
+from deeprl_tasks.pool.data.batches import with_rows
+from deeprl_tasks.pool.data.buffers import state_of
+from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.messages import Step
+from deeprl_tasks.pool.scheduler import Scheduler, StepResult
+from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.startup import Builder
+from deeprl_tasks.pool.task_table import TaskTable
+from deeprl_tasks.tasks.engine import End
+from deeprl_tasks.tasks.gym.spaces import copy_of
+
+
+def scheduler_for(settings: Settings, table: TaskTable, builder: Builder) -> Scheduler:
+    specs = table.specs[0]
+    if specs.agents:
+        return AgentsScheduler(settings, table, builder, specs.agents)
+    return (PartsScheduler if specs.part_keys else Scheduler)(settings, table, builder)
+
+
+class PartsScheduler(Scheduler):
+    """Delivers the parts of each reward, in place of their sum."""
+
+    def _deliver(self, tasks: Sequence[int]) -> StepResult:
+        states, _, dones, infos = super()._deliver(tasks)
+        rows = None if tasks is self._all_tasks else tasks
+        return states, self._copy_results([self.buffers.shown_rewards()], rows)[0], dones, infos
+
+
+class AgentsScheduler(PartsScheduler):
+    """Delivers the agents' states, and keeps the rest of each packed state that the caller got last."""
+
+    def __init__(self, settings: Settings, table: TaskTable, builder: Builder, agents: Agents) -> None:
+        super().__init__(settings, table, builder)
+        self.agents, self._check = agents, AgentsActionChecker(agents.actions)
+        self.flags = np.zeros((len(table.tasks), len(agents.names)), np.uint8)
+        #: None without ``global_state``, and before the first reset.
+        self.global_states: Any = None
+
+    def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
+        return Step(tasks, self._check(actions, has(self.flags[self._rows(tasks)], ACTING)))
+
+    def states(self, tasks: Sequence[int]) -> Any:
+        return self._shown(tasks, super().states(tasks))
+
+    def state(self, task: int) -> Any:
+        return self.agents.states_in(super().state(task))
+
+    def latest_states(self) -> Any:
+        return self.agents.states_in(super().latest_states())
+
+    def _deliver(self, tasks: Sequence[int]) -> StepResult:
+        packed, rewards, dones, infos = super()._deliver(tasks)
+        buffers, flags, states = self.buffers, packed[FLAGS].copy(), self._shown(tasks, packed)
+        going_on = (has(flags, ENDED).any(1) & ~dones).nonzero()[0].tolist()
+        left = {place: state_of(buffers.layout, buffers.states, tasks[place]) for place in going_on}
+        if dones.any():
+            done = np.asarray(tasks)[dones]
+            last = buffers.layout.join(buffers.terminal_states)[FLAGS][done]
+            flags[dones] = flags_at_end(last, has(buffers.ends[done], End.RESTARTED.value))
+            if not self.table.autoreset:
+                self.flags[done] = 0
+        return states, rewards, dones, AgentsInfos(infos, self.agents, flags, left)
+
+    def _shown(self, tasks: Sequence[int], packed: Any) -> Any:
+        self.flags[self._rows(tasks)] = packed[FLAGS]
+        if GLOBAL in packed and tasks:
+            self._keep_global_states(tasks, packed[GLOBAL])
+        return self.agents.states_in(packed)
+
+    def _keep_global_states(self, tasks: Sequence[int], states: Any) -> None:
+        if tasks is self._all_tasks:
+            self.global_states = copy_of(states)
+            return
+        layout, count = Layout(self.buffers.layout.space[GLOBAL]), len(self._all_tasks)  # type: ignore[index]
+        zeros = (
+            (None,) * count if leaf.loose else np.zeros((count, *leaf.shape), leaf.dtype)
+            for leaf in layout.leaves
+        )
+        before = layout.join(list(zeros)) if self.global_states is None else self.global_states
+        self.global_states = with_rows(layout, before, list(tasks), states)
+
+    def _rows(self, tasks: Sequence[int]) -> slice | NDArray[np.intp]:
+        return slice(None) if tasks is self._all_tasks else np.array(tasks, np.intp)

@@ -1,0 +1,161 @@
+"""A PettingZoo env, parallel or turn-based, as a task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.tasks.agents import ALL, ByAgent, MultiAgentTask
+from deeprl_tasks.tasks.base import TRUNCATED, Info, Options, checked_action
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import copy_of, gymnasium_space
+from deeprl_tasks.tasks.state.formats import saved_as
+
+_CLASSES = ("pettingzoo.utils.env.ParallelEnv", "pettingzoo.utils.env.AECEnv")
+
+#: The states, rewards, terminations, truncations and infos of a step, as a parallel env returns them.
+_Results = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
+
+
+def is_pettingzoo_env(candidate: Any) -> bool:
+    """Whether this is one of PettingZoo's envs, or has their interface."""
+    if any(isinstance(candidate, envs.class_at(path) or ()) for path in _CLASSES):
+        return True
+    has_spaces_by_agent = callable(getattr(candidate, "action_space", None))
+    return has_spaces_by_agent and not isinstance(candidate, type) and hasattr(candidate, "possible_agents")
+
+
+@saved_as("PettingZooTask")
+class PettingZooTask(MultiAgentTask):
+    """A task over a PettingZoo env. In a turn-based one, a step is one agent's move."""
+
+    _recorder: EpisodeRecorder | None = None
+
+    def __init__(self, env: Any, log_dir: LogDir = None) -> None:
+        super().__init__()
+        self.name = safe_name(getattr(env, "metadata", {}).get("name", type(envs.innermost(env)).__name__))
+        agents = list(getattr(env, "possible_agents", ()))
+        if not agents or len(set(agents)) != len(agents):
+            raise TypeError(
+                f"Expected {self.name} to list each agent that may ever play once in `possible_agents`, "
+                f"but found {agents or 'none'}. Set it in the env's constructor."
+            )
+        self.agents = []
+        self.turn_based = hasattr(env, "agent_iter")
+        self._set_spaces(
+            {agent: gymnasium_space(env.observation_space(agent)) for agent in agents},
+            {agent: gymnasium_space(env.action_space(agent)) for agent in agents},
+        )
+        self._episode_counter.part_names = self.possible_agents
+        self.env = self.set_monitor(env, log_dir)
+
+    @property
+    def acting(self) -> list[Any]:
+        return [self.env.agent_selection] if self.turn_based and self.agents else self.agents
+
+    def step(self, action: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent]:  # type: ignore[override]
+        """Return the states, rewards, dones and infos by agent. Actions of other agents are ignored."""
+        actions, before = self._checked(action), set(self.agents)
+        self.agents = []  # if the env raises, only a reset may follow
+        states, rewards, terminations, truncations, infos = (
+            self._take_turn(actions) if self.turn_based else self.env.step(actions)
+        )
+        listed = dict.fromkeys(self.env.agents)
+        self._check_names(listed, states, rewards)
+        infos, dones = dict(infos), {}
+        for agent in self.possible_agents:
+            ended = agent not in listed or terminations.get(agent) or truncations.get(agent)
+            # Some envs go on reporting the end of an agent that has left.
+            if agent in before or (not ended and agent in states):
+                dones[agent] = bool(ended)
+                if ended:
+                    cut_short = bool(truncations.get(agent) and not terminations.get(agent))
+                    infos[agent] = {**(infos.get(agent) or {}), TRUNCATED: cut_short}
+        playing = [agent for agent, done in dones.items() if not done]
+        self._check_states(playing, states)
+        states = {agent: copy_of(states[agent]) for agent in dones if agent in states}
+        rewards = dict.fromkeys(dones, 0.0) | {agent: as_reward(each) for agent, each in rewards.items()}
+        self.agents, dones[ALL] = playing, not playing
+        if not self._was_reset:  # a pool counts episodes itself
+            self._count(rewards, dones[ALL])
+        return states, rewards, dones, infos
+
+    def sample_action(self) -> ByAgent:
+        """A random action for each agent that must act."""
+        return {agent: self.env.action_space(agent).sample() for agent in self.acting}
+
+    def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
+        """Log this task's episodes in ``log_dir``. It needs no wrapper, so ``env`` is returned as it is."""
+        if log_dir is not None:
+            self._recorder = EpisodeRecorder(self.name, log_dir)
+            self._recorder.part_names = self.possible_agents
+        return env
+
+    def render(self) -> Any:
+        """The current frame, as an RGB array."""
+        # These envs keep their render mode in several layers.
+        layers = [layer for layer in envs.layers(self.env) if "render_mode" in vars(layer)]
+        return envs.render_env(self.env, drawing=layers)
+
+    def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
+        env, self.agents = self.env, []
+        if self._recorder is not None:
+            self._recorder.begin()
+        result = env.reset(seed=seed, **({} if options is None else {"options": options}))
+        self._check_names(env.agents)
+        if not env.agents:
+            raise ValueError(
+                f"Expected {self.name} to have an agent in `agents` after a reset, but it has none."
+            )
+        states, infos = (
+            ({agent: env.observe(agent) for agent in env.agents}, env.infos) if self.turn_based else result
+        )
+        self._check_names(states)
+        self._check_states(env.agents, states)
+        self.agents = [agent for agent in self.possible_agents if agent in env.agents]
+        return {agent: states[agent] for agent in self.agents}, infos
+
+    def _take_turn(self, actions: ByAgent) -> _Results:
+        """Make one move, and then the empty moves with which PettingZoo takes out the agents that ended."""
+        env = self.env
+        env.step(*actions.values())
+        states, rewards, terminations, truncations, infos = {}, dict(env.rewards), {}, {}, {}
+        while env.agents and (env.terminations[agent := env.agent_selection] or env.truncations[agent]):
+            if agent in states:
+                raise ValueError(
+                    f"Expected {agent!r} to leave `agents` in the step(None) after its end, but it stayed. "
+                    "Have the env's step call _was_dead_step for such an agent."
+                )
+            states[agent], infos[agent] = copy_of(env.observe(agent)), env.infos[agent]
+            terminations[agent], truncations[agent] = env.terminations[agent], env.truncations[agent]
+            env.step(None)
+            for other, reward in env.rewards.items():
+                rewards[other] = rewards.get(other, 0) + reward
+        states |= {agent: env.observe(agent) for agent in env.agents}
+        return states, rewards, terminations, truncations, {**infos, **env.infos}
+
+    def _checked_for(self, agent: Any, action: Any) -> Any:
+        return checked_action(action, self.action_spaces[agent])
+
+    def _check_names(self, *found: Any) -> None:
+        for agents in found:
+            if strangers := [agent for agent in agents if agent not in self.action_spaces]:
+                raise ValueError(
+                    f"Expected only agents from possible_agents, {list(self.possible_agents)!r:.200}, but "
+                    f"{self.name} returned {strangers[0]!r}. List every agent that may ever play there."
+                )
+
+    def _check_states(self, playing: list[Any], states: ByAgent) -> None:
+        if missing := [agent for agent in playing if agent not in states]:
+            raise ValueError(
+                f"Expected an observation for each agent in `agents`, but {missing[0]!r} has none."
+            )
+
+    def _count(self, rewards: ByAgent, done: bool) -> None:
+        parts = np.array([rewards.get(agent, 0.0) for agent in self.possible_agents])
+        for counter in filter(None, (self._episode_counter, self._recorder)):
+            counter.add_parts(parts)
+            if done:
+                counter.finish({})
