@@ -70,7 +70,7 @@ class Batch:
                     result = pooled.operate(operation)
                     if operation[:2] == ("call", "reset") and not pooled.task.game_continues:
                         # The pool did not see this episode begin, so it cannot replay it.
-                        pooled.begin_episode(self.buffers, row)
+                        self.loop.begin_episode(row)
                         pooled.origin = None
                     reply.values[pooled.index] = pickling.dump_code(result)
 

@@ -77,7 +77,7 @@ class TaskLoop(Engine):
         if new_game or seed is not None or hooks.seed_is_pending():
             task.abandon_game()
         if not (hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues):
-            pooled.begin_episode(buffers, row)
+            self.begin_episode(row)
             buffers.replayed[row] = replayed = not pooled.state.surely_native
             pooled.origin = pooled.origin_now(seed, self._out.autoreset) if replayed else None
         state = hooks.reset(seed, pooled.options)
@@ -89,6 +89,12 @@ class TaskLoop(Engine):
         if pooled.recorders and (episodes := pooled.claim_episodes()):
             self._out.reply.stray_episodes += [(pooled.index, *episode) for episode in episodes]
         self.write(buffers.states, row, state)
+
+    def begin_episode(self, row: int) -> None:
+        """Start counting a task's episode anew."""
+        self._buffers.returns[row] = self._buffers.lengths[row] = 0
+        if parts := self._tasks[row].parts:
+            parts.returns[:] = 0
 
     def write(self, columns: Columns, row: int, state: Any) -> None:
         if type(state) is np.ndarray and state.shape == self._shape and state.dtype == self._dtype:

@@ -7,7 +7,6 @@ from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.pool.agents.packing import Packer
 from deeprl_tasks.pool.data import captured, pickling
-from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.engines.reward_parts import RewardParts
 from deeprl_tasks.pool.messages import Operation
 from deeprl_tasks.pool.task_table import TaskSpecs
@@ -88,12 +87,6 @@ class PooledTask:
         hooks = self.task.pool_hooks()
         self.hooks = self.parts.around(hooks) if self.parts else hooks
         self.state = state_keeper(self.task)
-
-    def begin_episode(self, buffers: Buffers, row: int) -> None:
-        """Start counting anew."""
-        buffers.returns[row] = buffers.lengths[row] = 0
-        if self.parts:
-            self.parts.returns[:] = 0
 
     def origin_now(self, seed: int | None, autoreset: bool) -> dict[str, Any]:
         """The ``origin`` of the episode that a reset with ``seed`` is about to start."""

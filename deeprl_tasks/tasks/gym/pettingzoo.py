@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward
+from deeprl_tasks.monitor.recorder import EpisodeRecorder, add_episode, as_reward
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.agents import ALL, ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info, Options, checked_action
@@ -32,6 +32,7 @@ class PettingZooTask(MultiAgentTask):
     """A task over a PettingZoo env. In a turn-based one, a step is one agent's move."""
 
     _recorder: EpisodeRecorder | None = None
+    _saved_fields = (*MultiAgentTask._saved_fields, "_scores")
 
     def __init__(self, env: Any, log_dir: LogDir = None) -> None:
         super().__init__()
@@ -43,6 +44,8 @@ class PettingZooTask(MultiAgentTask):
                 f"but found {agents or 'none'}. Set it in the env's constructor."
             )
         self.agents = []
+        #: Each agent's return and number of steps in this episode.
+        self._scores: dict[Any, tuple[float, int]] = {}
         self.turn_based = hasattr(env, "agent_iter")
         self._set_spaces(
             {agent: gymnasium_space(env.observation_space(agent)) for agent in agents},
@@ -78,8 +81,7 @@ class PettingZooTask(MultiAgentTask):
         states = {agent: copy_of(states[agent]) for agent in dones if agent in states}
         rewards = dict.fromkeys(dones, 0.0) | {agent: as_reward(each) for agent, each in rewards.items()}
         self.agents, dones[ALL] = playing, not playing
-        if not self._was_reset:  # a pool counts episodes itself
-            self._count(rewards, dones[ALL])
+        self._count(before, rewards, dones, infos)
         return states, rewards, dones, infos
 
     def sample_action(self) -> ByAgent:
@@ -100,7 +102,7 @@ class PettingZooTask(MultiAgentTask):
         return envs.render_env(self.env, drawing=layers)
 
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
-        env, self.agents = self.env, []
+        env, self.agents, self._scores = self.env, [], {}
         if self._recorder is not None:
             self._recorder.begin()
         result = env.reset(seed=seed, **({} if options is None else {"options": options}))
@@ -153,9 +155,16 @@ class PettingZooTask(MultiAgentTask):
                 f"Expected an observation for each agent in `agents`, but {missing[0]!r} has none."
             )
 
-    def _count(self, rewards: ByAgent, done: bool) -> None:
+    def _count(self, played: set[Any], rewards: ByAgent, dones: ByAgent, infos: ByAgent) -> None:
+        for agent, reward in rewards.items():
+            total, length = self._scores.get(agent, (0.0, 0))
+            total, length = self._scores[agent] = total + reward, length + (agent in played)
+            if dones.get(agent):
+                add_episode(infos[agent], {"r": total, "l": length})
+        if self._was_reset:  # by a pool, which counts the task's episodes itself
+            return
         parts = np.array([rewards.get(agent, 0.0) for agent in self.possible_agents])
         for counter in filter(None, (self._episode_counter, self._recorder)):
             counter.add_parts(parts)
-            if done:
+            if dones[ALL]:
                 counter.finish({})

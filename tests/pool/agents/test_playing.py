@@ -96,6 +96,7 @@ def test_infos_are_by_agent_and_a_tasks_end_has_the_last_states():
         states, _, _, infos = [tasks.step(ONES) for _ in range(3)][-1]
         assert states[:, :, 0].tolist() == [[0, 5, 5]] * 2
         assert same(infos[1]["terminal_observation"], states[1])
+        assert infos[1]["agents"]["b"]["episode"] == {"r": pytest.approx(4), "l": 3}
         assert infos[1]["terminal_global_state"]["steps"] == 4
         assert infos.array("truncated").tolist() == [[False, True, True]] * 2
         assert not tasks.acting.any()
