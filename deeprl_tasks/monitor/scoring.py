@@ -126,6 +126,6 @@ def column_title(runs: list[Run], column: str) -> str:
     """What a table or an axis calls ``column``."""
     normalized = all(run.normalized == column for run in runs)
     if column == "r" or column.startswith("r/"):
-        part = f" ({column[2:]})" if column[2:] else ""
+        part = "" if column == "r" else f" ({column})"
         return ("Normalised return" if normalized else "Return") + part
     return f"Normalised {column}" if normalized else {"l": "Episode length"}.get(column, column)

@@ -161,4 +161,4 @@ def test_the_parts_of_a_return_are_named(tmp_path):
     write_log(tmp_path / "duel" / "monitor.csv", [(0, 1, 1, 3, -3)], "r,l,t,r/left,r/right")
     assert "r/left, r/right" in report("duel").stderr
     result = report("duel", "--column", "r/right")
-    assert "Return (right)" in result.stdout and "-3.00" in result.stdout and not result.stderr
+    assert "Return (r/right)" in result.stdout and "-3.00" in result.stdout and not result.stderr
