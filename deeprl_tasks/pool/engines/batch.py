@@ -29,7 +29,7 @@ class Batch:
     ) -> None:
         self.tasks, self.buffers, self.progress = tasks, buffers, progress
         self.row_of = {pooled.index: row for row, pooled in enumerate(tasks)}
-        self.out = BatchOutputs(buffers, list(self.row_of), autoreset)
+        self.out = BatchOutputs(buffers, tasks, autoreset)
         self.loop = TaskLoop(tasks, self.out, progress, check_finite)
         self.engine: TaskLoop | FamilyEngine = self.loop
         if kernels and not check_finite and (build := shared_engine(tasks)):

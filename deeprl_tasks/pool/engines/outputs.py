@@ -11,6 +11,7 @@ from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.info_columns import NO_FORM, WIDTH, InfoForm, types_of
+from deeprl_tasks.pool.engines.pooled_task import PooledTask
 from deeprl_tasks.pool.messages import Reply
 from deeprl_tasks.tasks.engine import Outputs
 
@@ -21,8 +22,9 @@ _MOST_FORMS = 256
 class BatchOutputs(Outputs):
     """The ``Outputs`` of ``tasks``, which have one row each of ``buffers``."""
 
-    def __init__(self, buffers: Buffers, tasks: Sequence[int], autoreset: bool) -> None:
-        self.buffers, self.tasks, self.autoreset = buffers, tasks, autoreset
+    def __init__(self, buffers: Buffers, tasks: Sequence[PooledTask], autoreset: bool) -> None:
+        self.buffers, self._pooled, self.autoreset = buffers, tasks, autoreset
+        self.tasks = [pooled.index for pooled in tasks]
         self.states = buffers.layout.join(buffers.states)
         self.terminal_states = buffers.layout.join(buffers.terminal_states)
         self.rewards, self.ends = buffers.rewards, buffers.ends
@@ -81,6 +83,8 @@ class BatchOutputs(Outputs):
         return {key: form.column(self.buffers.info_numbers, key) for key in types}
 
     def fail(self, row: int, error: BaseException, activity: str = "step") -> None:
+        if self._pooled[row].recorders:
+            self._pooled[row].claim_episodes()  # one may have ended in this step, which the caller never gets
         self.reply.fail(Failure.caught(self.tasks[row], activity, error))
 
     def take_reply(self) -> Reply[Any]:

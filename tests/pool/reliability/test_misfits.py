@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import TaskError
+from deeprl_tasks import GymTask, ParallelizedTask, TaskError, load_results
 from tests.pool.reliability.conftest import WORKERS, on_workers
+from tests.pool.reliability.faulty import Traps, Walk
 
 FLOATS = spaces.Box(-1, 1, (3,), np.float32)
 BYTES = spaces.Box(0, 255, (3,), np.uint8)
@@ -98,3 +99,16 @@ def test_only_check_finite_refuses_nan_and_infinity(echoes, where, number):
     np.testing.assert_array_equal((states if where == "state" else rewards)[1], value)
     with pytest.raises(TaskError, match=rf"Task 1 \(Echo\).*{where}.*{number}"):
         echoes(FLOATS, check_finite=True, **{where: value}).step([0, 0])
+
+
+def test_an_episode_whose_last_state_is_refused_is_not_logged_by_the_tasks_own_monitor(tmp_path):
+    traps = Traps(tmp_path / "traps")
+    task_fn = lambda log_dir: GymTask(Walk(0, traps, length=1), log_dir)  # noqa: E731
+    with ParallelizedTask(task_fn, 1, tmp_path / "log", processes=0) as tasks:
+        tasks.reset()
+        traps.set(0, "step", "misfit")
+        with pytest.raises(TaskError, match="Expected the state"):
+            tasks.step([0])
+        tasks.reset()
+        tasks.step([0])
+    assert len(load_results(tmp_path / "log")) == 1
