@@ -8,8 +8,8 @@ from docutils.core import publish_doctree
 
 
 def parse(page):
-    """The page's tree. Any markup that docutils warns of is an error."""
-    settings = {"halt_level": 2, "syntax_highlight": "none"}
+    """The page's tree, without Sphinx's own directives. Faulty markup is left to Sphinx's build to report."""
+    settings = {"report_level": 5, "syntax_highlight": "none"}
     return publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
 
 

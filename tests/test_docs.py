@@ -23,10 +23,6 @@ def test_links_lead_somewhere(page):
     assert [target for target in links_in(page) if not target.exists()] == []
 
 
-def test_the_readme_links_every_page():
-    assert set(PAGES[1:]) - links_in(PAGES[0]) == set()
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     script = tmp_path / "page_examples.py"

@@ -1,0 +1,60 @@
+"""Sphinx's settings for the manual: ``sphinx-build -E -W docs build/docs``.
+
+The pages link to each other as files, `text <pool.rst#seeds>`_, so that the links also work where a git host
+shows the sources. ``link_pages`` turns them into references, and Sphinx warns of any that is broken.
+"""
+
+from urllib.parse import urlsplit
+
+from docutils import nodes
+from sphinx import addnodes
+
+import deeprl_tasks
+
+project = "deeprl_tasks"
+author = project_copyright = "The deeprl_tasks developers"
+release = deeprl_tasks.__version__
+
+extensions = ["sphinx.ext.autodoc"]
+highlight_language = "none"
+html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
+
+autodoc_default_options = {"members": True, "imported-members": True, "show-inheritance": True}
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+# The manual builds without the optional libraries.
+autodoc_mock_imports = ["dm_env", "dm_env_rpc", "google", "grpc", "msgpack", "pettingzoo", "ray"]
+autodoc_mock_imports += ["stable_baselines3", "torch"]
+
+
+def label_sections(app, page):
+    """Give each section the label that a link to it has, such as ``pool.rst#seeds``."""
+    labels, name = app.env.domains["std"], app.env.docname
+    for section in page.findall(nodes.section):
+        anchor = section["ids"][0]
+        labels.note_hyperlink_target(f"{name}.rst#{anchor}", name, anchor, section[0].astext())
+
+
+def link_pages(app, page):
+    """Replace each link to a page or a section with a reference, and to any other file with a download."""
+    for link in list(page.findall(nodes.reference)):
+        target = link.get("refuri", "")
+        url = urlsplit(target)
+        if url.scheme or not url.path:
+            continue
+        text = nodes.inline("", "", *link.children)
+        if url.path.endswith(".rst") and "/" not in url.path:
+            kind, target = ("ref", target) if url.fragment else ("doc", target.removesuffix(".rst"))
+            reference = addnodes.pending_xref(
+                "", text, refdomain="std", reftype=kind, reftarget=target, refexplicit=True, refwarn=True
+            )
+        else:
+            reference = addnodes.download_reference("", "", text, reftarget=url.path)
+        reference.source, reference.line = link.parent.source, link.parent.line
+        link.replace_self(reference)
+
+
+def setup(app):
+    app.connect("doctree-read", label_sections)
+    # Before Sphinx collects the downloads, which it does at the default priority of 500.
+    app.connect("doctree-read", link_pages, priority=400)
