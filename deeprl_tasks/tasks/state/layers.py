@@ -51,6 +51,8 @@ class TaskState:
         self._carried = [_carried_fields(part) for part in parts]
         if simulator is not None:
             self._fields[-1] = simulator.fields
+        elif carried := simulators.carried_fields(self._core):
+            self._fields[-1] = self._carried[-1] = carried
         self._only_generators = not (any(self._carried[1:]) or self._own or self._has_console)
         paths = [*map(generators.attributes_of, parts[:-1]), generators.paths_in(self._core)]
         self._generators = [(position, path) for position, each in enumerate(paths) for path in each]

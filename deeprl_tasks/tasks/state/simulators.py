@@ -57,6 +57,18 @@ _NUMBERS = (int, float, np.number)
 _USUAL_INTS = {"max_speed": 8, "goal_velocity": 0}
 # Envs whose physics world outlives a reset, by the name of a base class.
 _REUSED_WORLDS = {"BipedalWalker": "Box2D", "CarRacing": "Box2D", "MJCFBaseBulletEnv": "PyBullet"}
+# State that outlives a reset, in envs whose episodes are replayed.
+_CARRIED = {
+    "pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies.raw_env": (
+        "zombie_spawn_interval._current_step",
+    ),
+    "pettingzoo.sisl.multiwalker.multiwalker_base.MultiWalkerEnv": ("seed_val",),
+}
+
+
+def carried_fields(env: Any) -> tuple[str, ...]:
+    """The attributes of an innermost env that a replay must restore before it resets."""
+    return next((paths for kind, paths in _CARRIED.items() if isinstance(env, class_at(kind) or ())), ())
 
 
 def simulator_of(env: Any) -> Simulator | None:

@@ -7,7 +7,7 @@ import pytest
 
 from deeprl_tasks import MultiTask, ParallelizedTask, SnapshotError, load_results
 from tests.pool.agents.by_hand import legal_actions, play_beside
-from tests.pool.agents.envs import REAL, Relay, SavedRelay, UnevenRelay, real, spread, two_games
+from tests.pool.agents.envs import KAZ, REAL, Relay, SavedRelay, UnevenRelay, real, spread, two_games
 from tests.tasks.contract import same
 
 
@@ -28,6 +28,9 @@ def replayed_games():
 
 
 OTHERS = {
+    # These two keep something from one episode to the next: a timer, and a seed.
+    "zombie timer": (real(KAZ, max_cycles=7, spawn_delay=5), 8),
+    "multiwalker": (real("pettingzoo.sisl.multiwalker.multiwalker", max_cycles=6), 8),
     "relay": (Relay, 6),
     "saved relay": (SavedRelay, 6),
     "uneven relay": (UnevenRelay, 6),
