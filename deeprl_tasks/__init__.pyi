@@ -12,6 +12,9 @@ from .monitor.tables import paper_table as paper_table
 from .monitor.tables import summary_table as summary_table
 from .pool.parallelized import ParallelizedTask as ParallelizedTask
 from .pool.rollout import Rollout as Rollout
+from .pool.rollout.actors import Actor as Actor
+from .pool.rollout.actors import Seen as Seen
+from .pool.rollout.collector import Collector as Collector
 from .pool.rollout.policies import PolicyOutput as PolicyOutput
 from .pool.worker import ProcessWrapper as ProcessWrapper
 from .scores.aggregates import aggregate_table as aggregate_table

@@ -1,13 +1,16 @@
 """A pool's finished episodes: their rows in the episode files, and the latest ones in memory."""
 
+import math
 import struct
 import time
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES
 from deeprl_tasks.pool.task_table import TaskSpecs
@@ -31,6 +34,9 @@ class EpisodeLog:
         self._has_files = bool(self.files)
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys
+        #: The pool's own keywords, and each end's values of them.
+        self.info_keywords = tuple(keywords)
+        self._values: list[list[float | str]] = []
         #: The latest ends, with a column for each of `_DTYPES`. Appending bytes costs a step the least.
         self._columns = [bytearray() for _ in _DTYPES]
         #: Whether ends were recorded since the last `commit`, and the columns' size before them.
@@ -55,6 +61,8 @@ class EpisodeLog:
             self._committed_bytes, self.uncommitted = len(all_tasks), True
         if self._has_files:
             self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
+        if self.info_keywords:
+            self._values += [_cells(self.info_keywords, info) for info in infos or [{}] * len(tasks)]
         all_tasks += tasks.tobytes()
         all_returns += returns.tobytes()
         all_lengths += lengths.tobytes()
@@ -71,22 +79,25 @@ class EpisodeLog:
             self.files.commit()
         self.uncommitted = False
         if self._committed_bytes > _MOST_BYTES:
-            self._keep(self._latest())
+            self._keep(*self._latest())
 
     def roll_back(self) -> None:
         """Take back the episodes since the last ``commit``, because their call raised."""
         if self.uncommitted:
             self.files.roll_back()
             self._columns = [column[: self._committed_bytes] for column in self._columns]
+            del self._values[self._committed_bytes // 8 :]
 
-    def recent(self) -> tuple[list[float], list[int], list[float], list[str]]:
-        """The returns, lengths, times and games of the latest episodes."""
-        tasks, returns, lengths, times = (column.tolist() for column in self._latest())
-        return returns, lengths, times, [self._names[task] for task in tasks]
+    def recent(self) -> tuple[list[float], list[int], list[float], list[str], dict[str, NDArray[Any]]]:
+        """The returns, lengths, times, games and keyword columns of the latest episodes."""
+        columns, values = self._latest()
+        tasks, returns, lengths, times = (column.tolist() for column in columns)
+        games = [self._names[task] for task in tasks]
+        return returns, lengths, times, games, _columns_of(self.info_keywords, values)
 
     def position(self) -> dict[str, Any]:
         """Where the log stands, for a snapshot."""
-        tasks, returns, lengths, times = self._latest()
+        (tasks, returns, lengths, times), values = self._latest()
         ends = np.column_stack([returns, lengths])
         return {
             "elapsed": self.elapsed,
@@ -94,13 +105,18 @@ class EpisodeLog:
             "tasks": tasks,
             "ends": ends,
             "times": times,
+            "keywords": {key: [row[place] for row in values] for place, key in enumerate(self.info_keywords)},
         }
 
     def resume(self, position: dict[str, Any]) -> None:
         """Go on from ``position``, in new files that say which rows of the earlier ones they follow."""
         self.commit()
         self.started = time.monotonic() - position["elapsed"]
-        self._keep([position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]])
+        gaps, saved = [math.nan] * len(position["tasks"]), position.get("keywords", {})
+        self._keep(
+            [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
+            list(map(list, zip(*(saved.get(key, gaps) for key in self.info_keywords), strict=True))),
+        )
         self.files.resume(position["files"])
 
     def _write(
@@ -113,15 +129,45 @@ class EpisodeLog:
         if columns[0]:
             self.files.write(*columns)
 
-    def _latest(self) -> list[NDArray[Any]]:
+    def _latest(self) -> tuple[list[NDArray[Any]], list[list[float | str]]]:
         columns = [
             np.frombuffer(bytes(each), dtype) for each, dtype in zip(self._columns, _DTYPES, strict=True)
         ]
         rows = columns[2].nonzero()[0][-RECENT_EPISODES:]
-        return [column[rows] for column in columns]
+        values = self._values and [self._values[row] for row in rows.tolist()]
+        return [column[rows] for column in columns], values
 
-    def _keep(self, columns: Sequence[NDArray[Any]]) -> None:
+    def _keep(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> None:
+        self._values = values
         self._columns = [
             bytearray(each.astype(dtype).tobytes()) for each, dtype in zip(columns, _DTYPES, strict=True)
         ]
         self._committed_bytes = 0
+
+
+def keyword_value(info: Info, keyword: str) -> Any:
+    """What an episode's last ``info`` has for one of ``info_keywords``, or NaN."""
+    value = info.get(keyword)
+    return math.nan if value is None else value
+
+
+def keyword_columns(keywords: Sequence[str], infos: Sequence[Info]) -> dict[str, NDArray[Any]]:
+    """The columns of ``Results`` for the episodes with these last ``infos``."""
+    return _columns_of(keywords, [_cells(keywords, info) for info in infos])
+
+
+def _cells(keywords: Sequence[str], info: Info) -> list[float | str]:
+    """Numbers and truth values as floats, and anything else as text, as they read from an episode file."""
+    values = (keyword_value(info, keyword) for keyword in keywords)
+    scalars = (value[()] if isinstance(value, np.ndarray) else value for value in values)
+    return [
+        float(each) if isinstance(each, Real | np.bool_) else from_cell(to_cell(each)) for each in scalars
+    ]
+
+
+def _columns_of(keywords: Sequence[str], rows: Sequence[Sequence[float | str]]) -> dict[str, NDArray[Any]]:
+    columns = {keyword: [row[place] for row in rows] for place, keyword in enumerate(keywords)}
+    return {
+        keyword: np.array(cells, object if any(type(cell) is str for cell in cells) else np.float64)
+        for keyword, cells in columns.items()
+    }

@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from deeprl_tasks.pool.data.actions import Actions, take
-from deeprl_tasks.pool.data.buffers import Rows
+from deeprl_tasks.pool.data.buffers import Rows, Slot
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.info_columns import InfoForm
 from deeprl_tasks.pool.data.output import Output
@@ -16,6 +16,8 @@ from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
 
 if TYPE_CHECKING:
+    from deeprl_tasks.pool.rollout.driver import ActorStart
+    from deeprl_tasks.pool.rollout.packing import PackedPolicy
     from deeprl_tasks.pool.rollout.trajectory import Trajectory  # noqa: F401 (named in a string below)
 
 T = TypeVar("T")
@@ -328,16 +330,22 @@ class Resume(Request[Mismatch]):
 
 @dataclass(slots=True)
 class Play(Request["Trajectory"]):
-    """Play a rollout with a pickled policy. A worker's trajectory is the value of its first task."""
+    """Play a rollout with all tasks of one worker. The trajectory is the value of the first."""
 
-    policy: bytes
+    policy: "PackedPolicy"
     steps: int
-    #: The seed of each worker's policy, under its first task.
-    seeds: dict[int, int]
-    #: The keys of the infos that the episode files need.
+    seed: int
+    #: None for a plain policy.
+    actor: "ActorStart | None"
+    #: Whether the tasks give action masks in their infos.
+    masked: bool
+    #: The keys that the episode log needs of an episode's last info, and those wanted of every info.
     keywords: Sequence[str]
-    #: Whether the states go to the transport's shared memory, and not into the reply.
-    shared: bool
+    info_keys: Sequence[str]
+    #: Where in the transport's shared memory the states go. With None, they go into the reply.
+    slot: Slot | None
+    #: A number that no other rollout has.
+    ticket: int
 
     moves = changes_states = True
     repeatable = False
@@ -345,10 +353,10 @@ class Play(Request["Trajectory"]):
 
 @dataclass(slots=True)
 class Act(Request[Any]):
-    """Show a policy these batches of states, and answer with its last output. With ``play``, load it anew."""
+    """Call a policy with each of these arguments, and answer with its last output. ``play`` loads it anew."""
 
     play: Play | None
-    batches: Sequence[Any]
+    calls: Sequence[tuple[Any, ...]]
 
     repeatable = False
 

@@ -2,9 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import cycle
 from typing import Any, Self, TypeAlias
 
@@ -21,14 +20,15 @@ from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.agents.attributes import AgentAttributes
 from deeprl_tasks.pool.agents.scheduler import AgentsScheduler, scheduler_for
 from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.actions import ActionChecker, action_checker
+from deeprl_tasks.pool.data.actions import action_checker
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.data.shipping import TaskRecipe
 from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Reply, Step
 from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout import caller as rollout
-from deeprl_tasks.pool.rollout.policies import dump_policy
+from deeprl_tasks.pool.rollout.collector import Collector
+from deeprl_tasks.pool.rollout.policies import Policy, check_policy
+from deeprl_tasks.pool.rollout.stream import Stream
 from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.snapshots import caller as snapshots
@@ -116,6 +116,7 @@ class ParallelizedTask(Records, AgentAttributes):
         self.action_space: Any = first.action_space
         #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.
         self.reward_parts = len(first.part_keys)
+        self.info_keywords = tuple(settings.info_keywords)
         self._all_tasks = table.tasks
         self._checked = action_checker(first.action_space)
         self._new_step: Callable[[Sequence[int], Any], Step] = Step
@@ -243,13 +244,28 @@ class ParallelizedTask(Records, AgentAttributes):
         tasks, result = self._scheduler.recv(min_ready)
         return np.array(tasks, np.intp), result
 
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
-        """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays."""
-        steps = whole_number("steps", steps, minimum=1)
+    def rollout(self, policy: Policy, steps: int, info_keys: Sequence[str] = ()) -> Rollout:
+        """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays.
+
+        ``info_keys`` name the numbers in the infos that the rollout is to carry.
+        """
+        return self.collect(policy, steps, ahead=0, info_keys=info_keys).only_one()
+
+    def collect(
+        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()
+    ) -> Collector:
+        """An iterator of rollouts, for a ``with`` block. The workers play on while the caller learns.
+
+        Each ``next`` takes ``policy`` as it is then, for the rollout ``ahead`` places later.
+        """
+        steps, ahead = whole_number("steps", steps, minimum=1), whole_number("ahead", ahead, minimum=0)
+        check_policy(policy)
+        keys = (info_keys,) if isinstance(info_keys, str) else info_keys
+        if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
+            raise TypeError(f"info_keys must be a list of strings, but is {info_keys!r}.")
         if not self.autoreset:
             raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
-        run = partial(rollout.run, self._scheduler, ActionChecker(self.action_space).layout, steps)
-        return self._scheduler.call(run, dump_policy(policy), self._all_tasks, Purpose.STEP)
+        return Collector(self, Stream(self._scheduler, steps, ahead, tuple(keys)), policy)
 
     def call(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each task, or else of the outermost layer of its env that has it."""
@@ -317,7 +333,10 @@ class ParallelizedTask(Records, AgentAttributes):
         return self.restore(self.capture(whole_number("source", source)), ids, seed=seed)
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint."""
+        """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint.
+
+        While a collector is open, this waits for the rollouts under way, and stores them too.
+        """
         return files.seal(snapshots.take(self._scheduler, self._sampler))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:

@@ -21,14 +21,16 @@ from a task is handled in the same way.
 import os
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool import compiled, messages
 from deeprl_tasks.pool.data.buffers import Buffers, batch_of, state_of
@@ -36,11 +38,16 @@ from deeprl_tasks.pool.episode_log import EpisodeLog
 from deeprl_tasks.pool.infos import Endings, Infos
 from deeprl_tasks.pool.messages import Reply, Request, Step
 from deeprl_tasks.pool.recovery.modes import recovery_for
+from deeprl_tasks.pool.rollout.carries import CarryTable
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.startup import Builder
 from deeprl_tasks.pool.task_table import TaskTable
 from deeprl_tasks.pool.transports.base import CLOSED
 from deeprl_tasks.tasks.gym.spaces import Space
+
+if TYPE_CHECKING:
+    from deeprl_tasks.pool.rollout.joining import Undelivered
+    from deeprl_tasks.pool.rollout.stream import Stream
 
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
 T = TypeVar("T")
@@ -55,6 +62,8 @@ class Status(Enum):
     NEVER_RESET = auto()
     FINISHED = auto()
     UNKNOWN = auto()
+    #: It was loaded from a snapshot, and has played rollouts that the caller has yet to get.
+    AHEAD = auto()
 
 
 class Purpose(Enum):
@@ -71,6 +80,8 @@ class _Phase(Enum):
 
     IDLE = auto()
     IN_CALL = auto()
+    #: A collector is open, and between two of its calls.
+    STREAMING = auto()
     BROKEN = auto()
     CLOSED = auto()
     #: This process is a fork of the one that made the pool.
@@ -85,11 +96,14 @@ _REFUSALS = {
     _Phase.FORKED: "The pool belongs to the process that made it. Make another in this one.",
     _Phase.IN_CALL: "The pool is in the middle of another call. Use it from one thread at a time, "
     "and have a signal handler only set a flag that your loop checks.",
+    _Phase.STREAMING: "The pool's collector is open, and only state_dict() and save() reach the tasks "
+    "meanwhile. Leave its `with` block, or close() it.",
 }
 NEEDS_RESET = {
     Status.NEVER_RESET: "has not been reset yet",
     Status.FINISHED: "has finished its episode while autoreset was off",
-    Status.UNKNOWN: "is in an unknown state after a failure or an interrupt",
+    Status.UNKNOWN: "is in an unknown state after a failure, an interrupt or dropped rollouts",
+    Status.AHEAD: "has played rollouts that its snapshot stored, and that only collect() delivers",
 }
 
 
@@ -113,6 +127,10 @@ class Scheduler:
             self._read_ends = partial(compiled.read_ends_into, np.zeros(len(table.tasks), bool))
         self.log = EpisodeLog(table.specs, settings.info_keywords)
         self.recovery = recovery_for(settings, table, builder, self._is_playing)
+        self.carries = CarryTable(table)
+        #: The open collector's stream, and the rollouts that have been played but not delivered.
+        self.stream: Stream | None = None
+        self.undelivered: deque[Undelivered] = deque()
         _schedulers.add(self)
         if (space := table.specs[0].observation_space) is not None:
             self.attach(space)
@@ -167,7 +185,9 @@ class Scheduler:
         states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
         info_numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
         dones, done_tasks = self._read_ends(buffers.ends, rows)
-        reply = self.recovery.deliver(tasks)
+        reply, carries = self.recovery.deliver(tasks), self.carries
+        if carries.unstepped:
+            carries.note_step(tasks)
         if done_tasks is None:
             infos = Infos(tasks, info_numbers, buffers.info_forms, reply, None)
         else:
@@ -175,6 +195,8 @@ class Scheduler:
             ends = self._copy_rows(buffers.end_arrays, done_tasks)
             returns, lengths = ends[1], ends[2]
             self.recovery.note_ends(done_tasks, lengths)
+            if carries.memories:
+                carries.note_ends(done_tasks.tolist())
             if np.count_nonzero(buffers.reset_info_sizes):
                 reply, reset_infos = reply or Reply(), buffers.take_reset_infos(done_tasks)
                 reply.reset_infos.update(reset_infos)
@@ -184,8 +206,10 @@ class Scheduler:
             log.record(done_tasks, returns, lengths, now, infos[dones] if log.keywords else ())
             if not autoreset:
                 self.set_status(done_tasks.tolist(), Status.FINISHED)
-        if reply is not None and reply.stray_episodes:
-            self.log.record_strays(reply.stray_episodes)
+        if reply is not None:
+            carries.infos.update(reply.infos)
+            if reply.stray_episodes:
+                self.log.record_strays(reply.stray_episodes)
         return states, rewards, dones, infos
 
     # Other requests. These run within a call.
@@ -200,7 +224,9 @@ class Scheduler:
         for share in self.transport.shares_of(reset.tasks):
             if all(reset.seeds.get(task) is not None for task in share):
                 reset.global_seeds[share.start] = self.table.seeds.for_globals(share.start)
+        self.drop_undelivered()
         spaces = self.ask(reset).values
+        self.carries.note_reset(reset.tasks)
         self.set_status(reset.tasks, Status.READY)
         if self.transport.buffers is None and spaces:
             self.attach(spaces[min(spaces)])
@@ -228,6 +254,49 @@ class Scheduler:
         self._check_phase()
         self._check_statuses(self._all_tasks, Purpose.INSPECT)
         return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
+
+    # A collector's stream, which has the pool to itself
+
+    def begin_stream(self, stream: "Stream") -> None:
+        self._check_phase()
+        if self.undelivered:
+            self.set_status(self._all_tasks, Status.READY)
+        self._check_statuses(self._all_tasks, _TO_STEP)
+        self.stream, self._phase = stream, _Phase.STREAMING
+
+    def admit_stream(self) -> None:
+        """Let the stream's own calls through, until ``resume_stream``."""
+        if self._phase is _Phase.STREAMING:
+            self._phase = _IDLE
+        self._check_phase()
+
+    def resume_stream(self) -> bool:
+        """False if the stream cannot go on, because a call has raised or the pool is closed."""
+        if self._phase is _IDLE and self.stream:
+            self._phase = _Phase.STREAMING
+        return self._phase is _Phase.STREAMING
+
+    def end_stream(self, drops: bool) -> None:
+        """If the stream ``drops`` rollouts, the pool is as after an interrupt."""
+        if self._phase in (_Phase.STREAMING, _IDLE):
+            self.log.commit()
+            self.set_status(self._all_tasks if self.undelivered else (), Status.AHEAD)
+            self._phase = _BROKEN if drops else _IDLE
+        if self._phase is not _IDLE:
+            self.undelivered.clear()
+        self.stream = None
+
+    def drop_undelivered(self) -> None:
+        """Forget the rollouts that a snapshot stored, since the tasks will not go on from them."""
+        if self.undelivered:
+            logger.warning("The %d rollouts that the snapshot stored are dropped.", len(self.undelivered))
+            self.undelivered.clear()
+            ahead = [task for task, status in self._status.items() if status is Status.AHEAD]
+            self.set_status(ahead, Status.READY)
+
+    @property
+    def is_forked(self) -> bool:
+        return self._phase is _Phase.FORKED
 
     # Statuses, and the guard around every call
 
@@ -273,7 +342,9 @@ class Scheduler:
 
     def close(self) -> None:
         """If an interrupt cuts this short, calling it again finishes the job."""
-        if self._phase is not _Phase.FORKED:
+        if not self.is_forked:
+            if self.stream:
+                self.stream.close()
             self._phase = _Phase.CLOSED
             self.recovery.release()
             self.table.raise_first(self.transport.close())
@@ -287,6 +358,7 @@ class Scheduler:
             raise NotReady(_REFUSALS[self._phase])
         if self._phase is _BROKEN:
             self.set_status(self._all_tasks, Status.UNKNOWN)
+            self.undelivered.clear()
             self.log.roll_back()  # a second interrupt may have cut the first attempt short
 
     def _check_statuses(self, tasks: Sequence[int], purpose: Purpose) -> None:

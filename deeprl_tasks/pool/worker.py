@@ -37,6 +37,8 @@ class Surroundings:
     open_buffers: Callable[[Layout, int], Buffers]
     #: Gives that many bytes of shared memory for a rollout's states.
     open_rollout: Callable[[int], Any] | None = None
+    #: Gives a copy, which is free until it is written to, of a policy's weights in shared memory.
+    open_weights: Callable[[range], Any] | None = None
     #: False in the caller's process, where the worker leaves the global generators alone.
     own_process: bool = True
     #: False if the caller cannot see the buffers, so that replies must carry the rows.
@@ -71,7 +73,7 @@ class ProcessWrapper:
         self._has_batch = self._watched = False
         #: Holds the tasks of a load, from `Stage` to `Commit`.
         self._staging: Staging | None = None
-        self._player = Player(surroundings.own_process, surroundings.open_rollout)
+        self._player = Player(surroundings.own_process, surroundings.open_rollout, surroundings.open_weights)
         self._reply: Reply[Any] = Reply()
         self._sharing = SharingWatch()
         #: A recipe that has yet to be adopted.

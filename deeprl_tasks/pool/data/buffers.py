@@ -175,10 +175,20 @@ class Buffers:
         self.learn(())
 
 
-def rollout_states(layout: Layout, steps: int, count: int, memory_of: Callable[[int], Any]) -> Columns:
+class Slot(NamedTuple):
+    """The place of one rollout's states, in memory that has room for those of ``total`` rollouts."""
+
+    position: int
+    total: int
+
+
+def rollout_states(
+    layout: Layout, steps: int, count: int, slot: Slot, memory_of: Callable[[int], Any]
+) -> Columns:
     """Time-major arrays for the states of a rollout, laid over ``memory_of(size)``."""
-    plan = [((count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
-    return _arrays(plan, steps, memory_of(sum(_bytes_of(steps, *entry) for entry in plan)))
+    plan = [((steps, count, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
+    memory = memory_of(sum(_bytes_of(slot.total, *entry) for entry in plan))
+    return [array[slot.position] for array in _arrays(plan, slot.total, memory)]
 
 
 def batch_of(layout: Layout, columns: Sequence[NDArray[Any]]) -> Any:

@@ -9,8 +9,8 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -130,6 +130,27 @@ def forget_classes(keys: Iterable[str]) -> None:
 def use_classes(classes: Mapping[str, type]) -> None:
     """Have the next load refer to these copies of the classes."""
     _LOADED_CLASSES.update(classes)
+
+
+@contextmanager
+def loaded_here(load: Callable[[], Any]) -> Iterator[Any]:
+    """Gives ``load()`` in the process that pickled it. Afterwards the script's classes are as they were.
+
+    cloudpickle loads a class into the one that is there, whose methods then see only copies of their globals.
+    """
+    before = [(kind, dict(vars(kind))) for kind in list(_LOADED_CLASSES.values())]
+    value = load()
+    replaced = [
+        (kind, name, own)
+        for kind, attributes in before
+        for name, own in attributes.items()
+        if vars(kind).get(name) is not own
+    ]
+    try:
+        yield value
+    finally:
+        for kind, name, own in replaced:
+            setattr(kind, name, own)
 
 
 def _allow_one_more_file() -> None:

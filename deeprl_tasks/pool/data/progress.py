@@ -1,4 +1,4 @@
-"""A worker's two counters, which its caller can read at any time to see which task is slow or has crashed."""
+"""A worker's counters, which its caller can read at any time to see which task is slow or has crashed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from deeprl_tasks.pool.messages import Reply
 
 #: A buffer of 64-bit integers. `RUNNING` is the task that is running, or `IDLE`. `TICK` changes whenever
-#: the same task starts on something new.
+#: the same task starts on something new. The caller sets `STOPPED` to the ticket of a rollout that it drops.
 Progress: TypeAlias = Any
-RUNNING, TICK = 0, 1
+RUNNING, TICK, STOPPED = range(3)
 IDLE = -1
 #: A tick that says the time is no task's, as when an interpreter starts. Timeouts are lenient with it.
 LOADING = 0

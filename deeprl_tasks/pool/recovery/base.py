@@ -47,6 +47,8 @@ class Recovery:
         #: The replies to steps that have not been delivered, and to the command that is under way.
         self._step_replies: Reply[Any] | None = None
         self._answer: Reply[Any] = Reply()
+        #: Each worker's reply to its rollout, until it is taken from here. Its failures await `retry`.
+        self.played: dict[range, Reply[Any]] = {}
         #: Tasks that must be rebuilt before anything else is asked of them.
         self._damaged: set[int] = set()
         #: Tasks whose failure was raised. One gets rebuilt if a reset alone does not cure it.
@@ -84,8 +86,8 @@ class Recovery:
                 self._accept(request, reply)
         # Only now, so that a task which is resumed has all its finished steps on record.
         for request, reply in finished:
-            if reply.not_done:
-                self._retry(request, reply)
+            if reply.not_done and type(request) is not messages.Play:
+                self.retry(request, reply)
 
     def deliver(self, tasks: Sequence[int]) -> Reply[Any] | None:
         """Note that the caller gets the results of these tasks' step, and return its reply if it has one."""
@@ -185,6 +187,7 @@ class Recovery:
         transport, table = self._transport, self._table
         self._forget_results(table.tasks)
         self.unreviewed = ()
+        self.played.clear()
         transport.settle()
         for share in transport.shares:
             if transport.is_alive(share):
@@ -241,6 +244,8 @@ class Recovery:
         success = Reply(reply.values, reply.infos, reply.reset_infos, reply.stray_episodes)
         if isinstance(request, Step):
             self._hold(success)
+        elif isinstance(request, messages.Play):
+            self.played[self._transport.share_of(request.tasks[0])] = reply
         else:
             self._answer.add(success)
 
@@ -268,7 +273,7 @@ class Recovery:
         if self._step_replies is not None:
             self._step_replies.extract(set(tasks))
 
-    def _retry(self, request: Request[Any], reply: Reply[Any]) -> None:
+    def retry(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Recover from the failures in one worker's reply, and send what is left of the request again."""
         original = request
         culprits: set[int] = set()

@@ -1,99 +1,123 @@
 """A worker's side of a rollout: it loads the policy, and plays with it or only asks it for actions."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data.actions import Actions, action_checker
+from deeprl_tasks.pool.data import captured
+from deeprl_tasks.pool.data.actions import Actions
 from deeprl_tasks.pool.data.buffers import Buffers, rollout_states
 from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.progress import LOADING, RUNNING, TICK, running
+from deeprl_tasks.pool.data.progress import LOADING, RUNNING, STOPPED, TICK, Progress, running
 from deeprl_tasks.pool.engines.batch import Batch
-from deeprl_tasks.pool.infos import Endings, Infos
-from deeprl_tasks.pool.messages import Act, Play
+from deeprl_tasks.pool.messages import Act, Play, Reply
 from deeprl_tasks.pool.rollout import trajectory
-from deeprl_tasks.pool.rollout.policies import load_policy
-from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.pool.rollout.actors import Actor
+from deeprl_tasks.pool.rollout.driver import Driver, mask_from_method
+from deeprl_tasks.pool.rollout.info_arrays import UnfitInfo
+from deeprl_tasks.pool.rollout.packing import PackedPolicy, unpack_policy
+from deeprl_tasks.pool.rollout.policies import on_arrays
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 POLICY = "the rollout's policy"
 
 
-class _TaskFailed(Exception):
-    """Ends a rollout whose reply has a task's failure."""
+class _CutShort(Exception):
+    """Ends a rollout in which a task has failed, or which the caller no longer wants."""
 
 
 class Player:
-    """Runs policies for one worker. ``open_rollout`` gives the shared memory for a rollout's states."""
+    """Runs policies for one worker. The two functions open the shared memory for states and for weights."""
 
-    _policy: Callable[[Any], Any]
+    _policy: Any
 
-    def __init__(self, own_process: bool, open_rollout: Callable[[int], Any] | None) -> None:
+    def __init__(
+        self,
+        own_process: bool,
+        open_rollout: Callable[[int], Any] | None,
+        open_weights: Callable[[range], Any] | None,
+    ) -> None:
         self._own_process = own_process
-        self._open_rollout = open_rollout
+        self._open_rollout, self._open_weights = open_rollout, open_weights
+        #: The code of the latest rollout's policy.
+        self._code = b""
 
     def play(self, batch: Batch, request: Play, pool_buffers: Buffers) -> None:
         out, progress, step, first = batch.out, batch.progress, batch.engine.step, request.tasks[0]
-        reply, infos = out.reply, []
+        reply, ticket = out.reply, request.ticket
+        self._code = request.policy.code or self._code
 
-        def take_step(actions: Actions) -> None:
+        def take_step(actions: Actions) -> Reply[Any]:
+            reply.infos.clear()
             step(None, actions)
             progress[RUNNING] = first
             progress[TICK] += 1
+            if reply.failures or progress[STOPPED] == ticket:
+                raise _CutShort
+            return reply
+
+        def method_masks() -> list[Any]:
+            masks = []
+            for pooled in batch.tasks:
+                with running(progress, reply, pooled.index, "action_masks"):
+                    masks.append(mask_from_method(pooled.task))
             if reply.failures:
-                raise _TaskFailed
-            if request.keywords:
-                infos.extend(_infos_of_ends(batch, request))
-                reply.infos.clear()
+                raise _CutShort
+            progress[RUNNING] = first
+            return masks
 
         shared = None
-        if request.shared and self._open_rollout:
-            columns = rollout_states(
-                batch.buffers.layout, request.steps, len(pool_buffers.ends), self._open_rollout
-            )
+        if request.slot and self._open_rollout:
+            layout, count = batch.buffers.layout, len(pool_buffers.ends)
+            columns = rollout_states(layout, request.steps, count, request.slot, self._open_rollout)
             shared = [column[:, first : first + len(request.tasks)] for column in columns]
-        check = action_checker(gymnasium_space(batch.tasks[0].task.action_space))
+        space, buffers = gymnasium_space(batch.tasks[0].task.action_space), batch.buffers
         usually_read, out.read_each_step = out.read_each_step, False
         try:
-            policy, buffers = self._load(batch, request), batch.buffers
-            played = trajectory.play(request.steps, policy, check, take_step, buffers, buffers.states, shared)
-            played.infos, played.states = infos, [] if shared else played.states
+            with self._loaded(batch, request, request.policy._replace(code=self._code)) as policy:
+                driver = Driver(policy, request.tasks, request.actor, method_masks)
+                played = trajectory.play(request, driver, space, take_step, buffers, buffers.states, shared)
+            played.states = [] if shared else played.states
             reply.values[first] = played
-        except _TaskFailed:
+        except _CutShort:
             pass
         except BaseException as error:
-            reply.fail(Failure.caught(first, POLICY, error))
-            reply.failures[-1].recoverable = False
+            reply.fail(failure_of(error, first))
         finally:
             out.read_each_step = usually_read
         reply.infos.clear()
-        if reply.failures:
+        if first not in reply.values:
             reply.not_done.update(request.tasks)  # all have run ahead of what the caller will get
 
     def act(self, batch: Batch, request: Act) -> None:
         reply, first = batch.out.reply, request.tasks[0]
         with running(batch.progress, reply, first, POLICY):
             if request.play is not None:
-                self._policy = self._load(batch, request.play)
-            for states in request.batches:
+                with self._loaded(batch, request.play, request.play.policy) as policy:
+                    self._policy = policy
+            ask = self._policy.act if isinstance(self._policy, Actor) else self._policy
+            for arguments in request.calls:
                 batch.progress[TICK] += 1
-                reply.values[first] = self._policy(states)
+                reply.values[first] = ask(*arguments)
 
-    def _load(self, batch: Batch, request: Play) -> Callable[[Any], Any]:
-        first, progress = request.tasks[0], batch.progress
-        tick, progress[RUNNING], progress[TICK] = progress[TICK], first, LOADING
-        policy = load_policy(request.policy, request.seeds[first], self._own_process)
+    def _loaded(self, batch: Batch, request: Play, packed: PackedPolicy) -> AbstractContextManager[Any]:
+        load = partial(self._load, batch.progress, request, packed)
+        return nullcontext(load()) if self._own_process else captured.loaded_here(load)
+
+    def _load(self, progress: Progress, request: Play, packed: PackedPolicy) -> Any:
+        tick, progress[RUNNING], progress[TICK] = progress[TICK], request.tasks[0], LOADING
+        policy = unpack_policy(packed, request.seed, self._open_weights)
+        if self._own_process and (torch := sys.modules.get("torch")):
+            torch.manual_seed(request.seed)
         progress[TICK] = tick + 1
-        return policy
+        return on_arrays(policy)
 
 
-def _infos_of_ends(batch: Batch, request: Play) -> list[Info]:
-    """What the episode files need of the infos of the tasks whose step has just ended."""
-    buffers = batch.buffers
-    dones, rows = compiled.read_ends(buffers.ends, None)
-    if rows is None:
-        return []
-    ends = compiled.copy_rows(buffers.end_arrays, rows)
-    endings = Endings(rows + request.tasks[0], ends, buffers.layout, 0.0, True, None)
-    infos = Infos(request.tasks, buffers.info_arrays, buffers.info_forms, batch.out.reply, endings)
-    return [{key: info[key] for key in request.keywords if key in info} for info in infos[dones]]
+def failure_of(error: BaseException, first_task: int) -> Failure:
+    """For an error in a rollout that is not a step's, and that new tasks would therefore not cure."""
+    task, activity = (error.task, "info_keys") if isinstance(error, UnfitInfo) else (first_task, POLICY)
+    failure = Failure.caught(task, activity, error)
+    failure.recoverable = False
+    return failure

@@ -1,27 +1,16 @@
-"""A policy on its way to the workers, and how it is run there."""
+"""What counts as a policy, and how one that works in torch is run on numpy arrays."""
 
-import io
-import pickle
-import random
 import sys
 from collections.abc import Callable, Mapping
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from deeprl_tasks.pool.data.pickling import CodePickler
+from deeprl_tasks.common.tensors import to_numpy
+from deeprl_tasks.pool.rollout.actors import Actor, Seen
+from deeprl_tasks.pool.rollout.memory import map_memory
 
-_KINDS: dict[type, str] = {
-    np.random.Generator: "numpy",
-    np.random.RandomState: "legacy",
-    random.Random: "python",
-}
-_MAKERS: dict[str, Callable[[int], Any]] = {
-    "numpy": np.random.default_rng,
-    "legacy": np.random.RandomState,
-    "python": random.Random,
-}
+Policy: TypeAlias = Callable[[Any], Any] | Actor
 
 
 class PolicyOutput(NamedTuple):
@@ -31,89 +20,67 @@ class PolicyOutput(NamedTuple):
     extras: Mapping[str, Any]
 
 
-class _Pickler(CodePickler):
-    """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
-
-    def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
-        kind = type(value)
-        if kind not in _KINDS and kind is not getattr(sys.modules.get("torch"), "Generator", None):
-            return None
-        # `from random import choice` binds the global generator, and means that of whichever process.
-        for name, shared in _global_generators().items():
-            if value is shared:
-                return name, 0, ""
-        return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, seed: int) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._seeds = random.Random(seed)
-        self._made: dict[int, Any] = {}
-
-    def persistent_load(self, name: tuple[str, int, str]) -> Any:
-        kind, key, device = name
-        if not key:
-            return _global_generators()[kind]
-        if key not in self._made:
-            seed = self._seeds.getrandbits(32)
-            self._made[key] = (
-                import_module("torch").Generator(device).manual_seed(seed)
-                if kind == "torch"
-                else _MAKERS[kind](seed)
-            )
-        return self._made[key]
-
-
-def _global_generators() -> dict[str, Any]:
-    return {"global random": random.random.__self__, "global numpy": np.random.random.__self__}  # type: ignore[attr-defined]
-
-
-def dump_policy(policy: Any) -> bytes:
-    if not callable(policy):
-        raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
-    stream = io.BytesIO()
-    try:
-        _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(policy)
-    except Exception as error:
+def check_policy(policy: Any) -> None:
+    if isinstance(policy, type) and issubclass(policy, Actor):
+        raise TypeError(f"policy is the class {policy.__name__}. Pass an instance of it.")
+    if isinstance(policy, Actor):
+        if getattr(policy.act, "__func__", None) is Actor.act:
+            raise TypeError(f"The actor {type(policy).__name__} must define act(self, seen, memory).")
+    elif not callable(policy):
+        hint = " Derive its class from deeprl_tasks.Actor." if hasattr(policy, "act") else ""
         raise TypeError(
-            f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled."
-        ) from error
-    return stream.getvalue()
+            f"policy must be a function from states to actions or an Actor, but is {policy!r}.{hint}"
+        )
 
 
-def load_policy(pickled: bytes, seed: int, seed_torch: bool) -> Callable[[Any], Any]:
-    """The policy as a function on numpy arrays, with generators of its own that start from ``seed``."""
-    policy: Callable[[Any], Any] = _Unpickler(pickled, seed).load()
-    if seed_torch and (torch := sys.modules.get("torch")):
-        torch.manual_seed(seed)
-    return on_arrays(policy)
-
-
-def on_arrays(policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """``policy`` as a function from numpy arrays to numpy arrays, even if it works in torch."""
+def on_arrays(policy: Any) -> Any:
+    """``policy``, a function or an actor, as one that takes and gives numpy arrays."""
     if (torch := sys.modules.get("torch")) is None:
         return policy
-    parameter: Any = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+    as_tensor = _converter(torch, policy)
+    if isinstance(policy, Actor):
+        return _ActorOnArrays(policy, as_tensor)
+
+    def without_gradients(states: Any) -> Any:
+        with torch.no_grad():
+            return _each(to_numpy, policy(_each(as_tensor, states) if as_tensor else states))
+
+    return without_gradients
+
+
+class _ActorOnArrays(Actor):
+    """Runs an actor without gradients. ``as_tensor`` converts what it gets, if it is a torch module."""
+
+    def __init__(self, actor: Actor, as_tensor: Callable[[Any], Any] | None) -> None:
+        self._actor, self._as_tensor = actor, as_tensor
+
+    def start(self, observation_space: Any, action_space: Any) -> Any:
+        with sys.modules["torch"].no_grad():
+            return map_memory(to_numpy, self._actor.start(observation_space, action_space))
+
+    def act(self, seen: Seen, memory: Any) -> Any:
+        if as_tensor := self._as_tensor:
+            seen, memory = Seen(*_each(as_tensor, tuple(seen))), map_memory(as_tensor, memory)
+        with sys.modules["torch"].no_grad():
+            result = self._actor.act(seen, memory)
+        if type(result) is not tuple or len(result) != 2:
+            return result  # for the driver to refuse
+        return _each(to_numpy, result[0]), map_memory(to_numpy, result[1])
+
+
+def _converter(torch: Any, policy: Any) -> Callable[[Any], Any] | None:
+    """What turns an array into a tensor for ``policy``, or None if that takes arrays."""
+    if not isinstance(policy, torch.nn.Module | torch.jit.ScriptFunction):
+        return None
+    parameter = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+    dtype, device = (None, None) if parameter is None else (parameter.dtype, parameter.device)
 
     def as_tensor(array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        floats = parameter is not None and array.dtype.kind == "f"
-        return torch.as_tensor(
-            array, dtype=parameter.dtype if floats else None, device=getattr(parameter, "device", None)
-        )
+        return torch.as_tensor(array, dtype=dtype if array.dtype.kind == "f" else None, device=device)
 
-    def as_array(value: Any) -> Any:
-        return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
-
-    def without_gradients(states: Any) -> Any:
-        with torch.no_grad():
-            return _each(
-                as_array, policy(_each(as_tensor, states) if isinstance(policy, torch.nn.Module) else states)
-            )
-
-    return without_gradients
+    return as_tensor
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What a rollout returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,5 +24,12 @@ class Rollout:
     next_states: Any
     #: A batch with the last state of each `done`, in the order of ``dones.nonzero()``.
     terminal_observations: Any
-    #: The episodes that ended: each has ``r``, ``l`` and ``t``, and its ``step`` and ``task``.
+    #: The episodes that ended: each has ``r``, ``l``, ``t``, ``step``, ``task`` and the `info_keywords`.
     episodes: list[dict[str, Any]]
+    #: The memory that an actor got at step 0, with a row per task.
+    memory: Any = None
+    #: For each of `info_keys`, an array that starts with the axes (steps, n), with NaN for gaps.
+    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"infos": {}} | state)  # earlier releases pickled none

@@ -8,8 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data.actions import Actions
+from deeprl_tasks.pool.data.actions import Actions, action_checker
 from deeprl_tasks.pool.data.buffers import Buffers, Columns, batch_of
+from deeprl_tasks.pool.infos import Endings, Infos
+from deeprl_tasks.pool.messages import Play, Reply
+from deeprl_tasks.pool.rollout.driver import Carry, Driver
+from deeprl_tasks.pool.rollout.info_arrays import InfoArrays
+from deeprl_tasks.pool.rollout.memory import Leaves
 from deeprl_tasks.pool.rollout.policies import PolicyOutput
 from deeprl_tasks.tasks.base import Info
 
@@ -21,12 +26,18 @@ class Trajectory:
     states: Columns
     rewards: NDArray[np.float64]
     ends: NDArray[np.uint8]
+    #: An actor's memory before the first step.
+    memory: Leaves
     actions: Any = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
+    #: The values of those `info_keys` that some info had.
+    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     #: The rows of `Buffers.end_arrays` for each end, in the order of `ends.nonzero()`.
     endings: Columns = field(default_factory=list)
-    #: For each end, what the episode files need of its info. Empty if they need nothing.
-    infos: list[Info] = field(default_factory=list)
+    #: For each end, what the episode log needs of its info. Empty if it needs nothing.
+    last_infos: list[Info] = field(default_factory=list)
+    #: What follows the last step.
+    carry: Carry = field(init=False)
 
     def add_extras(self, extras: Any) -> None:
         if self.actions and extras.keys() != self.extras.keys():
@@ -42,29 +53,41 @@ class Trajectory:
 
 
 def play(
-    steps: int,
-    policy: Callable[[Any], Any],
-    check: Callable[[Any, int], Actions],
-    take_step: Callable[[Actions], None],
+    request: Play,
+    driver: Driver,
+    action_space: Any,
+    take_step: Callable[[Actions], Reply[Any]],
     buffers: Buffers,
     seen: Columns,
     states: Columns | None = None,
 ) -> Trajectory:
-    """Play ``steps`` steps of the tasks that have the rows of ``buffers``.
+    """Play the tasks of ``request``, which have the rows of ``buffers``.
 
-    ``take_step`` leaves its results in ``buffers``, and the states for the policy in ``seen``. These are
-    recorded in ``states``, or else in new arrays.
+    ``take_step`` leaves its results in ``buffers`` and in its reply, and the states for the policy in
+    ``seen``. These are recorded in ``states``, or else in new arrays.
     """
-    layout, count, module = buffers.layout, len(buffers.rewards), compiled.extension() or compiled
+    steps, layout, count = request.steps, buffers.layout, len(request.tasks)
+    module, check = compiled.extension() or compiled, action_checker(action_space)
     copy_rows, read_ends = module.copy_rows, module.read_ends
     states = states or [np.empty((steps, *column.shape), column.dtype) for column in seen]
-    trajectory = Trajectory(states, np.empty((steps, count)), np.zeros((steps, count), np.uint8))
+    trajectory = Trajectory(
+        states, np.empty((steps, count)), np.zeros((steps, count), np.uint8), driver.memory
+    )
     pairs, endings = list(zip(states, seen, strict=True)), [copy_rows(buffers.end_arrays, [])]
+    chosen_infos = InfoArrays(request, buffers)
+
+    def infos() -> Infos:
+        """Of the step that has just been taken."""
+        ended = None if done is None else Endings(done + request.tasks[0], endings[-1], layout, 0, True, None)
+        return Infos(
+            request.tasks, (buffers.info_ids, buffers.info_numbers), buffers.info_forms, reply, ended
+        )
+
     for step in range(steps):
         for kept, column in pairs:
             kept[step] = column
         copies = copy_rows(seen, None)  # the policy may scale its input in place
-        output = policy(copies[0] if layout.flat else batch_of(layout, copies))
+        output = driver.act(copies[0] if layout.flat else batch_of(layout, copies))
         if type(output) is PolicyOutput:
             output, extras = output
             trajectory.add_extras(extras)
@@ -72,11 +95,20 @@ def play(
             trajectory.add_extras({})
         actions = check(output, count)
         trajectory.actions.append(actions)
-        take_step(actions)
+        reply = take_step(actions)
         trajectory.rewards[step] = buffers.rewards
-        if (done := read_ends(buffers.ends, None)[1]) is not None:
+        dones, done = read_ends(buffers.ends, None)
+        if done is not None:
             trajectory.ends[step] = buffers.ends
             endings.append(copy_rows(buffers.end_arrays, done))
+            for info in infos()[dones] if request.keywords else ():
+                trajectory.last_infos.append({key: info[key] for key in request.keywords if key in info})
+        if request.info_keys:
+            chosen_infos.add(step, reply)
+        if driver.is_actor:
+            driver.observe(buffers.rewards, dones, infos() if request.masked else None)
+    trajectory.carry = Carry.after(buffers.rewards, dones, infos() if request.masked else None, driver.memory)
+    trajectory.infos = chosen_infos.arrays
     # The steps' small arrays would be slow to pickle one by one.
     trajectory.endings = [np.concatenate(parts) for parts in zip(*endings, strict=True)]
     # Actions of several precisions stay apart, since a replay needs each in its own.

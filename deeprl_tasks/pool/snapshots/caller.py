@@ -1,6 +1,8 @@
 """Takes a snapshot of a pool, and loads one in two phases, so that a failed load changes nothing."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from deeprl_tasks.common.notices import logger, notice
@@ -9,6 +11,7 @@ from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.messages import Mismatch, SavedTask, Stage
+from deeprl_tasks.pool.rollout.joining import Undelivered
 from deeprl_tasks.pool.scheduler import NEEDS_RESET, Purpose, Scheduler, Status
 from deeprl_tasks.pool.snapshots import codec, format, loading
 from deeprl_tasks.pool.task_table import TaskTable
@@ -18,6 +21,11 @@ _NOT_STRICT = "Pass strict=False to start such tasks anew."
 
 def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     """The pool as a tree of plain data."""
+    with scheduler.stream.at_rest() if scheduler.stream else nullcontext():
+        return _tree(scheduler, sampler)
+
+
+def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     table = scheduler.table
     encoded = [encoded_task(table, *each) for each in enumerate(task_trees(scheduler, table.tasks))]
     reset_infos = [plain_items(table.reset_infos.get(task)) for task in table.tasks]
@@ -32,6 +40,7 @@ def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
         "rollouts": table.rollouts,
         "sampler": sampler.generator,
         "log": scheduler.log.position(),
+        "undelivered": list(map(_encoded_rollout, scheduler.undelivered)),
     }
 
 
@@ -43,10 +52,23 @@ def task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any
         )
     reply = scheduler.call(scheduler.recovery.save, tasks, tasks, Purpose.INSPECT)
     table.raise_first(reply.failures)
-    return [
-        format.tree_of(reply.values[task]) | {"options": pickling.load_options(table.options[task])}
-        for task in tasks
-    ]
+    trees = [format.tree_of(reply.values[task]) for task in tasks]
+    for task, tree in zip(tasks, trees, strict=True):
+        tree["options"] = pickling.load_options(table.options[task])
+        if "state" in tree:
+            restarted = task in scheduler.recovery.restarted
+            tree["carry"] = scheduler.carries.saved(task, scheduler.buffers, restarted)
+    return trees
+
+
+def _encoded_rollout(undelivered: Undelivered) -> bytes:
+    try:
+        return codec.encode(undelivered.saved())
+    except codec.NotPlainData as error:
+        raise SnapshotError(
+            f"A rollout under way cannot be saved: {error}. Its states, actions and extras may hold only "
+            "numbers, text and arrays of these. With ahead=0, none is under way."
+        ) from None
 
 
 def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, Any], strict: bool) -> Any:
@@ -132,6 +154,12 @@ def _adopt(
     }
     for task in saved:
         table.options[task] = pickling.dump_options(trees[task]["options"])
+    for task, tree in enumerate(trees):
+        scheduler.carries.load(task, tree)
+    scheduler.undelivered = deque(
+        Undelivered.loaded(codec.decode(each)) for each in snapshot.get("undelivered", ())
+    )
+    scheduler.set_status(table.tasks if scheduler.undelivered else (), Status.AHEAD)
     scheduler.recovery.adopt(saved)
     scheduler.log.resume(snapshot["log"])
     table.raise_first(scheduler.builder.reapply({task: [] for task in table.tasks if task not in mismatches}))

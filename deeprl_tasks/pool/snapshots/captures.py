@@ -44,7 +44,9 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
         in_place = {task: changes for task, changes in missing.items() if changes is not None}
         if refusal := loading.replace_tasks(scheduler, Stage(tasks, saved, in_place), True, ""):
             return refusal
+        scheduler.drop_undelivered()
         for task, tree in trees.items():
+            scheduler.carries.load(task, tree)
             table.options[task] = pickling.dump_options(tree["options"])
             table.reset_infos[task] = pickling.dump_data(tree["reset_info"])
             table.seeds.used(task)  # or its next reset would part from the original's

@@ -48,6 +48,8 @@ def unseal(state: Any, source: str) -> Any:
         schema.check_pool(snapshot)
         for task, record in enumerate(snapshot["tasks"]):
             schema.check_task(codec.decode(record), f"tasks[{task}]")
+        for place, rollout in enumerate(snapshot.get("undelivered", ())):
+            schema.check_rollout(codec.decode(rollout), len(snapshot["tasks"]), f"undelivered[{place}]")
     return snapshot
 
 
@@ -150,9 +152,11 @@ def _limit() -> int:
 
 
 def _size_with_tasks(data: bytes, tree: Any) -> int:
-    """The inflated size of ``tree``, once the records of its tasks are decoded too."""
-    records = tree.get("tasks") if isinstance(tree, dict) else None
-    nested = [record for record in records if isinstance(record, bytes)] if isinstance(records, list) else []
+    """The inflated size of ``tree``, once the records of its tasks and rollouts are decoded too."""
+    lists = [tree.get("tasks"), tree.get("undelivered")] if isinstance(tree, dict) else []
+    nested = [
+        record for each in lists if isinstance(each, list) for record in each if isinstance(record, bytes)
+    ]
     return len(data) + sum(map(codec.object_bytes, (data, *nested)))
 
 

@@ -29,7 +29,7 @@ def saved_tasks(trees: dict[int, dict[str, Any]], autoreset: bool) -> dict[int, 
     distinct = {id(tree): tree for tree in trees.values()}  # a clone has one tree for many tasks
     checkpoints = {
         key: pickling.dump_data(
-            {name: part for name, part in tree.items() if name not in ("changes", "events")}
+            {name: part for name, part in tree.items() if name not in ("changes", "events", "carry")}
         )
         for key, tree in distinct.items()
     }

@@ -43,9 +43,13 @@ def check_pool(snapshot: Any) -> None:
     }
     _check(snapshot, layout, "")
     _check(snapshot.get("normalizers", []), [[dict]], "normalizers")
+    _check(snapshot.get("undelivered", []), [bytes], "undelivered")
+    _check(keywords := snapshot["log"].get("keywords", {}), dict, "log.keywords")
+    _check(list(keywords.values()), [[lambda cell: type(cell) in (float, str)]], "log.keywords")
     if {len(snapshot["names"]), len(snapshot["reset_infos"]), len(snapshot["seeds"]["latest"])} != {count}:
         raise WrongLayout(f"it does not have a name, a reset info and a seed for each of its {count} tasks")
-    if len({len(snapshot["log"][column]) for column in ("tasks", "ends", "times")}) > 1:
+    columns = [*(snapshot["log"][column] for column in ("tasks", "ends", "times")), *keywords.values()]
+    if len(set(map(len, columns))) > 1:
         raise WrongLayout("the columns of its log differ in length")
 
 
@@ -58,6 +62,9 @@ def check_task(record: Any, where: str = "") -> None:
         if kind == "change":
             _check(event, change, f"{where}.events[{position}]")
     _check(record.get("origin", {}), dict, f"{where}.origin")
+    if "carry" in record:
+        carry = {"starts": bool, "reward": _is_reward, "mask": object, "memory": [np.ndarray]}
+        _check(record["carry"], carry, f"{where}.carry")
     if ("state" in record) != any(key in record for key in ("native", "origin", "unsaved")):
         raise WrongLayout(f"{where or 'it'} has only a part of its episode")
 
@@ -65,6 +72,24 @@ def check_task(record: Any, where: str = "") -> None:
 def check_capture(record: Any) -> None:
     check_task(record)
     _check(record, {"state": object, "finished": bool, "reset_info": dict}, "")
+
+
+def check_rollout(record: Any, count: int, where: str) -> None:
+    """Check what the pool reads of a stored rollout of ``count`` tasks. The rest only goes to the caller."""
+
+    def is_task(value: Any) -> bool:
+        return _is_count(value) and value < count
+
+    rollout = dict.fromkeys(("states", "actions", "next_states", "terminal_observations"), object) | {
+        **dict.fromkeys(("rewards", "dones", "truncated", "restarted"), lambda value: np.ndim(value) >= 2),
+        "extras": dict,
+        "infos": dict,
+        "episodes": [{"r": float, "l": _is_count, "task": is_task}],
+    }
+    strays = [(is_task, lambda total: isinstance(total, int | float), _is_count)]
+    _check(record, {"rollout": rollout, "last_infos": [dict], "stray_episodes": strays, "notes": list}, where)
+    if len(record["last_infos"]) not in (0, len(record["rollout"]["episodes"])):
+        raise WrongLayout(f"{where} does not have an info for each episode")
 
 
 def _check(value: Any, layout: Any, where: str) -> None:
@@ -86,6 +111,10 @@ def _check(value: Any, layout: Any, where: str) -> None:
 
 def _is_count(value: Any) -> bool:
     return (type(value) is int or isinstance(value, np.integer)) and bool(value >= 0)
+
+
+def _is_reward(value: Any) -> bool:
+    return type(value) is float or (type(value) is list and all(map(_is_reward, value)))
 
 
 def _is_time(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What all transports have in common: they divide a request among the workers, and collect the replies."""
 
+import dataclasses
 import math
 import time
 from abc import ABC, abstractmethod
@@ -10,12 +11,12 @@ from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, TaskTimeout
-from deeprl_tasks.pool.data.buffers import Buffers, Columns
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, Slot
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.data.output import deliver
 from deeprl_tasks.pool.engines.waiting import HINT
-from deeprl_tasks.pool.messages import QUIET, Exit, Reply, Request
+from deeprl_tasks.pool.messages import QUIET, Exit, Play, Reply, Request
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.connection import Connection
 
@@ -104,6 +105,12 @@ class Transport(ABC):
             task for connection in self.in_flight for request in connection.queue for task in request.tasks
         }
 
+    def stop_rollouts(self) -> None:
+        """Have the workers cut short the rollouts that they are playing. This does not wait."""
+        for connection in self._connections.values():
+            if connection.alive and connection.queue and isinstance(request := connection.queue[0], Play):
+                connection.stop_rollout(request.ticket)
+
     def split(self, request: R) -> list[tuple[range, R]]:
         """Each worker's part of ``request``."""
         if type(request.tasks) is range:
@@ -115,7 +122,14 @@ class Transport(ABC):
 
     def _send_next(self, connection: Connection) -> None:
         request = connection.queue[0]
-        connection.send(request, self.settings.start_timeout if request.builds else self.settings.timeout)
+        limit = self.settings.start_timeout if request.builds else self.settings.timeout
+        if type(request) is not Play:
+            return connection.send(request, limit)
+        code, known, connection.policy_code = request.policy.code, connection.policy_code, b""
+        if code == known:
+            request = dataclasses.replace(request, policy=request.policy._replace(code=b""))
+        connection.send(request, limit)
+        connection.policy_code = code  # only now, as an interrupt may have come before the message went
 
     def _take(self, connection: Connection, reply: Reply[Any] | None, finished: Finished) -> None:
         failed, queue = False, connection.queue
@@ -271,8 +285,12 @@ class Transport(ABC):
         """Make the caller's buffers."""
         self.buffers = Buffers(layout, self._count)
 
-    def rollout_states(self, steps: int) -> Columns | None:
+    def rollout_states(self, steps: int, slot: Slot) -> Columns | None:
         """Arrays that the workers can write a rollout's states to. With None, their replies hold these."""
+        return None
+
+    def place_for_weights(self, size: int, in_use: Sequence[range]) -> tuple[range, Any] | None:
+        """A free place for a policy's weights, and its shared memory. With None, requests hold them."""
         return None
 
     @abstractmethod

@@ -34,7 +34,7 @@ STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
 #: A worker's own shared memory starts with its progress, whether it is up, and whether it must use the
 #: compiled exchange. The exchange has the rest.
 CONTROL_BYTES = 1 << 17
-BOOTED, COMPILED = 2, 3
+BOOTED, COMPILED = 3, 4
 #: The counters that the exchange shares among all workers of a pool.
 COUNTERS_BYTES = 4096
 
@@ -45,6 +45,7 @@ class Inheritance(NamedTuple):
     pipes: tuple[int, int]
     states: int
     rollouts: int
+    weights: int
     counters: int
     arrays: int
     control: int
@@ -53,7 +54,7 @@ class Inheritance(NamedTuple):
 
 
 def progress_in(control: Any) -> Progress:
-    return memoryview(control)[:32].cast("q")
+    return memoryview(control)[:40].cast("q")
 
 
 def main() -> NoReturn:
@@ -118,6 +119,7 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
         progress,
         open_buffers,
         SharedMemory(inherited.rollouts).open,
+        SharedMemory(inherited.weights).open_privately,
         send_output=SpoolWriter(inherited.spool).send,
         array_file=inherited.arrays,
     )

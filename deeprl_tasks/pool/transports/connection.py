@@ -25,6 +25,8 @@ class Connection(ABC):
     busy = False
     #: Whether an interrupt may have cut a message in two, so that nothing more can be trusted.
     torn = False
+    #: The code of the policy that the worker played last.
+    policy_code = b""
 
     def __init__(self, tasks: range) -> None:
         self.tasks = tasks
@@ -45,6 +47,9 @@ class Connection(ABC):
     @abstractmethod
     def kill(self) -> None:
         """End the worker and all that it started."""
+
+    def stop_rollout(self, ticket: int) -> None:  # noqa: B027 (an inline worker has finished already)
+        """Have the worker cut the rollout with this ticket short. This does not wait."""
 
     def is_ending(self) -> bool:
         """After the worker has closed its tasks: whether its process is still on its way out."""

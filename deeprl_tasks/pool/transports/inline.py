@@ -66,7 +66,7 @@ class InlineTransport(Transport):
         self.in_flight = []
 
     def _launch(self, share: range) -> Connection:
-        surroundings = Surroundings(array("q", [IDLE, 0]), self._open_buffers, own_process=False)
+        surroundings = Surroundings(array("q", [IDLE, 0, 0]), self._open_buffers, own_process=False)
         self._connection = InlineConnection(share, ProcessWrapper(surroundings, self.settings.recipe))
         return self._connection
 

@@ -6,6 +6,7 @@ worker has more to say than the buffers hold, is it divided and handed to the wo
 """
 
 import dataclasses
+import mmap
 import os
 import sys
 import weakref
@@ -17,7 +18,7 @@ from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.errors import TaskTimeout
 from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data.buffers import Buffers, Columns, rollout_states
+from deeprl_tasks.pool.data.buffers import Buffers, Columns, Slot, rollout_states
 from deeprl_tasks.pool.data.captured import write_arrays
 from deeprl_tasks.pool.data.failures import Failure
 from deeprl_tasks.pool.data.layout import Layout
@@ -33,6 +34,8 @@ from deeprl_tasks.pool.transports.memory import SharedMemory
 from deeprl_tasks.pool.transports.process import Start, kill_together, signals_held
 
 _FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
+# Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
+_SHARES_ROLLOUTS = sys.platform == "linux"
 
 
 class LocalTransport(Transport):
@@ -54,11 +57,12 @@ class LocalTransport(Transport):
         self._slots: list[Any] = []
         self._sizes: list[int] = []
         with ExitStack() as on_failure:
-            memories = []
-            for _ in range(4):
-                memories.append(SharedMemory())
-                on_failure.callback(memories[-1].close)
-            self.states, self.rollouts, self.counters, self.arrays = memories
+            #: In the order of a worker's `Inheritance`.
+            self.memories: list[SharedMemory] = []
+            for _ in range(5):
+                self.memories.append(SharedMemory())
+                on_failure.callback(self.memories[-1].close)
+            self.states, self.rollouts, self.weights, self.counters, self.arrays = self.memories
             write_arrays(self.arrays.descriptor, recipe.arrays)
             self.counters.reserve(child.COUNTERS_BYTES)
             with signals_held():
@@ -121,15 +125,20 @@ class LocalTransport(Transport):
     def allocate(self, layout: Layout) -> None:
         self.buffers = Buffers(layout, self._count, self.states.reserve(Buffers.size(layout, self._count)))
 
-    def rollout_states(self, steps: int) -> Columns | None:
-        # Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
-        if (
-            sys.platform == "linux"
-            and self.buffers
-            and not any(leaf.loose for leaf in self.buffers.layout.leaves)
-        ):
+    def rollout_states(self, steps: int, slot: Slot) -> Columns | None:
+        if _SHARES_ROLLOUTS and self.buffers and not any(leaf.loose for leaf in self.buffers.layout.leaves):
             with suppress(MemoryError):
-                return rollout_states(self.buffers.layout, steps, self._count, self.rollouts.reserve)
+                return rollout_states(self.buffers.layout, steps, self._count, slot, self.rollouts.reserve)
+        return None
+
+    def place_for_weights(self, size: int, in_use: Sequence[range]) -> tuple[range, Any] | None:
+        start = 0
+        for other in sorted(in_use, key=lambda place: place.start):
+            if other.start < start + size:
+                start = other.stop + -other.stop % mmap.PAGESIZE
+        if _SHARES_ROLLOUTS and size:
+            with suppress(MemoryError):
+                return range(start, start + size), self.weights.reserve(start + size)
         return None
 
     def let_go(self) -> None:
@@ -139,7 +148,7 @@ class LocalTransport(Transport):
         for connection in self.launched:
             connection.let_go()
         self.guardian.let_go()
-        for memory in (self.states, self.rollouts, self.counters, self.arrays):
+        for memory in self.memories:
             memory.close()
 
     def _divide_broadcast(self) -> None:

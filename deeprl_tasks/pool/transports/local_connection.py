@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
-from deeprl_tasks.pool.data.progress import IDLE, LOADING, RUNNING, TICK
+from deeprl_tasks.pool.data.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.messages import QUIET, Play, Reply, Request, Specs, Step
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
@@ -59,9 +59,7 @@ class LocalConnection(Connection):
             on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
             files = []
-            memories: tuple[SharedMemory, ...]
-            memories = (transport.states, transport.rollouts, transport.counters, transport.arrays)
-            memories += (self._control, self._spool.memory)
+            memories = (*transport.memories, self._control, self._spool.memory)
             for descriptor in (*(memory.descriptor for memory in memories), self._crash_file):
                 files.append(os.dup(descriptor))
                 always.callback(os.close, files[-1])
@@ -130,6 +128,9 @@ class LocalConnection(Connection):
             finally:
                 self.let_go()
 
+    def stop_rollout(self, ticket: int) -> None:
+        self._progress[STOPPED] = ticket
+
     def is_ending(self) -> bool:
         return self.process.poll() is None
 
@@ -138,7 +139,7 @@ class LocalConnection(Connection):
         if self.alive:
             self.alive = False
             self.channel.close()
-            self._progress, self.slot = [IDLE, LOADING, False], None
+            self._progress, self.slot = [IDLE, LOADING, 0, False], None
             self._control.close()
             self._spool.close()
             os.close(self._crash_file)

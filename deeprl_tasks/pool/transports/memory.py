@@ -60,6 +60,13 @@ class SharedMemory:
             self._map = mmap.mmap(self.descriptor, size)
         return self._map
 
+    def open_privately(self, place: range) -> memoryview:
+        """On Linux: these reserved bytes as they are now. What this process writes to them stays its own."""
+        if self._map is None or len(self._map) < place.stop:
+            self._map = mmap.mmap(self.descriptor, place.stop, access=mmap.ACCESS_COPY)
+        self._map.madvise(mmap.MADV_DONTNEED)  # drops the pages that were written to last time
+        return memoryview(self._map)[place.start : place.stop]
+
     def close(self) -> None:
         if self._map is not None:
             with suppress(BufferError):  # the caller still has views; the last of them frees it

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # For when others take the room that there was, or a node is lost unnoticed. Ray would wait for ever.
 _START_SECONDS = 120.0
 _LOOKS_PER_LIMIT = 8
+# Fewer bytes of weights than this are quicker in the message than through the object store.
+_STORED_BYTES = 1 << 16
 
 
 class RayConnection(Connection):
@@ -81,9 +83,14 @@ class RayConnection(Connection):
             self.alive = False
             self.due = self._look = self._address_reference = self._actor = None
 
+    def stop_rollout(self, ticket: int) -> None:
+        if self.address and self._transport.session.open and not (self.due and _is_ready(self.due)):
+            self._transport.inspectors.stop_rollout(self.address, ticket)
+
     def _call(self, request: Request[Any]) -> Any:
-        if isinstance(request, Play):
-            stored, request = self._transport.stored(request.policy), dataclasses.replace(request, policy=b"")
+        if isinstance(request, Play) and len(request.policy.weights) >= _STORED_BYTES:
+            stored = self._transport.stored(request.policy.weights)
+            request = dataclasses.replace(request, policy=request.policy._replace(weights=range(0)))
         elif isinstance(request, Specs) and not self._has_recipe:
             stored, self._has_recipe = self._transport.recipe, True
         else:

@@ -50,16 +50,16 @@ class Host:
     def address(self) -> Address:
         return self._address
 
-    def handle(self, message: bytes, stored: bytes | None = None) -> Any:
+    def handle(self, message: bytes, stored: Any = None) -> Any:
         """The encoded reply. A rollout's states go beside it, for Ray to pass on uncopied.
 
-        ``stored`` is the request's recipe or policy, which came through Ray's object store.
+        ``stored`` is the request's recipe or its policy's weights, which came through Ray's object store.
         """
         request = wire.decode_request(message)
-        if stored and isinstance(request, Specs):
+        if stored is not None and isinstance(request, Specs):
             request.recipe = pickling.load(stored)
-        elif stored and isinstance(request, Play):
-            request.policy = stored
+        elif stored is not None and isinstance(request, Play):
+            request.policy = request.policy._replace(weights=stored)
         reply, states = self._worker.handle(request), None
         if isinstance(request, Play):
             for trajectory in reply.values.values():

@@ -49,6 +49,9 @@ class Inspector:
     def examine(self, worker: Address) -> Trace:
         return trace.read(worker.trace_file)
 
+    def stop_rollout(self, worker: Address, ticket: int) -> None:
+        trace.stop_rollout(worker.trace_file, ticket)
+
 
 def _is_stopped(pid: int) -> bool:
     try:
@@ -58,7 +61,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 class Inspectors:
-    """The caller's end of a pool's inspectors. A pool with no timeout and no loss starts none."""
+    """The caller's end of a pool's inspectors. Each is started when it is first needed."""
 
     def __init__(self, factory: ActorFactory, runtime_env: Any) -> None:
         self._factory = factory
@@ -81,6 +84,10 @@ class Inspectors:
             return finding
         self._silent.add(worker.node)
         return None
+
+    def stop_rollout(self, worker: Address, ticket: int) -> None:
+        """A busy actor takes no call, so the word goes through its trace file."""
+        self._on(worker.node).call.remote("stop_rollout", worker, ticket)
 
     def close(self) -> None:
         while self._actors:

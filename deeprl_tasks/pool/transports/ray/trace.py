@@ -9,14 +9,15 @@ import os
 import struct
 import sys
 import tempfile
+from contextlib import suppress
 from typing import NamedTuple
 
 import ray
 
-from deeprl_tasks.pool.data.progress import IDLE, LOADING, Progress
+from deeprl_tasks.pool.data.progress import IDLE, LOADING, STOPPED, Progress
 from deeprl_tasks.pool.transports.child import STACK_SIGNAL
 
-_PROGRESS = struct.Struct("qq")
+_PROGRESS = struct.Struct("qqq")
 
 
 class Trace(NamedTuple):
@@ -32,11 +33,17 @@ def begin() -> tuple[str, Progress]:
     context = ray.get_runtime_context()
     folder = os.path.join(context.get_temp_dir(), context.get_session_name())
     file, path = tempfile.mkstemp(".trace", "deeprl-tasks-", folder if os.path.isdir(folder) else None)
-    os.write(file, _PROGRESS.pack(IDLE, LOADING))
+    os.write(file, _PROGRESS.pack(IDLE, LOADING, 0))
     faulthandler.enable(file)
     if sys.platform != "win32" and STACK_SIGNAL is not None:
         faulthandler.register(STACK_SIGNAL, file)
     return path, memoryview(mmap.mmap(file, _PROGRESS.size)).cast("q")
+
+
+def stop_rollout(path: str, ticket: int) -> None:
+    with suppress(OSError), open(path, "r+b") as file:
+        file.seek(8 * STOPPED)
+        file.write(struct.pack("q", ticket))
 
 
 def read(path: str) -> Trace:
@@ -45,5 +52,5 @@ def read(path: str) -> Trace:
             data = file.read(1 << 16)
     except OSError:  # a worker in a container may have files of its own
         return Trace()
-    running, tick = _PROGRESS.unpack_from(data)
+    running, tick, _ = _PROGRESS.unpack_from(data)
     return Trace(running, tick, data[_PROGRESS.size :].decode(errors="replace"))

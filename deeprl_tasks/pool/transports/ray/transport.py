@@ -54,7 +54,8 @@ class RayTransport(Transport):
         self._owner = os.getpid()
         self._factory = ActorFactory()
         self._workers: list[RayConnection] = []
-        self._policy: tuple[bytes, Any] | None = None
+        #: References to the weights of the rollouts under way, by the `id` of their array.
+        self._weights: dict[int, Any] = {}
         self.inspectors = Inspectors(self._factory, self._options.get("runtime_env"))
         if recipe.log_dir is not None:  # a node may lack the caller's working directory and home
             folder = os.path.abspath(os.path.expanduser(recipe.log_dir))
@@ -91,13 +92,12 @@ class RayTransport(Transport):
         self._workers = [*(each for each in self._workers if each is not earlier), worker]
         return worker
 
-    def stored(self, policy: bytes) -> Any:
-        """A reference to ``policy``, so that it crosses the network once for each node, not each actor."""
-        if len(policy) < 1 << 16:
-            return policy
-        if self._policy is None or self._policy[0] is not policy:
-            self._policy = policy, ray.put(policy)
-        return self._policy[1]
+    def stored(self, weights: Any) -> Any:
+        """A reference to ``weights``, so that they cross the network once for each node, not each actor."""
+        if id(weights) not in self._weights:
+            weakref.finalize(weights, self._weights.pop, id(weights), None)
+            self._weights[id(weights)] = ray.put(weights)
+        return self._weights[id(weights)]
 
     def _wait(self, workers: Sequence[Connection]) -> None:
         due = [worker.due for worker in workers if isinstance(worker, RayConnection)]
@@ -123,7 +123,8 @@ class RayTransport(Transport):
             if self.session.open:
                 self.inspectors.close()
         finally:
-            self.recipe = self._policy = None
+            self.recipe = None
+            self._weights.clear()
             self.session.close()
 
     def _survey(self, processes: int | None) -> tuple[int, float]:
