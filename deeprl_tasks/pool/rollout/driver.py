@@ -84,7 +84,10 @@ class Driver:
     def for_pool(cls, policy: Policy, pool: "ParallelizedTask") -> Self:
         """``after_reset`` for all tasks of a pool."""
         method_masks = partial(pool.apply, mask_from_method)
-        spaces, shape = (pool.observation_space, pool.action_space), (pool.reward_parts,) if pool.reward_parts else ()
+        spaces, shape = (
+            (pool.observation_space, pool.action_space),
+            (pool.reward_parts,) if pool.reward_parts else (),
+        )
         return cls.after_reset(policy, *spaces, pool.reset_infos, method_masks, shape)
 
     def act(self, states: Any, acting: NDArray[np.bool_] | None = None) -> Any:
