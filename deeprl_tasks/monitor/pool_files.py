@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from deeprl_tasks.monitor.pooled import Place
+from deeprl_tasks.monitor.recorder import logged_value
 from deeprl_tasks.monitor.writer import EpisodeFile, FileEnd
 
 
@@ -23,7 +24,7 @@ class PoolFiles:
         self._places, self._keywords, self._part_keys = places, keywords, part_keys
         self._all_alike = all(each == places[0] for each in places)
         distinct = dict.fromkeys(place for each in places for place in each)
-        reads_episode = part_keys or any(place.keywords for place in distinct)
+        reads_episode = part_keys or "cost" in keywords or any(place.keywords for place in distinct)
         #: The keys that ``write`` reads from an info. If there are none, it needs no infos.
         self.info_keys = (*keywords, "episode") if reads_episode else keywords
         self._files: dict[Place, EpisodeFile] = {}
@@ -56,7 +57,7 @@ class PoolFiles:
                 if self._part_keys and infos and self._part_keys[0] in infos[rows[0]].get("episode", ()):
                     file.add_columns(self._part_keys)
                 extras = (
-                    [self._values(file, place, infos[row] if infos else {}) for row in rows]
+                    [_values(file, place, infos[row] if infos else {}) for row in rows]
                     if file.keywords
                     else ()
                 )
@@ -108,12 +109,6 @@ class PoolFiles:
         columns = [*dict.fromkeys([*place.keywords, *self._keywords])]
         return EpisodeFile(place.folder, place.game, columns, resumes, name=name)
 
-    def _values(self, file: EpisodeFile, place: Place, info: Mapping[str, Any]) -> list[Any]:
-        """The values of a row's keyword columns. Stable-Baselines3's monitor has its own in ``episode``."""
-        episode = info.get("episode") if place.keywords or self._part_keys else None
-        values = {**info, **episode} if isinstance(episode, Mapping) else info
-        return [values.get(keyword) for keyword in file.keywords]
-
     def _rows_by_place(self, tasks: Sequence[int]) -> Mapping[Place, Sequence[int]]:
         if self._all_alike:
             return dict.fromkeys(self._places[0], range(len(tasks)))
@@ -122,6 +117,13 @@ class PoolFiles:
             for place in self._places[task]:
                 rows.setdefault(place, []).append(row)
         return rows
+
+
+def _values(file: EpisodeFile, place: Place, info: Mapping[str, Any]) -> list[Any]:
+    """The values of a row's keyword columns. Stable-Baselines3's monitor has its own in ``episode``."""
+    episode = info.get("episode") if place.keywords else None
+    values = {**info, **episode} if isinstance(episode, Mapping) else info
+    return [logged_value(values, keyword) for keyword in file.keywords]
 
 
 def _is_in(folder: str, entry: Mapping[str, Any]) -> bool:

@@ -65,6 +65,13 @@ def add_episode(info: dict[str, Any], episode: dict[str, Any]) -> None:
         info["episode"] = {**info["episode"], **info.pop(EPISODE_SUMS)}
 
 
+def logged_value(info: Mapping[str, Any], keyword: str) -> Any:
+    """What an episode's last info has for a keyword, or None. A cost is that of the whole episode."""
+    episode, is_sum = info.get("episode"), keyword == "cost" or keyword.startswith("r/")
+    has_sum = is_sum and isinstance(episode, Mapping) and keyword in episode
+    return info["episode"][keyword] if has_sum else info.get(keyword)
+
+
 class EpisodeCounter:
     """Adds up the return and the length of one task's episodes, and remembers the latest."""
 

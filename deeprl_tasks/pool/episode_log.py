@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
-from deeprl_tasks.monitor.recorder import RECENT_EPISODES
+from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
 from deeprl_tasks.pool.task_table import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
@@ -34,8 +34,9 @@ class EpisodeLog:
         self._has_files = bool(self.files)
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys
-        #: The pool's own keywords, and each end's values of them.
-        self.info_keywords = tuple(keywords)
+        self.info_keywords, self.part_keys = tuple(keywords), specs[0].part_keys
+        #: What `recent` has columns for, and each end's values of these.
+        self._kept = tuple(dict.fromkeys((*keywords, *self.part_keys)))
         self._values: list[list[float | str]] = []
         #: The latest ends, with a column for each of `_DTYPES`. Appending bytes costs a step the least.
         self._columns = [bytearray() for _ in _DTYPES]
@@ -61,8 +62,8 @@ class EpisodeLog:
             self._committed_bytes, self.uncommitted = len(all_tasks), True
         if self._has_files:
             self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
-        if self.info_keywords:
-            self._values += [_cells(self.info_keywords, info) for info in infos or [{}] * len(tasks)]
+        if self._kept:
+            self._values += [_cells(self._kept, info) for info in infos or [{}] * len(tasks)]
         all_tasks += tasks.tobytes()
         all_returns += returns.tobytes()
         all_lengths += lengths.tobytes()
@@ -93,7 +94,11 @@ class EpisodeLog:
         columns, values = self._latest()
         tasks, returns, lengths, times = (column.tolist() for column in columns)
         games = [self._names[task] for task in tasks]
-        return returns, lengths, times, games, _columns_of(self.info_keywords, values)
+        kept = _columns_of(self._kept, values)
+        for key in self.part_keys:
+            if key not in self.info_keywords and np.isnan(kept[key]).all():  # the env is scalarised
+                del kept[key]
+        return returns, lengths, times, games, kept
 
     def position(self) -> dict[str, Any]:
         """Where the log stands, for a snapshot."""
@@ -105,7 +110,7 @@ class EpisodeLog:
             "tasks": tasks,
             "ends": ends,
             "times": times,
-            "keywords": {key: [row[place] for row in values] for place, key in enumerate(self.info_keywords)},
+            "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
         }
 
     def resume(self, position: dict[str, Any]) -> None:
@@ -115,7 +120,7 @@ class EpisodeLog:
         gaps, saved = [math.nan] * len(position["tasks"]), position.get("keywords", {})
         self._keep(
             [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
-            list(map(list, zip(*(saved.get(key, gaps) for key in self.info_keywords), strict=True))),
+            list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
         self.files.resume(position["files"])
 
@@ -147,7 +152,7 @@ class EpisodeLog:
 
 def keyword_value(info: Info, keyword: str) -> Any:
     """What an episode's last ``info`` has for one of ``info_keywords``, or NaN."""
-    value = info.get(keyword)
+    value = logged_value(info, keyword)
     return math.nan if value is None else value
 
 

@@ -240,9 +240,13 @@ class Scheduler:
         if request.autoreset != request.autoreset_before and restarted:
             self.recovery.renew_restart_results(sorted(restarted))
 
+    def show(self, tasks: Sequence[int]) -> None:
+        """Note that the caller gets the states which these tasks have now."""
+        self.recovery.show(tasks)
+
     def states(self, tasks: Sequence[int]) -> Any:
         """Deliver the states of tasks that have been reset or loaded."""
-        self.recovery.show(tasks)
+        self.show(tasks)
         rows = None if tasks is self._all_tasks else tasks
         return batch_of(self.buffers.layout, self._copy_results(self.buffers.states, rows))
 

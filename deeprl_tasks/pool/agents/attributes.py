@@ -32,15 +32,15 @@ class AgentAttributes:
         "Every agent that may ever play, in the order of their axis.",
     )
     acting = _OfAgents(
-        lambda scheduler: has(scheduler.flags, ACTING),
+        lambda scheduler: has(scheduler.latest().flags, ACTING),
         "For each task and agent, whether it must act in the next step.",
     )
     present = _OfAgents(
-        lambda scheduler: has(scheduler.flags, PRESENT),
+        lambda scheduler: has(scheduler.latest().flags, PRESENT),
         "For each task and agent, whether it is in the game. In a turn-based game, only one of these acts.",
     )
     global_states = _OfAgents(
-        lambda scheduler: scheduler.global_states,
+        lambda scheduler: scheduler.latest().global_states,
         "With ``global_state=True``, a batch of each env's ``state()``, which goes with its latest states.",
     )
     turn_based = _OfAgents(

@@ -143,7 +143,7 @@ class Packer(RewardParts):
         """The masks from the agents' infos, laid out as the actions are."""
         first = next(iter(found.values()))
         if not (self.agents.actions.has_axis and isinstance(first, np.ndarray | list)):
-            return found
+            return dict.fromkeys(self._index) | found
         return np.array([found.get(agent, np.zeros_like(first)) for agent in self._index])
 
 

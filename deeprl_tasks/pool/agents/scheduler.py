@@ -1,16 +1,17 @@
 """The schedulers of pools whose rewards have several parts. Other pools run none of this code."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.infos import AgentsInfos
 from deeprl_tasks.pool.agents.layout import ACTING, ENDED, FLAGS, GLOBAL, Agents, flags_at_end, has
 from deeprl_tasks.pool.data.batches import with_rows
-from deeprl_tasks.pool.data.buffers import state_of
+from deeprl_tasks.pool.data.buffers import batch_of, state_of
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.messages import Step
 from deeprl_tasks.pool.scheduler import Scheduler, StepResult
@@ -50,8 +51,18 @@ class AgentsScheduler(PartsScheduler):
     def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
         return Step(tasks, self._check(actions, has(self.flags[self._rows(tasks)], ACTING)))
 
+    def latest(self) -> Self:
+        """For reading ``flags`` and ``global_states``, which change at any time while a collector runs."""
+        if self.stream:
+            raise NotReady("A collector is playing the tasks. Its rollouts say who acts in each step.")
+        return self
+
+    def show(self, tasks: Sequence[int]) -> None:
+        super().show(tasks)
+        self._keep(tasks, batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, tasks)))
+
     def states(self, tasks: Sequence[int]) -> Any:
-        return self._shown(tasks, super().states(tasks))
+        return self.agents.states_in(super().states(tasks))
 
     def state(self, task: int) -> Any:
         return self.agents.states_in(super().state(task))
@@ -61,7 +72,8 @@ class AgentsScheduler(PartsScheduler):
 
     def _deliver(self, tasks: Sequence[int]) -> StepResult:
         packed, rewards, dones, infos = super()._deliver(tasks)
-        buffers, flags, states = self.buffers, packed[FLAGS].copy(), self._shown(tasks, packed)
+        buffers, flags = self.buffers, packed[FLAGS].copy()
+        self._keep(tasks, packed)
         going_on = (has(flags, ENDED).any(1) & ~dones).nonzero()[0].tolist()
         left = {place: state_of(buffers.layout, buffers.states, tasks[place]) for place in going_on}
         if dones.any():
@@ -70,13 +82,12 @@ class AgentsScheduler(PartsScheduler):
             flags[dones] = flags_at_end(last, has(buffers.ends[done], End.RESTARTED.value))
             if not self.table.autoreset:
                 self.flags[done] = 0
-        return states, rewards, dones, AgentsInfos(infos, self.agents, flags, left)
+        return self.agents.states_in(packed), rewards, dones, AgentsInfos(infos, self.agents, flags, left)
 
-    def _shown(self, tasks: Sequence[int], packed: Any) -> Any:
+    def _keep(self, tasks: Sequence[int], packed: Any) -> None:
         self.flags[self._rows(tasks)] = packed[FLAGS]
         if GLOBAL in packed and tasks:
             self._keep_global_states(tasks, packed[GLOBAL])
-        return self.agents.states_in(packed)
 
     def _keep_global_states(self, tasks: Sequence[int], states: Any) -> None:
         if tasks is self._all_tasks:

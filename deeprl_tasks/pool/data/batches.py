@@ -10,10 +10,15 @@ from deeprl_tasks.pool.data.layout import Layout
 
 def stacked(layout: Layout, states: Sequence[Any]) -> Any:
     """The batch of ``states``, in the space's dtypes."""
-    columns = zip(*(layout.split(state, "the state") for state in states), strict=True)
+    rows = [layout.split(state, "the state") for state in states]
+    columns = list(zip(*rows, strict=True)) or [()] * len(layout.leaves)
     return layout.join(
         [
-            column if leaf.loose else np.array(column, leaf.dtype)
+            column
+            if leaf.loose
+            else np.array(column, leaf.dtype)
+            if column
+            else np.zeros((0, *leaf.shape), leaf.dtype)
             for leaf, column in zip(layout.leaves, columns, strict=True)
         ]
     )

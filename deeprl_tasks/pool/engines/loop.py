@@ -9,7 +9,6 @@ import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
 from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.agents.packing import Packer
 from deeprl_tasks.pool.data.actions import Actions, one_per_task
 from deeprl_tasks.pool.data.buffers import Columns
 from deeprl_tasks.pool.data.info_columns import NO_FORM
@@ -163,7 +162,7 @@ class TaskLoop(Engine):
     def _finished_episode(self, row: int, info: Info) -> tuple[float, int] | None:
         """The return and length of the episode that has ended, or None if the task only lost a life."""
         pooled = self._tasks[row]
-        if isinstance(pooled.parts, Packer):
+        if pooled.parts and pooled.agents:
             return float(pooled.parts.returns.sum()), self._out.lengths.item(row)
         recorded = pooled.claim_latest_episode() if pooled.recorders else None
         if episode := ("episode" in info and reported_episode(info)) or recorded:

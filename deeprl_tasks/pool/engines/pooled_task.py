@@ -56,7 +56,8 @@ class PooledTask:
         passed = callable(task_fn) and takes_log_dir(task_fn)
         used = passed and (not folders or any(is_inside(folder, log_dir) for folder in folders))
         self._places = log_places(name, self.recorders, layers, log_dir, used)
-        if isinstance(self.parts, Packer):
+        self.agents = self.parts.agents if isinstance(self.parts, Packer) else None
+        if self.agents:
             # These monitors count single agents' games. The pool logs the episodes of all agents together.
             for recorder in self.recorders:
                 recorder.keep_to_itself()
@@ -79,7 +80,7 @@ class PooledTask:
             conflict,
             task.seed_notice,
             self.parts.keys if self.parts else (),
-            packer.agents if packer else None,
+            self.agents,
         )
 
     def inspect(self) -> None:

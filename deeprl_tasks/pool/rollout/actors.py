@@ -20,6 +20,8 @@ class Seen(NamedTuple):
     action_mask: Any = None
     #: Which agents must act. None if each task has only one.
     acting: NDArray[np.bool_] | None = None
+    #: Which agents are in the game. None if each task has only one.
+    present: NDArray[np.bool_] | None = None
 
 
 class Actor:

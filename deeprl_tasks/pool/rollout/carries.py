@@ -75,6 +75,9 @@ class CarryTable:
         """What an actor with this ``first`` memory goes on from."""
         masked = self.is_masked(tasks)
         starts, rewards, found = zip(*(self._latest(task, buffers, masked) for task in tasks), strict=True)
+        shapes = (np.shape(reward) for start, reward in zip(starts, rewards, strict=True) if not start)
+        shape = next(shapes, buffers.shown_rewards().shape[1:])
+        rewards = tuple(0.0 if start else reward for start, reward in zip(starts, rewards, strict=True))
         memory = first.for_tasks(len(tasks))
         for row, task in enumerate(tasks):
             if (kept := self.memories.get(task)) is None:
@@ -85,7 +88,10 @@ class CarryTable:
             elif first.leaves:
                 notice("The pool's memory is of an actor of another form, so this one begins from start().")
         return Carry(
-            np.array(starts), np.array(np.broadcast_arrays(*rewards)), list(found) if masked else None, memory
+            np.array(starts),
+            np.array([np.broadcast_to(reward, shape) for reward in rewards]),
+            list(found) if masked else None,
+            memory,
         )
 
     def saved(self, task: int, buffers: Buffers, restarted: bool) -> dict[str, Any]:
@@ -110,7 +116,9 @@ class CarryTable:
         elif buffers.ends[task]:
             latest = _START
         else:
-            latest = _Latest(False, buffers.rewards[task].tolist(), masked and self._step_mask(task, buffers))
+            latest = _Latest(
+                False, buffers.shown_rewards()[task].tolist(), masked and self._step_mask(task, buffers)
+            )
         if masked and latest.starts:
             return latest._replace(mask=_mask_in(self._table.reset_infos.get(task)))
         return latest if masked else latest._replace(mask=None)

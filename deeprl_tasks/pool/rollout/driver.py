@@ -90,12 +90,14 @@ class Driver:
         )
         return cls.after_reset(policy, *spaces, pool.reset_infos, method_masks, shape)
 
-    def act(self, states: Any, acting: NDArray[np.bool_] | None = None) -> Any:
+    def act(self, states: Any, acting: Any = None, present: Any = None) -> Any:
         """The policy's output for the states of all tasks: their actions, or a ``PolicyOutput``."""
         if not self.is_actor:
             return self._policy(states)
         starts, rewards, info_masks, memory = self._carry
-        seen = Seen(states, starts.copy(), rewards.copy(), self._ids.copy(), self._mask(states), acting)
+        seen = Seen(
+            states, starts.copy(), rewards.copy(), self._ids.copy(), self._mask(states), acting, present
+        )
         result = self._policy.act(seen, self._first.nest(memory))
         if type(result) is not tuple or len(result) != 2:
             raise TypeError(
@@ -105,9 +107,9 @@ class Driver:
         self._carry = Carry(starts, rewards, info_masks, self._first.split(result[1], len(starts)))
         return result[0]
 
-    def actions(self, states: Any, acting: NDArray[np.bool_] | None = None) -> Any:
+    def actions(self, states: Any, acting: Any = None, present: Any = None) -> Any:
         """``act`` without the extras."""
-        output = self.act(states, acting)
+        output = self.act(states, acting, present)
         return output.actions if isinstance(output, PolicyOutput) else output
 
     def observe(self, rewards: Any, dones: Any, infos: Sequence[Info] | None, ids: Any = None) -> None:
@@ -119,6 +121,8 @@ class Driver:
         if ids is None:
             self._carry, begun = new, new.starts.nonzero()[0]
         else:
+            if old.rewards.ndim != new.rewards.ndim:  # the first step has shown that the env is scalarised
+                old = self._carry = old._replace(rewards=np.zeros(len(old.starts)))
             old.starts[ids], old.rewards[ids], begun = new.starts, new.rewards, np.asarray(ids)[new.starts]
             if old.masks and new.masks:
                 for task, mask in zip(ids, new.masks, strict=True):
@@ -156,6 +160,10 @@ class Driver:
             self._method_masks = None  # the tasks have no such method
         if (mask := masks.mask_in(states)) is not None:
             return _as_bools(mask)
+        if isinstance(states, Mapping):  # those of agents with different spaces
+            found = {agent: masks.mask_in(part) for agent, part in states.items()}
+            if any(mask is not None for mask in found.values()):
+                return {agent: None if mask is None else _as_bools(mask) for agent, mask in found.items()}
         return self._carry.masks and _stacked(self._carry.masks)
 
 

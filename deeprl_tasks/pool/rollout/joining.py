@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool.agents.rollout import unpacked
 from deeprl_tasks.pool.data.actions import ActionChecker
 from deeprl_tasks.pool.data.buffers import Columns, batch_of
 from deeprl_tasks.pool.data.layout import Layout
@@ -17,6 +18,7 @@ from deeprl_tasks.pool.rollout.memory import map_memory
 from deeprl_tasks.pool.rollout.result import Rollout
 from deeprl_tasks.pool.rollout.trajectory import Trajectory
 from deeprl_tasks.pool.snapshots import codec
+from deeprl_tasks.pool.task_table import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.engine import End
 
@@ -71,7 +73,7 @@ def join(
     parts: Sequence[Part],
     history: Columns | None,
     layout: Layout,
-    action_space: Any,
+    specs: TaskSpecs,
     log: EpisodeLog,
     notes: list[Any],
 ) -> Undelivered:
@@ -90,8 +92,10 @@ def join(
     memory = _one_below_another([each.memory for each in trajectories])
     rollout = Rollout(
         states=batch_of(layout, _joined_states(shares, trajectories, history)),
-        actions=_joined_actions(ActionChecker(action_space).layout, [each.actions for each in trajectories]),
-        rewards=_side_by_side([each.rewards for each in trajectories]),
+        actions=_joined_actions(
+            ActionChecker(specs.action_space).layout, [each.actions for each in trajectories]
+        ),
+        rewards=_joined_rewards(trajectories),
         dones=ends.astype(bool),
         truncated=(ends & End.TRUNCATED).astype(bool),
         restarted=(ends & End.RESTARTED).astype(bool),
@@ -104,6 +108,8 @@ def join(
         memory=request.actor and request.actor.first_memory.nest(memory),
         infos=joined_infos(request.info_keys, [each.infos for each in trajectories], shares, request.steps),
     )
+    if specs.agents:
+        rollout = unpacked(rollout, specs.agents)
     return Undelivered(rollout, last_infos, [each for part in parts for each in part.stray_episodes], notes)
 
 
@@ -116,6 +122,7 @@ def _episodes(columns: Columns, last_infos: Sequence[Info], log: EpisodeLog) -> 
     for episode, info in zip(episodes, last_infos, strict=False):
         for keyword in log.info_keywords:
             episode.setdefault(keyword, keyword_value(info, keyword))
+        episode |= {key: info["episode"][key] for key in log.part_keys if key in info["episode"]}
     return episodes
 
 
@@ -129,6 +136,13 @@ def _joined_states(shares: Sequence[range], parts: Sequence[Trajectory], history
         for leaf, column in enumerate(part.states):
             history[leaf][:, share.start : share.stop] = column
     return history
+
+
+def _joined_rewards(trajectories: Sequence[Trajectory]) -> NDArray[np.float64]:
+    parts = [each.part_rewards for each in trajectories if each.part_rewards is not None]
+    return _side_by_side(
+        parts if len(parts) == len(trajectories) else [each.rewards for each in trajectories]
+    )
 
 
 def _side_by_side(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -78,7 +78,9 @@ class Player:
         try:
             with self._loaded(batch, request, request.policy._replace(code=self._code)) as policy:
                 driver = Driver(policy, request.tasks, request.actor, method_masks)
-                played = trajectory.play(request, driver, space, take_step, buffers, buffers.states, shared)
+                played = trajectory.play(
+                    request, driver, space, batch.tasks[0].agents, take_step, buffers, buffers.states, shared
+                )
             played.states = [] if shared else played.states
             reply.values[first] = played
         except _CutShort:

@@ -31,5 +31,22 @@ class Rollout:
     #: For each of `info_keys`, an array that starts with the axes (steps, n), with NaN for gaps.
     infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
 
+    #: The rest is None unless the tasks have several agents. These three go with `states`.
+    acting: NDArray[np.bool_] | None = None
+    present: NDArray[np.bool_] | None = None
+    global_states: Any = None
+    #: These three go with `next_states`.
+    next_acting: NDArray[np.bool_] | None = None
+    next_present: NDArray[np.bool_] | None = None
+    next_global_states: Any = None
+    #: This goes with `terminal_observations`.
+    terminal_global_states: Any = None
+    #: Whether each agent ended in each step, with the axes (steps, n, agents).
+    agent_terminated: NDArray[np.bool_] | None = None
+    agent_truncated: NDArray[np.bool_] | None = None
+    #: A batch with the last state of each agent that ended, by step, then task, then agent. If the agents'
+    #: spaces differ, it is a dict with such a batch for each agent.
+    agent_terminal_observations: Any = None
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"infos": {}} | state)  # earlier releases pickled none

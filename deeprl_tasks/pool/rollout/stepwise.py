@@ -47,7 +47,7 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
     seen = [column[share.start : share.stop] for column in recovery.last_seen()]
     try:
         answer.values[share.start] = play(
-            request, driver, table.specs[0].action_space, take_step, buffers, seen
+            request, driver, table.specs[0].action_space, table.specs[0].agents, take_step, buffers, seen
         )
     except (TaskError, NotReady):
         raise

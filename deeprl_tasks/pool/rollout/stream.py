@@ -191,7 +191,7 @@ class Stream:
         scheduler, trajectory = self._scheduler, reply.values[share.start]
         request, order = self._playing.pop(share)
         ended = trajectory.ends.nonzero()[1] + share.start
-        scheduler.recovery.show(share)
+        scheduler.show(share)
         scheduler.recovery.note_ends(ended, trajectory.endings[2])
         scheduler.carries.note_rollout(share, trajectory.carry, ended.tolist())
         next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
@@ -209,9 +209,13 @@ class Stream:
                 self._take(share, step_through(scheduler, request, share))
             self._advance(block=not stuck)
         parts = [order.parts[share] for share in transport.shares]
-        space = scheduler.table.specs[0].action_space
         joined = join(
-            parts, self._history(order), scheduler.buffers.layout, space, scheduler.log, order.notes
+            parts,
+            self._history(order),
+            scheduler.buffers.layout,
+            scheduler.table.specs[0],
+            scheduler.log,
+            order.notes,
         )
         scheduler.undelivered.append(joined)
         self._orders.popleft()

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.pool import compiled
+from deeprl_tasks.pool.agents.layout import Agents
+from deeprl_tasks.pool.agents.rollout import AgentsDriver
 from deeprl_tasks.pool.data.actions import Actions, action_checker
 from deeprl_tasks.pool.data.buffers import Buffers, Columns, batch_of
 from deeprl_tasks.pool.infos import Endings, Infos
@@ -36,6 +39,8 @@ class Trajectory:
     endings: Columns = field(default_factory=list)
     #: For each end, what the episode log needs of its info. Empty if it needs nothing.
     last_infos: list[Info] = field(default_factory=list)
+    #: None unless the rewards have several parts, of which `rewards` has the sums.
+    part_rewards: NDArray[np.float64] | None = None
     #: What follows the last step.
     carry: Carry = field(init=False)
 
@@ -56,6 +61,7 @@ def play(
     request: Play,
     driver: Driver,
     action_space: Any,
+    agents: Agents | None,
     take_step: Callable[[Actions], Reply[Any]],
     buffers: Buffers,
     seen: Columns,
@@ -67,7 +73,12 @@ def play(
     ``seen``. These are recorded in ``states``, or else in new arrays.
     """
     steps, layout, count = request.steps, buffers.layout, len(request.tasks)
-    module, check = compiled.extension() or compiled, action_checker(action_space)
+    module = compiled.extension() or compiled
+    of_agents = agents and AgentsDriver(driver, agents)
+    act, check = (of_agents.act, of_agents.check) if of_agents else (driver.act, action_checker(action_space))
+    part_rewards: list[NDArray[np.float64]] = []
+    if layout.reward_parts:
+        take_step = partial(_keeping_parts, take_step, buffers, part_rewards)
     copy_rows, read_ends = module.copy_rows, module.read_ends
     states = states or [np.empty((steps, *column.shape), column.dtype) for column in seen]
     trajectory = Trajectory(
@@ -87,7 +98,7 @@ def play(
         for kept, column in pairs:
             kept[step] = column
         copies = copy_rows(seen, None)  # the policy may scale its input in place
-        output = driver.act(copies[0] if layout.flat else batch_of(layout, copies))
+        output = act(copies[0] if layout.flat else batch_of(layout, copies))
         if type(output) is PolicyOutput:
             output, extras = output
             trajectory.add_extras(extras)
@@ -106,8 +117,12 @@ def play(
         if request.info_keys:
             chosen_infos.add(step, reply)
         if driver.is_actor:
-            driver.observe(buffers.rewards, dones, infos() if request.masked else None)
-    trajectory.carry = Carry.after(buffers.rewards, dones, infos() if request.masked else None, driver.memory)
+            driver.observe(buffers.shown_rewards(), dones, infos() if request.masked else None)
+    trajectory.carry = Carry.after(
+        buffers.shown_rewards(), dones, infos() if request.masked else None, driver.memory
+    )
+    if buffers.shown_rewards() is buffers.part_rewards:
+        trajectory.part_rewards = np.array(part_rewards)
     trajectory.infos = chosen_infos.arrays
     # The steps' small arrays would be slow to pickle one by one.
     trajectory.endings = [np.concatenate(parts) for parts in zip(*endings, strict=True)]
@@ -119,3 +134,11 @@ def play(
         trajectory.actions = np.array(trajectory.actions)
     trajectory.extras = {key: np.array(arrays) for key, arrays in trajectory.extras.items()}
     return trajectory
+
+
+def _keeping_parts(
+    take_step: Callable[[Actions], Reply[Any]], buffers: Buffers, kept: list[Any], actions: Actions
+) -> Reply[Any]:
+    reply = take_step(actions)
+    kept.append(buffers.part_rewards.copy())
+    return reply
