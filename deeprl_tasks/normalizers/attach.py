@@ -7,8 +7,9 @@ from deeprl_tasks.normalizers.pool import NormalizedPool
 from deeprl_tasks.normalizers.task import NormalizedTask, SavingNormalizedTask
 from deeprl_tasks.normalizers.transform import Choice
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.multi import MultiTask
+from deeprl_tasks.tasks.rewards import reward_parts
 
 
 @overload
@@ -31,11 +32,17 @@ def normalize(
     keys of a Dict state. Spaces and terminal observations change to match. Episodes keep their raw returns.
     """
     if isinstance(task_or_pool, ParallelizedTask):
-        return NormalizedPool(task_or_pool, Normalization(states, goals, rewards, len(task_or_pool)))
-    if isinstance(task_or_pool, MultiTask):
-        raise TypeError("Normalise each of a MultiTask's tasks, in the function that builds it.")
+        pool = task_or_pool
+        return NormalizedPool(
+            pool, Normalization(states, goals, rewards, len(pool), pool.reward_parts, pool.observation_spaces)
+        )
+    if isinstance(task_or_pool, MultiAgentTask):
+        raise TypeError(
+            f"Expected a pool or a task with one agent, but found a {type(task_or_pool).__name__}. Normalise "
+            "a pool of it, such as ParallelizedTask(task_fn, 1, processes=0), or each of a MultiTask's tasks."
+        )
     if not isinstance(task_or_pool, BaseTask):
         raise TypeError(f"Expected a pool or a task, such as GymTask(env), but found {task_or_pool!r}.")
-    normalization = Normalization(states, goals, rewards, 1)
+    normalization = Normalization(states, goals, rewards, 1, reward_parts(task_or_pool))
     saves = type(task_or_pool).get_state is not BaseTask.get_state
     return (SavingNormalizedTask if saves else NormalizedTask)(task_or_pool, normalization)

@@ -1,12 +1,14 @@
 """The normalisers of one task or pool, for its states, its goals and its rewards."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from deeprl_tasks.normalizers.agents import AgentStates, Present
 from deeprl_tasks.normalizers.base import Normalizer
 from deeprl_tasks.normalizers.returns import ReturnNormalizer
 from deeprl_tasks.normalizers.rewards import Rewards
@@ -21,16 +23,28 @@ from deeprl_tasks.normalizers.transform import (
     frozen,
     normalizers_in,
 )
+from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 
 class Normalization:
-    """Applies the chosen normalisers to ``count`` tasks. ``states`` works once ``fit`` has the space."""
+    """Applies the chosen normalisers to ``count`` tasks. ``states`` works once ``fit`` has the space.
 
-    states: Mapper
+    If a task has several ``agents``, these are their observation spaces. If not, a reward may have ``parts``.
+    """
 
-    def __init__(self, states: Choice, goals: Choice, rewards: Choice, count: int) -> None:
+    _map_states: Mapper
+
+    def __init__(
+        self,
+        states: Choice,
+        goals: Choice,
+        rewards: Choice,
+        count: int,
+        parts: int,
+        agents: Mapping[Any, Space] | None = None,
+    ) -> None:
         choices = [
             checked_choice(name, choice)
             for name, choice in (("states", states), ("goals", goals), ("rewards", rewards))
@@ -38,6 +52,7 @@ class Normalization:
         self._states, self._goals, reward_choice = choices
         groups = [normalizers_in(choice) for choice in choices]
         self._normalizers = [each for group in groups for each in group]
+        self._for_states = groups[0] + groups[1]
         _check_uses(groups)
         self.changes_states, self.changes_goals, self.changes_rewards = map(bool, groups)
         #: The space of the normalised states.
@@ -46,15 +61,29 @@ class Normalization:
         self._goal: Mapper | None = None
         self._held: list[Normalizer] = []
         with self.frozen():
-            self.rewards = Rewards(reward_choice, count)
+            self.agents = AgentStates(JoinedSpace(agents), self._states, self._goals) if agents else None
+            axes, parts = ((count, len(agents)), 0) if agents else ((count,), parts)
+            self.rewards = Rewards(reward_choice, axes, parts)
+        if self.agents:
+            self.space = self.agents.space
 
     def fit(self, space: Space | None) -> None:
         """Bind the normalisers to ``space``, unless they are bound or it is not known yet."""
         if self.space is None and space is not None:
             with self.frozen():
-                self.states, self.space = bind_states(space, self._states, self._goals)
+                self._map_states, self.space = bind_states(space, self._states, self._goals)
             if isinstance(space, spaces.Dict):
                 self._goal_space = space.get(DESIRED_GOAL)
+
+    def states(self, states: Any, present: Present = None) -> Any:
+        """Map states with any axes in front. With several agents, ``present`` says which have one."""
+        if self.agents is None or present is None:
+            return self._map_states(states)
+        return self.agents(states, present) if self._for_states else states
+
+    @property
+    def learns_from_states(self) -> bool:
+        return any(not each.read_only and each.state_dict() for each in self._for_states)
 
     def dims(self, raw_dims: Any) -> Any:
         """The ``state_dim`` to report."""
@@ -79,6 +108,24 @@ class Normalization:
     def frozen(self) -> AbstractContextManager[None]:
         """Within this block nothing is learnt."""
         return frozen(self._normalizers)
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """A copy of what the normalisers of states and goals have learnt, for ``as_of``."""
+        learnt = [each.state_dict() for each in self._for_states]
+        return pickle.loads(pickle.dumps(learnt))  # type: ignore[no-any-return]  # faster than deepcopy
+
+    @contextmanager
+    def as_of(self, statistics: Sequence[dict[str, Any]] | None) -> Iterator[None]:
+        """Like ``frozen``, and states are mapped with earlier ``statistics``, if there are any."""
+        present = self.statistics() if statistics else ()
+        try:
+            for each, its in zip(self._for_states, statistics or (), strict=False):
+                each.load_state_dict(its)
+            with self.frozen():
+                yield
+        finally:
+            for each, its in zip(self._for_states, present, strict=False):
+                each.load_state_dict(its)
 
     def hold(self, held: bool) -> None:
         """Like ``frozen``, from a call with True to one with False."""

@@ -1,8 +1,7 @@
 """A pool, seen through normalisers that run in the caller's process on whole batches."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,21 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
+from deeprl_tasks.normalizers.agents import AgentStates, rewarded_agents
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.normalizers.rewards import ALL
+from deeprl_tasks.normalizers.rollouts import normalized_policy, normalized_rollout
+from deeprl_tasks.pool.agents.packing import AGENTS
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout.policies import on_arrays
+from deeprl_tasks.pool.rollout.collector import Collector
+from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.pool.scheduler import StepResult
 from deeprl_tasks.pool.snapshots import files
 from deeprl_tasks.tasks.base import Options
+
+_LAST = "terminal_observation"
 
 
 class NormalizedPool(ParallelizedTask):
@@ -39,6 +44,11 @@ class NormalizedPool(ParallelizedTask):
     def observation_space(self) -> Any:
         """Of one task's normalised states."""
         return self._fitted().space
+
+    @property
+    def observation_spaces(self) -> Any:
+        """Of each agent's normalised states."""
+        return self._normalization.agents and dict(self._normalization.agents.spaces)
 
     @property
     def state_dim(self) -> Any:
@@ -68,7 +78,10 @@ class NormalizedPool(ParallelizedTask):
     ) -> Any:
         states = self.pool.reset(i, seed=seed, options=options, new_game=new_game)
         self._normalization.rewards.begin(self._rows(i))
-        return self._fitted().states(states)
+        # An int gives one task's state, without the axis of tasks.
+        return self._fitted().states(
+            states, self._present(i if isinstance(i, int | np.integer) else self._rows(i))
+        )
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         return self._normalized(self.pool.step(actions, ids), ids)
@@ -77,23 +90,19 @@ class NormalizedPool(ParallelizedTask):
         ids, result = self.pool.recv(min_ready)
         return ids, self._normalized(result, ids)
 
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
-        """The states' statistics stand still during a rollout, and learn from it afterwards."""
-        if not callable(policy):
-            raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
-        normalization = self._fitted()
-        with normalization.frozen():
-            raw = self.pool.rollout(_NormalizedPolicy(policy, normalization), steps)
-            seen = {
-                field: normalization.states(getattr(raw, field))
-                for field in ("states", "next_states", "terminal_observations")
-            }
-        if any(normalization.get_state()):
-            # Skip the first states: they were learnt from when the previous call returned them.
-            layout = Layout(self.pool.observation_space)
-            normalization.states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]))
-            normalization.states(raw.next_states)
-        return replace(raw, rewards=normalization.rewards(raw.rewards, raw.dones), **seen)
+    def collect(
+        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()
+    ) -> Collector:
+        """A rollout's states are normalised as its policy saw them, and are learnt from at its delivery."""
+
+        def prepare(policy: Policy) -> tuple[Policy, Any]:
+            # With rollouts ahead, the statistics will have moved on when this one is delivered.
+            return normalized_policy(policy, self._fitted()), self._fitted().statistics() if ahead else None
+
+        def deliver(raw: Rollout, statistics: Any) -> Rollout:
+            return normalized_rollout(raw, statistics, self._fitted(), Layout(self.pool.observation_space))
+
+        return self.pool.collect(policy, steps, ahead=ahead, info_keys=info_keys).through(deliver, prepare)
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """``goal`` is normalised; all else is as the tasks have it."""
@@ -106,7 +115,7 @@ class NormalizedPool(ParallelizedTask):
         """The normalisers do not learn from the states, which they may have seen already."""
         states = self.pool.restore(saved, ids, seed=seed)
         self._normalization.rewards.begin(self._rows(ids))
-        return self._without_learning(states)
+        return self._without_learning(states, ids)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the tasks and of what the normalisers have learnt."""
@@ -143,9 +152,9 @@ class NormalizedPool(ParallelizedTask):
             raise
         return self._without_learning(states)
 
-    def _without_learning(self, states: Any) -> Any:
+    def _without_learning(self, states: Any, ids: Ids = None) -> Any:
         with self._normalization.frozen():
-            return None if states is None else self._fitted().states(states)
+            return None if states is None else self._fitted().states(states, self._present(self._rows(ids)))
 
     def _fitted(self) -> Normalization:
         """A task that declares no space gives the pool one at its first reset."""
@@ -156,16 +165,38 @@ class NormalizedPool(ParallelizedTask):
     def _rows(self, ids: Ids) -> Any:
         return ALL if ids is None else self._tasks(ids)
 
+    def _present(self, rows: Any) -> Any:
+        return self.pool.present[rows] if self._normalization.agents else None
+
     def _normalized(self, result: StepResult, ids: Ids) -> StepResult:
         states, rewards, dones, infos = result
         normalization = self._fitted()
+        if normalization.agents:
+            return self._normalized_agents(result, self._rows(ids), normalization.agents)
         states = normalization.states(states)
         if dones.any():
             with normalization.frozen():
                 for info in infos[dones]:
-                    info["terminal_observation"] = normalization.states(info["terminal_observation"])
+                    info[_LAST] = normalization.states(info[_LAST])
         if normalization.changes_rewards:
             rewards = normalization.rewards(rewards[None], dones[None], self._rows(ids))[0]
+        return states, rewards, dones, infos
+
+    def _normalized_agents(self, result: StepResult, rows: Any, agents: AgentStates) -> StepResult:
+        states, rewards, dones, infos = result
+        normalization, present = self._normalization, self._present(rows)
+        ended = infos.array("terminated") | infos.array("truncated")
+        states = normalization.states(states, present if self.autoreset else present | ended & dones[:, None])
+        if ended.any():
+            with normalization.frozen():
+                for row, index in zip(*ended.nonzero(), strict=True):
+                    own = infos[row][AGENTS][self.agents[index]]
+                    own[_LAST] = agents.mappers[self.agents[index]](own[_LAST])
+                for row in dones.nonzero()[0].tolist():
+                    infos[row][_LAST] = normalization.states(infos[row][_LAST], ended[row])
+        if normalization.changes_rewards:
+            rewarded = rewarded_agents(present, ended, dones)
+            rewards = normalization.rewards(rewards[None], ended[None], rows, rewarded[None])[0]
         return states, rewards, dones, infos
 
     def _goal_space(self) -> Any:
@@ -175,13 +206,3 @@ class NormalizedPool(ParallelizedTask):
             if not isinstance(error.__cause__, AttributeError):
                 raise
             return None
-
-
-class _NormalizedPolicy:
-    """A rollout's policy that normalises its states first. Workers get read-only copies of the statistics."""
-
-    def __init__(self, policy: Callable[[Any], Any], normalization: Normalization) -> None:
-        self._policy, self._normalization = policy, normalization
-
-    def __call__(self, states: Any) -> Any:
-        return on_arrays(self._policy)(self._normalization.states(states))

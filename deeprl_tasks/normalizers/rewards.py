@@ -1,11 +1,12 @@
 """A choice of normalisers, fitted to the rewards of one task or pool."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from deeprl_tasks.normalizers.agents import Present, among_zeros
 from deeprl_tasks.normalizers.base import Array
 from deeprl_tasks.normalizers.returns import ReturnNormalizer
 from deeprl_tasks.normalizers.transform import Mapper, bind
@@ -13,38 +14,57 @@ from deeprl_tasks.normalizers.transform import Mapper, bind
 ALL = slice(None)
 
 
-class Rewards:
-    """Maps the rewards of ``count`` tasks, and keeps their returns for each ``ReturnNormalizer``."""
+class _Stage(NamedTuple):
+    """One normaliser, bound. Only a ``ReturnNormalizer`` has ``returns``, laid out as a step's rewards."""
 
-    def __init__(self, choice: Any, count: int) -> None:
-        space: Any = spaces.Box(-np.inf, np.inf, (), np.float64)
+    normalizer: Any
+    mapper: Mapper
+    returns: Array | None
+
+
+class Rewards:
+    """Maps rewards, and keeps the discounted returns for each ``ReturnNormalizer``.
+
+    ``axes`` is ``(tasks,)`` or ``(tasks, agents)``, all of which share their statistics. If a reward has
+    several ``parts``, each has statistics of its own.
+    """
+
+    def __init__(self, choice: Any, axes: tuple[int, ...], parts: int) -> None:
         if isinstance(choice, dict):
             raise ValueError(f"Normalisers were given for the keys {list(choice)}, but a reward has no keys.")
-        self._stages: list[tuple[Any, Mapper, Array | None]] = []
+        self._axes, self._parts, shape = axes, parts, (parts,) if parts else ()
+        space: Any = spaces.Box(-np.inf, np.inf, shape, np.float64)
+        self._stages = []
         for normalizer in choice:
-            has_returns = isinstance(normalizer, ReturnNormalizer)
-            returns = np.zeros((count, *space.shape)) if has_returns else None
+            returns = np.zeros(axes + space.shape) if isinstance(normalizer, ReturnNormalizer) else None
             mapper, space = bind(space, [normalizer])
-            self._stages.append((normalizer, mapper, returns))
-        if space.shape != ():
-            raise ValueError(
-                f"A reward must stay one number, but its normaliser gives the shape {space.shape}."
-            )
-        self._returns = [returns for _, _, returns in self._stages if returns is not None]
+            self._stages.append(_Stage(normalizer, mapper, returns))
+        if space.shape != shape:
+            kept = f"{parts} numbers" if parts else "one number"
+            raise ValueError(f"A reward must stay {kept}, but its normaliser gives the shape {space.shape}.")
+        self._returns = [stage.returns for stage in self._stages if stage.returns is not None]
 
-    def __call__(self, rewards: Array, ends: Array, tasks: Any = ALL) -> Array:
-        """Normalise some steps of ``tasks``. Both arrays start with the axes (steps, tasks)."""
-        for normalizer, mapper, returns in self._stages:
-            if returns is None:
-                rewards = mapper(rewards)
+    def __call__(
+        self, rewards: Array, ends: Array | None, tasks: Any = ALL, present: Present = None
+    ) -> Array:
+        """Normalise some steps of ``tasks``. Each array has an axis of steps, followed by ``axes``.
+
+        Rewards that are not ``present`` stay 0. If ``ends`` is None, the returns stand still.
+        """
+        if self._parts and rewards.ndim == 1 + len(self._axes):
+            # A wrapper has turned the declared vectors into numbers, which only a step can show.
+            return self(np.repeat(rewards[..., None], self._parts, -1), ends, tasks, present)[..., 0]
+        for stage in self._stages:
+            if stage.returns is None or ends is None:
+                rewards = _where(present, stage.mapper, rewards)
                 continue
-            scaled = np.empty(rewards.shape)
+            returns, scaled = stage.returns[tasks], np.empty(rewards.shape)
             for step, (its_rewards, its_ends) in enumerate(zip(rewards, ends, strict=True)):
-                advanced = normalizer.advance(returns[tasks], its_rewards)
-                advanced[its_ends] = 0
-                returns[tasks] = advanced
-                scaled[step] = mapper(its_rewards)
-            rewards = scaled
+                rows = ALL if present is None else present[step]
+                returns[rows] = stage.normalizer.advance(returns[rows], its_rewards[rows])
+                returns[its_ends] = 0
+                scaled[step] = stage.mapper(its_rewards)  # which keeps zeros
+            stage.returns[tasks], rewards = returns, scaled
         return np.asarray(rewards, np.float64)
 
     def begin(self, tasks: Any = ALL) -> None:
@@ -62,3 +82,7 @@ class Rewards:
                     f"Expected returns of shape {returns.shape}, a row per task, but found {shape}."
                 )
             returns[:] = its["returns"]
+
+
+def _where(present: Present, mapper: Mapper, rewards: Array) -> Any:
+    return mapper(rewards) if present is None else among_zeros(mapper(rewards[present]), present)

@@ -18,9 +18,11 @@ from deeprl_tasks.normalizers.base import (
     checked_clip,
     float_type,
 )
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space
 
 _EPSILON = 1e-6
+_KEYS = ("count", "mean", "variance")
 
 
 class Moments(NamedTuple):
@@ -43,6 +45,10 @@ class Moments(NamedTuple):
 
     def as_dict(self) -> dict[str, Any]:
         return {"count": self.samples, "mean": self.mean.tolist(), "variance": self.variance.tolist()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As arrays, the numbers count among a policy's weights, and its code need not be sent again.
+        return Moments.from_dict, (dict(zip(_KEYS, map(np.asarray, self), strict=True)),)
 
     def including(self, batch: Array) -> "Moments":
         if not np.isfinite(batch).all():  # one such row would spoil the statistics for good
@@ -103,6 +109,10 @@ class RunningStatsNormalizer(Normalizer):
             raise ValueError(
                 f"Expected what RunningStatsNormalizer.state_dict() returned, but found {repr(state)[:80]}."
             ) from error
+        if self._moments:
+            # Version 0.1.0 also kept statistics for a mask that was a Box.
+            unused = [path for path in loaded.keys() - self._moments if f"[{masks.KEY!r}]" in path]
+            loaded = {path: part for path, part in loaded.items() if path not in unused}
         expected, found = (
             {path: part.mean.shape for path, part in each.items()} for each in (self._moments, loaded)
         )

@@ -3,15 +3,25 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, as_reward, reported_episode
+from deeprl_tasks.monitor.recorder import (
+    EPISODE_SUMS,
+    EpisodeRecorder,
+    as_reward,
+    part_keys,
+    reported_episode,
+)
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.rewards import as_parts, reward_parts
 from deeprl_tasks.tasks.state.formats import saved_as
+
+_PART_RETURNS = "part_returns"
 
 
 @saved_as("_Statistics")
@@ -25,6 +35,8 @@ class _Statistics:
         self.env = task
         self.normalization = normalization
         self._updates = True
+        #: If rewards have several parts, the raw sum of each over the episode so far.
+        self.part_returns = np.zeros(reward_parts(task))
 
     @property
     def update_running_mean(self) -> bool:
@@ -37,10 +49,13 @@ class _Statistics:
         self.normalization.hold(not value)
 
     def get_state(self) -> Any:
-        return self.normalization.get_state()
+        sums = [{_PART_RETURNS: self.part_returns.tolist()}] if self.part_returns.any() else []
+        return self.normalization.get_state() + sums
 
     def set_state(self, state: Any) -> None:
-        self.normalization.set_state(state)
+        has_sums = bool(state) and _PART_RETURNS in state[-1]
+        self.normalization.set_state(state[:-1] if has_sums else state)
+        self.part_returns[:] = state[-1][_PART_RETURNS] if has_sums else 0
 
 
 @saved_as("NormalizedTask")
@@ -54,6 +69,8 @@ class NormalizedTask(BaseTask):
         self.name, self.waits, self.max_steps = task.name, task.waits, task.max_steps
         self.action_space, self.action_dim = task.action_space, task.action_dim
         self._fit(gymnasium_space(task.observation_space))
+        if parts := reward_parts(task):
+            self.reward_space = spaces.Box(-np.inf, np.inf, (parts,), np.float64)
         # Count the raw rewards here, since a counter outside would add up the normalised ones.
         self._recorder = EpisodeRecorder(task.name) if normalization.changes_rewards else None
 
@@ -93,6 +110,7 @@ class NormalizedTask(BaseTask):
             self._recorder.finish(info)
         elif self._recorder and not goes_on:
             self._recorder.begin()
+            self.env.part_returns[:] = 0
         self._normalization.rewards.begin()
         if self.observation_space is None:
             self._fit(space_like(state))
@@ -104,12 +122,16 @@ class NormalizedTask(BaseTask):
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
         state, reward, done, info = self.task.step(action)
         if self._recorder:
-            self._recorder.add(reward)
+            has_parts, sums = np.size(reward) > 1, self.env.part_returns
+            raw = as_parts(reward, len(sums)) if has_parts and len(sums) else as_reward(reward)
+            self._recorder.add(raw)
+            if has_parts:
+                sums += raw
             if done and not self.task.game_continues:
                 info = self._recorder.finish(info or {})
-            reward = self._normalization.rewards(
-                np.array([[as_reward(reward)]]), np.array([[done]], bool)
-            ).item()
+                if has_parts:  # or a pool would report the sums of the normalised parts
+                    info[EPISODE_SUMS] = dict(zip(part_keys(range(len(sums))), sums.tolist(), strict=True))
+            reward = self._normalization.rewards(np.array([[raw]]), np.array([[done]], bool))[0, 0]
         return self._normalization.states(state), reward, done, info
 
     def _fit(self, space: Any) -> None:
@@ -124,11 +146,11 @@ class SavingNormalizedTask(NormalizedTask):
 
     def get_state(self) -> Any:
         counters = self._recorder and (self._recorder.total, self._recorder.length)
-        return self.task.get_state(), self._normalization.get_state(), counters
+        return self.task.get_state(), self.env.get_state(), counters
 
     def set_state(self, state: Any) -> None:
         own, statistics, counters = state
         self.task.set_state(own)
-        self._normalization.set_state(statistics)
+        self.env.set_state(statistics)
         if self._recorder:
             self._recorder.total, self._recorder.length = counters

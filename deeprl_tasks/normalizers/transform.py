@@ -9,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from deeprl_tasks.normalizers.base import Normalizer, Stage
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space
 
 #: A normaliser or a function on batches; a list to apply in turn; a dict of choices by key; or None.
@@ -61,18 +62,18 @@ def frozen(normalizers: Sequence[Normalizer]) -> Iterator[None]:
             each.unset_read_only()
 
 
-def bind_states(space: Space, states: Any, goals: Any) -> tuple[Mapper, Space]:
+def bind_states(space: Space, states: Any, goals: Any, path: str = "") -> tuple[Mapper, Space]:
     """Like ``bind``, but the goals in a Dict are left to ``goals``, which keeps both on one scale."""
     if not (isinstance(space, spaces.Dict) and DESIRED_GOAL in space.spaces):
-        return bind(space, states)
+        return bind(space, states, path)
     keys = [key for key in (DESIRED_GOAL, ACHIEVED_GOAL) if key in space.spaces]
-    chosen = _by_key(space, states, spared=keys)
+    chosen = by_key(space, states, spared=keys)
     if goals and any(chosen.get(key) for key in keys):
         raise ValueError(f"Both states= and goals= have a normaliser for {keys}. Keep one of them.")
-    bound = {key: bind(part, chosen.get(key), f"[{key!r}]") for key, part in space.items()}
+    bound = {key: bind(part, chosen.get(key), f"{path}[{key!r}]") for key, part in space.items()}
     if not goals:
         return _joined(space, bound)
-    map_goal, goal_space = bind(space[DESIRED_GOAL], goals)
+    map_goal, goal_space = bind(space[DESIRED_GOAL], goals, path)
     keys = [key for key in keys if space[key].shape == space[DESIRED_GOAL].shape]
     map_rest, result = _joined(space, bound | dict.fromkeys(keys, (_unchanged, goal_space)))
     normalizers = normalizers_in(goals)
@@ -92,7 +93,7 @@ def bind(space: Space, choice: Any, path: str = "") -> tuple[Mapper, Space]:
     if not choice:
         return _unchanged, space
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        chosen = _by_key(space, choice)
+        chosen = by_key(space, choice)
         return _joined(
             space,
             {key: bind(part, chosen.get(key), f"{path}[{key!r}]") for key, part in _parts(space).items()},
@@ -126,24 +127,26 @@ def _parts(space: Any) -> dict[Any, Space]:
     return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
-def _by_key(space: Any, choice: Any, spared: Sequence[str] = ()) -> dict[Any, Any]:
+def by_key(space: Any, choice: Any, spared: Sequence[str] = ()) -> dict[Any, Any]:
     """The choice for each part. A choice for the whole goes to each Box, so masks and labels are kept."""
     parts = _parts(space)
     if isinstance(choice, dict):
         if unknown := [key for key in choice if key not in parts]:
             raise ValueError(f"Expected normalisers for keys among {list(parts)}, but found {unknown}.")
         return choice
-    chosen = {key: choice for key, part in parts.items() if key not in spared and _has_box(part)}
+    chosen = {
+        key: choice for key, part in parts.items() if key not in (*spared, masks.KEY) and _has_box(part)
+    }
     if choice and not chosen:
         raise ValueError(
-            f"{space} has no Box to normalise, goals aside. Choose its parts with a dict of normalisers."
+            f"{space} has no Box to normalise, goals and masks aside. Choose its parts with a dict."
         )
     return chosen
 
 
 def _has_box(space: Space) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return any(map(_has_box, _parts(space).values()))
+        return any(_has_box(part) for key, part in _parts(space).items() if key != masks.KEY)
     return isinstance(space, spaces.Box)
 
 

@@ -24,7 +24,7 @@ def hopper():
 
 
 def policy(states):
-    return np.sin(100 * states[:, :3])
+    return (100 * states[:, :3]) % 2 - 1
 
 
 def expected_rewards(steps, count=3, **settings):
@@ -78,6 +78,18 @@ def test_rollouts_between_steps_give_the_bits_of_steps(hoppers, expected):
     rewards += stepped(tasks, rollout.next_states, 10)
     assert_allclose(rewards, expected, PRECISION)
     assert_array_equal(rewards, stepped(looped, looped.reset(), 120))
+
+
+@pytest.mark.parametrize(("processes", "ahead"), [(0, 0), (0, 2), (2, 1)])
+def test_a_collector_through_a_checkpoint(hoppers, expected, processes, ahead):
+    first, second = hoppers(processes=processes), hoppers()
+    first.reset()
+    with first.collect(policy, 20, ahead=ahead) as rollouts:
+        rewards = [next(rollouts).rewards for _ in range(2)]
+        second.load_state_dict(first.state_dict())
+    with second.collect(policy, 20, ahead=ahead) as rollouts:
+        rewards += [next(rollouts).rewards for _ in range(4)]
+    assert_allclose(np.concatenate(rewards), expected, PRECISION)
 
 
 def test_a_checkpoint_in_mid_episode(hoppers, expected):

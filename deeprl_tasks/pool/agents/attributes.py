@@ -16,7 +16,7 @@ class _OfAgents:
     def __get__(self, pool: Any, owner: type | None = None) -> Any:
         if pool is None:
             return self
-        scheduler = vars(pool)["_scheduler"]
+        scheduler = pool._scheduler  # noqa: SLF001 (this is a part of the pool's class)
         return self._read(scheduler) if isinstance(scheduler, AgentsScheduler) else None
 
     if TYPE_CHECKING:

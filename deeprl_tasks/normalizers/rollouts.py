@@ -1,0 +1,90 @@
+"""Normalisers in a rollout: around its policy in the workers, and on its arrays in the caller."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.normalizers.agents import rewarded_agents
+from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.rollout.actors import Actor, Seen
+from deeprl_tasks.pool.rollout.policies import Policy, on_arrays
+
+
+def normalized_policy(policy: Policy, normalization: Normalization) -> Policy:
+    """A policy to send to the workers, which shows ``policy`` the raw pool's states normalised."""
+    # Only an actor is told which agents are present.
+    needs_actor = isinstance(policy, Actor) or normalization.agents is not None
+    return (_NormalizedActor if needs_actor else _NormalizedPolicy)(policy, normalization)
+
+
+def normalized_rollout(
+    raw: Rollout, statistics: Any, normalization: Normalization, layout: Layout
+) -> Rollout:
+    """Map the states with the ``statistics`` that the policy had, and then learn from them.
+
+    ``layout`` is that of the raw states.
+    """
+    states, ends = normalization.states, raw.dones
+    seen, later, last, rewarded = {}, None, None, None
+    with normalization.as_of(statistics):
+        if agents := normalization.agents:
+            ends, later, last, rewarded = _masks_of_agents(raw)
+            seen["agent_terminal_observations"] = agents.of_ended(raw.agent_terminal_observations)
+        seen["states"] = states(raw.states, raw.present)
+        seen["next_states"] = states(raw.next_states, raw.next_present)
+        seen["terminal_observations"] = states(raw.terminal_observations, last)
+    if normalization.learns_from_states:
+        # Skip the first states: they were learnt from when the previous call returned them.
+        states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]), later)
+        states(raw.next_states, raw.next_present)
+    return replace(raw, rewards=normalization.rewards(raw.rewards, ends, present=rewarded), **seen)
+
+
+def _masks_of_agents(raw: Any) -> tuple[Any, Any, Any, Any]:
+    """Who ends in each step, is in the states after the first, is in the last states, and is rewarded."""
+    ended, later = raw.agent_terminated | raw.agent_truncated, raw.present[1:]
+    present_after = np.concatenate([later, raw.next_present[None]])
+    return ended, later, ended[raw.dones], rewarded_agents(present_after, ended, raw.dones)
+
+
+class _Normalized:
+    """A policy with its normalisers. In a worker's copy they are read-only, and the policy takes arrays."""
+
+    def __init__(self, policy: Any, normalization: Normalization) -> None:
+        self._policy, self._normalization = policy, normalization
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._policy = on_arrays(self._policy)
+        self._normalization.hold(True)
+
+
+class _NormalizedPolicy(_Normalized):
+    """Shows a plain policy normalised states."""
+
+    def __call__(self, states: Any) -> Any:
+        return self._policy(self._normalization.states(states))
+
+
+class _NormalizedActor(_Normalized, Actor):
+    """Shows an actor normalised states and rewards, or a plain policy the states."""
+
+    def start(self, observation_space: Any, action_space: Any) -> Any:
+        if not isinstance(self._policy, Actor):
+            return None
+        return on_arrays(self._policy).start(self._normalization.space, action_space)
+
+    def act(self, seen: Seen, memory: Any) -> Any:
+        normalization = self._normalization
+        states = normalization.states(seen.states, seen.present)
+        if not isinstance(self._policy, Actor):
+            return self._policy(states), None
+        rewards = seen.rewards
+        if normalization.changes_rewards:
+            rewarded = None if seen.present is None else (seen.present | (rewards != 0))[None]
+            rewards = normalization.rewards(rewards[None], None, present=rewarded)[0]
+            rewards[seen.starts] = 0
+        return self._policy.act(seen._replace(states=states, rewards=rewards), memory)
