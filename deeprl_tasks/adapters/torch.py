@@ -2,15 +2,19 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.pool.agents.packing import AGENTS
 from deeprl_tasks.pool.infos import Infos
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout import Rollout
+from deeprl_tasks.pool.rollout.collector import Collector
+from deeprl_tasks.pool.rollout.memory import map_memory
+from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.pool.scheduler import StepResult
 
 if TYPE_CHECKING:
@@ -20,6 +24,7 @@ else:
 
 #: The kinds of device that copy from pinned memory while the caller goes on.
 _PINNING = ("cuda", "xpu")
+_LAST_STATES = ("terminal_observation", "terminal_global_state")
 
 
 def to_torch(tasks: ParallelizedTask, device: Any = "cpu") -> "TorchPool":
@@ -51,6 +56,7 @@ class TorchPool:
     def __init__(self, pool: ParallelizedTask, device: Any) -> None:
         self.pool, self.device = pool, device
         self._on_cpu, self._pins = device.type == "cpu", device.type in _PINNING
+        self._has_agents = pool.agents is not None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("pool"), name)
@@ -62,6 +68,18 @@ class TorchPool:
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
         self.pool.autoreset = value
+
+    @property
+    def acting(self) -> Any:
+        return self._tensors(self.pool.acting)
+
+    @property
+    def present(self) -> Any:
+        return self._tensors(self.pool.present)
+
+    @property
+    def global_states(self) -> Any:
+        return self._tensors(self.pool.global_states)
 
     def latest_states(self) -> Any:
         return self._tensors(self.pool.latest_states())
@@ -80,8 +98,11 @@ class TorchPool:
         ids, result = self.pool.recv(min_ready)
         return ids, self._step_result(result)
 
-    def rollout(self, policy: Any, steps: int, **settings: Any) -> Rollout:
-        return self._rollout(self.pool.rollout(policy, steps, **settings))
+    def rollout(self, policy: Policy, steps: int, info_keys: Sequence[str] = ()) -> Rollout:
+        return self._rollout(self.pool.rollout(policy, steps, info_keys))
+
+    def collect(self, policy: Policy, steps: int, **settings: Any) -> Collector:
+        return self.pool.collect(policy, steps, **settings).through(lambda rollout, _: self._rollout(rollout))
 
     def sample_actions(self) -> Any:
         return self._tensors(self.pool.sample_actions())
@@ -112,24 +133,28 @@ class TorchPool:
 
     def _step_result(self, result: StepResult) -> tuple[Any, Any, Any, Infos]:
         states, rewards, dones, infos = result
-        if np.count_nonzero(dones):
-            for info in infos[dones]:
-                info["terminal_observation"] = self._tensors(info["terminal_observation"])
+        with_last_states = infos[dones] if np.count_nonzero(dones) else []
+        if self._has_agents:
+            for row, index in zip(
+                *(infos.array("terminated") | infos.array("truncated")).nonzero(), strict=True
+            ):
+                with_last_states.append(infos[row][AGENTS][self.pool.agents[index]])
+        for info in with_last_states:
+            info |= {key: self._tensors(info[key]) for key in _LAST_STATES if key in info}
         return self._tensors(states), self._tensor(rewards), self._tensor(dones), infos
 
     def _rollout(self, rollout: Rollout) -> Rollout:
         names = [field.name for field in dataclasses.fields(rollout)]
-        return dataclasses.replace(rollout, **{name: self._tensors(getattr(rollout, name)) for name in names})
+        fields = {name: self._tensors(getattr(rollout, name)) for name in names if name != "episodes"}
+        return dataclasses.replace(rollout, **fields)
 
     def _tensors(self, value: Any) -> Any:
-        """``value`` with a tensor for each array of numbers, also inside dicts and tuples."""
-        if isinstance(value, np.ndarray):
-            return self._tensor(value) if value.dtype.kind in "biufc" else value
-        if type(value) is dict:
-            return {key: self._tensors(part) for key, part in value.items()}
-        if type(value) is tuple:
-            return tuple(map(self._tensors, value))
-        return self._tensor(np.asarray(value)) if isinstance(value, np.number | np.bool_) else value
+        """``value`` with a tensor for each array of numbers, however it is nested."""
+        return map_memory(self._if_numbers, value)
+
+    def _if_numbers(self, value: Any) -> Any:
+        is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+        return self._tensor(np.asarray(value)) if is_numeric else value
 
     def _tensor(self, array: Any) -> Any:
         # Torch takes neither of these, which a user's normaliser may give.

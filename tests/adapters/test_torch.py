@@ -5,10 +5,11 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from deeprl_tasks import ParallelizedTask, PolicyOutput, evaluate, make
+from deeprl_tasks import Actor, ParallelizedTask, PolicyOutput, evaluate, make
 from deeprl_tasks.adapters import to_torch
 from deeprl_tasks.normalizers import RescaleNormalizer, normalize
 from tests.adapters.envs import Chatty, Counter
+from tests.pool.agents.envs import Relay
 
 
 def start(task_fn="CartPole-v1", **settings):
@@ -49,6 +50,7 @@ def test_every_method_of_the_pool_is_defined_or_hands_out_no_arrays():
         *("close", "finished", "inside_evaluate", "observation_space", "paths", "pids", "render"),
         *("reset_infos", "restores", "state_dict", "average_return", "episode_results", "record_video"),
         *("stop_recording", "video_paths", "video_series", "open_videos", "delete_videos"),
+        *("agents", "action_spaces", "observation_spaces", "turn_based"),
     }
 
 
@@ -92,6 +94,38 @@ def test_rollouts_of_a_normalised_pool():
     with plain, to_torch(tasks) as tasks:
         plain.reset(), tasks.reset()
         assert_rollout_of(tasks.rollout(Leaning(), 60), plain.rollout(Leaning(), 60))
+
+
+def test_a_collector_and_an_actor_s_memory():
+    class Summing(torch.nn.Module, Actor):
+        def start(self, observation_space, action_space):
+            return {"sums": (torch.zeros(4),)}
+
+        def act(self, seen, memory):
+            return seen.states[:, 2].gt(0).long(), {"sums": (memory["sums"][0] + seen.states,)}
+
+    with start() as plain, to_torch(start()) as tasks:
+        plain.reset(), tasks.reset()
+        with tasks.collect(Summing(), 60, ahead=1) as rollouts:
+            for _ in range(3):
+                assert_rollout_of(next(rollouts), plain.rollout(Summing(), 60))
+
+
+def test_several_agents():
+    with start(Relay, global_state=True) as plain, to_torch(start(Relay, global_state=True)) as tasks:
+        assert_tensors_of(tasks.reset(), plain.reset())
+        for step in range(1, 5):
+            # Agents that do not act get 0, which is no action of theirs.
+            *found, infos = tasks.step(tasks.acting.bfloat16().requires_grad_())
+            *expected, plain_infos = plain.step(plain.acting.astype(int))
+            assert_tensors_of(tuple(found), tuple(expected))
+            for name in ("acting", "present", "global_states"):
+                assert_tensors_of(getattr(tasks, name), getattr(plain, name))
+            if step == 2:
+                assert_tensors_of(infos[0]["agents"]["a"], plain_infos[0]["agents"]["a"])
+        for key in ("terminal_observation", "terminal_global_state"):
+            assert_tensors_of(infos[0][key], plain_infos[0][key])
+        assert_rollout_of(*(each.rollout(lambda states: np.ones((3, 3), int), 5) for each in (tasks, plain)))
 
 
 def test_the_cpu_makes_no_copy():

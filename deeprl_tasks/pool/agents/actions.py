@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.tensors import to_numpy
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.actions import ActionChecker, Actions
 
@@ -21,7 +22,7 @@ class AgentsActionChecker:
             return self._check(actions, len(acting))
         except (TypeError, ValueError) as error:
             try:
-                actions = self._with_valid_idle_actions(actions, acting)
+                actions = self._with_valid_idle_actions(to_numpy(actions), acting)
             except (TypeError, ValueError):
                 raise type(error)(f"{error} {self._form()}") from None
         return self._check(actions, len(acting))
