@@ -12,17 +12,23 @@ from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, reported_episode
 from deeprl_tasks.monitor.results import Results
+from deeprl_tasks.pool.agents.actions import AgentsActionChecker
+from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.actions import ActionChecker, Actions, one_per_task, take
 from deeprl_tasks.pool.data.batches import stacked, with_rows
 from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.episode_log import keyword_columns
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
-from deeprl_tasks.pool.rollout.policies import PolicyOutput, on_arrays
+from deeprl_tasks.pool.rollout.driver import Driver
+from deeprl_tasks.pool.rollout.policies import Policy as Policy
+from deeprl_tasks.pool.rollout.policies import PolicyOutput, check_policy, on_arrays
+from deeprl_tasks.pool.settings import checked_keywords
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, reset_task
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.recording import normalizing_layers
+from deeprl_tasks.tasks.rewards import reward_parts
 
-Policy: TypeAlias = Callable[[Any], Any]
 #: Takes the states of all tasks and the indices of those that still play, and gives the latter's actions.
 ChooseActions: TypeAlias = Callable[[Any, NDArray[np.intp]], Actions]
 
@@ -39,23 +45,27 @@ class Step(NamedTuple):
 
 
 def evaluate(
-    tasks: ParallelizedTask | BaseTask, policy: Policy, episodes: int, *, seed: Seed = None
+    tasks: ParallelizedTask | BaseTask,
+    policy: Policy,
+    episodes: int,
+    *,
+    seed: Seed = None,
+    info_keywords: Sequence[str] = (),
 ) -> Results:
     """Reset ``tasks``, a pool or one task, and play ``episodes`` whole episodes with ``policy``.
 
     Each task gets its share of the episodes beforehand, so that short ones are not favoured. ``policy``
-    always sees a row for every task. The results' column ``task`` says who played each episode.
-    Normalisers learn nothing meanwhile, and the episodes are logged to a file marked as evaluation.
+    always sees a row for every task, and an actor gets a memory of its own. Normalisers learn nothing
+    meanwhile, and the episodes are logged to a file marked as evaluation.
+
+    The results' columns are ``task``, which says who played, the parts of each return, such as
+    ``r/<agent>``, and the last info's values for the pool's ``info_keywords`` and for these.
     """
     episodes = whole_number("episodes", episodes, minimum=1)
-    policy = checked_policy(policy)
-    if not isinstance(tasks, ParallelizedTask | BaseTask):
-        tasks = getattr(tasks, "pool", tasks)  # what `to_torch` returns has the pool there
-    if isinstance(tasks, MultiTask):
-        raise TypeError("A MultiTask has a return for each agent. Evaluate each of its `tasks` instead.")
-    if not isinstance(tasks, ParallelizedTask | BaseTask):
-        raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
-    pool = _PoolOfOne(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
+    check_policy(policy)
+    tasks = _checked_tasks(tasks)
+    pool: Any = _PoolOfOne(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
+    keywords = [*pool.info_keywords, *checked_keywords(info_keywords)]
     started = time.monotonic()
     with ExitStack() as afterwards:
         afterwards.callback(setattr, tasks, "inside_evaluate", False)
@@ -70,10 +80,20 @@ def evaluate(
         if not pool.autoreset:
             pool.autoreset = True
             afterwards.callback(setattr, pool, "autoreset", False)
-        steps = play(pool, states, following(policy, pool), shares(episodes, len(pool)))
-        rows = [(*episode, time.monotonic() - started) for step in steps for episode in step.episodes]
-    players, returns, lengths, times = zip(*rows, strict=True)
-    return Results(returns, lengths, times, [pool.names[task] for task in players], {"task": players})
+        driver, rows = Driver.for_pool(policy, pool), []
+        choose = following(lambda states: driver.actions(states, pool.acting, pool.present), pool)
+        for step in play(pool, states, choose, shares(episodes, len(pool))):
+            driver.observe(step.rewards, step.dones, step.infos, step.tasks)
+            for task, total, length in step.episodes:
+                info = step.infos[int(step.tasks.searchsorted(task))]
+                rows.append((task, total, length, time.monotonic() - started, _values_in(info, keywords)))
+    players, returns, lengths, times, values = zip(*rows, strict=True)
+    columns = keyword_columns([*dict.fromkeys(name for each in values for name in each)], values)
+    if "task" in columns:
+        columns["info.task"] = columns.pop("task")
+    return Results(
+        returns, lengths, times, [pool.names[task] for task in players], {"task": players} | columns
+    )
 
 
 def shares(budget: int, count: int) -> NDArray[np.int64]:
@@ -82,7 +102,7 @@ def shares(budget: int, count: int) -> NDArray[np.int64]:
 
 
 def play(
-    pool: "ParallelizedTask | _PoolOfOne",
+    pool: ParallelizedTask,
     states: Any,
     choose: ChooseActions,
     left: NDArray[np.int64],
@@ -107,7 +127,7 @@ def play(
         yield Step(playing, rewards, dones, infos, episodes)
 
 
-def checked_policy(policy: Any) -> Policy:
+def checked_policy(policy: Any) -> Callable[[Any], Any]:
     """``policy`` as a function from numpy states to numpy actions, without a ``PolicyOutput``'s extras."""
     if not callable(policy):
         raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
@@ -120,15 +140,38 @@ def checked_policy(policy: Any) -> Policy:
     return act
 
 
-def following(policy: Policy, pool: "ParallelizedTask | _PoolOfOne") -> ChooseActions:
+def following(policy: Callable[[Any], Any], pool: ParallelizedTask) -> ChooseActions:
     """Asks ``policy`` for the actions of all tasks, so that a recurrent one keeps its rows."""
     count, checked = len(pool), ActionChecker(pool.action_space)
+    checked_for_agents = pool.action_spaces and AgentsActionChecker(JoinedSpace(pool.action_spaces))
 
     def choose(states: Any, playing: NDArray[np.intp]) -> Actions:
-        actions = checked(policy(states), count)
+        given = policy(states)
+        actions = checked_for_agents(given, pool.acting) if checked_for_agents else checked(given, count)
         return actions if playing.size == count else take(actions, playing.tolist())
 
     return choose
+
+
+def _checked_tasks(tasks: Any) -> ParallelizedTask | BaseTask:
+    if isinstance(tasks, MultiAgentTask):
+        raise TypeError(
+            f"Expected a pool or a task with one agent, but found a {type(tasks).__name__}. Evaluate a pool "
+            "of it, such as ParallelizedTask(task_fn, 1, processes=0), for a return per agent."
+        )
+    if isinstance(tasks, ParallelizedTask | BaseTask):
+        return tasks
+    if isinstance(pool := getattr(tasks, "pool", None), ParallelizedTask):  # as behind `to_torch`
+        return pool
+    raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
+
+
+def _values_in(info: Info, keywords: Sequence[str]) -> Info:
+    """What an episode's last info has for the columns of the results."""
+    sums = {
+        key: value for key, value in info["episode"].items() if key == "cost" or str(key).startswith("r/")
+    }
+    return {keyword: info.get(keyword) for keyword in keywords} | sums
 
 
 def _call_or_reset(pool: ParallelizedTask, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -145,13 +188,22 @@ def _has_statistics(task: BaseTask) -> bool:
 
 
 class _PoolOfOne:
-    """Gives a lone task as much of a pool's interface as ``play`` uses, for so many ``episodes``."""
+    """Gives a lone task as much of a pool's interface as ``evaluate`` uses, for so many ``episodes``."""
 
-    autoreset = True
+    autoreset, info_keywords = True, ()
+    acting = present = action_spaces = None
 
     def __init__(self, task: BaseTask, episodes: int) -> None:
         self._task, self._episodes_left, self._counter = task, episodes, EpisodeCounter()
         self.names, self.action_space = [task.name], gymnasium_space(task.action_space)
+        self.reward_parts = reward_parts(task)
+
+    @property
+    def reset_infos(self) -> list[Info]:
+        return [self._task.reset_info]
+
+    def apply(self, function: Callable[[BaseTask], Any]) -> list[Any]:
+        return [function(self._task)]
 
     def __len__(self) -> int:
         return 1
@@ -170,12 +222,16 @@ class _PoolOfOne:
         task = self._task
         state, reward, done, info = task.step(one_per_task(actions)[0])
         self._counter.add(reward)
-        rewards = np.array([as_reward(reward)])
-        if done and task.game_continues:
-            state, info = task.reset(), task.reset_info
-            done = reported_episode(info) is not None  # the game may end in the reset's own steps
+        rewards = np.array([reward if np.size(reward) > 1 else as_reward(reward)], np.float64)
+        dones, info = np.array([done], bool), info or {}
         if not done:
-            return stacked(self._layout, [state]), rewards, np.zeros(1, bool), [{}]
+            return stacked(self._layout, [state]), rewards, dones, [info]
+        if task.game_continues:
+            state = task.reset()
+            if not reported_episode(task.reset_info):
+                return stacked(self._layout, [state]), rewards, dones, [{"reset_info": task.reset_info}]
+            info = {**info, **task.reset_info}  # the game has ended in the reset's own steps
         self._episodes_left -= 1
-        info = self._counter.finish(info or {})
-        return self.reset() if self._episodes_left else None, rewards, np.ones(1, bool), [info]
+        info = self._counter.finish(info)
+        states = self.reset() if self._episodes_left else None
+        return states, rewards, dones, [info | {"reset_info": task.reset_info}]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from deeprl_tasks import (
+    Actor,
     GymTask,
     MultiTask,
     ParallelizedTask,
@@ -23,6 +24,7 @@ from deeprl_tasks import (
 )
 from deeprl_tasks.normalizers import RunningStatsNormalizer, normalize
 from tests.adapters.envs import Bare, Chatty, Counter, Lives
+from tests.pool.agents.envs import Costly, Relay, TwoGoals, UnevenRelay, connect_four, spread
 
 
 def still(states):
@@ -141,6 +143,145 @@ def test_a_torch_module_with_extras_is_a_policy():
 
     found, expected = (evaluate(make("CartPole-v1"), policy, 2, seed=0) for policy in (Leaning(), leaning))
     assert found.returns.tolist() == expected.returns.tolist()
+
+
+class Counting(Actor):
+    """Remembers its steps since an episode's start, and notes all that it is shown."""
+
+    def __init__(self):
+        self.shown = []
+
+    def start(self, observation_space, action_space):
+        return {"steps": np.int64(10 * action_space.n)}
+
+    def act(self, seen, memory):
+        self.shown.append((seen, memory["steps"].tolist()))
+        actions = np.zeros(len(seen.ids), int) if seen.action_mask is None else seen.action_mask.argmax(-1)
+        return actions, {"steps": memory["steps"] + 1}
+
+
+@pytest.mark.parametrize("lone", [False, True])
+def test_an_actor_starts_anew_with_each_episode_and_each_life(lone):
+    actor = Counting()
+    with GymTask(Lives(4)) if lone else ParallelizedTask(lambda: Lives(4), 1, processes=0) as tasks:
+        assert evaluate(tasks, actor, 2).lengths.tolist() == [4, 4]
+    found = [(seen.starts.item(), seen.rewards.item(), *memory) for seen, memory in actor.shown]
+    assert found == [(True, 0, 20), (False, 3, 21)] * 4
+
+
+def test_an_actor_keeps_its_rows_when_some_tasks_stand_still():
+    actor = Counting()
+    with ParallelizedTask([lambda: Counter(1), lambda: Counter(3)], 2, processes=0) as tasks:
+        evaluate(tasks, actor, 4)
+    assert [memory[1] for _, memory in actor.shown] == [20, 21, 22] * 2
+    assert {tuple(seen.ids) for seen, _ in actor.shown} == {(0, 1)}
+
+
+@pytest.mark.parametrize("lone", [False, True])
+@pytest.mark.parametrize("place", ["info", "method"])
+def test_an_actor_gets_the_masks(lone, place):
+    class Alternating(Counter):
+        def mask(self):
+            return np.arange(2) != self.steps % 2
+
+        def info(self):
+            return {"action_mask": self.mask()} if place == "info" else {}
+
+        def reset(self, **settings):
+            return super().reset(**settings)[0], self.info()
+
+        def step(self, action):
+            assert self.mask()[action]
+            return *super().step(action)[:4], self.info()
+
+    if place == "method":
+        Alternating.action_masks = Alternating.mask
+    with (
+        GymTask(Alternating(3)) if lone else ParallelizedTask(lambda: Alternating(3), 2, processes=0) as tasks
+    ):
+        assert evaluate(tasks, Counting(), 3).lengths.tolist() == [3] * 3
+
+
+def test_an_actor_has_its_own_memory_and_training_goes_on_from_start():
+    actor = Counting()
+    with ParallelizedTask(lambda: Counter(5), 2, processes=0) as tasks:
+        tasks.reset()
+        tasks.rollout(actor, 2)
+        assert tasks.rollout(actor, 1).memory["steps"].tolist() == [22, 22]
+        evaluate(tasks, actor, 3)
+        assert actor.shown[0][1] == [20, 20]
+        rollout = tasks.rollout(actor, 1)
+    assert rollout.memory["steps"].tolist() == [20, 20] and not rollout.states.any()
+
+
+class Reaching(Counter):
+    """Succeeds in every second episode. Every third has a note."""
+
+    played = 0
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        self.played += result[2]
+        return *result, {"is_success": self.played % 2 == 0, "task": 7} | (
+            {} if self.played % 3 else {"note": "x"}
+        )
+
+
+def test_info_keywords_give_a_success_rate():
+    with ParallelizedTask(Reaching, 2, processes=0, info_keywords=["is_success"]) as tasks:
+        assert evaluate(tasks, still, 5).columns["is_success"].tolist() == [0, 0, 1, 1, 0]
+    columns = evaluate(GymTask(Reaching()), still, 4, info_keywords=["is_success", "note", "task"]).columns
+    assert columns["is_success"].mean() == 0.5
+    assert str(columns["note"].tolist()) == "[nan, nan, 'x', nan]"
+    assert (columns["task"].tolist(), columns["info.task"].tolist()) == ([0] * 4, [7] * 4)
+
+
+@pytest.mark.parametrize("lone", [False, True])
+@pytest.mark.parametrize(("env", "sums"), [(TwoGoals, {"r/0": 0, "r/1": -6}), (Costly, {"cost": 6})])
+def test_parts_of_rewards_and_costs_have_columns(lone, env, sums):
+    with GymTask(env()) if lone else ParallelizedTask(env, 1, processes=0) as tasks:
+        columns = evaluate(tasks, Counting(), 2).columns
+    assert {name: values.tolist() for name, values in columns.items()} == {
+        name: [value] * 2 for name, value in ({"task": 0} | sums).items()
+    }
+
+
+@pytest.mark.parametrize("env", [Relay, UnevenRelay])
+def test_each_agent_has_its_return_and_idle_agents_any_action(env):
+    def policy(states):
+        actions = np.where(tasks.acting, 1, -5)
+        return actions if env is Relay else dict(zip("abc", actions.T, strict=True))
+
+    with ParallelizedTask(env, 2, processes=0) as tasks:
+        results = evaluate(tasks, policy, 3)
+    found = [results.returns, *(results.columns[f"r/{agent}"] for agent in "abc")]
+    np.testing.assert_allclose(np.transpose(found), [[11.3, 2.3, 4.0, 5.0]] * 3)
+
+
+def test_returns_per_agent_are_those_of_the_env_stepped_by_hand():
+    env, expected = spread(), 0
+    env.reset(seed=3)
+    while env.agents:
+        expected += np.array([*env.step(dict(zip(env.agents, [1, 2, 3], strict=True)))[1].values()])
+    with ParallelizedTask(spread, 1, processes=0) as tasks:
+        columns = evaluate(tasks, lambda states: [[1, 2, 3]], 1, seed=[3]).columns
+    np.testing.assert_allclose([columns[f"r/{agent}"][0] for agent in env.possible_agents], expected)
+
+
+def test_an_actor_takes_turns_in_a_board_game():
+    class Leftmost(Actor):
+        def act(self, seen, memory):
+            assert (seen.acting.sum(1) == 1).all() and seen.present.all()
+            return seen.action_mask.argmax(-1), None
+
+    with ParallelizedTask(connect_four, 2, processes=0) as tasks:
+        results = evaluate(tasks, Leftmost(), 3)
+    # The first player fills the bottom row with the first move in the fourth column.
+    assert results.lengths.tolist() == [19] * 3
+    assert (results.columns["r/player_0"].tolist(), results.columns["r/player_1"].tolist()) == (
+        [1] * 3,
+        [-1] * 3,
+    )
 
 
 def test_bad_arguments():
