@@ -19,7 +19,17 @@ extensions = ["sphinx.ext.autodoc"]
 highlight_language = "none"
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
 
-autodoc_default_options = {"members": True, "imported-members": True, "show-inheritance": True}
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,
+    "imported-members": True,
+    "show-inheritance": True,
+    # A class shows what it inherits, except from these: another entry shows that, or they are not ours.
+    "inherited-members": (
+        "BaseTask, Recording, Records, Engine, Normalizer, TaskError, "
+        "VectorEnv, OSError, BaseException, int, tuple, object"
+    ),
+}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 # The manual builds without the optional libraries.

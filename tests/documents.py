@@ -1,4 +1,4 @@
-"""The Python examples of a reStructuredText page. As a script, it prints them."""
+"""The examples in a reStructuredText page. As a script, it prints those in Python."""
 
 import sys
 from pathlib import Path
@@ -13,10 +13,10 @@ def parse(page):
     return publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
 
 
-def python_in(page):
+def code_in(page, language):
     blocks = parse(page).findall(nodes.literal_block)
-    return "\n\n".join(block.astext() for block in blocks if "python" in block["classes"])
+    return "\n\n".join(block.astext() for block in blocks if language in block["classes"])
 
 
 if __name__ == "__main__":
-    print(python_in(Path(sys.argv[1])))
+    print(code_in(Path(sys.argv[1]), "python"))

@@ -1,4 +1,4 @@
-"""Makes the README's pictures again. Run it from the project's root; it takes a few minutes."""
+"""Makes the manual's pictures again. Run it from the project's root; it takes a few minutes."""
 
 import subprocess
 import sys
@@ -23,13 +23,20 @@ def draw_curves(scratch: Path) -> None:
     subprocess.run([sys.executable, "-m", "deeprl_tasks", "report", str(scratch), *options], check=True)
 
 
+def draw_tutorial(scratch: Path) -> None:
+    script = subprocess.check_output([sys.executable, "-m", "tests.documents", HERE.parent / "tutorial.rst"])
+    subprocess.run([sys.executable, "-c", script], cwd=scratch, check=True)
+    options = ["--plot", str(HERE / "tutorial.png")]
+    subprocess.run([sys.executable, "-m", "deeprl_tasks", "report", str(scratch), *options], check=True)
+
+
 def draw_landing(scratch: Path) -> None:
     with make("LunarLander-v3") as task:
         task.record_video(scratch)
         state, done = task.reset(seed=1), False
         while not done:
             state, _, done, _ = task.step(heuristic(task.env, state))
-    # A README can show a GIF, but no MP4.
+    # A git host shows a GIF in a page, but no MP4.
     with av.open(str(task.video_paths()[0])) as video:
         frames = [frame.to_image().resize((360, 240)) for frame in video.decode(video=0)][::3]
     frames = [frame.quantize(16) for frame in frames]
@@ -37,6 +44,6 @@ def draw_landing(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    for draw in (draw_landing, draw_curves):
+    for draw in (draw_landing, draw_tutorial, draw_curves):
         with tempfile.TemporaryDirectory() as folder:
             draw(Path(folder))

@@ -26,9 +26,10 @@ _HOW_TO_INSTALL = "install beogym from its makers' source, and get its panoramas
 
 @saved_as("BeoGym", arguments={"city": "city", "data_path": "data_path", "step limit": "max_steps"})
 class BeoGym(BaseTask):
-    """One city, with its panoramas in ``data_path``. ``max_steps=None`` keeps BeoGym's own time limit.
+    """Street-view navigation in one city, whose panoramas are in ``data_path``.
 
-    A state is ``{"obs": the view in BGR, "aux": the displacement from the start}``.
+    A state is ``{"obs": the view in BGR, "aux": the displacement from the start}``. ``max_steps=None`` keeps
+    BeoGym's own time limit.
     """
 
     def __init__(

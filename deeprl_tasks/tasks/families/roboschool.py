@@ -40,7 +40,10 @@ _WITHOUT_COUNTERPART = re.compile(r"Roboschool(AtlasForwardWalk|Pong)(-v\d+)?")
 
 @saved_as("Roboschool", arguments=["make_kwargs"])
 class Roboschool(BaseTask):
-    """A robot, by its Roboschool or its Bullet id. Actions are clipped to [-1, 1]."""
+    """A robot on PyBullet, by its Roboschool or its Bullet id. Actions are clipped to [-1, 1].
+
+    The dynamics differ from the original Roboschool's, so its scores and policies do not carry over.
+    """
 
     def __init__(self, name: str, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__()

@@ -94,7 +94,7 @@ class Emulator:
         self._next_checkpoint = _FRAMES_PER_CHECKPOINT
 
     def play(self, action: int, frames: int) -> tuple[int, bool]:
-        """Hold ``action`` for some frames, or until the game ends. Returns the reward and whether it did."""
+        """Hold ``action`` for some frames, or until the game ends. Returns ``(reward, game_over)``."""
         ale, played, sticky = self.ale, self._played, self._stick_below
         if len(played) >= self._next_checkpoint:
             self._checkpoints.append((len(played), ale.cloneState()))

@@ -131,7 +131,12 @@ class _Atari(BaseTask):
 
 @saved_as("PixelAtari", arguments=(*_SAVED_ARGUMENTS, "noop_max", *_SAVED_FRAME_ARGUMENTS))
 class PixelAtari(_Atari):
-    """An Atari game, seen as its last ``history_length`` small grey frames."""
+    """An Atari game, seen as its last ``history_length`` small grey frames.
+
+    The usual preprocessing is built in: no-op starts, frame skip, FIRE after a reset, and ``done`` at each
+    lost life. Episode files hold whole games with their raw scores. The manual's Atari page describes each
+    argument.
+    """
 
     def __init__(
         self,
@@ -176,7 +181,10 @@ class PixelAtari(_Atari):
 
 @saved_as("RamAtari", arguments=(*_SAVED_ARGUMENTS, "no_op"))
 class RamAtari(_Atari):
-    """An Atari game, seen as the console's 128 bytes of RAM."""
+    """An Atari game, seen as the console's 128 bytes of RAM.
+
+    The arguments mean the same as ``PixelAtari``'s, and ``no_op`` is its ``noop_max``.
+    """
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ class Box2DKernel(PerTaskEngine):
 
 
 def _task_step(task: Any, stack: Stack, stepper: Stepper) -> Step:
-    """The task's step. One that ends an episode offers the task a quicker way through the pool's reset."""
+    """The task's faster step. When an episode ends, it hands the task a faster reset for the pool to use."""
     wrapped_step = stack.around(stepper.step)
 
     def reset() -> tuple[Any, Info]:

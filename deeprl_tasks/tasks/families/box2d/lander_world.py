@@ -32,7 +32,7 @@ class LanderWorld:
         self._definitions = lru_cache(maxsize=1)(_definitions)
 
     def build(self) -> None:
-        """All of an unseeded reset but its step."""
+        """Do all that the env's unseeded ``reset`` does, except for the step that it ends with."""
         env, module = self._env, self._module
         sizes = tuple([getattr(module, name) for name in _SIZES])
         definitions = self._definitions(module.Box2D, sizes, tuple(map(tuple, module.LANDER_POLY)))

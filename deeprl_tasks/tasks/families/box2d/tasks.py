@@ -21,7 +21,11 @@ from deeprl_tasks.tasks.state.formats import saved_as
 
 @saved_as("Box2D")
 class Box2D(GymTask):
-    """LunarLander, BipedalWalker or CarRacing. Continuous actions are clipped to [-1, 1]."""
+    """LunarLander, BipedalWalker or CarRacing. Continuous actions are clipped to [-1, 1].
+
+    Each episode starts in a new physics world, so it does not depend on earlier ones. ``make_kwargs`` go to
+    ``gymnasium.make``.
+    """
 
     #: A kernel sets this when its step ends an episode, and takes it back before the task can be changed.
     _kernel_reset: Callable[[], tuple[Any, Info]] | None = None
@@ -51,7 +55,7 @@ class Box2D(GymTask):
 
 @saved_as("Box2DContinuous")
 class Box2DContinuous(Box2D):
-    """The same as ``Box2D``, for envs with continuous actions."""
+    """The same as ``Box2D``, except that it refuses an env with discrete actions."""
 
     def __init__(self, name: str, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__(name, log_dir, **make_kwargs)

@@ -56,7 +56,7 @@ class Walker(Stepper):
         return state
 
     def _save(self) -> None:
-        """The scroll and the rays' ends, which only a frame shows."""
+        """Write back the scroll position and the ends of the lidar's rays, which only ``render`` reads."""
         env, constants, (x, y) = self._env, self._constants, self._position
         env.scroll = x - constants.VIEWPORT_W / constants.SCALE / 5
         for lidar, (dx, dy) in zip(env.lidar, self._lidar.rays, strict=True):

@@ -97,7 +97,7 @@ class ClassicKernel(Engine):
         return True
 
     def _shares_generator(self, row: int, stack: Stack) -> bool:
-        """Whether another task draws from the same generator, whose one stream the kernel would double."""
+        """Whether another task has the same generator. The kernel would give both the same numbers."""
         generator = stack.core.np_random.bit_generator
         other = self._stacks.get(self._row_of_generator.get(id(generator), row))
         if other is not None and other.core.np_random.bit_generator is generator:

@@ -33,7 +33,11 @@ class _ClassicTask(GymTask):
 
 @saved_as("ClassicalControl")
 class ClassicalControl(_ClassicTask):
-    """CartPole, MountainCar, Acrobot and their kin. ``max_steps=None`` keeps the env's own time limit."""
+    """One of Gymnasium's classic control envs, such as CartPole, MountainCar or Acrobot.
+
+    ``max_steps`` replaces the env's own time limit, and None keeps it. So "CartPole-v1" has 200 steps here by
+    default, where ``make`` gives it 500. ``make_kwargs`` go to ``gymnasium.make``.
+    """
 
     _has_kernel = True
 

@@ -26,7 +26,7 @@ _PRECISIONS = (np.float32, np.float64, np.float32, np.float16)
 
 
 def tried_kernel(physics: Physics, tasks: Sequence[Any], outputs: Outputs) -> ClassicKernel:
-    """A kernel for ``tasks``. One that fails its trial refuses them."""
+    """A kernel for ``tasks``. If it fails its trial, its ``restore`` refuses them."""
     kernel = ClassicKernel(physics, tasks, outputs)
     name = physics.env_class.partition(".")[2]
     if passes_trial(name, (physics, type(tasks[0])), lambda: _fault(physics, tasks[0])):
@@ -46,7 +46,7 @@ def _fault(physics: Physics, task: Any) -> str | None:
 
 
 def _widens_squares_exactly() -> bool:
-    """numpy 1 squares a float32 torque as a float64, and with AVX-512 misses one in 250 by a bit."""
+    """numpy 1 squares a float32 torque as a float64. With AVX-512, 1 result in 250 is off by one bit."""
     torques = np.linspace(-2, 2, 4000, dtype=np.float32)
     if (torques[0] ** 2).dtype == np.float32:
         return True

@@ -20,7 +20,7 @@ from deeprl_tasks.tasks.families.mujoco.simulation import Simulation
 
 
 class MujocoEngine(PerTaskEngine):
-    """``simulation_of(task)`` gives None for a task that the engine cannot play exactly."""
+    """Steps MuJoCo tasks. ``simulation_of(task)`` returns None for one that it cannot play exactly."""
 
     def __init__(
         self, simulation_of: Callable[[Any], Simulation | None], tasks: Sequence[Any], outputs: Outputs

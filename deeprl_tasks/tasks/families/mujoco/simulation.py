@@ -59,5 +59,5 @@ def sum_of_squares(values: NDArray[Any]) -> Any:
 
 
 def length(vector: NDArray[np.float64]) -> Any:
-    """``np.linalg.norm(vector)``, likewise."""
+    """``np.linalg.norm(vector)``, without its costly layers of Python."""
     return np.sqrt(vector.dot(vector))

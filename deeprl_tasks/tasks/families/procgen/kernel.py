@@ -32,7 +32,7 @@ def can_play(task: Any) -> bool:
 
 
 def tried_kernel(tasks: Sequence[Any], outputs: Outputs) -> Engine:
-    """A kernel for ``tasks``. One that fails its trial refuses them."""
+    """A kernel for ``tasks``. If it fails its trial, its ``restore`` refuses them."""
     passed = passes_trial("Procgen", ProcgenEnv, lambda: _fault(tasks[0]))
     return PerTaskEngine(lambda task: _faster_step(task) if passed else None, tasks, outputs)
 

@@ -20,7 +20,11 @@ from deeprl_tasks.tasks.state.formats import saved_as
 
 @saved_as("Procgen", arguments=["distribution_mode", "num_levels", "start_level", "render_human", "options"])
 class Procgen(BaseTask):
-    """One of the sixteen Procgen games. ``options`` are the engine's, such as ``use_backgrounds``."""
+    """One of the sixteen Procgen games, seen as 64 x 64 RGB frames.
+
+    Levels are drawn from the ``num_levels`` that begin at ``start_level``, or from all levels if that number
+    is 0. ``options`` are the game engine's other settings, such as ``use_backgrounds``.
+    """
 
     #: The keys that each action holds down.
     combos = COMBOS
@@ -66,7 +70,7 @@ class Procgen(BaseTask):
 
     @staticmethod
     def keys_to_action(keys: Iterable[str]) -> int:
-        """The action for these pressed keys: the longest combination among them."""
+        """The action that holds down the most of these keys, and no others."""
         pressed = {key.upper() for key in ([keys] if isinstance(keys, str) else keys)}
         return COMBOS.index(max(filter(pressed.issuperset, COMBOS), key=len))
 

@@ -28,7 +28,7 @@ def is_image(spec: Any) -> bool:
 
 
 class Field:
-    """``limits`` is the caller's ``(low, high)``. A side that is None stays as the server declares it."""
+    """One action or observation. ``limits`` replaces the server's ``(low, high)``, except where None."""
 
     def __init__(self, uid: int, spec: Any, limits: Any = None, is_action: bool = False) -> None:
         self.uid = uid
@@ -125,7 +125,7 @@ class Image(Field):
     def __init__(self, uid: int, spec: Any, flip: bool | None) -> None:
         super().__init__(uid, spec)
         channels_first = self._shape[2] not in _CHANNEL_COUNTS
-        # The reference game declares its channels first, yet sends a texture as Unity holds it.
+        # Some players declare the channels first, yet send a texture as Unity holds it.
         texture = channels_first and "INTERLEAVED" in self.name.upper()
         self._planar = channels_first and not texture
         self._flip = texture if flip is None else flip

@@ -34,10 +34,11 @@ from deeprl_tasks.tasks.state.formats import saved_as
     ],
 )
 class Unity(BaseTask):
-    """A simulator that speaks dm_env_rpc: a player at ``path``, one in a Docker ``image``, or a server
-    that is running at ``address``.
+    """A simulator that speaks dm_env_rpc. Games that were built for ML-Agents do not.
 
-    ``observations`` names those that make up the state. ``bounds`` maps the name of an action or an
+    Give the ``path`` of a player, a Docker ``image`` that holds one, or the ``address`` of a running server.
+
+    ``observations`` chooses what makes up the state. ``bounds`` maps the name of an action or an
     observation to ``(low, high)``. ``seed_setting`` names the reset setting that takes a seed, if the
     server has one. ``timeout`` bounds each request, in seconds, and ``start_timeout`` the start.
     """

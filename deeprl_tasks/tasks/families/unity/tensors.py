@@ -1,4 +1,4 @@
-"""Between a server's tensors and a task's settings, actions and states."""
+"""Converts between a server's tensors and a task's settings, actions and states."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from deeprl_tasks.tasks.families.unity.fields import Field, Image, is_image, is_
 from deeprl_tasks.tasks.rpc.protocol import pb, tensors
 
 _SIGNALS = ("reward", "discount", "done")
-# The reference game declares these two without bounds.
+# A known player has exactly these two actions, and declares no bounds for them.
 _REFERENCE_BOUNDS = {"paddle": (0, 6), "jump": (0, 1)}
 
 
@@ -38,7 +38,7 @@ def _as_array(value: Any) -> Any:
 
 
 class Actions:
-    """One action keeps its own space, several single integers make a MultiDiscrete, and others a Dict."""
+    """A server's actions as one space: the only action's own, a MultiDiscrete of integers, or a Dict."""
 
     def __init__(self, specs: Mapping[int, Any], bounds: Mapping[str, Any]) -> None:
         usable = _usable(specs, "action", lambda spec: is_supported(spec) and -1 not in spec.shape)
@@ -70,7 +70,7 @@ class Actions:
 
 
 class Observations:
-    """One observation is the state itself, and several make a dict."""
+    """A server's observations as a state: the only observation itself, or a dict of several."""
 
     def __init__(
         self,

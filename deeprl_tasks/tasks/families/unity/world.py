@@ -66,7 +66,7 @@ class World:
             self._destroy_from_outside()
 
     def _destroy_from_outside(self) -> None:
-        """Use a new stream, as the old one broke. The server may be slow to notice that we left."""
+        """Destroy the world over a new stream. Retries until the server sees that the old one broke."""
         connection = Connection(self._connection.address, self._close_timeout)
         deadline = time.monotonic() + self._close_timeout
         try:

@@ -64,7 +64,7 @@ def excess(a: Number, b: float) -> float:
 def squared(a: Number, two: float) -> Number:
     """``a ** 2``, which calls ``pow`` and now and then differs from ``a * a`` in the last bit.
 
-    ``two`` must come from memory, or the compiler turns the one into the other.
+    ``two`` must come from memory, or the compiler replaces the call with ``a * a``.
     """
     bits = max(a[1], _PYTHON_BITS)
     if bits in (16, 32):
