@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
+from deeprl_tasks.adapters.inspection import vector_reward_error
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.multi import MultiTask
 from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
 
 dm_env: Any = require("dm_env", "remote")
@@ -27,8 +28,11 @@ def to_dm_env(task: BaseTask) -> Any:
     """
     if not isinstance(task, BaseTask):
         raise TypeError(f"Expected one task, such as make('CartPole-v1'), but found {task!r}.")
-    if isinstance(task, MultiTask):
-        raise TypeError("A dm_env has one agent. Use to_pettingzoo, or one of the MultiTask's `tasks`.")
+    if isinstance(task, MultiAgentTask):
+        raise TypeError(
+            f"A dm_env has one agent, but {task.name} has several. Step it in a pool. "
+            "For a MultiTask, use to_pettingzoo, or one of its `tasks`."
+        )
     return _TaskEnvironment(task)
 
 
@@ -52,6 +56,8 @@ class _TaskEnvironment(Environment):
             return self.reset()
         state, reward, done, self.info = self.task.step(_plain(action, self._action_spec))
         self._running = not done
+        if np.size(reward) != 1:
+            raise vector_reward_error("to_dm_env", self.task)
         terminated = done and not self.info.get(TRUNCATED)
         discount = 0.0 if terminated else float(self.info.get("discount", 1.0))
         kind = dm_env.StepType.LAST if done else dm_env.StepType.MID

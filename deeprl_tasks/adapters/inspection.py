@@ -70,6 +70,14 @@ def attribute_errors() -> Iterator[None]:
         raise
 
 
+def vector_reward_error(interface: str, tasks: ParallelizedTask | BaseTask) -> TypeError:
+    """For the first step. Only that shows whether the envs' vectors get past all their wrappers."""
+    return TypeError(
+        f"{interface} takes one number as the reward, but {tasks.name} gives a vector. "
+        "Wrap the env so that it weighs the parts, as MO-Gymnasium's LinearReward does."
+    )
+
+
 def action_space_of(tasks: ParallelizedTask | BaseTask) -> Space:
     space = gymnasium_space(tasks.action_space)
     if space is None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.tasks.base import TRUNCATED
+from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask
 from deeprl_tasks.tasks.multi import ByLabel, MultiTask
 
 
@@ -44,6 +45,11 @@ class MultiTaskEnv:
 
 
 def _spaces_of(multi: MultiTask) -> tuple[ByLabel, ByLabel]:
+    if isinstance(multi, PettingZooTask):
+        raise TypeError(
+            f"Expected a MultiTask, but {multi.name} is a PettingZoo env already. Use its `env`, "
+            "for which RLlib has wrappers of its own."
+        )
     if not isinstance(multi, MultiTask):
         raise TypeError(
             f"Expected a MultiTask, but found {multi!r}. Build one: MultiTask({{label: task_fn}})."

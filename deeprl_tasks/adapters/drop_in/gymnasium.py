@@ -271,7 +271,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         rewards, dones = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
         infos = self._reset_infos(reset)
         if playing:
-            _, rewards[playing], dones[playing], listed = self._pool.finish_step()
+            _, given, dones[playing], listed = self._pool.finish_step()
+            rewards = np.zeros((self.num_envs, *given.shape[1:]))
+            rewards[playing] = given
             infos = sorted([*infos, *zip(playing, listed, strict=True)], key=lambda pair: pair[0])
         return self._pool.present_states(), rewards, *self._ends_and_infos(infos, dones)
 

@@ -8,8 +8,10 @@ import gymnasium
 import numpy as np
 
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info, Options
 from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.pettingzoo import is_pettingzoo_env
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
 from deeprl_tasks.tasks.state.formats import saved_as
 
@@ -54,6 +56,13 @@ class EnvBuilder:
         env = self.env_fn()
         if not is_env(env):
             raise TypeError(f"Expected each of env_fns to return an env, but one returned {env!r}.")
+        if is_pettingzoo_env(env) or isinstance(env, MultiAgentTask):
+            env.close()
+            adapter = "to_sb3" if self.sb3 else "to_gymnasium"
+            raise TypeError(
+                f"Expected each of env_fns to return an env with one agent, but {env} has several. Use "
+                f"{adapter}(ParallelizedTask(env_fn, n)), which gives each agent a row."
+            )
         if self.sb3 and not isinstance(env, gymnasium.Env):
             env = vars(require("stable_baselines3.common.vec_env.patch_gym", "sb3"))["_patch_env"](env)
         task = DropInTask(env, self.sb3)

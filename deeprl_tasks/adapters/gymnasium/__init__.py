@@ -4,12 +4,13 @@ from typing import overload
 
 from gymnasium.vector import AutoresetMode
 
+from deeprl_tasks.adapters.gymnasium.agents import AgentsVectorEnv
 from deeprl_tasks.adapters.gymnasium.env import TaskEnv
 from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.multi import MultiTask
 
 
 @overload
@@ -26,7 +27,8 @@ def to_gymnasium(
 ) -> PoolVectorEnv | TaskEnv:
     """A pool as a ``VectorEnv`` that plays like ``SyncVectorEnv``, or one task as an ``Env``.
 
-    One task never resets by itself. ``render_mode="rgb_array"`` is for wrappers that record videos.
+    A multi-agent pool has a row for each agent. One task never resets by itself.
+    ``render_mode="rgb_array"`` is for wrappers that record videos.
     """
     one_of(
         "autoreset_mode",
@@ -34,9 +36,13 @@ def to_gymnasium(
         [mode.value for mode in AutoresetMode],
     )
     if isinstance(tasks, ParallelizedTask):
-        return PoolVectorEnv(tasks, AutoresetMode(autoreset_mode), render_mode)
-    if isinstance(tasks, MultiTask):
-        raise TypeError("Gymnasium has one agent. For a MultiTask, use to_pettingzoo or to_rllib.")
+        kind = AgentsVectorEnv if tasks.agents else PoolVectorEnv
+        return kind(tasks, AutoresetMode(autoreset_mode), render_mode)
+    if isinstance(tasks, MultiAgentTask):
+        raise TypeError(
+            f"A gymnasium.Env has one agent, but {tasks.name} has several. Put it in a pool, which gives "
+            "each agent a row. For a MultiTask there are also to_pettingzoo and to_rllib."
+        )
     if not isinstance(tasks, BaseTask):
         raise TypeError(f"Expected a pool or a task, such as make('CartPole-v1'), but found {tasks!r}.")
     return TaskEnv(tasks, render_mode)

@@ -32,12 +32,13 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         state = reset_task(self.task, seed, options or None)
         return self._conformed(state), drop_episode(dict(self.task.reset_info), self._traits)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         state, reward, done, info = self.task.step(action)
         info = drop_episode(dict(info or {}), self._traits)
         cut_short = bool(info.pop(TRUNCATED, False))
         truncated = bool(done) and (cut_short or self._is_at_time_limit())
-        return self._conformed(state), as_reward(reward), bool(done) and not cut_short, truncated, info
+        reward = as_reward(reward) if np.size(reward) == 1 else reward
+        return self._conformed(state), reward, bool(done) and not cut_short, truncated, info
 
     def render(self) -> Any:
         return self.task.render()

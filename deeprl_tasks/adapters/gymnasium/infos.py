@@ -11,6 +11,7 @@ from deeprl_tasks.monitor.recorder import ENV_EPISODE, reported_episode
 from deeprl_tasks.tasks.base import Info
 
 GAME = "whole_game"
+AGENT_EPISODE = "agent_episode"
 
 _NUMBERS = (bool, int, float)
 
@@ -23,11 +24,19 @@ def drop_episode(info: Info, traits: Traits) -> Info:
     episode = info.get("episode")
     if traits.is_atari and (game := reported_episode(info)):
         info[GAME] = {"r": game[0], "l": game[1]}
-    if isinstance(episode, Mapping) and episode.keys() == {"r", "l", "t"} and not traits.reports_episodes:
+    if isinstance(episode, Mapping) and _is_ours(episode) and not traits.reports_episodes:
         del info["episode"]
     if ENV_EPISODE in info:
         info["episode"] = info.pop(ENV_EPISODE)
     return info
+
+
+def rename_agents_episode(info: Info) -> None:
+    """Likewise for the info of an agent that has ended, whose return and length stay as ``AGENT_EPISODE``."""
+    if "episode" in info:
+        info[AGENT_EPISODE] = info.pop("episode")
+    if ENV_EPISODE in info:
+        info["episode"] = info.pop(ENV_EPISODE)
 
 
 def batched(infos: Iterable[tuple[int, Mapping[str, Any]]], count: int) -> Info:
@@ -44,6 +53,10 @@ def batched(infos: Iterable[tuple[int, Mapping[str, Any]]], count: int) -> Info:
             batch[key] = _array(column, count, as_objects=key == "final_obs")
         batch[f"_{key}"] = _spread(np.ones(len(column), bool), column, count)
     return batch
+
+
+def _is_ours(episode: Mapping[Any, Any]) -> bool:
+    return {key for key in episode if key != "cost" and not str(key).startswith("r/")} == {"r", "l", "t"}
 
 
 def _array(column: dict[int, Any], count: int, as_objects: bool) -> NDArray[Any]:

@@ -23,10 +23,11 @@ from deeprl_tasks.pool.data.batches import with_rows
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info
-from deeprl_tasks.tasks.gym.spaces import copy_of
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 
 _Flags: TypeAlias = NDArray[np.bool_]
 _RowInfos: TypeAlias = list[tuple[int, Info]]
+VectorStep: TypeAlias = tuple[Any, NDArray[np.float64], _Flags, _Flags, Info]
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
@@ -38,15 +39,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(
         self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode, render_mode: str | None
     ) -> None:
-        self.tasks, self.autoreset_mode, self.num_envs = tasks, autoreset_mode, len(tasks)
+        self.tasks, self.autoreset_mode = tasks, autoreset_mode
         self._read_traits()
         first = self._traits[0].rendering(render_mode)
         self.metadata = {**first.metadata, "autoreset_mode": autoreset_mode}
         self.render_mode = first.render_mode
-        self.single_action_space = action_space_of(tasks)
-        self.single_observation_space = observation_space_of(tasks)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        action_space = action_space_of(tasks)
+        self._set_spaces(observation_space_of(tasks), action_space, len(tasks))
+        self._reward_shape: tuple[int, ...] = (tasks.reward_parts,) if tasks.reward_parts else ()
         self._layout = Layout(self.single_observation_space)
         self._checked = ActionChecker(self.single_action_space)
         self._several_games = len(set(tasks.names)) > 1
@@ -72,32 +72,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         rows = (
             masked_rows(options.pop("reset_mask"), self.num_envs) if partial else list(range(self.num_envs))
         )
-        everyone = len(rows) == self.num_envs
-        before = None if everyone else self.tasks.latest_states()
-        if before is None and not everyone:
-            raise NotReady(
-                "A reset with a reset_mask keeps the other tasks' states. Reset all of them first."
-            )
-        states = self.tasks.reset(
-            rows, seed=[seeds[row] for row in rows], options=options or None, new_game=not partial
-        )
-        if options:
-            self.tasks.set_options(None, rows)
-        states = copy_of(states) if everyone else with_rows(self._layout, before, rows, states)
+        states = self._reset_tasks(rows, seeds, options, new_game=not partial)
         return states, batched(self._reset_infos(rows), self.num_envs)
 
-    def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], _Flags, _Flags, Info]:
-        if self._restores != self.tasks.restores:
-            self._read_traits()
-        if self.autoreset_mode is AutoresetMode.NEXT_STEP and (finished := self.tasks.finished):
-            states, rewards, dones, infos = self._step_and_reset(actions, finished)
-        else:
-            states, rewards, dones, listed = self.tasks.step(actions)
-            states, rewards, infos = (
-                copy_of(states),
-                rewards.copy(),
-                [each for each in enumerate(listed) if each[1]],
-            )
+    def step(self, actions: Any) -> VectorStep:
+        states, rewards, dones, infos = self._step_tasks(actions)
         terminated, truncated = dones.copy(), np.zeros(self.num_envs, bool)
         for row, info in infos:
             if dones[row]:
@@ -120,8 +99,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         """A list or a tuple has one value for each task; anything else is for all."""
         if not isinstance(values, list | tuple):
             self.tasks.set_attr(name, values)
-        elif len(values) != self.num_envs:
-            raise ValueError(f"Expected {self.num_envs} values, one per task, but found {len(values)}.")
+        elif len(values) != len(self.tasks):
+            raise ValueError(f"Expected {len(self.tasks)} values, one per task, but found {len(values)}.")
         else:
             for row, value in enumerate(values):
                 self.tasks.set_attr(name, value, row)
@@ -133,22 +112,59 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __del__(self) -> None:
         """Do nothing. Gymnasium 1.2 would close the pool here, though the caller may still use it."""
 
+    def _set_spaces(self, observation_space: Space, action_space: Space, count: int) -> None:
+        self.num_envs = count
+        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.observation_space = batch_space(observation_space, count)
+        self.action_space = batch_space(action_space, count)
+
     def _read_traits(self) -> None:
         self._traits, self._restores = self.tasks.apply(traits_of), self.tasks.restores
 
+    def _reset_tasks(
+        self, tasks: list[int], seeds: Sequence[int | None], options: dict[str, Any], new_game: bool
+    ) -> Any:
+        """Reset these tasks, and return the states of all."""
+        everyone = len(tasks) == len(self.tasks)
+        before = None if everyone else self.tasks.latest_states()
+        if before is None and not everyone:
+            raise NotReady(
+                "A reset with a reset_mask keeps the other tasks' states. Reset all of them first."
+            )
+        if not tasks:
+            return before
+        states = self.tasks.reset(
+            tasks, seed=[seeds[task] for task in tasks], options=options or None, new_game=new_game
+        )
+        if options:
+            self.tasks.set_options(None, tasks)
+        return copy_of(states) if everyone else with_rows(self._layout, before, tasks, states)
+
+    def _step_tasks(self, actions: Any) -> tuple[Any, Any, _Flags, _RowInfos]:
+        """The pool's results, with only the infos that are not empty."""
+        if self._restores != self.tasks.restores:
+            self._read_traits()
+        if self.autoreset_mode is AutoresetMode.NEXT_STEP and (finished := self.tasks.finished):
+            return self._step_and_reset(actions, finished)
+        states, rewards, dones, infos = self.tasks.step(actions)
+        self._reward_shape = rewards.shape[1:]  # only a step shows whether a wrapper scalarises them
+        return copy_of(states), rewards.copy(), dones, [each for each in enumerate(infos) if each[1]]
+
     def _step_and_reset(self, actions: Any, finished: list[int]) -> tuple[Any, Any, _Flags, _RowInfos]:
         """Reset the finished tasks, which drop their actions, while the others step."""
-        states, count = self.tasks.latest_states(), self.num_envs
+        states, count = self.tasks.latest_states(), len(self.tasks)
         playing = sorted(set(range(count)).difference(finished))
         if not (isinstance(actions, np.ndarray) and actions.shape[:1] == (count,)):
             actions = self._checked(actions, count)
-        rewards, dones = np.zeros(count), np.zeros(count, bool)
+        rewards, dones = np.zeros((count, *self._reward_shape)), np.zeros(count, bool)
         if playing:
             self.tasks.send(take(actions, playing), playing)
         states = with_rows(self._layout, states, finished, self.tasks.reset(finished, new_game=False))
         infos = self._reset_infos(finished)
         if playing:
-            _, (moved, rewards[playing], dones[playing], listed) = self.tasks.recv()
+            _, (moved, given, dones[playing], listed) = self.tasks.recv()
+            rewards = np.zeros((count, *given.shape[1:]))
+            rewards[playing] = given
             states = with_rows(self._layout, states, playing, moved)
             infos += [pair for pair in zip(playing, listed, strict=True) if pair[1]]
         return states, rewards, dones, infos
