@@ -76,10 +76,12 @@ def main() -> None:
     print(f"Cost of a task's step at 1,024 tasks over that at 64: {cost_ratio(many, few, 21, 16384):.2f}")
     for label, task_fn in {
         NAME: lambda: Recorded(NAME),
-        "HalfCheetah-v5": lambda: make("HalfCheetah-v5"),
+        "LunarLander-v3": lambda: make("LunarLander-v3"),
     }.items():
-        recorded = ParallelizedTask(task_fn, 8, seed=0, processes=0)
-        unrecorded = ParallelizedTask(lambda build=task_fn: without_record(build()), 8, seed=0, processes=0)
+        recorded, unrecorded = (
+            ParallelizedTask(build, 8, seed=0, processes=0, kernels=False)
+            for build in (task_fn, lambda build=task_fn: without_record(build()))
+        )
         ratio = cost_ratio(recorded, unrecorded, 61, 2048)
         print(f"Cost of {label} with the record over that without: {ratio:.3f}")
 

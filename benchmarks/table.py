@@ -28,6 +28,7 @@ ROWS = [
     ("Breakout", 8, False),
     ("procgen:coinrun", 8, False),
     ("procgen:coinrun", 64, False),
+    ("mpe2.simple_spread_v4:parallel_env", 8, False),
     ("CartPole-v1", 8, True),
     ("CartPole-v1", 64, True),
     ("LunarLander-v3", 8, True),
@@ -39,7 +40,7 @@ COLUMNS = {
     "PufferLib": ["pufferlib"],
     "AsyncVectorEnv": ["gymnasium"],
     "SubprocVecEnv": ["sb3"],
-    "Own vector env": ["ale", "numpy"],
+    "Own vector env": ["ale", "numpy", "supersuit"],
     "Plain loop": ["loop"],
     "Limit": ["limit"],
     "Bare": ["bare"],
@@ -50,13 +51,14 @@ CHARTED = {
     "PufferLib": ("PufferLib", "s"),
     "AsyncVectorEnv": ("Gymnasium AsyncVectorEnv", "^"),
     "SubprocVecEnv": ("SB3 SubprocVecEnv", "v"),
-    "Own vector env": ("ale-py's or Gymnasium's own vector env", "D"),
+    "Own vector env": ("ale-py, SuperSuit or Gymnasium's numpy CartPole", "D"),
 }
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def label(name, count, plain):
-    return f"{name.removeprefix('procgen:')} {TIMES} {count:,}{', no kernel' * plain}"
+    short = name.removeprefix("procgen:").removeprefix("mpe2.").removesuffix(":parallel_env")
+    return f"{short} {TIMES} {count:,}{', no kernel' * plain}"
 
 
 def measure(name, count, plain, options):
@@ -103,11 +105,11 @@ def draw(results, path):
             axes.scatter(
                 *zip(*points, strict=True), marker=marker, color=f"C{order}", label=legend, zorder=9 - order
             )
-    for row, result in enumerate(results.values()):
-        if (value := ratio(result, "EnvPool")) is not None:
-            place = {"xytext": (-7, 0), "textcoords": "offset points", "ha": "right", "va": "center"}
-            backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-            axes.annotate(ratio_text(value), (value, row), color="C0", fontsize=8, bbox=backing, **place)
+    # In a column of their own, EnvPool's figures cover no marker.
+    figures = axes.secondary_yaxis("right")
+    figures.set_ticks(range(len(results)), [ratio_text(ratio(each, "EnvPool")) for each in results.values()])
+    figures.tick_params(length=0, labelcolor="C0")
+    figures.set_ylabel("Over EnvPool's speed", color="C0")
     axes.set_xscale("log")
     axes.axvline(1, color="black", linewidth=1)
     axes.margins(x=0.08)

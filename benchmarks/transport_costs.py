@@ -22,7 +22,8 @@ from deeprl_tasks import ParallelizedTask
 WINDOW_SECONDS = 0.1
 #: Eight stacks of Atari frames.
 LARGE_BYTES = 8 * 4 * 84 * 84
-MANY_WORKERS = 4
+#: A local worker adds so little that the noise would hide only a few of them.
+MANY_WORKERS = {"process": 32, "ray": 4}
 #: Long enough for every reply to arrive, so that the caller never polls.
 PAUSE_SECONDS = 0.01
 
@@ -95,9 +96,9 @@ def transport_costs(backend, rounds):
             idle(4, 0, "process"),
             idle(4, 1),
             idle(LARGE_BYTES, 1),
-            idle(4, MANY_WORKERS),
+            idle(4, MANY_WORKERS[backend]),
         )
-        one_more = difference(unhurried_step(many), unhurried_step(small), MANY_WORKERS - 1, rounds)
+        one_more = difference(unhurried_step(many), unhurried_step(small), len(many) - 1, rounds)
         return {
             "message": Cost(difference(step(small), step(inline), 1, rounds).clock, one_more.caller),
             "step": Cost(
@@ -135,7 +136,7 @@ def main():
         parser.error("--rounds and --gigabits must be above 0")
 
     costs = {"process": transport_costs("process", arguments.rounds)}
-    with ray.init("local", num_cpus=MANY_WORKERS + 2, include_dashboard=False):
+    with ray.init("local", num_cpus=MANY_WORKERS["ray"] + 2, include_dashboard=False):
         costs["ray"] = transport_costs("ray", arguments.rounds)
     tasks = {name: task_costs(name, arguments.rounds) for name in TASKS}
 

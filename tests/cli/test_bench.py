@@ -15,6 +15,7 @@ from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
 from deeprl_tasks.cli.bench import engines, loops, puffer, race
 from deeprl_tasks.cli.bench.work import Work
+from tests.pool.agents.envs import KAZ
 
 BRIEF = ["--window", "0.02", "--rounds", "2"]
 
@@ -40,7 +41,7 @@ def test_cartpole_meets_every_peer_that_can_play_it():
     contenders = report["contenders"]
     peers = {"limit", "gymnasium", "sb3", "pufferlib", "loop", "numpy", "envpool"}
     assert set(contenders) == {"pool(0)", "pool(2)", *peers}
-    assert set(report["absent"]) == {"bare", "ale"}
+    assert set(report["absent"]) == {"bare", "ale", "supersuit"}
     assert [(contenders[pool]["path"], contenders[pool]["processes"]) for pool in report["ratios"]] == [
         ("kernel", 0),
         ("kernel", 2),
@@ -61,6 +62,35 @@ def test_procgen_meets_its_bare_engine_and_envpool():
     work = Work.of("procgen:maze", {"distribution_mode": "easy", "num_levels": 7}, 2, 2)
     task_id, settings = engines.envpool_procgen(work)
     assert (task_id, settings["num_levels"]) == ("MazeEasy-v0", 7)
+
+
+def test_a_parallel_env_meets_the_peers_that_take_agents():
+    report = results("mpe2.simple_spread_v4:parallel_env", "N=2", "-n", 2, "--processes", 0)
+    assert set(report["ratios"]["pool(0)"]) == {"limit", "loop", "pufferlib", "supersuit"}
+    assert "of 2 layouts" in report["contenders"]["supersuit"]["setup"]
+    assert "one agent" in report["absent"]["sb3"]
+
+
+def test_supersuit_gets_its_wrapper_for_agents_that_leave():
+    report = results(
+        f"{KAZ}:parallel_env", "spawn_delay=2", "-n", 1, "--processes", 0, "--against", "supersuit"
+    )
+    assert "black_death_v3" in report["contenders"]["supersuit"]["setup"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("mpe2.simple_spread_v4:env", "parallel envs"),
+        ("mpe2.simple_speaker_listener_v4:parallel_env", "same spaces"),
+        ("tests.pool.agents.envs:two_games", "parallel envs"),
+    ],
+)
+def test_other_multi_agent_tasks_meet_a_loop(name, reason):
+    arguments = [name, "-n", 2, "--processes", 0, "--against"]
+    result = bench_here(*arguments, "loop", "--window", 0.1, "--json")
+    assert json.loads(result.stdout)["ratios"]["pool(0)"]["loop"]["median"] > 0
+    assert reason in bench_here(*arguments, "supersuit").output
 
 
 def test_pools_that_recover_race_the_default(monkeypatch):

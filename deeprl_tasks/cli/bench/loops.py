@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+from deeprl_tasks.cli.bench.agents import task_loop
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
 from deeprl_tasks.cli.bench.work import Work
 
@@ -21,15 +22,17 @@ LoopFn: TypeAlias = Callable[[ExitStack], Window]
 
 
 def plain_loop(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    return _env_loop(work.env_fn, work.action_lists(), 0, stack), "in the caller"
+    return _loop_over(work, slice(0, work.count))(stack), "in the caller"
 
 
 def limit(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    loops = [
-        partial(_env_loop, work.env_fn, work.action_lists(share), share.start * work.count)
-        for share in work.shares()
-    ]
+    loops = [_loop_over(work, share) for share in work.shares()]
     return side_by_side(loops, stack), counted(len(loops), "independent loop", "independent loops")
+
+
+def _loop_over(work: Work, tasks: slice) -> LoopFn:
+    loop = partial(task_loop, work.task_fn) if work.agents else partial(_env_loop, work.env_fn)
+    return partial(loop, work.action_lists(tasks), tasks.start * work.count)
 
 
 def _env_loop(env_fn: Callable[[], Any], batches: list[list[Any]], seed: int, stack: ExitStack) -> Window:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from deeprl_tasks.cli.bench import engines, loops, puffer
+from deeprl_tasks.cli.bench import agents, engines, loops, puffer
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.tasks.families.atari import PixelAtari
@@ -38,8 +38,8 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    vec_env = library("stable_baselines3.common.vec_env", "stable-baselines3")
     env_fn = partial(loops.ending_with_parent, work.env_fn)
+    vec_env = library("stable_baselines3.common.vec_env", "stable-baselines3")
     vector = vec_env.SubprocVecEnv([env_fn] * work.count, start_method=loops.START_METHOD)
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
     vector.seed(0)
@@ -115,7 +115,8 @@ PEERS = {
     "bare": Peer("bare engine", engines.bare),
     "gymnasium": Peer("Gymnasium AsyncVectorEnv", _async_vector_env, process_per_task=True),
     "sb3": Peer("SB3 SubprocVecEnv", _subproc_vec_env, process_per_task=True),
-    "pufferlib": Peer("PufferLib", puffer.fastest),
+    "pufferlib": Peer("PufferLib", puffer.best_layout),
+    "supersuit": Peer("SuperSuit", agents.supersuit),
     "loop": Peer("plain loop", loops.plain_loop),
     "numpy": Peer("Gymnasium numpy CartPole", _numpy_cartpole),
     "envpool": Peer("EnvPool", _envpool),

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,16 +13,14 @@ from deeprl_tasks.cli.bench.race import Contender, Window, counted, windows_of
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.tasks.registry import make
 
 
 def pool_contenders(
     work: Work, stack: ExitStack, name: str, rollout_steps: int | None, **settings: Any
 ) -> Iterator[Contender]:
     """A pool that steps and, with ``rollout_steps``, the same pool rolling out."""
-    task_fn = partial(make, work.name, **work.options)
     try:
-        pool = stack.enter_context(ParallelizedTask(task_fn, work.count, seed=0, **settings))
+        pool = stack.enter_context(ParallelizedTask(work.task_fn, work.count, seed=0, **settings))
     except UnknownTask:
         raise
     except ValueError as error:

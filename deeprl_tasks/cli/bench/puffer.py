@@ -10,19 +10,14 @@ from typing import Any
 import psutil
 
 from deeprl_tasks.cli.bench.loops import ending_with_parent
-from deeprl_tasks.cli.bench.race import Contender, Spread, Window, counted, library, race, windows_of
+from deeprl_tasks.cli.bench.race import Contender, Window, counted, fastest, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
 
-_TRIAL_SECONDS = 0.04
-_TRIAL_ROUNDS = 5
 
-
-def fastest(work: Work, stack: ExitStack) -> tuple[Window, str]:
+def best_layout(work: Work, stack: ExitStack) -> tuple[Window, str]:
     pufferlib = library("pufferlib", "--no-deps pufferlib-core")
-    layouts = [_start(pufferlib, work, workers, stack) for workers in worker_counts(work.count, work.cores)]
-    race(layouts, _TRIAL_SECONDS, _TRIAL_ROUNDS, lambda *_: None)
-    best = max(layouts, key=lambda layout: Spread.of(layout.rates).median)
-    return best.window, f"{best.setup}, the fastest of {len(layouts)} layouts"
+    counts = worker_counts(work.count, work.cores)
+    return fastest([_start(pufferlib, work, workers, stack) for workers in counts])
 
 
 def worker_counts(tasks: int, cores: int) -> list[int]:
@@ -33,7 +28,10 @@ def worker_counts(tasks: int, cores: int) -> list[int]:
 
 def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Contender:
     settings = {"backend": "Multiprocessing", "num_workers": workers, "overwork": True} if workers else {}
-    env_fn = partial(_puffer_env, work.env_fn)
+    if work.agents:
+        env_fn = partial(_puffer_env, "PettingZooPufferEnv", work.parallel_env_fn)
+    else:
+        env_fn = partial(_puffer_env, "GymnasiumPufferEnv", work.env_fn)
     vector = pufferlib.vector.make(env_fn, num_envs=work.count, **(settings or {"backend": "Serial"}))
     stack.callback(vector.close)
     processes = [psutil.Process(process.pid) for process in getattr(vector, "processes", ())]
@@ -43,7 +41,7 @@ def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Conten
             # The system hangs up on a paused process when its parent dies, if it has a group of its own.
             os.setpgid(process.pid, process.pid)
     # The first batch is checked against the space that PufferLib derives, which has its own dtype.
-    batches = [batch.astype(vector.action_space.dtype) for batch in work.batches]
+    batches = [batch.astype(vector.action_space.dtype) for batch in work.batches_by_row()]
     vector.reset(seed=0)
     window = _paused_between(windows_of(vector.step, batches, work.count), processes)
     window(0)
@@ -51,10 +49,10 @@ def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Conten
     return Contender(setup, window, setup)
 
 
-def _puffer_env(env_fn: Callable[[], Any], buf: Any = None, seed: int = 0) -> Any:
-    from pufferlib.emulation import GymnasiumPufferEnv
+def _puffer_env(kind: str, env_fn: Callable[[], Any], buf: Any = None, seed: int = 0) -> Any:
+    from pufferlib import emulation
 
-    return GymnasiumPufferEnv(ending_with_parent(env_fn), buf=buf, seed=seed)
+    return getattr(emulation, kind)(ending_with_parent(env_fn), buf=buf, seed=seed)
 
 
 def _paused_between(window: Window, processes: list[psutil.Process]) -> Window:

@@ -17,6 +17,8 @@ Window: TypeAlias = Callable[[float], float]
 # Long enough for the last contender's polling workers and spinning threads to go to sleep.
 _PAUSE = 0.01
 _WARM_UP_SHARE = 0.1
+_TRIAL_SECONDS = 0.04
+_TRIAL_ROUNDS = 5
 
 
 class CannotRun(Exception):
@@ -85,6 +87,13 @@ def race(contenders: Sequence[Contender], seconds: float, rounds: int, update: C
             time.sleep(_PAUSE)
             contender.window(seconds * _WARM_UP_SHARE)
             contender.rates.append(contender.window(seconds))
+
+
+def fastest(layouts: Sequence[Contender]) -> tuple[Window, str]:
+    """The windows and the set-up of the layout of a peer that wins a short race."""
+    race(layouts, _TRIAL_SECONDS, _TRIAL_ROUNDS, lambda *_: None)
+    best = max(layouts, key=lambda layout: Spread.of(layout.rates).median)
+    return best.window, f"{best.setup}, the fastest of {counted(len(layouts), 'layout', 'layouts')}"
 
 
 def ratio(contender: Contender, other: Contender) -> Spread:

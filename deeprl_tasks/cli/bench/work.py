@@ -10,8 +10,12 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+from deeprl_tasks.cli.bench.race import CannotRun
 from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.pool.agents.spaces import JoinedSpace
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask
+from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 from deeprl_tasks.tasks.registry import make
 
@@ -32,6 +36,8 @@ class Work:
     action_space: Space
     #: Batches of actions, each in the form that a vector env takes.
     batches: list[Any]
+    #: For a multi-agent task, how the agents' actions lie in `action_space`.
+    agents: JoinedSpace | None
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any], count: int, cores: int) -> "Work":
@@ -45,9 +51,12 @@ class Work:
             space = gymnasium_space(sample.action_space)
         if space is None:
             raise click.ClickException(f"{name} has no `action_space` to draw actions from. Give it one.")
+        agents = JoinedSpace(space.spaces) if isinstance(sample, MultiAgentTask) else None  # type: ignore[attr-defined]
+        space = agents.space if agents else space
         batched = batch_space(space, count)
         batched.seed(0)
-        return cls(name, options, count, cores, sample, space, [batched.sample() for _ in range(_BATCHES)])
+        batches = [batched.sample() for _ in range(_BATCHES)]
+        return cls(name, options, count, cores, sample, space, batches, agents)
 
     @property
     def busy_cores(self) -> int:
@@ -55,24 +64,60 @@ class Work:
         return min(self.cores, self.count)
 
     @property
+    def task_fn(self) -> Callable[[], BaseTask]:
+        return partial(make, self.name, **self.options)
+
+    @property
     def env_fn(self) -> Callable[[], Any]:
         """Builds one of the tasks as a Gymnasium env."""
-        return partial(_as_env, self.name, self.options)
+        if self.agents:
+            raise CannotRun("it plays only envs with one agent")
+        return partial(_as_env, self.task_fn)
+
+    @property
+    def parallel_env_fn(self) -> Callable[[], Any]:
+        """Builds one of the tasks' PettingZoo envs, for a peer that gives each agent a row."""
+        if not isinstance(self.sample, PettingZooTask) or self.sample.turn_based:
+            raise CannotRun("it has rows only for the agents of PettingZoo's parallel envs")
+        first, *others = self.sample.observation_spaces.values()
+        if not (self.agents and self.agents.has_axis) or any(other != first for other in others):
+            raise CannotRun("it needs all agents to have the same spaces")
+        return partial(_env_of, self.task_fn)
+
+    def batches_by_row(self) -> list[Any]:
+        """The batches, with a row for each agent of each task."""
+        if self.agents and not isinstance(self.batches[0], np.ndarray):
+            raise CannotRun("it takes only arrays as the agents' actions")
+        return (
+            [batch.reshape(-1, *batch.shape[2:]) for batch in self.batches] if self.agents else self.batches
+        )
 
     def action_lists(self, tasks: slice = slice(None)) -> list[list[Any]]:
         """The batches as lists with an action for each of ``tasks``. Discrete ones are Python ints."""
         if isinstance(self.action_space, gymnasium.spaces.Discrete):
             return [batch[tasks].tolist() for batch in self.batches]
         batched = batch_space(self.action_space, self.count)
-        return [list(iterate(batched, batch))[tasks] for batch in self.batches]
+        lists = [list(iterate(batched, batch))[tasks] for batch in self.batches]
+        return (
+            [[_by_agent(self.agents, each) for each in listed] for listed in lists] if self.agents else lists
+        )
 
     def shares(self) -> list[slice]:
         """The tasks, dealt out evenly among the cores."""
         return [slice(core, self.count, self.busy_cores) for core in range(self.busy_cores)]
 
 
-def _as_env(name: str, options: dict[str, Any]) -> Any:
-    task = make(name, **options)
+def _by_agent(agents: JoinedSpace, action: Any) -> dict[Any, Any]:
+    parts = {agent: agents.part_of(action, index) for index, agent in enumerate(agents.agents)}
+    return {agent: int(part) if isinstance(part, np.integer) else part for agent, part in parts.items()}
+
+
+def _env_of(task_fn: Callable[[], BaseTask]) -> Any:
+    return task_fn().env
+
+
+def _as_env(task_fn: Callable[[], BaseTask]) -> Any:
+    task = task_fn()
     # Where the task only passes calls on, peers get its env, and pay for no layer of ours.
     bare = (
         isinstance(task.env, gymnasium.Env)
