@@ -6,7 +6,6 @@ Each agent's observation has the same size however many there are, so that any g
 pool's. Each count is measured in a new process, since Python keeps memory that it has used once.
 """
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -62,8 +61,10 @@ def mebibytes(count):
 
 
 def main():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as executor:
-        sizes = dict(zip(COUNTS, executor.map(mebibytes, COUNTS), strict=True))
+    sizes = {}
+    for count in COUNTS:
+        with ProcessPoolExecutor(1) as executor:
+            sizes[count] = executor.submit(mebibytes, count).result()
     print(f"{TASKS} tasks, with observations of {STATES.sample().nbytes / 1024:g} KiB")
     print(f"{COUNTS[0]:5,} agents: {sizes[COUNTS[0]]:6.1f} MiB")
     for fewer, more in pairwise(COUNTS):
