@@ -32,6 +32,8 @@ autodoc_default_options = {
 }
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
+# With their aliases expanded, the types would bury the names and the defaults.
+autodoc_typehints = "none"
 # The manual builds without the optional libraries.
 autodoc_mock_imports = ["dm_env", "dm_env_rpc", "google", "grpc", "msgpack", "pettingzoo", "ray"]
 autodoc_mock_imports += ["stable_baselines3", "torch"]
