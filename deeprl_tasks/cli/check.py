@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import click
 
 from deeprl_tasks.cli.options import json_option, print_json, stdout_to_stderr
-from deeprl_tasks.cli.policy import import_policy, policy_option
+from deeprl_tasks.cli.policy import import_policy, policy_options
 from deeprl_tasks.cli.values import count, some_tasks, time_limit
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.registry import make
@@ -24,7 +25,7 @@ def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[s
 
 @click.command("check", short_help="Verify that tasks build, repeat and work in a pool.")
 @click.argument("arguments", nargs=-1, metavar="NAME... [KEY=VALUE]...")
-@policy_option
+@policy_options
 @click.option("--resume", is_flag=True, help="Also check that a snapshot brings the task back exactly.")
 @click.option(
     "--skip",
@@ -55,6 +56,7 @@ def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[s
 def command(
     arguments: Sequence[str],
     policy: str | None,
+    policy_args: dict[str, Any],
     resume: bool,
     skip: list[str],
     timeout: float,
@@ -73,10 +75,12 @@ def command(
     """
     names, options = some_tasks(arguments)
     with stdout_to_stderr():
-        act = None if policy is None else import_policy(policy)
+        source = import_policy(policy, policy_args)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
     unknown: list[str] = []
     for name in names:
+        with stdout_to_stderr():
+            act = source.policy_for(name) if source else None
         if not as_json:
             click.secho(name, bold=True)
         task_fn = partial(make, name, **options) if options else name

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from deeprl_tasks.server.offers import Rules, check_options, checked_seed
 from deeprl_tasks.server.videos import Videos
+from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
@@ -26,6 +29,12 @@ class ServedTask:
         message_bytes: int,
     ) -> None:
         self.task = task = make(name, log_dir, **options)
+        if isinstance(task, MultiAgentTask):
+            task.close()
+            raise TypeError(
+                f"{name} has several agents, but the server takes only tasks with one. Play it in a local "
+                "pool, or on other machines with backend='ray'."
+            )
         if seed is not None:
             task.seed(seed)
         # None for a user's function, which may return one of our classes but not take its options.
@@ -54,6 +63,11 @@ class ServedTask:
         self.videos.check_limit()
         transition = self.task.step(action)
         self.state, self.running = transition[0], not transition[2]
+        if isinstance(transition[1], np.ndarray) and transition[1].size > 1:
+            raise TypeError(
+                f"{self._name} gives rewards with {transition[1].size} parts, but the server sends one "
+                "number. Serve a function that wraps it in MO-Gymnasium's LinearReward."
+            )
         return transition
 
     def goal(self) -> Any:

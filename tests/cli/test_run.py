@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import av
@@ -14,11 +13,15 @@ import pytest
 from deeprl_tasks import ParallelizedTask, evaluate, load_results, load_runs
 from tests import faulty
 from tests.cli.commands import SCRIPT, invoke, reported, script_report, start_script
+from tests.pool.agents.envs import Relay
 from tests.pool.reliability.watching import wait_until
 from tests.tasks.rpc.processes import is_running
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 WALK = "tests.faulty:Walk"
 INLINE = ("--processes", 0)
+AGENTS = "tests.pool.agents.envs"
+POLICIES = "tests.cli.policies"
 
 
 def lean(states):
@@ -48,6 +51,37 @@ class CrashesOnce(faulty.Walk):
 class OwnEpisodeKey(faulty.Walk):
     def info(self):
         return {"episode": 7}
+
+
+class MasksInInfos(Relay):
+    """Each agent has one legal action, which changes in every step."""
+
+    def mask(self, agent):
+        return np.eye(self.action_space(agent).n, dtype=np.int8)[self.steps % 2]
+
+    def reset(self, seed=None, options=None):
+        states, _ = super().reset(seed)
+        return states, {agent: {"action_mask": self.mask(agent)} for agent in states}
+
+    def step(self, actions):
+        assert all(self.mask(agent)[action - 1] for agent, action in actions.items())
+        states, *results, _ = super().step(actions)
+        return states, *results, {agent: {"action_mask": self.mask(agent)} for agent in states}
+
+
+class UnevenMasks(MasksInInfos):
+    def action_space(self, agent):
+        return gymnasium.spaces.Discrete(5 if agent == "b" else 3, start=1)
+
+
+class UnevenMasksInStates(UnevenMasks):
+    def observation_space(self, agent):
+        return gymnasium.spaces.Dict(
+            action_mask=gymnasium.spaces.MultiBinary(int(self.action_space(agent).n))
+        )
+
+    def observe(self, agent):
+        return {"action_mask": self.mask(agent)}
 
 
 def record_in(folder):
@@ -138,6 +172,24 @@ def test_random_actions_are_legal(task):
     assert reported("run", f"tests.faulty:{task}", "-n", 3, "--episodes", 10, *INLINE)["episodes"] == 10
 
 
+@pytest.mark.parametrize("task", ["MasksInInfos", "UnevenMasks", "UnevenMasksInStates"])
+def test_each_agents_random_actions_are_legal(task, tmp_path):
+    report = reported("run", f"{__name__}:{task}", "-n", 3, "--episodes", 10, "--log-dir", tmp_path, *INLINE)
+    assert report["games"][0]["mean_return"] == pytest.approx(3.3 + 6.0 + 7.0)
+    assert load_results(tmp_path).columns["r/a"] == pytest.approx([3.3] * 10)
+
+
+def test_a_turn_based_game_has_no_illegal_move(tmp_path):
+    reported("run", f"{AGENTS}:connect_four", "-n", 2, "--episodes", 9, "--log-dir", tmp_path, *INLINE)
+    assert load_results(tmp_path).returns.tolist() == [0] * 9  # an illegal move costs 1 that nobody wins
+
+
+def test_the_parts_of_a_reward_are_summed(tmp_path):
+    arguments = ("--episodes", 8, "--policy", f"{POLICIES}:constant", "--log-dir", tmp_path, *INLINE)
+    assert reported("run", f"{AGENTS}:TwoGoals", *arguments)["games"][0]["mean_return"] == -6
+    assert load_results(tmp_path).columns["r/1"].tolist() == [-6] * 8
+
+
 def test_a_torch_module_is_a_policy_and_is_seeded(tmp_path, monkeypatch):
     (tmp_path / "coin.py").write_text(
         "import torch\n"
@@ -149,6 +201,44 @@ def test_a_torch_module_is_a_policy_and_is_seeded(tmp_path, monkeypatch):
     arguments = ("run", WALK, "--episodes", 16, "--seed", 1, "--policy", "coin:policy", *INLINE)
     first, second = (reported(*arguments)["games"][0]["mean_return"] for _ in range(2))
     assert 0 < first == second < 12
+
+
+def test_a_policy_gets_its_arguments_and_its_game(tmp_path):
+    def returns(policy, argument):
+        games = (WALK, "tests.faulty:Doubles", "--episodes", 8, *INLINE)
+        report = reported("run", *games, "--policy", f"{POLICIES}:{policy}", "--policy-arg", argument)
+        return [game["mean_return"] for game in report["games"]]
+
+    (tmp_path / "action").write_text("1")
+    assert returns("constant", "action=2") == [24, 0]
+    assert returns("from_file", f"path={tmp_path / 'action'}") == [12, 12]
+
+
+def test_the_example_agent_plays_two_games_and_loads_weights(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    arguments = ("--episodes", 8, "--seed", 0, *INLINE, "--policy", "agent:Agent")
+    pole, car = reported("run", "CartPole-v1", "MountainCar-v0", *arguments)["games"]
+    assert (pole["mean_return"], car["mean_return"] > -150) == (500, True)
+    np.savez(tmp_path / "best.npz", **{"CartPole-v1": np.zeros((2, 4))})
+    weights = ("--policy-arg", f"weights={tmp_path / 'best.npz'}")
+    assert reported("run", "CartPole-v1", *arguments, *weights)["games"][0]["mean_return"] < 12
+    result = invoke("run", "CartPole-v1", "MountainCar-v0", *arguments, *weights)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "none for MountainCar-v0" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("budget", "warns"), [(("--steps", 20), True), (("--steps", 25), False), (("--episodes", 1), False)]
+)
+def test_warns_if_many_steps_are_in_unfinished_episodes(budget, warns):
+    stderr = invoke("run", WALK, "-n", 1, *budget, *INLINE).stderr
+    assert ("40% of the steps" in stderr and "--episodes" in stderr) if warns else not stderr
+
+
+def test_a_second_run_into_a_folder_warns(tmp_path):
+    first, second = (invoke("run", WALK, "--episodes", 8, "--log-dir", tmp_path, *INLINE) for _ in range(2))
+    assert (first.stderr, second.exit_code) == ("", 0)
+    assert "already holds an earlier run" in second.stderr
 
 
 def test_video(tmp_path):
@@ -248,6 +338,13 @@ def test_a_task_that_cannot_be_built_leaves_no_logs(arguments, words, tmp_path):
         ("CartPole-v1 --steps 1 --policy absent:act", "no module"),
         ("CartPole-v1 --steps 1 --policy os:path.absent", "path.absent"),
         ("CartPole-v1 --steps 1 --policy os:sep", "Expected a function"),
+        ("CartPole-v1 --steps 1 --policy-arg a=1", "needs --policy"),
+        (f"CartPole-v1 --steps 1 --policy {POLICIES}:constant --policy-arg 1", "key=value"),
+        (f"CartPole-v1 --steps 1 --policy {POLICIES}:constant --policy-arg acton=1", "'acton'"),
+        (f"CartPole-v1 --steps 1 --policy {POLICIES}:from_file", "'path'"),
+        ("CartPole-v1 --steps 1 --policy os.path:expanduser --policy-arg path=a", "returned 'a'"),
+        ("CartPole-v1 --steps 1 --resume", "--log-dir"),
+        ("CartPole-v1 --steps 1 --log-dir logs --checkpoint-every 5", "--resume"),
     ],
 )
 def test_wrong_usage(line, words, tmp_path, monkeypatch):
@@ -290,12 +387,16 @@ def test_a_signal_keeps_what_was_logged(number, hangs_after, processes, tmp_path
 
 
 def test_the_benchmark_script(tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "benchmark.sh"
+    script = EXAMPLES / "benchmark.sh"
     path = os.pathsep.join([str(Path(SCRIPT).parent), os.environ["PATH"]])
-    variables = {**os.environ, "PATH": path, "GAMES": "CartPole-v1", "SEEDS": "0 1", "STEPS": "4k"}
-    for _ in range(2):  # the second time, every run is there already
-        subprocess.run([script, "my runs"], cwd=tmp_path, env=variables, check=True, stdout=sys.__stderr__)
+    variables = {**os.environ, "PATH": path, "GAMES": "CartPole-v1", "SEEDS": "0"}
+
+    def status(folder, steps):
+        return subprocess.run([script, folder], cwd=tmp_path, env=variables | {"STEPS": steps}).returncode
+
+    assert status("my runs", "8") == 1  # no episode ends, so the table is empty
+    assert status("my runs", "4k") == 0
     out = tmp_path / "my runs"
-    assert [(run.status, run.steps) for run in load_runs(out)] == [("finished", 4000)] * 2
+    assert [(run.status, run.steps) for run in load_runs(out)] == [("finished", 4000)]
     assert "random,CartPole-v1,4000" in (out / "table.csv").read_text()
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -61,7 +61,12 @@ def test_wrong_usage(refused, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["CartPol-v1"], "Did you mean CartPole-v1"), (["CartPole-v1", "x=1"], "'x'")]
+    ("arguments", "message"),
+    [
+        (["CartPol-v1"], "Did you mean CartPole-v1"),
+        (["CartPole-v1", "x=1"], "'x'"),
+        (["tests.pool.agents.envs:Relay"], "has several agents"),
+    ],
 )
 def test_a_task_that_cannot_be_built_stops_the_start(arguments, message):
     result = serve(*arguments, "--port", 0)

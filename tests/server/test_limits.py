@@ -139,6 +139,13 @@ def test_a_name_is_needed_only_if_there_are_several_tasks(server):
             assert task.observation_space.n == 64
 
 
+def test_a_reward_with_several_parts_is_explained():
+    with serving("tests.pool.agents.envs:TwoGoals") as server, RemoteTask(server.address) as task:
+        task.reset()
+        with pytest.raises(ValueError, match="rewards with 2 parts"):
+            task.step(0)
+
+
 def test_tls_and_a_token(tmp_path, monkeypatch):
     monkeypatch.setattr("deeprl_tasks.tasks.families.remote.client.CONNECT_WAIT", 0)
     for name in ("own", "other"):

@@ -1,72 +1,114 @@
-"""One game of ``deeprl-tasks run``, and its running statistics."""
+"""One game of ``deeprl-tasks run``: a pool, a policy, and all that a checkpoint holds of them."""
 
-import math
 import time
-from collections import deque
 from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
 from typing import Any
 
-from deeprl_tasks.cli.run.actions import RandomActions, policy_actions
-from deeprl_tasks.evaluation import Policy, play, shares
-from deeprl_tasks.pool.parallelized import ParallelizedTask
+import click
 
-RECENT = 100
+from deeprl_tasks.cli.run.actions import PolicyActions
+from deeprl_tasks.cli.run.filming import Filming
+from deeprl_tasks.cli.run.policy_state import PolicyState, global_states, set_global_states
+from deeprl_tasks.cli.run.random_actor import RandomActor
+from deeprl_tasks.cli.run.settings import Settings
+from deeprl_tasks.cli.run.totals import Totals
+from deeprl_tasks.errors import SnapshotError
+from deeprl_tasks.evaluation import play, shares
+from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.testing.reports import explained
 
 
 class Game:
-    """A pool, and what it has played so far."""
+    """Plays ``pool`` for the budget of ``settings``, from the start or from a ``saved`` state.
 
-    def __init__(self, name: str, pool: ParallelizedTask) -> None:
-        self.name = name
-        self.steps = self.episodes = 0
-        self._pool = pool
-        self._processes = len(set(pool.pids))
-        self._path = pool.paths[0]
-        self._restarts = self._episode_steps = 0
-        self._seconds = self._total = 0.0
-        self._best = -math.inf
-        self._recent: deque[float] = deque(maxlen=RECENT)
+    ``module`` is where ``policy`` comes from. Without a policy, the actions are random.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        pool: ParallelizedTask,
+        settings: Settings,
+        policy: Policy | None,
+        module: ModuleType | None,
+        saved: dict[str, Any] | None,
+    ) -> None:
+        self.name, self.totals = name, Totals()
+        #: Whether a task has stood still because it had played its share of the budget.
+        self.is_ending = False
+        self._pool, self._settings = pool, settings
+        self._shares = shares(settings.budget, len(pool))
+        self._left = self._shares.copy()
+        self._filming = Filming(pool, settings.log_dir, settings.video)
+        self._states = pool.reset() if saved is None else self._load(saved["pool"])
+        if policy is None:
+            policy = RandomActor(pool, settings.seed)
+            self._policy_state = PolicyState(policy.spaces)
+        else:
+            self._policy_state = PolicyState(policy, module)
+        self._actions = PolicyActions(policy, pool)
+        if saved is not None:
+            self._set_state(saved)
+        self._filming.start()
+        self._layout = {"processes": len(set(pool.pids)), "path": pool.paths[0]}
 
     @property
-    def recent_return(self) -> float:
-        return sum(self._recent) / len(self._recent) if self._recent else math.nan
+    def is_about_to_end(self) -> bool:
+        """Whether this is the last moment that the game shares with one on a larger budget."""
+        return not (self.is_ending or self._left.all())
 
     def summary(self) -> dict[str, Any]:
-        episodes = self.episodes or math.nan
+        names = {"name": self.name, "game": self._pool.name}
+        return names | self.totals.summary() | self._layout | {"videos": self._filming.paths()}
+
+    def play(self) -> Iterator[None]:
+        """Play what is left of the budget, and yield after each step of the pool."""
+        started, count = time.monotonic() - self.totals.seconds, len(self._pool)
+        for step in play(self._pool, self._states, self._actions, self._left, bool(self._settings.episodes)):
+            self.is_ending = step.tasks.size < count
+            self._actions.observe(step)
+            self._filming.observe(step)
+            self.totals.add(step)
+            self.totals.seconds = time.monotonic() - started
+            yield
+
+    def get_state(self) -> dict[str, Any]:
+        # A task may draw from its worker's global generators, which a snapshot leaves out.
+        pids = self._pool.pids
+        firsts = [pids.index(pid) for pid in set(pids)]
         return {
-            "name": self.name,
-            "game": self._pool.name,
-            "steps": self.steps,
-            "episodes": self.episodes,
-            "mean_return": self._total / episodes,
-            "recent_return": self.recent_return,
-            "best_return": self._best if self.episodes else math.nan,
-            "mean_length": self._episode_steps / episodes,
-            "seconds": self._seconds,
-            "steps_per_second": self.steps / (self._seconds or math.nan),
-            "restarts": self._restarts,
-            "processes": self._processes,
-            "path": self._path,
-            "videos": [str(path) for path in self._pool.video_paths()],
+            "pool": self._pool.state_dict(),
+            "played": self._shares - self._left,
+            "is_ending": self.is_ending,
+            "totals": vars(self.totals),
+            "filming": self._filming.get_state(),
+            "memory": self._actions.driver.state_dict(),
+            "policy": self._policy_state.get(),
+            "workers": dict(zip(firsts, self._pool.apply(global_states, firsts), strict=True)),
+            "globals": global_states(),
         }
 
-    def play(self, policy: Policy | None, seed: int, budget: int, in_episodes: bool) -> Iterator[None]:
-        """Play ``budget`` steps or episodes, and yield after each step of the pool."""
-        pool = self._pool
-        states = pool.reset()
-        choose = RandomActions(pool, states, seed) if policy is None else policy_actions(policy, pool)
-        started = time.monotonic()
-        for step in play(pool, states, choose, shares(budget, len(pool)), in_episodes):
-            if isinstance(choose, RandomActions):
-                choose.observe(step)
-            for _, total, length in step.episodes:
-                self.episodes += 1
-                self._total += total
-                self._episode_steps += length
-                self._best = max(self._best, total)
-                self._recent.append(total)
-            for row in step.dones.nonzero()[0].tolist():
-                self._restarts += bool(step.infos[row].get("restarted"))
-            self.steps += step.tasks.size
-            self._seconds = time.monotonic() - started
-            yield
+    def _load(self, snapshot: dict[str, Any]) -> Any:
+        try:
+            return self._pool.load_state_dict(snapshot)
+        except SnapshotError as error:
+            raise click.ClickException(
+                f"Cannot resume {self.name} exactly. {explained(error)}\n`deeprl-tasks check --resume` tests "
+                "whether a task can be resumed. To start again, choose another --log-dir."
+            ) from error
+
+    def _set_state(self, saved: dict[str, Any]) -> None:
+        self._left -= saved["played"]
+        self.is_ending, self.totals = saved["is_ending"], Totals(**saved["totals"])
+        self._filming.set_state(saved["filming"])
+        try:
+            self._actions.driver.load_state_dict(saved["memory"])
+        except ValueError as error:
+            raise click.ClickException(f"Cannot resume {self.name}. {error}") from error
+        self._policy_state.set(saved["policy"])
+        for task, states in saved["workers"].items():
+            self._pool.apply(partial(set_global_states, states), [task])
+        set_global_states(saved["globals"])
