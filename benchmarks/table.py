@@ -40,7 +40,7 @@ COLUMNS = {
     "PufferLib": ["pufferlib"],
     "AsyncVectorEnv": ["gymnasium"],
     "SubprocVecEnv": ["sb3"],
-    "Own vector env": ["ale", "numpy", "supersuit"],
+    "Other peer": ["ale", "numpy", "supersuit"],
     "Plain loop": ["loop"],
     "Limit": ["limit"],
     "Bare": ["bare"],
@@ -51,7 +51,7 @@ CHARTED = {
     "PufferLib": ("PufferLib", "s"),
     "AsyncVectorEnv": ("Gymnasium AsyncVectorEnv", "^"),
     "SubprocVecEnv": ("SB3 SubprocVecEnv", "v"),
-    "Own vector env": ("ale-py, SuperSuit or Gymnasium's numpy CartPole", "D"),
+    "Other peer": ("ale-py, SuperSuit or Gymnasium's numpy CartPole", "D"),
 }
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -51,7 +51,7 @@ def _take_turn(env: Any, actions: ByAgent) -> bool:
 
 
 def supersuit(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    """``concat_vec_envs_v1`` in the caller, with a process for each core, or with one for each env."""
+    """``concat_vec_envs_v1`` in the caller, or with one or up to four processes for each core."""
     env = stack.enter_context(closing(work.parallel_env_fn()))
     module = library("supersuit", "supersuit")
     if padded := _loses_agents(env, work):
