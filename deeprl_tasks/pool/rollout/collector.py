@@ -10,6 +10,7 @@ from deeprl_tasks.pool.rollout.packing import PickledPolicy
 from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.pool.rollout.result import Rollout
 from deeprl_tasks.pool.rollout.stream import Stream
+from deeprl_tasks.pool.rollout.torch_pickling import uncompiled
 
 if TYPE_CHECKING:
     from deeprl_tasks.pool.parallelized import ParallelizedTask
@@ -26,7 +27,7 @@ class Collector:
     """An endless iterator of rollouts, which ``collect`` returns. Leaving its ``with`` block closes it."""
 
     def __init__(self, pool: "ParallelizedTask", stream: Stream, policy: Policy) -> None:
-        self._pool, self._stream, self._policy = pool, stream, policy
+        self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
         self._filters: list[_Filter] = []
         weakref.finalize(self, stream.close)
 

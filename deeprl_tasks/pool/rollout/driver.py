@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.pool.rollout.actors import Actor, Seen
 from deeprl_tasks.pool.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.pool.rollout.policies import Policy, PolicyOutput, check_policy, on_arrays
+from deeprl_tasks.pool.rollout.torch_pickling import uncompiled
 from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask, Info
 from deeprl_tasks.tasks.gym import masks
@@ -72,6 +73,8 @@ class Driver:
         reward_shape: tuple[int, ...] = (),
     ) -> Self:
         """A driver with a memory of its own, for tasks that have just begun with these ``reset_infos``."""
+        if isinstance(original := uncompiled(policy), Actor):
+            policy = original
         check_policy(policy)
         count, actor = len(reset_infos), None
         if first := first_memory(policy, observation_space, action_space):

@@ -2,6 +2,7 @@
 
 import copyreg
 import io
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,13 +34,11 @@ def uncompiled(value: Any) -> Any:
 
     Workers get the original. Each rollout has a new copy of the policy, which they would compile again.
     """
-    if not callable(value) or isinstance(value, type):
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
         return value
-    own = getattr(value, "__dict__", {})
-    # `functools.wraps` copies these attributes to other functions, where the id does not match.
-    if own.get("_torchdynamo_wrapper_id", id(value)) != id(value) and isinstance(value, FunctionType):
-        return value
-    return own.get("_modules", {}).get("_orig_mod", own.get("_torchdynamo_orig_callable", value))
+    if isinstance(value, dynamo.OptimizedModule):
+        return value.get_submodule("_orig_mod")
+    return dynamo.innermost_fn(value) if isinstance(value, FunctionType) else value
 
 
 def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Any, ...] | None:
