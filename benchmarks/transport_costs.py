@@ -22,7 +22,7 @@ from deeprl_tasks import ParallelizedTask
 WINDOW_SECONDS = 0.1
 #: Eight stacks of Atari frames.
 LARGE_BYTES = 8 * 4 * 84 * 84
-#: A local worker adds so little that the noise would hide only a few of them.
+#: One more local worker costs so little that it shows only among many.
 MANY_WORKERS = {"process": 32, "ray": 4}
 #: Long enough for every reply to arrive, so that the caller never polls.
 PAUSE_SECONDS = 0.01
@@ -79,12 +79,12 @@ def unhurried_step(pool):
     return lambda: (pool.send(actions), time.sleep(PAUSE_SECONDS), pool.recv())
 
 
-def rollout(pool):
-    return lambda: pool.rollout(lambda states: [0], ROLLOUT_STEPS)
+def rollout(pool, steps=ROLLOUT_STEPS):
+    return lambda: pool.rollout(lambda states: [0], steps)
 
 
 def transport_costs(backend, rounds):
-    """The cost of a message there and back, and of a byte of states in a step and in a rollout."""
+    """For a step and for a rollout: the cost of a message there and back, and of a byte of states."""
     with ExitStack() as stack:
 
         def idle(size, processes, backend=backend):
@@ -98,14 +98,23 @@ def transport_costs(backend, rounds):
             idle(LARGE_BYTES, 1),
             idle(4, MANY_WORKERS[backend]),
         )
-        one_more = difference(unhurried_step(many), unhurried_step(small), len(many) - 1, rounds)
+        others = len(many) - 1
         return {
-            "message": Cost(difference(step(small), step(inline), 1, rounds).clock, one_more.caller),
-            "step": Cost(
+            ("step", "message"): Cost(
+                difference(step(small), step(inline), 1, rounds).clock,
+                difference(unhurried_step(many), unhurried_step(small), others, rounds).caller,
+            ),
+            ("rollout", "message"): Cost(
+                difference(rollout(small, 1), step(inline), 1, rounds).clock,
+                difference(rollout(many, 1), rollout(small, 1), others, rounds).caller,
+            ),
+            ("step", "byte"): Cost(
                 difference(step(large), step(small), LARGE_BYTES, rounds).clock,
                 difference(unhurried_step(large), unhurried_step(small), LARGE_BYTES, rounds).caller,
             ),
-            "rollout": difference(rollout(large), rollout(small), LARGE_BYTES * ROLLOUT_STEPS, rounds),
+            ("rollout", "byte"): difference(
+                rollout(large), rollout(small), LARGE_BYTES * ROLLOUT_STEPS, rounds
+            ),
         }
 
 
@@ -121,7 +130,7 @@ def estimate(costs, mode, cores, task, bytes_per_second):
     """Steps per second if workers compute side by side, and the caller then takes their replies in turn."""
     seconds, size = task
     steps = TASKS_PER_CORE * (ROLLOUT_STEPS if mode == "rollout" else 1)
-    message, byte, sent = costs["message"], costs[mode], steps * size
+    message, byte, sent = costs[mode, "message"], costs[mode, "byte"], steps * size
     first_reply = steps * seconds + message.clock + sent * byte.clock
     each_other = max(message.caller + sent * byte.caller, sent / bytes_per_second)
     return cores * steps / (first_reply + (cores - 1) * each_other)
@@ -141,11 +150,12 @@ def main():
     tasks = {name: task_costs(name, arguments.rounds) for name in TASKS}
 
     print(f"\n{'Measured':38}{'on the clock':>14}{'caller CPU':>14}")
-    labels = {"message": "us a message", "step": "ns a byte of a step", "rollout": "ns a byte of a rollout"}
     for backend, found in costs.items():
-        for key, (clock, caller) in found.items():
-            scale = 1e6 if key == "message" else 1e9
-            print(f"{backend:9}{labels[key]:29}{clock * scale:14.2f}{caller * scale:14.2f}")
+        for (mode, what), (clock, caller) in found.items():
+            unit, scale = ("us", 1e6) if what == "message" else ("ns", 1e9)
+            print(
+                f"{backend:9}{f'{unit} a {what} of a {mode}':29}{clock * scale:14.2f}{caller * scale:14.2f}"
+            )
     for name, (seconds, size) in tasks.items():
         print(f"{name}: {seconds * 1e6:.1f} us a step, {size:,} bytes a state")
 

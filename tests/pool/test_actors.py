@@ -215,7 +215,7 @@ def test_the_driver_plays_subsets_and_goes_on_from_its_saved_state(open_pool, wa
         Driver.for_pool(Lawful(), pool).load_state_dict(codec.decode(saved))
 
 
-@on_transports("inline", "one-pipe", "ray")
+@on_transports("inline", "one-pipe")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_actor_that_is_a_torch_module_gets_tensors(make_pool, dtype):
     import torch

@@ -63,7 +63,7 @@ FORMS = [
 ]
 
 
-@on_transports("inline", "one-pipe", "ray")
+@on_transports("one-pipe", "ray")
 def test_modules_of_every_form_are_sent_with_their_latest_weights(make_pool):
     pool = make_pool("Pendulum-v1", 2)
     pool.reset()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.pool.rollout.actors import Actor, Seen
 from deeprl_tasks.pool.rollout.memory import FirstMemory, Leaves
-from deeprl_tasks.pool.rollout.policies import Policy, PolicyOutput, check_policy, on_arrays
+from deeprl_tasks.pool.rollout.policies import Policy, PolicyOutput, asker, check_policy, on_arrays
 from deeprl_tasks.pool.rollout.torch_pickling import uncompiled
 from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask, Info
@@ -48,15 +48,16 @@ class ActorStart(NamedTuple):
 
 
 class Driver:
-    """Asks ``policy``, which works on numpy arrays, for the actions of ``tasks``.
-
-    ``actor`` is None for a plain policy.
-    """
+    """Gets the actions of ``tasks`` from a policy's ``asker``. ``actor`` is None for a plain policy."""
 
     def __init__(
-        self, policy: Any, tasks: Sequence[int], actor: ActorStart | None, method_masks: MethodMasks | None
+        self,
+        ask: Callable[..., Any],
+        tasks: Sequence[int],
+        actor: ActorStart | None,
+        method_masks: MethodMasks | None,
     ) -> None:
-        self._policy, self._ids, self._method_masks = policy, np.array(tasks, np.int64), method_masks
+        self._ask, self._ids, self._method_masks = ask, np.array(tasks, np.int64), method_masks
         self.is_actor = actor is not None
         if actor is not None:
             self._first, self._carry = actor
@@ -81,7 +82,7 @@ class Driver:
             infos = reset_infos if masks.mask_in(*reset_infos) is not None else None
             rewards = np.zeros((count, *reward_shape))
             actor = ActorStart(first, Carry.after(rewards, np.ones(count), infos, first.for_tasks(count)))
-        return cls(on_arrays(policy), range(count), actor, method_masks)
+        return cls(asker(policy), range(count), actor, method_masks)
 
     @classmethod
     def for_pool(cls, policy: Policy, pool: "ParallelizedTask") -> Self:
@@ -96,12 +97,12 @@ class Driver:
     def act(self, states: Any, acting: Any = None, present: Any = None) -> Any:
         """The policy's output for the states of all tasks: their actions, or a ``PolicyOutput``."""
         if not self.is_actor:
-            return self._policy(states)
+            return self._ask(states)
         starts, rewards, info_masks, memory = self._carry
         seen = Seen(
             states, starts.copy(), rewards.copy(), self._ids.copy(), self._mask(states), acting, present
         )
-        result = self._policy.act(seen, self._first.nest(memory))
+        result = self._ask(seen, self._first.nest(memory))
         if type(result) is not tuple or len(result) != 2:
             raise TypeError(
                 f"Expected the actor's act() to return (actions, memory), but found {result!r:.80}. "

@@ -1,6 +1,5 @@
 """A worker's side of a rollout: it loads the policy, and plays with it or only asks it for actions."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,11 +13,11 @@ from deeprl_tasks.pool.data.progress import LOADING, RUNNING, STOPPED, TICK, Pro
 from deeprl_tasks.pool.engines.batch import Batch
 from deeprl_tasks.pool.messages import Act, Play, Reply
 from deeprl_tasks.pool.rollout import trajectory
-from deeprl_tasks.pool.rollout.actors import Actor
 from deeprl_tasks.pool.rollout.driver import Driver, mask_from_method
 from deeprl_tasks.pool.rollout.info_arrays import UnfitInfo
 from deeprl_tasks.pool.rollout.packing import PackedPolicy, unpack_policy
-from deeprl_tasks.pool.rollout.policies import on_arrays
+from deeprl_tasks.pool.rollout.policies import asker
+from deeprl_tasks.pool.rollout.seeding import with_seeded_globals
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 POLICY = "the rollout's policy"
@@ -31,7 +30,8 @@ class _CutShort(Exception):
 class Player:
     """Runs policies for one worker. The two functions open the shared memory for states and for weights."""
 
-    _policy: Any
+    #: The policy of the latest `Act`.
+    _ask: Callable[..., Any]
 
     def __init__(
         self,
@@ -76,8 +76,8 @@ class Player:
         space, buffers = gymnasium_space(batch.tasks[0].task.action_space), batch.buffers
         usually_read, out.read_each_step = out.read_each_step, False
         try:
-            with self._loaded(batch, request, request.policy._replace(code=self._code)) as policy:
-                driver = Driver(policy, request.tasks, request.actor, method_masks)
+            with self._loaded(batch, request, request.policy._replace(code=self._code)) as ask:
+                driver = Driver(ask, request.tasks, request.actor, method_masks)
                 played = trajectory.play(
                     request, driver, space, batch.tasks[0].agents, take_step, buffers, buffers.states, shared
                 )
@@ -97,12 +97,11 @@ class Player:
         reply, first = batch.out.reply, request.tasks[0]
         with running(batch.progress, reply, first, POLICY):
             if request.play is not None:
-                with self._loaded(batch, request.play, request.play.policy) as policy:
-                    self._policy = policy
-            ask = self._policy.act if isinstance(self._policy, Actor) else self._policy
+                with self._loaded(batch, request.play, request.play.policy) as ask:
+                    self._ask = ask
             for arguments in request.calls:
                 batch.progress[TICK] += 1
-                reply.values[first] = ask(*arguments)
+                reply.values[first] = self._ask(*arguments)
 
     def _loaded(self, batch: Batch, request: Play, packed: PackedPolicy) -> AbstractContextManager[Any]:
         load = partial(self._load, batch.progress, request, packed)
@@ -110,11 +109,9 @@ class Player:
 
     def _load(self, progress: Progress, request: Play, packed: PackedPolicy) -> Any:
         tick, progress[RUNNING], progress[TICK] = progress[TICK], request.tasks[0], LOADING
-        policy = unpack_policy(packed, request.seed, self._open_weights)
-        if self._own_process and (torch := sys.modules.get("torch")):
-            torch.manual_seed(request.seed)
+        ask = asker(unpack_policy(packed, request.seed, self._open_weights))
         progress[TICK] = tick + 1
-        return on_arrays(policy)
+        return with_seeded_globals(ask, request.seed) if self._own_process else ask
 
 
 def failure_of(error: BaseException, first_task: int) -> Failure:

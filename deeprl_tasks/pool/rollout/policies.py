@@ -48,6 +48,12 @@ def on_arrays(policy: Any) -> Any:
     return without_gradients
 
 
+def asker(policy: Any) -> Callable[..., Any]:
+    """What to call for a step's actions, with numpy arrays: a function of states, or an actor's ``act``."""
+    converted = on_arrays(policy)
+    return converted.act if isinstance(converted, Actor) else converted
+
+
 class _ActorOnArrays(Actor):
     """Runs an actor without gradients. ``as_tensor`` converts what it gets, if it is a torch module."""
 

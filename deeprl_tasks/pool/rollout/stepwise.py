@@ -1,7 +1,6 @@
 """After a failure, the caller plays a worker's part of a rollout, so that ``on_failure`` covers each step."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from deeprl_tasks.errors import NotReady, TaskError
@@ -40,10 +39,7 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
         recovery.review(share)
         return [pickling.load(reply.values[task]) for task in share]
 
-    policy = _remote_policy(scheduler, request, share)
-    driver = Driver(
-        SimpleNamespace(act=policy) if request.actor else policy, share, request.actor, method_masks
-    )
+    driver = Driver(_remote_policy(scheduler, request, share), share, request.actor, method_masks)
     seen = [column[share.start : share.stop] for column in recovery.last_seen()]
     try:
         answer.values[share.start] = play(

@@ -1,5 +1,6 @@
 """Failures and interrupts while a collector's workers play ahead."""
 
+import random
 import signal
 import threading
 import time
@@ -68,6 +69,31 @@ def test_a_resumed_stream_is_the_undisturbed_one(walks, traps, tmp_path, ahead, 
     assert not traps.left()
     found, calm = load_results(tmp_path / "pool"), load_results(tmp_path / "calm")
     np.testing.assert_equal((found.returns, found.columns), (calm.returns, calm.columns))
+
+
+def test_a_policy_that_draws_from_the_global_generators_is_resumed_too(walks):
+    def policy(states):
+        return (np.random.randint(4, size=len(states)) + random.randrange(4)) % 4
+
+    pool = walks(on_failure="resume")
+    pool.reset()
+    saved, expected = pool.state_dict(), [pool.rollout(policy, 20).actions for _ in range(3)]
+    pool.load_state_dict(saved)
+    for actions in expected:
+        np.testing.assert_equal(pool.rollout(policy, 20).actions, actions)
+        kill(pool.pids[0])
+
+
+def test_tasks_that_draw_from_the_global_generators_get_what_they_would_under_step(walks):
+    class Drawing(Walk):
+        def observe(self):
+            return super().observe() + np.random.randn() ** 2 + random.random()
+
+    pool = walks(Drawing)
+    pool.reset(seed=1)
+    expected = [pool.step([0] * 4)[0] for _ in range(3)]
+    pool.reset(seed=1)
+    np.testing.assert_equal([pool.rollout(lambda states: [0, 0], 1).next_states for _ in range(3)], expected)
 
 
 @on_workers("inline", "fork")

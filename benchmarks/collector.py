@@ -1,0 +1,224 @@
+"""Measures the collector: against ``rollout`` with a learner that waits, a large update, and TorchRL.
+
+    python benchmarks/collector.py [overlap] [update] [torchrl] [--rounds N]
+    tests/isolated.sh python benchmarks/collector.py overlap --backend ray
+
+Contenders take turns, since a machine's speed drifts, and each ratio is the median of those within a round.
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from contextlib import ExitStack
+from functools import partial
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+from deeprl_tasks import ParallelizedTask
+from deeprl_tasks.cli.bench.race import Contender, race, ratio
+from deeprl_tasks.common.cores import usable_cores
+
+TASKS_PER_CORE = 8
+#: The steps of each task in a rollout.
+STEPS = {"HalfCheetah-v5": 128, "Pong": 32}
+#: TorchRL 0.15's wrapper for EnvPool expects old Gym's spaces, and does not start with EnvPool 1.2.
+TORCHRL_ENVS = {
+    "HalfCheetah-v5": ("SerialEnv", "SyncVectorEnv"),
+    "Pong": ("SerialEnv", "SyncVectorEnv", "ALE's vector env"),
+}
+WINDOW_SECONDS = 1.0
+UPDATE_BYTES = 10 * 2**20
+
+
+class Pixels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        convolutions = nn.Conv2d(4, 8, 8, 4), nn.ReLU(), nn.Conv2d(8, 16, 4, 2), nn.ReLU()
+        self.layers = nn.Sequential(
+            *convolutions, nn.Flatten(), nn.Linear(1296, 64), nn.ReLU(), nn.Linear(64, 6)
+        )
+
+    def forward(self, states):
+        return self.layers(states / 255).argmax(-1)
+
+
+class Joints(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        hidden = nn.Linear(17, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
+        self.layers = nn.Sequential(*hidden, nn.Linear(width, 6), nn.Tanh())
+
+    def forward(self, states):
+        return self.layers(states.float())
+
+
+NETWORKS = {"HalfCheetah-v5": Joints, "Pong": Pixels}
+
+
+def contender(name, take, ahead=0):
+    """``take()`` returns the steps of one more batch. The ``ahead`` played between turns do not count."""
+
+    def window(seconds):
+        for _ in range(ahead):
+            take()
+        steps, calls, start = 0, 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or calls % max(ahead, 1):
+            steps, calls = steps + take(), calls + 1
+        time.sleep(1.5 * ahead * elapsed / calls)  # or its workers would still be playing in the next turn
+        return steps / elapsed
+
+    return Contender(name, window, "")
+
+
+def report(title, contenders, rounds):
+    race(contenders, WINDOW_SECONDS, rounds, lambda *_: None)
+    print(f"\n{title}")
+    for each in contenders:
+        spread = ratio(contenders[0], each)
+        compared = f"; the first is {spread.median:.2f} x this ({spread.low:.2f} to {spread.high:.2f})"
+        rate = statistics.median(each.rates)
+        print(f"  {each.name:32}{rate:9,.0f} steps/s{compared * (each is not contenders[0])}")
+
+
+def open_pool(stack, name, backend):
+    cores = usable_cores()
+    pool = ParallelizedTask(name, TASKS_PER_CORE * cores, seed=0, processes=cores, backend=backend)
+    stack.enter_context(pool).reset()
+    return pool
+
+
+def seconds_of(call, times=9):
+    def timed():
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return statistics.median(timed() for _ in range(times))
+
+
+def overlap(name, backend, rounds):
+    """The learner sleeps as long as a rollout takes, as when it waits for a GPU."""
+    with ExitStack() as stack:
+        pool, network, steps = open_pool(stack, name, backend), NETWORKS[name](), STEPS[name]
+        pause = seconds_of(lambda: pool.rollout(network, steps))
+
+        def learn(rollout):
+            time.sleep(pause)
+            return rollout.rewards.size
+
+        def collecting(seconds):
+            with pool.collect(network, steps) as rollouts:
+                rate = contender("", lambda: learn(next(rollouts)), ahead=1).window(seconds)
+            pool.reset()
+            return rate
+
+        blocking = contender("rollout", lambda: learn(pool.rollout(network, steps)))
+        title = f"{name} x {len(pool)}, {steps} steps, with a learner that sleeps {pause * 1e3:.0f} ms"
+        report(title, [Contender("collect, ahead=1", collecting, ""), blocking], rounds)
+
+
+def update(backend, rounds):
+    """What a large network adds to a rollout of one step, beside its own forward pass."""
+    large, small = Joints(int((UPDATE_BYTES / 4) ** 0.5)), Joints()
+    size = sum(parameter.nbytes for parameter in large.parameters())
+    source, target, states = np.ones(size, np.uint8), np.ones(size, np.uint8), torch.ones(TASKS_PER_CORE, 17)
+    with ExitStack() as stack, torch.no_grad():
+        pool, costs = open_pool(stack, "HalfCheetah-v5", backend), []
+        for _ in range(5 * rounds):
+            with_large, with_small = (seconds_of(partial(pool.rollout, each, 1)) for each in (large, small))
+            forward = seconds_of(partial(large, states)) - seconds_of(partial(small, states))
+            copy = seconds_of(partial(np.copyto, target, source))
+            added = with_large - with_small - forward
+            costs.append((with_small, added, copy, added / copy))
+    base, added, copy, copies = map(statistics.median, zip(*costs, strict=True))
+    print(f"\nA rollout of one step takes {base * 1e3:.2f} ms with the small network.")
+    print(f"  {size / 2**20:.1f} MiB of weights add {added * 1e3:.2f} ms.")
+    print(f"  That is {copies:.1f} times one copy of them, which takes {copy * 1e3:.2f} ms.")
+
+
+def gymnasium_env(name):
+    if name != "Pong":
+        return gymnasium.make(name, disable_env_checker=True)
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    game = gymnasium.make("PongNoFrameskip-v4", disable_env_checker=True)
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(game), 4)
+
+
+def torchrl_env(kind, name):
+    """One worker's envs, in each of the ways that TorchRL offers."""
+    from torchrl.envs import GymWrapper, SerialEnv, set_gym_backend
+
+    warnings.simplefilter("ignore")
+    set_gym_backend("gymnasium").set()
+    wrapped = partial(GymWrapper, categorical_action_encoding=True)
+    if kind == "SerialEnv":
+        return SerialEnv(TASKS_PER_CORE, lambda: wrapped(gymnasium_env(name)))
+    if kind == "ALE's vector env":
+        import ale_py
+
+        vector = ale_py.AtariVectorEnv("pong", TASKS_PER_CORE, num_threads=1, autoreset_mode="SameStep")
+        return wrapped(vector)
+    env_fn = partial(gymnasium_env, name)
+    return wrapped(gymnasium.vector.SyncVectorEnv([env_fn] * TASKS_PER_CORE, autoreset_mode="SameStep"))
+
+
+def torchrl_contender(stack, kind, name, network):
+    from tensordict.nn import TensorDictModule
+    from torchrl.collectors import MultiAsyncCollector
+
+    collector = MultiAsyncCollector(
+        [partial(torchrl_env, kind, name)] * usable_cores(),
+        TensorDictModule(network, ["observation"], ["action"]),
+        frames_per_batch=TASKS_PER_CORE * STEPS[name],
+        trust_policy=True,
+    )
+    stack.callback(collector.shutdown)
+    batches = iter(collector)
+
+    def take():
+        collector.update_policy_weights_()
+        return next(batches).numel()
+
+    return contender(f"TorchRL, {kind}", take, ahead=usable_cores())
+
+
+def torchrl(name, kinds, rounds):
+    """Both have a process per core, update the weights for each batch, and have no learner."""
+    with ExitStack() as stack:
+        pool, network = open_pool(stack, name, "process"), NETWORKS[name]()
+        rollouts = stack.enter_context(pool.collect(network, STEPS[name]))
+        contenders = [contender("collect, ahead=1", lambda: next(rollouts).rewards.size, ahead=1)]
+        contenders += [torchrl_contender(stack, kind, name, network) for kind in kinds]
+        for each in contenders:
+            each.window(0.1)
+        report(f"{name} x {len(pool)}, {STEPS[name]} steps", contenders, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="overlap, update or torchrl; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--backend", choices=("process", "ray"), default="process")
+    arguments = parser.parse_args()
+    parts = arguments.parts or ["overlap", "update", "torchrl"]
+    if arguments.rounds < 1 or set(parts) - {"overlap", "update", "torchrl"}:
+        parser.error("The parts are overlap, update and torchrl, and --rounds must be above 0")
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for name in STEPS if "overlap" in parts else ():
+        overlap(name, arguments.backend, arguments.rounds)
+    if "update" in parts:
+        update(arguments.backend, arguments.rounds)
+    for name in STEPS if "torchrl" in parts else ():
+        torchrl(name, TORCHRL_ENVS[name], arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
