@@ -249,7 +249,10 @@ class ParallelizedTask(Records, AgentAttributes):
 
         ``info_keys`` name the numbers in the infos that the rollout is to carry.
         """
-        return self.collect(policy, steps, ahead=0, info_keys=info_keys).only_one()
+        with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
+            if stream := self._scheduler.stream:
+                stream.copies = stream.keeps_stored = True
+            return next(rollouts)
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()

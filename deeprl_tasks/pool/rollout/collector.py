@@ -71,11 +71,3 @@ class Collector:
         """
         self._filters.append(_Filter(deliver, prepare))
         return self
-
-    def only_one(self) -> Rollout:
-        """The next rollout, for the caller to keep. Then close, but drop none that a snapshot stored."""
-        self._stream.copies = True
-        try:
-            return next(self)
-        finally:
-            self._stream.close(keep_undelivered=True)

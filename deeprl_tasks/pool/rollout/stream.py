@@ -60,6 +60,8 @@ class Stream:
         self._scheduler, self._steps, self._ahead, self._info_keys = scheduler, steps, ahead, info_keys
         #: If false, a rollout's states are views of shared memory, until the next call.
         self.copies = scheduler.transport.settings.copy
+        #: If true, closing drops none of the rollouts that a snapshot stored.
+        self.keeps_stored = False
         self._orders: deque[_Order] = deque()
         #: The request that each busy worker is playing, and the order that it belongs to.
         self._playing: dict[range, tuple[Play, _Order]] = {}
@@ -112,14 +114,14 @@ class Stream:
             self._scheduler.call(finish_all, None, (), Purpose.STEP)
             yield
 
-    def close(self, keep_undelivered: bool = False) -> None:
+    def close(self) -> None:
         """Tell the workers to stop, without waiting for them."""
         scheduler = self._scheduler
         if not self.is_open or scheduler.is_forked:
             return
         self._stop_thread()
         scheduler.transport.stop_rollouts()
-        drops = bool(self._orders or (scheduler.undelivered and not keep_undelivered))
+        drops = bool(self._orders or (scheduler.undelivered and not self.keeps_stored))
         if drops and self._ahead:
             # How far each task got is a matter of timing, so its next reset must start from a seed.
             for task in scheduler.table.tasks:
