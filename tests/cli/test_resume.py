@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -210,6 +211,18 @@ def test_a_task_that_does_not_come_back_fails_and_keeps_the_record(run, tmp_path
 def test_a_policy_that_cannot_be_saved_fails_before_the_first_step(run):
     result = run("logs", WALK, "--steps", "1b", "--resume", "--policy", f"{POLICIES}:Unsaveable")
     assert result.exit_code == 1 and "Cannot save the policy's state" in result.stderr
+
+
+def test_sigkill_before_every_file_operation(tmp_path, caplog):
+    games = (WALK, "tests.faulty:Doubles", "length=2", "-n", 2, "--steps", 9, "--seed", 0)
+    arguments = ("run", *games, "--policy", f"{POLICIES}:Remembers", *INLINE)
+    command = [sys.executable, "-m", "tests.cli.killed_runs", tmp_path, *arguments]
+    subprocess.run(list(map(str, command)), cwd=EXAMPLES.parent, check=True)
+    folders = list(tmp_path.iterdir())
+    assert len(folders) > 30
+    for folder in folders:
+        assert_same_run(folder, tmp_path / "unbroken")
+    assert "separate runs" not in caplog.text
 
 
 def logged_bytes(folder):
