@@ -2,12 +2,24 @@ PYTHON ?= python3
 BIN = .venv/bin
 C_SOURCES = $(wildcard deeprl_tasks/pool/compiled/*.[ch])
 
-# What the tests need beside Python packages: Procgen's glib, a container engine, TLS certificates, OpenGL,
-# and Qt for EnvPool's Procgen.
-DEBIAN_PACKAGES = libglib2.0-0 podman runc containernetworking-plugins iptables openssl util-linux libosmesa6 libqt5gui5
+# What `make test-all` installs: a compiler for the extensions, glib for Procgen, Qt for EnvPool's Procgen,
+# OpenGL, TLS certificates, namespaces and a container engine.
+DEBIAN_PACKAGES = g++ libglib2.0-0 libqt5gui5 libosmesa6 openssl util-linux \
+	podman runc containernetworking-plugins iptables
+
+# The tests start thousands of interpreters, and without bytecode files each compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# A test that needs something which the system lacks is listed as skipped. `make test-all` allows none.
+SKIPS = -rfEs
+PYTEST = pytest -q $(SKIPS)
+ON_TWO_CORES = -n 2 --dist worksteal
 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
+
+# These train agents or race other libraries, which takes minutes.
+SLOW_TESTS = tests/test_examples.py tests/cli/test_bench.py
 
 NEWEST = 3.14
 # The pool, recovery and snapshots, as far as they need no simulator and no optional library.
@@ -16,16 +28,21 @@ CORE_TESTS = tests/pool/test_every_system.py tests/pool/test_program.py tests/po
 WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
 	or log_of_a_resumed_run)"
 
-.PHONY: bench demo test lint test-local test-ray test-rllib test-newest test-windows system-packages clean
+.PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
+	test-windows procgen system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
 
-bench: .venv/.peers-ready system-packages
-	$(BIN)/deeprl-tasks install procgen
+bench: .venv/.peers-ready system-packages procgen
 	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
 
-test: lint test-local test-ray test-rllib test-newest
+test: lint docs test-local
+	@echo "Passed. This leaves out any test listed as SKIPPED above, the examples' training runs and the races of"
+	@echo "bench, real containers, Ray, RLlib, and Python $(NEWEST). As root, 'make test-all' runs those too."
+
+test-all: system-packages
+	$(MAKE) SKIPS=--no-skips test test-slow test-containers test-ray test-rllib test-newest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .
@@ -33,26 +50,38 @@ lint: .venv/.test-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-local: .venv/.peers-ready system-packages
-	$(BIN)/deeprl-tasks install procgen
-	$(BIN)/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(GRPC_TESTS))
-	$(BIN)/pytest -q -n 2 --dist loadfile $(GRPC_TESTS)
+# -E, because a page that is cached gives no warning a second time.
+docs: .venv/.test-ready
+	$(BIN)/sphinx-build -E -W --keep-going -q docs build/docs
+
+test-local: .venv/.test-ready procgen
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(addprefix --ignore=,$(GRPC_TESTS) $(SLOW_TESTS))
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS)
+
+test-slow: .venv/.peers-ready procgen
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(SLOW_TESTS)
+
+test-containers: .venv/.test-ready
+	$(BIN)/$(PYTEST) -m containers tests/tasks/unity
 
 # Ray probes outside addresses, so it runs where there is only loopback.
 test-ray: .venv/.test-ready
-	tests/isolated.sh $(BIN)/pytest -q -m ray
+	tests/isolated.sh $(BIN)/$(PYTEST) -m ray
 
 # RLlib pins an older Gymnasium, so it has an environment of its own.
 test-rllib: .venv-rllib/.ready
-	tests/isolated.sh .venv-rllib/bin/pytest -q tests/rllib
+	tests/isolated.sh .venv-rllib/bin/$(PYTEST) tests/rllib
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest -q -n 2 $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
+	.venv-newest/bin/$(PYTEST) $(ON_TWO_CORES) $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
 		tests/adapters/test_async_vector_env.py tests/tasks/test_base.py
 
 # Not in CI. It needs Debian's wine and wine64, and micromamba.
 test-windows: .windows/.ready
 	tests/wine.sh .windows -m pytest -q tests/pool/test_every_system.py
+
+procgen: .venv/.test-ready
+	$(BIN)/deeprl-tasks install procgen
 
 system-packages:
 	@if dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1; then :; \

@@ -1,3 +1,4 @@
-"""Fixtures that tests in several folders share."""
+"""Hooks and fixtures that tests in several folders share."""
 
+from tests.needs import pytest_addoption, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401

@@ -56,6 +56,7 @@ def test_atari_meets_the_native_pools_and_the_bare_emulator():
     assert set(report["ratios"]["pool(0)"]) == {"envpool", "ale", "bare"}
 
 
+@pytest.mark.needs("Qt")
 def test_procgen_meets_its_bare_engine_and_envpool():
     report = results("procgen:coinrun", "-n", 2, "--processes", 0, "--against", "bare,limit,envpool")
     assert set(report["ratios"]["pool(0)"]) == {"bare", "limit", "envpool"}

@@ -138,7 +138,7 @@ def test_refused_calls_move_nothing(make_pool):
         {"processes": -1},
         {"processes": 1.5},
         {"timeout": 1},
-        {"start_method": "forkserver"},
+        {"start_method": "thread"},
         {"on_failure": "ignore"},
         {"backend": "threads"},
         {"info_keywords": ["r"]},

@@ -146,6 +146,7 @@ def test_a_reward_with_several_parts_is_explained():
             task.step(0)
 
 
+@pytest.mark.needs("openssl")
 def test_tls_and_a_token(tmp_path, monkeypatch):
     monkeypatch.setattr("deeprl_tasks.tasks.families.remote.client.CONNECT_WAIT", 0)
     for name in ("own", "other"):

@@ -59,7 +59,7 @@ class TestMuJoCo(TaskContract):
     make_task = factory(GymTask, "Hopper-v5")
     state_dim, action_dim = 11, 3
 
-    @pytest.mark.skipif(not HEADLESS_GL, reason="MuJoCo draws with OpenGL: install libosmesa6 or libegl1")
+    @pytest.mark.needs("OSMesa or EGL")
     def test_render_gives_an_rgb_frame_and_changes_nothing(self, pytestconfig):
         # MuJoCo chooses its OpenGL library once, on import.
         code = (

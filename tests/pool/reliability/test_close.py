@@ -205,6 +205,7 @@ class Huge(Walk):
         return np.full(2**23, self.time, np.uint8)
 
 
+@pytest.mark.needs("user namespaces")
 def test_a_small_dev_shm_is_no_obstacle():
     script = f"""
 import os

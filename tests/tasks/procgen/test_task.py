@@ -3,6 +3,7 @@ import json
 import multiprocessing
 import pickle
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,11 +59,8 @@ def test_frames_and_rewards_are_the_makers(game, options, expected):
     assert (*found, digest[:16]) == expected
 
 
-def test_frames_and_rewards_equal_the_whole_reference(pytestconfig):
-    path = pytestconfig.rootpath.parent / "shared" / "data" / "procgen.json"
-    if not path.exists():
-        pytest.skip(f"the full reference, {path}, is not part of the project")
-    cases = json.loads(path.read_text())["cases"]
+def test_frames_and_rewards_equal_the_whole_reference():
+    cases = json.loads(Path(__file__).with_name("reference.json").read_text())["cases"]
     found = [summary(case["game"], case["options"]) for case in cases]
     assert found == [(case["steps"], case["done"], case["reward"], case["sha256"]) for case in cases]
 

@@ -94,6 +94,7 @@ def client(enter, environment):
     assert process.returncode == 0
 
 
+@pytest.mark.containers
 def test_containers_run_on_loopback_and_go_with_a_killed_worker_or_a_close(podman):
     engine, enter, environment = podman
     with client(enter, environment) as (*rewards, worker):
