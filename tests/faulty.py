@@ -93,6 +93,13 @@ class NanState(Walk):
         return {"arm": np.array([np.nan if self.t == 3 else 0, 0], np.float32)}
 
 
+class InfiniteState(Walk):
+    observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+
+    def state(self):
+        return np.array([np.inf, -np.inf if self.t == 3 else 0], np.float32)
+
+
 class NanReward(Walk):
     def reward(self, action):
         return np.nan if self.t == 4 else 0.0

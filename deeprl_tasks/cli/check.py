@@ -16,7 +16,7 @@ from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.registry import make
 from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Outcome, TaskChecker
 
-_COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
+_COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow", "warning": "yellow"}
 
 
 def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> list[str]:
@@ -27,12 +27,13 @@ def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[s
 @click.argument("arguments", nargs=-1, metavar="NAME... [KEY=VALUE]...")
 @policy_options
 @click.option("--resume", is_flag=True, help="Also check that a snapshot brings the task back exactly.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option(
     "--skip",
     multiple=True,
     metavar="CHECKS",
     callback=_checks,
-    help=f"Any of {', '.join(SKIPPABLE)}, with commas.",
+    help=f"Checks or kinds of warnings, with commas: {', '.join(SKIPPABLE)}.",
 )
 @click.option(
     "--timeout",
@@ -58,6 +59,7 @@ def command(
     policy: str | None,
     policy_args: dict[str, Any],
     resume: bool,
+    strict: bool,
     skip: list[str],
     timeout: float,
     max_steps: int,
@@ -67,7 +69,8 @@ def command(
     """Verify that each NAME builds, steps, keeps to its spaces, repeats under a seed, ends episodes and
     behaves the same in a worker.
 
-    KEY=VALUE arguments are options of the tasks. The exit status is 1 if a check fails.
+    KEY=VALUE arguments are options of the tasks. The exit status is 1 if a check fails. Warnings, as of a
+    leak or a reset that ignores its seed, fail a check only with --strict.
 
     \b
       deeprl-tasks check CartPole-v1 Pong
@@ -84,19 +87,30 @@ def command(
         if not as_json:
             click.secho(name, bold=True)
         task_fn = partial(make, name, **options) if options else name
-        for outcome in _outcomes(TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed), unknown):
+        checker = TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed, strict)
+        for outcome in _outcomes(checker, unknown):
             outcomes[name].append(outcome)
             if not as_json:
-                click.echo(_line(outcome))
+                click.echo(_line(outcome.status, outcome.check, outcome.detail))
+                for warning in outcome.warnings:
+                    click.echo(_line("warning", outcome.check, warning))
 
     failed = [name for name in names if any(outcome.status == "failed" for outcome in outcomes[name])]
+    warnings = {name: [each for outcome in outcomes[name] for each in outcome.warnings] for name in names}
     if as_json:
         tasks = [
-            {"name": name, "passed": name not in failed, "checks": [*map(asdict, outcomes[name])]}
+            {
+                "name": name,
+                "passed": name not in failed,
+                "checks": [*map(asdict, outcomes[name])],
+                "warnings": warnings[name],
+            }
             for name in names
         ]
         print_json({"passed": not failed, "tasks": tasks})
     else:
+        if (warned := [name for name in names if warnings[name]]) and not strict:
+            click.echo(f"Warnings, on which --strict would fail: {', '.join(warned)}.")
         click.echo(f"Failed: {', '.join(failed)}." if failed else "No check failed.")
     if failed:
         raise SystemExit(2 if unknown else 1)
@@ -117,7 +131,7 @@ def _outcomes(checker: TaskChecker, unknown: list[str]) -> Iterator[Outcome]:
             yield outcome
 
 
-def _line(outcome: Outcome) -> str:
-    first, _, rest = outcome.detail.partition("\n")
-    status = click.style(f"{outcome.status:<7}", _COLOURS[outcome.status])
-    return f"  {status} {outcome.check:<8}  {first}\n{textwrap.indent(rest, ' ' * 20)}".rstrip()
+def _line(status: str, check: str, text: str) -> str:
+    first, _, rest = text.partition("\n")
+    coloured = click.style(f"{status:<7}", _COLOURS[status])
+    return f"  {coloured} {check:<8}  {first}\n{textwrap.indent(rest, ' ' * 20)}".rstrip()

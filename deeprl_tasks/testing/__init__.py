@@ -1,13 +1,9 @@
-"""Smoke tests for a task, be it built in or your own.
-
-checks -> trajectories -> runners -> probe -> the task alone, in a worker or in the caller
-               |             +-----> the task in an ordinary pool
-               +-> actions: the policy's, or random legal ones
-"""
+"""Smoke tests for a task, be it built in or your own."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, Outcome, TaskChecker
 
 __all__ = ["CheckFailed", "Outcome", "check_task"]
@@ -24,26 +20,31 @@ class CheckFailed(AssertionError):
 def check_task(
     task_fn: str | Callable[..., Any],
     *,
-    policy: Callable[[Any], Any] | None = None,
+    policy: Policy | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     max_steps: int = DEFAULT_MAX_STEPS,
     skip: str | Iterable[str] = (),
     resume: bool = False,
     seed: int = 0,
+    strict: bool = False,
 ) -> dict[str, Outcome]:
     """Check that a task builds, steps, keeps to its spaces, repeats, ends episodes and works in a pool.
 
-    ``task_fn`` is a name or a function, as for a pool. Actions come from ``policy``, or else are random
+    ``task_fn`` is a name or a function, as for a pool. Actions come from ``policy``, a function or an
+    ``Actor``, or else are random
     and legal. A build or a step that takes ``timeout`` seconds is stopped, and an episode must end within
-    that time and ``max_steps``. ``skip`` names any of "spaces", "seed", "episodes" and "worker".
-    ``resume`` adds a check of snapshots, and then only ``max_steps`` bounds the wait for an episode's end.
+    that time and ``max_steps``. ``skip`` names any of "spaces", "seed", "episodes" and "worker", or kinds
+    of warnings. ``resume`` adds a check of snapshots. ``strict`` makes a check fail if it has a warning.
+    With either, only ``max_steps`` bounds the wait for an episode's end.
     Raises ``CheckFailed``, or returns each check's outcome by name.
     """
     __tracebackhide__ = True
-    checker = TaskChecker(task_fn, policy, timeout, max_steps, skip, resume, seed)
+    checker = TaskChecker(task_fn, policy, timeout, max_steps, skip, resume, seed, strict)
     outcomes = {outcome.check: outcome for outcome in checker.outcomes()}
     if failed := [outcome for outcome in outcomes.values() if outcome.status == "failed"]:
-        causes = "".join(f"\n\n{outcome.check}: {outcome.detail}" for outcome in failed)
+        causes = "".join(
+            "\n".join([f"\n\n{outcome.check}: {outcome.detail}", *outcome.warnings]) for outcome in failed
+        )
         names = ", ".join(outcome.check for outcome in failed)
         raise CheckFailed(f"{checker.name} fails these checks: {names}.{causes}", outcomes)
     return outcomes

@@ -1,30 +1,42 @@
-"""The checks. One run of the lone task makes a trajectory, which the later checks play again elsewhere."""
+"""The checks. One run of the lone task makes a trajectory, which the later checks play again elsewhere.
+
+checks -> trajectories -> runners -> probe -> subjects -> the task alone, in a worker or in the caller
+   |           |             +-----> the task in an ordinary pool
+   |           +-> actions: the policy's, or random legal ones
+   +-> inspections: the faults that only give a warning
+"""
 
 import math
 import pickle
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
-from deeprl_tasks.evaluation import checked_policy
 from deeprl_tasks.pool.parallelized import TaskFn
+from deeprl_tasks.pool.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.settings import checked_task_fns
 from deeprl_tasks.testing import runners
-from deeprl_tasks.testing.actions import ActionChooser
+from deeprl_tasks.testing.actions import Chooser, PolicyChooser, RandomChooser
+from deeprl_tasks.testing.inspections import KINDS, Finding
+from deeprl_tasks.testing.inspections.seeding import ignored_seed, unlike_a_new_task
+from deeprl_tasks.testing.inspections.trials import Trials
 from deeprl_tasks.testing.probe import Specs
 from deeprl_tasks.testing.runners import LoneRunner, PoolRunner, Runner
-from deeprl_tasks.testing.time_steps import CheckError, TimeStep
-from deeprl_tasks.testing.trajectories import Trajectory, first_difference, located, play, start, when
+from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep
+from deeprl_tasks.testing.trajectories import Trajectory, first_difference, located, play, skim, start, when
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_STEPS = 50_000
-#: All checks but "build" and "step", which the others need.
-SKIPPABLE = ("spaces", "seed", "episodes", "worker", "resume")
+# All checks but "build" and "step", which the others need.
+_OPTIONAL = ("spaces", "seed", "episodes", "worker", "resume")
+#: Those checks, and the kinds of warnings.
+SKIPPABLE = (*_OPTIONAL, *KINDS)
 
 # The recorded trajectory has this many steps and goes past the first episode's end, within the bounds below.
 _USUAL_STEPS, _STEPS_PAST_AN_END = 300, 20
@@ -41,19 +53,19 @@ _SAME_EVERYWHERE = (
 )
 _SAVE_ALL = "Have get_state and set_state cover all that its future depends on, generators and counters too."
 
+_Status: TypeAlias = Literal["passed", "failed", "skipped"]
+
 
 @dataclass(frozen=True)
 class Outcome:
     """How one check went. ``detail`` says what was verified, why not, or the cause of the failure."""
 
     check: str
-    status: Literal["passed", "failed", "skipped"]
+    status: _Status
     detail: str
     seconds: float
-
-
-class _Inconclusive(Exception):
-    """A check cannot tell. The message says why."""
+    #: Faults that fail only a strict check. Each begins with its kind, as in "aliasing: ...".
+    warnings: tuple[str, ...] = ()
 
 
 class TaskChecker:
@@ -65,12 +77,13 @@ class TaskChecker:
     def __init__(
         self,
         task_fn: TaskFn,
-        policy: Callable[[Any], Any] | None,
+        policy: Policy | None,
         timeout: float,
         max_steps: int,
         skip: str | Iterable[str],
         resume: bool,
         seed: int,
+        strict: bool,
     ) -> None:
         (self._task_fn,) = checked_task_fns([task_fn], 1)
         if timeout is None or not (seconds("timeout", timeout) or 0) < 1e9:
@@ -79,19 +92,25 @@ class TaskChecker:
         for check in self._skip:
             one_of("Each check to skip", check, SKIPPABLE)
         self.name = task_fn if isinstance(task_fn, str) else getattr(task_fn, "__name__", "The task")
-        self._policy = None if policy is None else checked_policy(policy)
+        if policy is not None:
+            check_policy(policy)
+        self._policy = policy
         self._timeout = float(timeout)
         self._max_steps = whole_number("max_steps", max_steps, minimum=1)
         self._seed = whole_number("seed", seed)
-        self._checks = ["build", "step", *(check for check in SKIPPABLE if resume or check != "resume")]
-        # With `resume`, only steps bound the play, so that a slow machine checks as much as a fast one.
-        self._play_seconds = math.inf if resume else self._timeout
-        self._record_seconds = math.inf if resume else _MOST_SECONDS
+        self._checks = ["build", "step", *(check for check in _OPTIONAL if resume or check != "resume")]
+        self._strict = strict
+        # With either, only steps bound the play, so that a slow machine checks as much as a fast one.
+        self._play_seconds = math.inf if resume or strict else self._timeout
+        self._record_seconds = math.inf if resume or strict else _MOST_SECONDS
         self._trajectory: Trajectory = {}
         self._steps = 0
         self._first_end: int | None = None
         self._violation: str | None = None
+        self._later_violation: str | None = None
         self._repeats = False
+        #: Those of the check that is under way.
+        self._findings: list[Finding] = []
         self._workers = ExitStack()
 
     def outcomes(self) -> Generator[Outcome, None, None]:
@@ -103,19 +122,23 @@ class TaskChecker:
                     yield Outcome(check, "skipped", f"{broken} failed" if broken else "as asked", 0.0)
                     continue
                 outcome = self._outcome(check)
-                if outcome.status == "failed" and check not in SKIPPABLE:
+                if outcome.status == "failed" and check not in _OPTIONAL:
                     broken = check
+                if self._strict and outcome.warnings and outcome.status != "failed":
+                    outcome = replace(outcome, status="failed", detail="A strict check allows no warning.")
                 yield outcome
 
     def _outcome(self, check: str) -> Outcome:
-        started = time.monotonic()
+        started, self._findings = time.monotonic(), []
+        status: _Status
         try:
-            detail = getattr(self, f"_check_{check}")()
+            status, detail = "passed", getattr(self, f"_check_{check}")()
         except CheckError as error:
-            return Outcome(check, "failed", str(error), time.monotonic() - started)
-        except _Inconclusive as reason:
-            return Outcome(check, "skipped", str(reason), time.monotonic() - started)
-        return Outcome(check, "passed", detail, time.monotonic() - started)
+            status, detail = "failed", str(error)
+        except Inconclusive as reason:
+            status, detail = "skipped", str(reason)
+        warnings = dict.fromkeys(f"{kind}: {text}" for kind, text in self._findings if kind not in self._skip)
+        return Outcome(check, status, detail, time.monotonic() - started, tuple(warnings))
 
     # One method per check. Each returns what it has verified, or raises.
 
@@ -143,18 +166,31 @@ class TaskChecker:
                 )
             if enough or (step and time.monotonic() > deadline):
                 break
-        self._wait_for_an_end(chooser.choose, time_step, deadline)
+        if isinstance(chooser, RandomChooser):
+            self._wait_for_an_end(chooser, time_step, deadline)
+        self._findings += self._lone.ask("findings")
         self._lone.ask("close")
-        return f"{self._steps:,} steps, with {'random actions' if self._policy is None else 'the policy'}"
+        worker = partial(runners.in_a_worker, self._task_fn, self._timeout)
+        trials = Trials(worker, self._chooser(), self._seed, self._play_seconds)
+        trials.run(self._skip)
+        self._findings += trials.findings
+        self._later_violation = trials.violation
+        actions = "random actions" if self._policy is None else "the policy"
+        return "; ".join([f"{self._steps:,} steps, with {actions}", *trials.remarks])
 
     def _check_spaces(self) -> str:
         if self._violation:
             raise CheckError(self._violation)
+        if self._later_violation:
+            self._findings.append(
+                Finding("interface", f"With the seed {self._seed ^ 1}: {self._later_violation}")
+            )
         space = "its first state's layout" if self._specs.observation_space is None else "its space"
         return f"every state fits {space}, and every reward is finite"
 
     def _check_seed(self) -> str:
         self._lone.ask("build")
+        as_built = self._lone.ask("generators")
         if differs := self._replay(self._lone):
             drawn = " and ".join(self._lone.ask("globals_drawn_from"))
             source = f"It draws from {drawn}, which a task's seed does not reach. " if drawn else ""
@@ -164,7 +200,9 @@ class TaskChecker:
             )
         self._repeats = True
         # This is no failure: curricula and running statistics are meant to outlast episodes.
-        remembers = self._replay(self._lone) is not None
+        self._findings += unlike_a_new_task(self._lone, self._trajectory, self._seed)
+        remembers = any(finding.kind == "kept-state" for finding in self._findings)
+        self._findings += ignored_seed(self._lone, self._trajectory, self._seed, as_built)
         remark = "; a used one does not, so it keeps state across episodes" * remembers
         return f"a new task repeats {len(self._trajectory) - 1:,} steps exactly{remark}"
 
@@ -176,7 +214,7 @@ class TaskChecker:
         played = f"{steps:,} steps{f' and the time limit of {self._timeout:g} s' * cut}"
         if isinstance(limit, Integral) and int(limit) <= _LONGEST_TIME_LIMIT:
             if steps <= int(limit):
-                raise _Inconclusive(f"none ended within {played}, but its own limit is {limit:,} steps")
+                raise Inconclusive(f"none ended within {played}, but its own limit is {limit:,} steps")
             raise CheckError(
                 f"No episode ended within {played}, though its max_steps is {limit:,}. Enforce that."
             )
@@ -219,7 +257,7 @@ class TaskChecker:
                         raise CheckError(f"It loads, but goes another way. {differs} {_SAVE_ALL}")
         verified = f"snapshots from steps {', '.join(map(str, snapshots))} go on exactly in a new process"
         if end is None:
-            raise _Inconclusive(f"could not cross an episode's end, since it came to none; {verified}")
+            raise Inconclusive(f"could not cross an episode's end, since it came to none; {verified}")
         return f"{verified}, across the episode's end at step {end:,}"
 
     def _play_with_snapshots(self) -> tuple[Trajectory, dict[int, Any], int | None]:
@@ -242,15 +280,15 @@ class TaskChecker:
                     break
         return trajectory, snapshots, end
 
-    def _wait_for_an_end(self, choose: Callable[..., Any], time_step: TimeStep, deadline: float) -> None:
-        """Play on without recording. The worker draws the random actions, which saves a round trip each."""
-        while self._policy is None and self._awaits_an_end() and time.monotonic() < deadline:
-            place, most = f"Some time after {when(self._steps)}", self._max_steps - self._steps
+    def _wait_for_an_end(self, chooser: RandomChooser, time_step: TimeStep, deadline: float) -> None:
+        """Play on without recording."""
+        before = self._steps
+        played = skim(self._lone, chooser, time_step, self._max_steps - before)
+        while self._awaits_an_end() and time.monotonic() < deadline:
+            place = f"Some time after {when(self._steps)}"
             with located(place):
-                choose, time_step, steps, violation = self._lone.ask(
-                    "play_towards_an_end", choose, time_step, most
-                )
-            self._note(self._steps + steps, time_step.ended, violation, place)
+                steps, time_step = next(played)
+            self._note(before + steps, time_step.ended, time_step.violation, place)
 
     def _note(self, step: int, ended: bool, violation: str | None, place: str) -> None:
         self._steps = step
@@ -263,8 +301,10 @@ class TaskChecker:
         wanted = "episodes" not in self._skip or ("resume" in self._checks and "resume" not in self._skip)
         return wanted and self._first_end is None and self._steps < self._max_steps
 
-    def _chooser(self) -> ActionChooser:
-        return ActionChooser(self._specs, self._policy, self._seed, self._timeout)
+    def _chooser(self) -> Chooser:
+        if self._policy is None:
+            return RandomChooser(self._specs, self._seed)
+        return PolicyChooser(self._specs, self._policy, self._timeout)
 
     def _compare_in_pool(self, count: int) -> None:
         with self._pool(count) as pooled, located("In a pool"):

@@ -14,11 +14,16 @@ from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
 from deeprl_tasks.testing.probe import Probe, Specs, build_first
 from deeprl_tasks.testing.reports import with_frames
-from deeprl_tasks.testing.time_steps import CheckError, TimeStep, difference
+from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, Roles, TimeStep, difference
 
 # For a worker's imports and a kernel's compilation, which are not the task's own time.
 _START_SECONDS = 60.0
-_ACTIVITIES = {"build": "constructor", "play_towards_an_end": "step"}
+_ACTIVITIES = {
+    "build": "constructor",
+    "play_towards_an_end": "step",
+    "render_other_modes": "render",
+    "close_twice": "close",
+}
 
 
 Runner: TypeAlias = "LoneRunner | PoolRunner"
@@ -32,11 +37,11 @@ class LoneRunner:
 
     def ask(self, command: str, *args: Any) -> Any:
         answer = self._do(command, *args)
-        if isinstance(answer, CheckError):
+        if isinstance(answer, CheckError | Inconclusive):
             raise answer
         return answer
 
-    def reset(self, seed: int) -> TimeStep:
+    def reset(self, seed: int | None) -> TimeStep:
         return TimeStep(*self.ask("reset", seed))
 
     def step(self, action: Any) -> TimeStep:
@@ -84,7 +89,7 @@ class PoolRunner:
         self._timeout = timeout
         self._asks_for_masks = specs.has_mask_method
 
-    def reset(self, seed: int) -> TimeStep:
+    def reset(self, seed: int | None) -> TimeStep:
         with _check_errors(self._timeout):
             return self._start(self._pool.reset(seed=[seed] * len(self._pool)))
 
@@ -107,13 +112,19 @@ class PoolRunner:
 
     def _start(self, states: Any) -> TimeStep:
         pairs = zip(self._rows(states), self._pool.reset_infos, strict=True)
-        return self._agreed([TimeStep(state, mask=masks.mask_in(state, info)) for state, info in pairs])
+        return self._agreed(
+            [TimeStep(state, mask=masks.mask_in(state, info), first=True) for state, info in pairs]
+        )
 
     def _rows(self, states: Any) -> list[Any]:
         layout = Layout(self._pool.observation_space)
         return [layout.join(row) for row in zip(*layout.split(states, "the states"), strict=True)]
 
     def _agreed(self, time_steps: list[TimeStep]) -> TimeStep:
+        acting, present = self._pool.acting, self._pool.present
+        if acting is not None and present is not None:
+            roles = map(Roles, acting, present)
+            time_steps = [each._replace(roles=role) for each, role in zip(time_steps, roles, strict=True)]
         first, *others = time_steps
         for other in others:
             if found := difference(first, other):
@@ -174,9 +185,8 @@ def _check_error(error: TaskError, timeout: float, activity: str | None) -> Chec
 
 
 def _time_step(state: Any, reward: Any, done: Any, info: Info) -> TimeStep:
+    reward = reward if reward.ndim else float(reward)
     if not done:
-        return TimeStep(state, float(reward), mask=masks.mask_in(state, info))
+        return TimeStep(state, reward, mask=masks.mask_in(state, info))
     mask, ended = masks.mask_in(state, info["reset_info"]), reported_episode(info) is not None
-    return TimeStep(
-        state, float(reward), True, bool(info[TRUNCATED]), info["terminal_observation"], mask, ended
-    )
+    return TimeStep(state, reward, True, bool(info[TRUNCATED]), info["terminal_observation"], mask, ended)

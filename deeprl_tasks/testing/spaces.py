@@ -8,21 +8,17 @@ from gymnasium import spaces
 
 from deeprl_tasks.pool.data.layout import Layout, Leaf, space_like
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.gym.spaces import dims_of, fits_dims, gymnasium_space
+from deeprl_tasks.tasks.gym.spaces import Space, dims_of, fits_dims, gymnasium_space
 from deeprl_tasks.testing.time_steps import first_of
 
 
 class SpaceChecker:
     """Checks states against a task's observation space or, without one, against its first state's layout."""
 
-    def __init__(self, task: BaseTask, first_state: Any) -> None:
-        declared = gymnasium_space(task.observation_space)
+    def __init__(self, declared: Space | None, first_state: Any) -> None:
         self._declared = declared is not None
-        self._layout = Layout(space_like(first_state) if declared is None else declared)
-        #: What is wrong with ``state_dim`` or ``action_dim``, or None.
-        self.wrong_dims = _wrong_dims("state_dim", task.state_dim, self._layout.space) or _wrong_dims(
-            "action_dim", task.action_dim, gymnasium_space(task.action_space)
-        )
+        self.space = space_like(first_state) if declared is None else declared
+        self._layout = Layout(self.space)
 
     def violation(self, state: Any, what: str) -> str | None:
         try:
@@ -40,7 +36,10 @@ class SpaceChecker:
         if not self._declared:
             leaf.cast(array, what)
         what += leaf.path
-        if (unusable := ~np.isfinite(array)).any():
+        unusable = ~np.isfinite(array)
+        if self._declared and isinstance(space, spaces.Box) and unusable.any():
+            unusable &= (array != space.low) & (array != space.high)  # an infinite bound allows that infinity
+        if unusable.any():
             position, index = first_of(array, unusable)
             raise ValueError(f"Expected {what} to be finite, but {what}{position} is {array[index]}.")
         if not self._declared or _contains(space, part):
@@ -71,6 +70,13 @@ def _contains(space: Any, value: Any) -> bool:
             return bool(space.contains(value))
     except NotImplementedError:
         return True
+
+
+def wrong_dims(task: BaseTask, observation_space: Space) -> str | None:
+    """What is wrong with ``state_dim`` or ``action_dim``, or None."""
+    return _wrong_dims("state_dim", task.state_dim, observation_space) or _wrong_dims(
+        "action_dim", task.action_dim, gymnasium_space(task.action_space)
+    )
 
 
 def _wrong_dims(name: str, dims: Any, space: Any) -> str | None:

@@ -5,25 +5,43 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class CheckError(Exception):
     """A check fails. The message is the cause."""
 
 
+class Inconclusive(Exception):
+    """A check cannot tell. The message says why."""
+
+
+class Roles(NamedTuple):
+    """For each agent of a multi-agent task, whether it must act, and whether it is in the game."""
+
+    acting: NDArray[np.bool_]
+    present: NDArray[np.bool_]
+
+
 class TimeStep(NamedTuple):
     """The result of a reset or a step. As in a pool, after ``done`` the ``state`` is the next episode's."""
 
     state: Any
-    reward: float = 0.0
+    #: A float, or an array of its parts.
+    reward: Any = 0.0
     done: bool = False
     truncated: bool = False
     terminal_state: Any = None
     mask: Any = None
     #: Whether ``done`` ended an episode, and not only a life.
     ended: bool = False
+    roles: Roles | None = None
+    #: Whether this is the reset that starts a play.
+    first: bool = False
     #: What does not fit the spaces. Only a probe looks for it.
     violation: str | None = None
+    #: A summary of the info, also only from a probe.
+    info: Mapping[str, str] = {}
 
 
 _COMPARED = {
@@ -33,6 +51,7 @@ _COMPARED = {
     "truncated": "TimeLimit.truncated",
     "state": "the state",
     "mask": "the action mask",
+    "roles": "(acting, present)",
 }
 
 

@@ -31,6 +31,15 @@ def test_plain_lines_name_the_cause():
     assert result.stdout.endswith("Failed: tests.faulty:Endless.\n")
 
 
+def test_warnings_fail_only_a_strict_check():
+    line = ("check", "tests.testing.flawed:OneArray", *QUICK)
+    plain = invoke(*line)
+    assert (plain.exit_code, "warning step      aliasing: In what step" in plain.stdout) == (0, True)
+    [task] = reported(*line, "--strict", status=1)["tasks"]
+    assert statuses(task)["step"] == "failed"
+    assert task["warnings"] == task["checks"][1]["warnings"] != []
+
+
 def test_the_time_limit():
     result = invoke("check", "tests.faulty:Hangs", "--timeout", 2)
     assert result.exit_code == 1

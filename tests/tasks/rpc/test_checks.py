@@ -5,14 +5,16 @@ from functools import partial
 from deeprl_tasks import RemoteTask, Unity
 from tests.server.servers import serving
 from tests.tasks.unity.conftest import Build
-from tests.test_testing import statuses
+from tests.testing.test_checks import statuses
 
 
 def test_no_false_alarm_on_a_remote_task():
     with serving("CartPole-v1") as server:
-        assert set(statuses(partial(RemoteTask, server.address, "CartPole-v1")).values()) == {"passed"}
+        assert set(statuses(partial(RemoteTask, server.address, "CartPole-v1"), strict=True).values()) == {
+            "passed"
+        }
 
 
 def test_no_false_alarm_on_unity(tmp_path):
     build = Build(tmp_path / "build", ["--proper"])
-    assert set(statuses(partial(Unity, build.path)).values()) == {"passed"}
+    assert set(statuses(partial(Unity, build.path), strict=True).values()) == {"passed"}

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import BeoGym, GymTask, MultiTask, PolicyOutput
+from deeprl_tasks import Actor, BeoGym, GymTask, PolicyOutput
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.gym.masks import legal_action
 from deeprl_tasks.testing import CheckFailed, check_task
@@ -16,11 +16,13 @@ from tests import faulty
 from tests.tasks import stand_ins
 
 BEYOND_STEPS = ("spaces", "seed", "episodes", "worker")
+# Without these kinds of warnings, a check starts one worker fewer.
+TRIALS = ("interface", "leaks", "render")
 
 
-def failures(task_fn, **arguments):
+def failures(task_fn, skip=(), **arguments):
     with pytest.raises(CheckFailed) as caught:
-        check_task(task_fn, **arguments)
+        check_task(task_fn, skip=[*TRIALS, *([skip] if isinstance(skip, str) else skip)], **arguments)
     found = {check: each.detail for check, each in caught.value.outcomes.items() if each.status == "failed"}
     assert all(detail in str(caught.value) for detail in found.values())
     return found
@@ -35,7 +37,6 @@ def statuses(task_fn, **arguments):
     [
         (faulty.NoMap, "build", ["constructor", "FileNotFoundError: the map is missing", "faulty.py"]),
         (lambda: 3, "build", ["returned 3"]),
-        (lambda: MultiTask({"a": faulty.Walk}), "build", ["Check each"]),
         (faulty.Raises, "step", ["step 5", "ZeroDivisionError", "in reward"]),
         (faulty.Crashes, "step", ["step 5", "SIGKILL"]),
         (faulty.CannotClose, "step", ["close", "the window is stuck"]),
@@ -46,6 +47,7 @@ def statuses(task_fn, **arguments):
         (faulty.LeavesBounds, "spaces", ["step 12", "terminal state[1]", "7.0"]),
         (faulty.Doubles, "spaces", ["float32", "float64"]),
         (faulty.NanState, "spaces", ["step 3", "['arm'][0] is nan"]),
+        (faulty.InfiniteState, "spaces", ["step 3", "state[1] is -inf"]),
         (faulty.NanReward, "spaces", ["step 4", "finite reward"]),
         (partial(faulty.SamplesItself, state_dim=5), "spaces", ["state_dim is 5"]),
         (faulty.Unseeded, "seed", ["step 1", "the reward"]),
@@ -177,9 +179,8 @@ def test_a_limit_that_is_not_enforced():
     ],
 )
 def test_a_check_can_be_skipped(task_fn, check):
-    assert statuses(task_fn, skip=check) == dict.fromkeys(["build", "step", *BEYOND_STEPS], "passed") | {
-        check: "skipped"
-    }
+    found = statuses(task_fn, skip=[check, *TRIALS])
+    assert found == dict.fromkeys(["build", "step", *BEYOND_STEPS], "passed") | {check: "skipped"}
 
 
 def test_a_task_that_does_not_repeat_must_still_work_in_a_pool():
@@ -193,7 +194,6 @@ def test_a_task_that_does_not_repeat_must_still_work_in_a_pool():
         faulty.MaskInState,
         faulty.MaskByMethod,
         lambda rank: faulty.Walk(length=5 + rank),
-        lambda: gymnasium.wrappers.NormalizeReward(faulty.Walk()),
         "Blackjack-v1",
         "Pendulum-v1",
         "LunarLanderContinuous-v3",
@@ -204,7 +204,12 @@ def test_a_task_that_does_not_repeat_must_still_work_in_a_pool():
     ],
 )
 def test_no_false_alarm(task_fn):
-    assert set(statuses(task_fn, resume=True, timeout=100).values()) == {"passed"}
+    assert set(statuses(task_fn, resume=True, strict=True, timeout=100).values()) == {"passed"}
+
+
+def test_no_false_alarm_with_running_statistics():
+    found = statuses(lambda: gymnasium.wrappers.NormalizeReward(faulty.Walk()), resume=True)
+    assert set(found.values()) == {"passed"}
 
 
 @pytest.mark.parametrize("task_fn", [faulty.ReusesItsArrays, faulty.SamplesItself])
@@ -214,7 +219,7 @@ def test_no_false_alarm_with_generators_of_its_own(task_fn):
 
 def test_no_false_alarm_on_beogym(monkeypatch):
     monkeypatch.syspath_prepend(stand_ins.FOLDER)
-    assert set(statuses(partial(BeoGym, "CMU", stand_ins.FOLDER)).values()) == {"passed"}
+    assert set(statuses(partial(BeoGym, "CMU", stand_ins.FOLDER), strict=True).values()) == {"passed"}
 
 
 def test_the_policy_gets_batches_and_its_actions_are_played():
@@ -227,6 +232,22 @@ def test_the_policy_gets_batches_and_its_actions_are_played():
     check_task(faulty.MaskInState, policy=policy, skip=BEYOND_STEPS)
     assert set(seen) == {(1, 3)}
     assert "illegal move 0" in failures(faulty.MaskInState, policy=lambda states: [0])["step"]
+
+
+@pytest.mark.usefixtures("without_workers")
+def test_an_actor_sees_starts_rewards_and_masks_and_keeps_its_memory_in_every_play():
+    class Counts(Actor):
+        def start(self, observation_space, action_space):
+            return np.int64(0)
+
+        def act(self, seen, steps):
+            assert seen.starts.tolist() == (steps == 0).tolist()
+            assert seen.rewards.tolist() == (steps % 3).tolist()
+            assert seen.action_mask.argmax(1).tolist() == ((steps + 1) % 3).tolist()
+            return (steps + 1) % 3, steps + 1
+
+    found = statuses(faulty.MaskByMethod, policy=Counts(), resume=True, strict=True, skip="leaks")
+    assert set(found.values()) == {"passed"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,17 @@
+"""The searches for faults that give a warning, and fail only a strict check.
+
+``interface``, ``aliasing`` and ``infos`` look at what a task returns while the checks play it, through
+``watcher``. ``seeding``, ``leaks`` and ``rendering`` have plays of their own.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+Kind: TypeAlias = Literal["interface", "aliasing", "leaks", "render", "ignored-seed", "kept-state", "infos"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Finding(NamedTuple):
+    """One warning. A user who has accepted a fault can skip its kind."""
+
+    kind: Kind
+    text: str
