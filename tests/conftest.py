@@ -1,4 +1,12 @@
 """Hooks and fixtures that tests in several folders share."""
 
+import gc
+
 from tests.needs import pytest_addoption, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401
+
+
+def pytest_collection_finish():
+    # The imported libraries hold millions of objects, which each collection of garbage would go through.
+    gc.collect()
+    gc.freeze()

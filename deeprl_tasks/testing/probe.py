@@ -1,6 +1,7 @@
 """Runs a lone task and checks what it returns. Inside a pool's worker, it can be stopped when it hangs."""
 
 import time
+import tracemalloc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -162,6 +163,7 @@ class Probe(BaseTask):
         return leaks.usage()
 
     def _render(self) -> list[Finding]:
+        tracemalloc.stop()  # the search for leaks is over, and its tracing would slow the drawing
         return [Finding("render", fault) for fault in rendering.render_faults(self._task)]
 
     def _render_other_modes(self, seed: int) -> list[Finding]:

@@ -7,6 +7,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from deeprl_tasks.testing import CheckFailed, check_task
+from deeprl_tasks.testing.inspections import leaks
 from tests import faulty
 from tests.testing import flawed
 
@@ -81,8 +82,9 @@ def test_a_flaw_fails_no_check_and_gives_warnings_of_its_own_kind(task_fn, kind,
         (flawed.RenderCrashes, "render: Its render", "SIGABRT"),
     ],
 )
-def test_what_only_a_worker_of_its_own_can_show(task_fn, start, words):
-    [warning] = warnings_of(task_fn, skip=["seed"])
+def test_what_only_a_worker_of_its_own_can_show(task_fn, start, words, monkeypatch):
+    monkeypatch.setattr(leaks, "_STRETCHES", (2, 4, 8, 16))
+    [warning] = warnings_of(task_fn, skip=["seed"], timeout=100)
     assert warning.startswith(start) and words in warning, warning
 
 

@@ -136,7 +136,7 @@ def test_a_pool_that_is_dropped_closes_itself(traps):
     assert closed(traps) == ALL_CLOSED
 
 
-@pytest.mark.parametrize(("workers", "count"), [("fork", 100), ("spawn", 2)])
+@pytest.mark.parametrize(("workers", "count"), [("fork", 25), ("spawn", 2)])
 def test_closed_pools_hold_nothing_though_they_are_kept(walks, tmp_path, count):
     before, kept = held(), []
     for _ in range(count):

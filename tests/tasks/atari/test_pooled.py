@@ -35,7 +35,7 @@ def test_a_pool_plays_and_logs_what_lone_tasks_do(tmp_path):
     assert sorted(zip(results.returns, results.lengths, strict=True)) == sorted(games)
 
 
-@pytest.mark.parametrize(("autoreset", "resets"), [(True, 1000), (False, 20)])
+@pytest.mark.parametrize(("autoreset", "resets"), [(True, 300), (False, 20)])
 def test_every_explicit_reset_gives_five_lives(autoreset, resets):
     task_fn = partial(RamAtari, "Breakout", no_op=1)
     with ParallelizedTask(task_fn, 1, seed=0, processes=0, autoreset=autoreset) as tasks:

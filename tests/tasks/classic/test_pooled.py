@@ -84,7 +84,9 @@ class Mirror:
 @pytest.mark.parametrize("processes", [0, 1, 2])
 @pytest.mark.parametrize("name", NAMES)
 def test_any_mix_of_commands_equals_gymnasium(name, processes, tmp_path):
-    with Mirror(name, processes=processes, log_dir=tmp_path) as mirror:
+    # A forked worker need not import numba and load the kernel again.
+    start_method = "fork" if processes and name != "CartPole-v1" else None
+    with Mirror(name, processes=processes, start_method=start_method, log_dir=tmp_path) as mirror:
         attribute = STRENGTHS.get(name, "dt")
         usual = getattr(mirror.oracles[0].core, attribute)
         commands = [
