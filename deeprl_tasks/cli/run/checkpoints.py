@@ -58,7 +58,12 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         saved = files.inflate(files.read(path)["data"], str(path))
     except SnapshotError as error:
-        raise click.ClickException(f"Cannot resume. {error}") from error
+        if files.LIMIT_VARIABLE in str(error):
+            raise
+        saved = None
     if not (isinstance(saved, dict) and saved.keys() == {"budget", "game"}):
-        raise click.ClickException(f"Cannot resume. {path} is not a checkpoint of `deeprl-tasks run`.")
+        raise click.ClickException(
+            f"Cannot resume, because {path} is truncated, damaged or not a checkpoint. Restore it from a "
+            "backup, or choose another --log-dir to start again."
+        )
     return saved

@@ -11,7 +11,7 @@ import click
 from deeprl_tasks.cli.run.actions import PolicyActions
 from deeprl_tasks.cli.run.filming import Filming
 from deeprl_tasks.cli.run.policy_state import PolicyState, global_states, set_global_states
-from deeprl_tasks.cli.run.random_actor import RandomActor
+from deeprl_tasks.cli.run.random_policy import random_policy
 from deeprl_tasks.cli.run.settings import Settings
 from deeprl_tasks.cli.run.totals import Totals
 from deeprl_tasks.errors import SnapshotError
@@ -45,8 +45,8 @@ class Game:
         self._filming = Filming(pool, settings.log_dir, settings.video)
         self._states = pool.reset() if saved is None else self._load(saved["pool"])
         if policy is None:
-            policy = RandomActor(pool, settings.seed)
-            self._policy_state = PolicyState(policy.spaces)
+            policy, spaces = random_policy(pool, self._states, settings.seed)
+            self._policy_state = PolicyState(spaces)
         else:
             self._policy_state = PolicyState(policy, module)
         self._actions = PolicyActions(policy, pool)

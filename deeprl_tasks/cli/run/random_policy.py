@@ -10,33 +10,46 @@ from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.batches import stacked
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.rollout.actors import Actor, Seen
+from deeprl_tasks.pool.rollout.driver import Driver
+from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.tasks.gym.masks import legal_action
 
 
-class RandomActor(Actor):
+def random_policy(pool: ParallelizedTask, states: Any, seed: int) -> tuple[Policy, list[Any]]:
+    """A policy for a pool that is in ``states``, and the spaces whose generators it draws from."""
+    if pool.action_space is None:
+        return lambda _states: pool.call("sample_action"), []
+    if Driver.for_pool(_MaskReader(), pool).act(states) is None:
+        return lambda _states: pool.sample_actions(), []  # a plain function costs a step less than an actor
+    actor = _LegalActions(pool, seed)
+    return actor, actor.spaces
+
+
+class _MaskReader(Actor):
+    """Returns the action mask that it is shown, in place of actions."""
+
+    def act(self, seen: Seen, memory: None) -> tuple[Any, None]:
+        return seen.action_mask, None
+
+
+class _LegalActions(Actor):
     """Draws random actions for ``pool``, among those that the masks allow."""
 
     def __init__(self, pool: ParallelizedTask, seed: int) -> None:
-        self._pool = pool
+        self._name = pool.name
         self._agents = JoinedSpace(copy.deepcopy(pool.action_spaces)) if pool.agents else None
-        #: Each agent's action space. Masked actions come from their generators, and others from the pool's.
+        #: Each agent's action space. A task with one agent has one.
         self.spaces = (
             [*self._agents.by_agent.values()] if self._agents else [copy.deepcopy(pool.action_space)]
         )
         for index, space in enumerate(self.spaces):
-            if space is not None:
-                space.seed(seed + (index << 32))
+            space.seed(seed + (index << 32))
 
     def act(self, seen: Seen, memory: None) -> tuple[Any, None]:
-        pool = self._pool
-        if pool.action_space is None:
-            return pool.call("sample_action"), None
-        if seen.action_mask is None:
-            return pool.sample_actions(), None
         try:
             return [self._legal(seen, task) for task in seen.ids], None
         except ValueError as error:
-            raise click.ClickException(f"{pool.name}: {error}") from error
+            raise click.ClickException(f"{self._name}: {error}") from error
 
     def _legal(self, seen: Any, task: int) -> Any:
         mask, joined = _row(seen.action_mask, task), self._agents
