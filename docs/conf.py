@@ -31,7 +31,6 @@ autodoc_default_options = {
     ),
 }
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 # With their aliases expanded, the types would bury the names and the defaults.
 autodoc_typehints = "none"
 # The manual builds without the optional libraries.
