@@ -1,6 +1,6 @@
 """Measures the collector: against ``rollout`` with a learner that waits, a large update, and TorchRL.
 
-    python benchmarks/collector.py [overlap] [update] [torchrl] [--rounds N]
+    python benchmarks/collector.py [overlap] [update] [torchrl] [--rounds N] [--tasks NAME...]
     tests/isolated.sh python benchmarks/collector.py overlap --backend ray
 
 Contenders take turns, since a machine's speed drifts, and each ratio is the median of those within a round.
@@ -47,10 +47,10 @@ class Pixels(nn.Module):
 
 
 class Joints(nn.Module):
-    def __init__(self, width=64):
+    def __init__(self):
         super().__init__()
-        hidden = nn.Linear(17, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
-        self.layers = nn.Sequential(*hidden, nn.Linear(width, 6), nn.Tanh())
+        hidden = nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+        self.layers = nn.Sequential(*hidden, nn.Linear(64, 6), nn.Tanh())
 
     def forward(self, states):
         return self.layers(states.float())
@@ -86,25 +86,25 @@ def report(title, contenders, rounds):
 
 def open_pool(stack, name, backend):
     cores = usable_cores()
-    pool = ParallelizedTask(name, TASKS_PER_CORE * cores, seed=0, processes=cores, backend=backend)
+    pool = ParallelizedTask(
+        name, TASKS_PER_CORE * cores, seed=0, processes=cores, backend=backend, copy=False
+    )
     stack.enter_context(pool).reset()
     return pool
 
 
-def seconds_of(call, times=9):
-    def timed():
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return statistics.median(timed() for _ in range(times))
+def seconds_of(call):
+    """On the clock, and of this process's CPU time."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    call()
+    return time.perf_counter() - start, time.process_time() - cpu_start
 
 
 def overlap(name, backend, rounds):
     """The learner sleeps as long as a rollout takes, as when it waits for a GPU."""
     with ExitStack() as stack:
         pool, network, steps = open_pool(stack, name, backend), NETWORKS[name](), STEPS[name]
-        pause = seconds_of(lambda: pool.rollout(network, steps))
+        pause = statistics.median(seconds_of(partial(pool.rollout, network, steps))[0] for _ in range(7))
 
         def learn(rollout):
             time.sleep(pause)
@@ -121,23 +121,37 @@ def overlap(name, backend, rounds):
         report(title, [Contender("collect, ahead=1", collecting, ""), blocking], rounds)
 
 
+class Loaded(Joints):
+    """Has ``size`` more bytes of weights. It reads each page of them, and computes next to nothing."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.load = nn.ParameterList(torch.zeros(size // 4 // 8) for _ in range(8))
+
+    def forward(self, states):
+        return super().forward(states) + sum(weights[::1024].sum() for weights in self.load)
+
+
 def update(backend, rounds):
-    """What a large network adds to a rollout of one step, beside its own forward pass."""
-    large, small = Joints(int((UPDATE_BYTES / 4) ** 0.5)), Joints()
-    size = sum(parameter.nbytes for parameter in large.parameters())
-    source, target, states = np.ones(size, np.uint8), np.ones(size, np.uint8), torch.ones(TASKS_PER_CORE, 17)
-    with ExitStack() as stack, torch.no_grad():
-        pool, costs = open_pool(stack, "HalfCheetah-v5", backend), []
-        for _ in range(5 * rounds):
-            with_large, with_small = (seconds_of(partial(pool.rollout, each, 1)) for each in (large, small))
-            forward = seconds_of(partial(large, states)) - seconds_of(partial(small, states))
-            copy = seconds_of(partial(np.copyto, target, source))
-            added = with_large - with_small - forward
-            costs.append((with_small, added, copy, added / copy))
-    base, added, copy, copies = map(statistics.median, zip(*costs, strict=True))
-    print(f"\nA rollout of one step takes {base * 1e3:.2f} ms with the small network.")
-    print(f"  {size / 2**20:.1f} MiB of weights add {added * 1e3:.2f} ms.")
-    print(f"  That is {copies:.1f} times one copy of them, which takes {copy * 1e3:.2f} ms.")
+    """What more weights add to a rollout of one step, and what one copy of them takes."""
+    networks = Loaded(UPDATE_BYTES), Loaded(32)
+    source, target = np.ones((2, UPDATE_BYTES), np.uint8)
+    with ExitStack() as stack:
+        pool, turns = open_pool(stack, "HalfCheetah-v5", backend), []
+        calls = [*(partial(pool.rollout, each, 1) for each in networks), partial(np.copyto, target, source)]
+        for _ in range(60 * rounds):
+            turns.append(list(map(seconds_of, calls)))
+    large, small, copy = np.moveaxis(turns, 1, 0)
+    print(
+        f"\n{UPDATE_BYTES >> 20} MiB of weights. One copy of them takes {np.median(copy[:, 0]) * 1e3:.2f} ms."
+    )
+    for where, added, base in zip(
+        ("On the clock", "In the caller's CPU time"),
+        np.median(large - small, 0),
+        np.median(small, 0),
+        strict=True,
+    ):
+        print(f"  {where}, they add {added * 1e3:.2f} ms to a rollout of {base * 1e3:.2f} ms.")
 
 
 def gymnasium_env(name):
@@ -204,6 +218,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="overlap, update or torchrl; by default all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tasks", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--backend", choices=("process", "ray"), default="process")
     arguments = parser.parse_args()
     parts = arguments.parts or ["overlap", "update", "torchrl"]
@@ -212,11 +227,11 @@ def main():
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    for name in STEPS if "overlap" in parts else ():
+    for name in arguments.tasks if "overlap" in parts else ():
         overlap(name, arguments.backend, arguments.rounds)
     if "update" in parts:
         update(arguments.backend, arguments.rounds)
-    for name in STEPS if "torchrl" in parts else ():
+    for name in arguments.tasks if "torchrl" in parts else ():
         torchrl(name, TORCHRL_ENVS[name], arguments.rounds)
 
 

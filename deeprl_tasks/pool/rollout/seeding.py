@@ -1,6 +1,5 @@
 """Seeds the global generators for a rollout's policy, so that a new worker draws what the old one would."""
 
-import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -9,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-#: For Python's generator and for numpy's: how to get its state, to set it, and to seed it.
+#: For Python's generator and for numpy's: how to get its state, to set it, to seed it, and to draw from it.
 _GENERATORS: list[tuple[Callable[..., Any], ...]] = [
-    (random.getstate, random.setstate, random.seed),
-    (partial(np.random.get_state, legacy=False), np.random.set_state, np.random.seed),
+    (random.getstate, random.setstate, random.seed, random.random),
+    (partial(np.random.get_state, legacy=False), np.random.set_state, np.random.seed, np.random.random),
 ]
 
 
@@ -30,15 +29,16 @@ def with_seeded_globals(ask: Callable[..., Any], seed: int) -> Callable[..., Any
         nonlocal unseeded
         if not unseeded:
             return ask(*arguments)
-        unseeded, states = False, []
-        for get_state, _, set_seed in _GENERATORS:
+        unseeded, noted = False, []
+        for get_state, set_state, set_seed, draw in _GENERATORS:
             before = get_state()
             set_seed(seed)
-            states.append((before, pickle.dumps(get_state())))
+            noted.append((partial(set_state, before), draw, draw()))
+            set_seed(seed)
         output = ask(*arguments)
-        for (get_state, set_state, _), (before, fresh) in zip(_GENERATORS, states, strict=True):
-            if pickle.dumps(get_state()) == fresh:
-                set_state(before)
+        for put_back, draw, first_number in noted:
+            if draw() == first_number:
+                put_back()
         return output
 
     return seeded
