@@ -8,7 +8,7 @@ from tests.import_contracts import offences
     [
         ("type(env).__module__.startswith('gym')", 1),
         ("getattr(kind, '__module__')", 1),
-        ("from deeprl_tasks.tasks.base import BaseTask, _derived", 1),
+        ("from deeprl_tasks.tasks.base import BaseTask, _discrete_action", 1),
         ("from deeprl_tasks.cli._policy import import_policy", 1),
         ("from . import _agents", 1),
         ("from deeprl_tasks import __version__", 0),

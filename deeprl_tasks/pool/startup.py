@@ -266,14 +266,11 @@ def join_spaces(table: TaskTable) -> None:
     first = table.specs[0]
     for task in table.tasks:
         specs = table.specs[task]
-        if (specs.part_keys, specs.agents and specs.agents.turn_based) != (
-            first.part_keys,
-            first.agents and first.agents.turn_based,
-        ):
+        if specs is not first and _agents_of(specs) != _agents_of(first):
             raise ValueError(
-                f"All tasks of a pool need the same agents and parts of the reward, but task 0 "
-                f"({first.name}) has {_parts_of(first)} and task {task} ({specs.name}) has "
-                f"{_parts_of(specs)}. Use one pool for each."
+                f"All tasks of a pool need the same agents, but task 0 ({first.name}) has "
+                f"{_agents_of(first):.300} and task {task} ({specs.name}) has {_agents_of(specs):.300}. "
+                "Use one pool for each."
             )
         for field in ("observation_space", "action_space") if specs is not first else ():
             expected, found = getattr(first, field), getattr(specs, field)
@@ -288,12 +285,14 @@ def join_spaces(table: TaskTable) -> None:
     distinct = {id(specs): specs.observation_space for specs in table.specs.values()}
     if len(distinct) > 1:
         table.specs[0] = first._replace(observation_space=_widest(list(distinct.values())))
+    if any(specs.part_keys != first.part_keys for specs in table.specs.values()):
+        table.specs[0] = table.specs[0]._replace(part_keys=())  # they share a pool only if all are scalarised
 
 
-def _parts_of(specs: TaskSpecs) -> str:
-    if specs.agents:
-        return f"the agents {list(specs.agents.names)!r:.200}{' in turns' * specs.agents.turn_based}"
-    return f"one agent with {len(specs.part_keys) or 1} number(s) as its reward"
+def _agents_of(specs: TaskSpecs) -> str:
+    if specs.agents is None:
+        return "just one"
+    return f"the agents {list(specs.agents.names)}{' in turns' * specs.agents.turn_based}"
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.base import BaseTask, derived
 from deeprl_tasks.tasks.gym.spaces import Space
 
 #: The key of ``dones`` that says whether no agent is left.
@@ -34,14 +34,17 @@ class MultiAgentTask(BaseTask):
 
     _saved_fields = (*BaseTask._saved_fields, "agents")
 
-    @property
+    @derived
     def acting(self) -> list[Any]:
         """The agents that must act in the next step."""
-        return self.agents
+        return self._acting()
 
     def step(self, action: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent]:  # type: ignore[override]
         """Return the states, rewards, dones and infos by agent."""
         raise NotImplementedError
+
+    def _acting(self) -> list[Any]:
+        return self.agents
 
     def _set_spaces(self, observation_spaces: ByAgent, action_spaces: ByAgent) -> None:
         self.possible_agents = tuple(observation_spaces)
@@ -52,7 +55,7 @@ class MultiAgentTask(BaseTask):
         )
 
     def _checked(self, action: Any) -> ByAgent:
-        acting = self.acting
+        acting = self._acting()
         if not acting:
             raise ResetNeeded("No agent is playing. Call reset() before step().")
         if not isinstance(action, Mapping):

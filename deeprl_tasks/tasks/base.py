@@ -51,7 +51,7 @@ class PoolHooks:
     engine_is_cheap: bool = False
 
 
-class _derived(Generic[T]):
+class derived(Generic[T]):
     """An attribute that is worked out on each read, until a subclass assigns its own value."""
 
     def __init__(self, derive: Callable[[Any], T]) -> None:
@@ -96,27 +96,27 @@ class BaseTask(Recording):
         self.reset_info: Info = {}
         self._converted_spaces: dict[str, tuple[Any, Space | None]] = {}
 
-    @_derived
+    @derived
     def observation_space(self) -> Any:
         """The env's, if it fits ``state_dim``; else None."""
         return self._env_space_fitting("observation_space", "state_dim")
 
-    @_derived
+    @derived
     def action_space(self) -> Any:
         """The env's, if it fits ``action_dim``; else None."""
         return self._env_space_fitting("action_space", "action_dim")
 
-    @_derived
+    @derived
     def state_dim(self) -> Any:
         """An int for a vector or a Discrete state, else the shape; a dict of these for a Dict space."""
         return dims_of(gymnasium_space(self.observation_space))
 
-    @_derived
+    @derived
     def action_dim(self) -> Any:
         """The number of discrete actions, or the length of the action vector."""
         return dims_of(gymnasium_space(self.action_space))
 
-    @_derived
+    @derived
     def max_steps(self) -> int | None:
         """The time limit of an episode, if there is one."""
         return envs.time_limit(self.env)
@@ -305,7 +305,7 @@ class BaseTask(Recording):
     def _env_space_fitting(self, attribute: str, dims_attribute: str) -> Space | None:
         space = self._env_space(attribute)
         dims = vars(self).get(dims_attribute, getattr(type(self), dims_attribute))
-        if space is None or isinstance(dims, _derived | property) or fits_dims(space, dims):
+        if space is None or isinstance(dims, derived | property) or fits_dims(space, dims):
             return space
         return None
 

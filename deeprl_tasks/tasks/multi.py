@@ -1,7 +1,7 @@
 """Independent tasks as the agents of one environment."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ from deeprl_tasks.tasks.agents import ALL, MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.recording import recorders_of
 from deeprl_tasks.tasks.registry import build_task, takes_log_dir
 
 TaskFn: TypeAlias = str | Callable[..., Any]
@@ -94,6 +95,12 @@ class MultiTask(MultiAgentTask):
         """Close every task, even if one of them fails to."""
         self._closers.close()
 
+    def _inner_tasks(self) -> Iterable[BaseTask]:
+        return self.tasks.values()
+
+    def _all_recorders(self) -> Iterable[EpisodeRecorder]:
+        return [recorder for player in self._players.values() for recorder in player.recorders()]
+
     def _checked_for(self, agent: Any, action: Any) -> Any:
         return self._players[agent].checked(action)
 
@@ -125,6 +132,9 @@ class _Player:
         self.task.abandon_game()
         self.recorder.begin()
         return reset_task(self.task, seed, copy.deepcopy(options) if takes_options else None)
+
+    def recorders(self) -> list[EpisodeRecorder]:
+        return [self.recorder, *recorders_of(self.task)]
 
     def checked(self, action: Any) -> Any:
         """Check the action, unless the task has its own ``step``, which may take other actions."""

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from deeprl_tasks.common.notices import notice
@@ -46,7 +46,7 @@ class Recording(Records):
         self._held_layers = learning if inside else None
         for layer in self._held_layers or ():
             layer.update_running_mean = False
-        for recorder in recorders_of(task):
+        for recorder in self._all_recorders():
             recorder.evaluating = inside
 
     def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
@@ -93,6 +93,12 @@ class Recording(Records):
     @functools.cached_property
     def _episode_counter(self) -> EpisodeCounter:
         return EpisodeCounter()
+
+    def _inner_tasks(self) -> Iterable["BaseTask"]:
+        return ()
+
+    def _all_recorders(self) -> Iterable[EpisodeRecorder]:
+        return recorders_of(cast("BaseTask", self))
 
     def _count_reset(self, seed: int | None) -> None:
         counter = self._episode_counter
@@ -181,7 +187,8 @@ class _MethodHooks:
 
 def normalizing_layers(task: "BaseTask") -> list[Any]:
     """The layers of the task's env that keep running statistics: ours and Gymnasium's."""
-    return [layer for layer in envs.layers(task.env) if hasattr(type(layer), "update_running_mean")]
+    own = [layer for layer in envs.layers(task.env) if hasattr(type(layer), "update_running_mean")]
+    return own + [layer for each in task._inner_tasks() for layer in normalizing_layers(each)]
 
 
 def recorders_of(task: "BaseTask") -> Iterator[EpisodeRecorder]:

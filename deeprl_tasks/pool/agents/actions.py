@@ -6,28 +6,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.tensors import to_numpy
+from deeprl_tasks.pool.agents.layout import ACTING, has
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
-from deeprl_tasks.pool.data.actions import ActionChecker, Actions
+from deeprl_tasks.pool.data.actions import ActionChecker, Actions, action_checker
 
 
 class AgentsActionChecker:
     """An ``ActionChecker`` that lets agents which do not act have any number as their action."""
 
     def __init__(self, joined: JoinedSpace) -> None:
-        self._joined, self._check = joined, ActionChecker(joined.space)
+        self._joined, self._check = joined, action_checker(joined.space)
+        #: The positions of the leaves that have a tuple in place of an axis of agents.
+        self._loose = [
+            place for place, leaf in enumerate(joined.layout.leaves) if leaf.loose and joined.has_axis
+        ]
 
-    def __call__(self, actions: Any, acting: NDArray[np.bool_]) -> Actions:
-        """``acting`` has a row for each task."""
+    def __call__(self, actions: Any, flags: NDArray[np.uint8]) -> Actions:
+        """``flags`` has the agents' flags, with a row for each task."""
         try:
-            return self._check(actions, len(acting))
+            checked = self._check(actions, len(flags))
         except (TypeError, ValueError) as error:
             try:
-                actions = self._with_valid_idle_actions(to_numpy(actions), acting)
+                columns = self._with_valid_idle_actions(to_numpy(actions), has(flags, ACTING))
             except (TypeError, ValueError):
                 raise type(error)(f"{error} {self._form()}") from None
-        return self._check(actions, len(acting))
+            return self._checked_by_agent(columns, len(flags))
+        for action in checked if self._loose else ():
+            self._check_lengths(self._joined.layout.split(action, "actions"))
+        return checked
 
-    def _with_valid_idle_actions(self, actions: Any, acting: NDArray[np.bool_]) -> Any:
+    def _with_valid_idle_actions(self, actions: Any, acting: NDArray[np.bool_]) -> list[NDArray[Any]]:
         layout, columns = self._joined.layout, []
         for leaf, column, owner in zip(
             layout.leaves, layout.split(actions, "actions"), self._joined.owners, strict=True
@@ -37,7 +45,25 @@ class AgentsActionChecker:
             numbers, mask = leaf.numbers(column, "actions", len(acting)), acting[:, owner]
             mask = mask.reshape(*mask.shape, *[1] * (numbers.ndim - mask.ndim))
             columns.append(np.where(mask, numbers, getattr(leaf.space, "start", 0)))
-        return layout.join(columns)
+        return columns
+
+    def _checked_by_agent(self, columns: list[NDArray[Any]], count: int) -> Actions:
+        """Like ``_check``, but its error names the agent."""
+        joined = self._joined
+        try:
+            return self._check(joined.layout.join(columns), count)
+        except ValueError:
+            for index, (agent, space) in enumerate(joined.by_agent.items() if joined.has_axis else ()):
+                try:
+                    ActionChecker(space)(joined.layouts[0].join([each[:, index] for each in columns]), count)
+                except ValueError as error:
+                    raise ValueError(f"Agent {agent!r}: {error}") from None
+            raise
+
+    def _check_lengths(self, leaves: list[Any]) -> None:
+        for leaf in (leaves[place] for place in self._loose):
+            if not isinstance(leaf, tuple | list) or len(leaf) != len(self._joined.agents):
+                raise ValueError(f"Expected an action for each agent, but found {leaf!r:.80}. {self._form()}")
 
     def _form(self) -> str:
         agents = f"{list(self._joined.agents)!r:.200}"

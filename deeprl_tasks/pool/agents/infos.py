@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.agents.layout import ENDED, GLOBAL, STATES, TERMINATED, TRUNCATED, Agents, has
+from deeprl_tasks.pool.agents.layout import CUT_SHORT, ENDED, GLOBAL, STATES, TERMINATED, Agents, has
 from deeprl_tasks.pool.agents.packing import AGENTS
 from deeprl_tasks.pool.infos import UNSET, Infos
-from deeprl_tasks.tasks import base
-from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import copy_of
 
-_ENDS = {"terminated": TERMINATED, "truncated": TRUNCATED}
+_ENDS = {"terminated": TERMINATED, "truncated": CUT_SHORT}
 
 
 class AgentsInfos(Infos):
@@ -45,7 +44,7 @@ class AgentsInfos(Infos):
         for index in has(flags, ENDED).nonzero()[0].tolist():
             by_agent[agents.names[index]] |= {
                 "terminal_observation": copy_of(agents.observations.part_of(last[STATES], index)),
-                base.TRUNCATED: bool(flags[index] & TRUNCATED),
+                TRUNCATED: bool(flags[index] & CUT_SHORT),
             }
         if "terminal_observation" in info:
             info["terminal_observation"] = agents.states_in(last)

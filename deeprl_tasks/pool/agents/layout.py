@@ -11,9 +11,9 @@ from deeprl_tasks.tasks.gym.spaces import Space
 
 # The keys of a packed state. Snapshots store them, and the values of the flags.
 STATES, FLAGS, GLOBAL = "states", "flags", "global"
-# An agent that is in the game is PRESENT. One that has left it in this step is TERMINATED or TRUNCATED.
-PRESENT, ACTING, TERMINATED, TRUNCATED = 1, 2, 4, 8
-ENDED = TERMINATED | TRUNCATED
+# An agent that is in the game is PRESENT. One that has left it in this step is TERMINATED or CUT_SHORT.
+PRESENT, ACTING, TERMINATED, CUT_SHORT = 1, 2, 4, 8
+ENDED = TERMINATED | CUT_SHORT
 
 
 class Agents(NamedTuple):
@@ -58,7 +58,7 @@ def has(flags: NDArray[np.uint8], flag: int) -> NDArray[np.bool_]:
 
 def flags_at_end(flags: NDArray[np.uint8], restarted: NDArray[np.bool_]) -> NDArray[np.uint8]:
     """The flags of tasks' last states. A restarted task's is the one before, and its agents are cut short."""
-    cut_short = has(flags, PRESENT) * np.uint8(TRUNCATED)
+    cut_short = has(flags, PRESENT) * np.uint8(CUT_SHORT)
     return np.where(restarted[:, None], cut_short, flags)
 
 

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.agents.layout import ACTING, FLAGS, GLOBAL, PRESENT, STATES, TERMINATED, Agents
-from deeprl_tasks.pool.agents.layout import TRUNCATED as CUT_SHORT
+from deeprl_tasks.pool.agents.layout import (
+    ACTING,
+    CUT_SHORT,
+    FLAGS,
+    GLOBAL,
+    PRESENT,
+    STATES,
+    TERMINATED,
+    Agents,
+)
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.actions import one_per_task
 from deeprl_tasks.pool.engines.reward_parts import RewardParts
@@ -17,6 +26,7 @@ from deeprl_tasks.tasks.agents import ALL, ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info, Options, PoolHooks
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
+from deeprl_tasks.tasks.multi import MultiTask
 
 #: The key under which an info has the agents' own infos.
 AGENTS = "agents"
@@ -55,23 +65,25 @@ class Packer(RewardParts):
         return self.agents.packed_space(global_space if self._global_state else None)
 
     def around(self, hooks: PoolHooks) -> PoolHooks:
-        return replace(hooks, step=self._step, reset=lambda *arguments: self._reset(hooks.reset, *arguments))
+        return replace(hooks, step=partial(self._step, hooks.step), reset=partial(self._reset, hooks.reset))
 
     def _reset(self, reset: Callable[[int | None, Options], Any], seed: int | None, options: Options) -> Any:
         states = reset(seed, options)
-        self._task.reset_info = {AGENTS: {}} | self._info(self._task.reset_info)
-        self._task.reset_info[AGENTS] = {agent: {} for agent in self._index} | self._task.reset_info[AGENTS]
+        info = self._info(self._task.reset_info)
+        info[AGENTS] = {agent: info.get(AGENTS, {}).get(agent, {}) for agent in self._index}
+        self._task.reset_info = info
         return self._packed(states, self._flags())
 
-    def _step(self, action: Any) -> tuple[Any, NDArray[np.float64], bool, Info]:
-        states, rewards, dones, infos = self._task.step(self._actions(action))
+    def _step(self, step: Callable[[ByAgent], Any], action: Any) -> tuple[Any, NDArray[np.float64], bool, Info]:
+        states, rewards, dones, infos = step(self._actions(action))
         parts, flags = np.zeros(len(self._index)), self._flags()
         for agent, reward in rewards.items():
             parts[self._index[agent]] = reward
         self.returns += parts
         for agent in (agent for agent, done in dones.items() if done and agent != ALL):
             flags[self._index[agent]] = CUT_SHORT if infos[agent].get(TRUNCATED) else TERMINATED
-            if episode := reported_episode(infos[agent]):  # such as an Atari score, from unclipped rewards
+            # Each of a MultiTask's games reports its own score, such as Atari's from unclipped rewards.
+            if isinstance(self._task, MultiTask) and (episode := reported_episode(infos[agent])):
                 self.returns[self._index[agent]] = episode[0]
         info = self._info(infos)
         if dones[ALL]:
@@ -82,6 +94,9 @@ class Packer(RewardParts):
         joined, acting = self.agents.actions, self._task.acting
         if not joined.has_axis:
             return {agent: action[agent] for agent in acting}
+        if joined.layout.flat:
+            listed = one_per_task(action)
+            return {agent: listed[self._index[agent]] for agent in acting}
         leaves = [
             one_per_task(leaf) if isinstance(leaf, np.ndarray) else leaf
             for leaf in joined.layout.split(action, "the action")
@@ -131,6 +146,8 @@ class Packer(RewardParts):
 
     def _info(self, infos: Mapping[Any, Any]) -> Info:
         """Most envs' infos are all empty. Leaving those out spares the step a reply through the pipe."""
+        if infos.keys() <= self._index.keys() and not any(infos.values()):
+            return {}
         by_agent = {agent: dict(each) for agent, each in infos.items() if agent in self._index and each}
         info = {key: value for key, value in infos.items() if key not in self._index}
         if by_agent:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.layout import (
     ACTING,
+    CUT_SHORT,
     ENDED,
     FLAGS,
     GLOBAL,
     PRESENT,
     STATES,
     TERMINATED,
-    TRUNCATED,
     Agents,
     flags_at_end,
     has,
@@ -29,19 +29,19 @@ from deeprl_tasks.pool.rollout.result import Rollout
 class AgentsDriver:
     """Shows a driver's policy the agents' states, and checks its actions against who had to act."""
 
-    _acting: NDArray[np.bool_]
+    _flags: NDArray[np.uint8]
 
     def __init__(self, driver: Driver, agents: Agents) -> None:
         self._driver, self._agents, self._check = driver, agents, AgentsActionChecker(agents.actions)
 
     def act(self, packed: Any) -> Any:
-        self._acting = has(packed[FLAGS], ACTING)
+        self._flags = packed[FLAGS]
         return self._driver.act(
-            self._agents.states_in(packed), self._acting.copy(), has(packed[FLAGS], PRESENT)
+            self._agents.states_in(packed), has(self._flags, ACTING), has(self._flags, PRESENT)
         )
 
     def check(self, actions: Any, count: int) -> Actions:
-        return self._check(actions, self._acting)
+        return self._check(actions, self._flags)
 
 
 def unpacked(rollout: Rollout, agents: Agents) -> Rollout:
@@ -59,7 +59,7 @@ def unpacked(rollout: Rollout, agents: Agents) -> Rollout:
         next_acting=has(after[FLAGS], ACTING),
         next_present=has(after[FLAGS], PRESENT),
         agent_terminated=has(ends, TERMINATED),
-        agent_truncated=has(ends, TRUNCATED),
+        agent_truncated=has(ends, CUT_SHORT),
         agent_terminal_observations=_last_states(rollout, agents, has(ends, ENDED)),
         global_states=before.get(GLOBAL),
         next_global_states=after.get(GLOBAL),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.infos import AgentsInfos
-from deeprl_tasks.pool.agents.layout import ACTING, ENDED, FLAGS, GLOBAL, Agents, flags_at_end, has
+from deeprl_tasks.pool.agents.layout import ENDED, FLAGS, GLOBAL, STATES, Agents, flags_at_end, has
 from deeprl_tasks.pool.data.batches import with_rows
 from deeprl_tasks.pool.data.buffers import batch_of, state_of
 from deeprl_tasks.pool.data.layout import Layout
@@ -49,7 +49,7 @@ class AgentsScheduler(PartsScheduler):
         self.global_states: Any = None
 
     def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
-        return Step(tasks, self._check(actions, has(self.flags[self._rows(tasks)], ACTING)))
+        return Step(tasks, self._check(actions, self.flags[self._rows(tasks)]))
 
     def latest(self) -> Self:
         """For reading ``flags`` and ``global_states``, which change at any time while a collector runs."""
@@ -74,6 +74,8 @@ class AgentsScheduler(PartsScheduler):
         packed, rewards, dones, infos = super()._deliver(tasks)
         buffers, flags = self.buffers, packed[FLAGS].copy()
         self._keep(tasks, packed)
+        if not np.count_nonzero(flags & ENDED) and not np.count_nonzero(dones):  # as in most steps
+            return packed[STATES], rewards, dones, AgentsInfos(infos, self.agents, flags, {})
         going_on = (has(flags, ENDED).any(1) & ~dones).nonzero()[0].tolist()
         left = {place: state_of(buffers.layout, buffers.states, tasks[place]) for place in going_on}
         if dones.any():

@@ -32,7 +32,8 @@ static PyObject *copy_actions(PyObject *module, PyObject *const *args, Py_ssize_
     if (fits && choices) {
         /* As unsigned, a number below the range is above it too. */
         const uint64_t *numbers = PyArray_DATA(actions);
-        for (Py_ssize_t row = 0; row < count; row++) fits &= numbers[row] - start < choices;
+        for (npy_intp place = 0, size = PyArray_SIZE(actions); place < size; place++)
+            fits &= numbers[place] - start < choices;
     }
     return fits ? copy_of(actions) : PyObject_Vectorcall(args[0], args + 4, 2, NULL);
 }

@@ -70,6 +70,10 @@ def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
     checker, module = ActionChecker(space), compiled.extension()
     if module and isinstance(space, spaces.Discrete):
         return partial(module.copy_actions, checker, (), int(space.start), int(space.n))
+    if module and isinstance(space, spaces.MultiDiscrete) and space.dtype == _INT64:
+        starts, choices = np.unique(space.start), np.unique(space.nvec)
+        if len(starts) == len(choices) == 1:  # as for several agents with one Discrete space
+            return partial(module.copy_actions, checker, space.shape, starts.item(), choices.item())
     if module and checker.layout.flat and checker.layout.leaves[0].dtype.kind == "f":
         return partial(module.copy_actions, checker, checker.layout.leaves[0].shape, 0, 0)
     return checker

@@ -16,6 +16,12 @@ Columns: TypeAlias = list[NDArray[Any]]
 #: The shape of a row, and the dtype, of each array.
 _Plan: TypeAlias = Sequence[tuple[tuple[int, ...], Any]]
 
+NUMBER, VECTOR = 1, 2
+MIXED_REWARDS = (
+    "Expected all tasks of a pool to give one number as the reward, or all a vector of one length, but they "
+    "differ. Scalarise all of them, or use one pool for each kind."
+)
+
 _ALIGNMENT = 64
 _RESET_INFO_BYTES = 512
 _FIXED_ARRAYS = {
@@ -26,7 +32,7 @@ _FIXED_ARRAYS = {
     "final_returns": ((), np.float64),
     "final_lengths": ((), np.int64),
     "replayed": ((), np.bool_),
-    "scalarised": ((), np.bool_),
+    "reward_kinds": ((), np.uint8),
     "info_ids": ((), np.int64),
     "info_numbers": ((info_columns.WIDTH,), np.int64),
     "reset_info_sizes": ((), np.int64),
@@ -60,9 +66,10 @@ class Buffers:
     final_lengths: NDArray[np.int64]
     #: Whether the task is saved by a replay of its current episode, so that the caller must keep its actions.
     replayed: NDArray[np.bool_]
-    #: The parts of each reward, if it has several. A task that declares parts may yet prove `scalarised`.
+    #: The parts of each reward, if it has several.
     part_rewards: NDArray[np.float64]
-    scalarised: NDArray[np.bool_]
+    #: For a task that declares parts: NUMBER or VECTOR, as its latest reward was. 0 before its first step.
+    reward_kinds: NDArray[np.uint8]
     #: The id of each info's `InfoForm`, and its numbers.
     info_ids: NDArray[np.int64]
     info_numbers: NDArray[np.int64]
@@ -111,7 +118,12 @@ class Buffers:
 
     def shown_rewards(self) -> NDArray[np.float64]:
         """The rewards as the caller sees them: with their parts, if they have several."""
-        return self.part_rewards if self.layout.reward_parts and not self.scalarised.any() else self.rewards
+        if not self.layout.reward_parts:
+            return self.rewards
+        kinds = self.reward_kinds.tobytes()  # much quicker to search than an array
+        if NUMBER in kinds and VECTOR in kinds:
+            raise ValueError(MIXED_REWARDS)
+        return self.rewards if NUMBER in kinds else self.part_rewards
 
     def put_reset_info(self, row: int, pickled: bytes) -> bool:
         """Returns False if it is too long."""
@@ -157,7 +169,7 @@ class Buffers:
         rows = slice(tasks[0], tasks[-1] + 1) if consecutive else tasks
         arrays = [*self.states, self.lengths, self.replayed]
         if self.layout.reward_parts:
-            arrays += [self.part_rewards, self.scalarised]
+            arrays += [self.part_rewards, self.reward_kinds]
         if ended is not None:
             arrays += [self.rewards, self.ends, self.info_ids, self.info_numbers[:, :width]]
         return [(array, rows) for array in arrays] + [(array, ended) for array in self.end_arrays if ended]

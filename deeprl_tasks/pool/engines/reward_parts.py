@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from deeprl_tasks.monitor.recorder import EPISODE_SUMS, part_keys
-from deeprl_tasks.pool.data.buffers import Buffers
+from deeprl_tasks.pool.data.buffers import MIXED_REWARDS, NUMBER, VECTOR, Buffers
 from deeprl_tasks.tasks.base import Info, PoolHooks
 from deeprl_tasks.tasks.rewards import as_parts
 
@@ -33,10 +33,12 @@ class RewardParts:
     def summed_step(self, step: Callable[[Any], _Result], buffers: Buffers, row: int, action: Any) -> _Result:
         """Call a ``step`` from ``around``, write the parts to their row, and give their sum as the reward."""
         state, reward, done, info = result = step(action)
-        buffers.scalarised[row] = scalarised = np.shape(reward) != self.returns.shape
-        if scalarised:
+        if getattr(reward, "shape", ()) != self.returns.shape:
+            buffers.reward_kinds[row] = NUMBER
             return result
-        buffers.part_rewards[row] = reward
+        if not buffers.layout.reward_parts:
+            raise ValueError(MIXED_REWARDS)
+        buffers.part_rewards[row], buffers.reward_kinds[row] = reward, VECTOR
         if done:
             sums = dict(zip(self.keys, self.returns.tolist(), strict=True))
             info = {**(info or {}), EPISODE_SUMS: sums | (info or {}).get(EPISODE_SUMS, {})}

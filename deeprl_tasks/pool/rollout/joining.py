@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.pool.agents.rollout import unpacked
 from deeprl_tasks.pool.data.actions import ActionChecker
-from deeprl_tasks.pool.data.buffers import Columns, batch_of
+from deeprl_tasks.pool.data.buffers import MIXED_REWARDS, Columns, batch_of
 from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.episode_log import EpisodeLog, keyword_value
 from deeprl_tasks.pool.messages import Play
@@ -140,9 +140,9 @@ def _joined_states(shares: Sequence[range], parts: Sequence[Trajectory], history
 
 def _joined_rewards(trajectories: Sequence[Trajectory]) -> NDArray[np.float64]:
     parts = [each.part_rewards for each in trajectories if each.part_rewards is not None]
-    return _side_by_side(
-        parts if len(parts) == len(trajectories) else [each.rewards for each in trajectories]
-    )
+    if 0 < len(parts) < len(trajectories):
+        raise ValueError(MIXED_REWARDS)
+    return _side_by_side(parts or [each.rewards for each in trajectories])
 
 
 def _side_by_side(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """A PettingZoo env, parallel or turn-based, as a task."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,11 @@ _Results = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
 
 def is_pettingzoo_env(candidate: Any) -> bool:
     """Whether this is one of PettingZoo's envs, or has their interface."""
-    if any(isinstance(candidate, envs.class_at(path) or ()) for path in _CLASSES):
-        return True
-    has_spaces_by_agent = callable(getattr(candidate, "action_space", None))
-    return has_spaces_by_agent and not isinstance(candidate, type) and hasattr(candidate, "possible_agents")
+    # A wrapper that plays one agent may derive from their classes, but has a single action space.
+    if isinstance(candidate, type) or not callable(getattr(candidate, "action_space", None)):
+        return False
+    is_theirs = any(isinstance(candidate, envs.class_at(path) or ()) for path in _CLASSES)
+    return is_theirs or hasattr(candidate, "possible_agents")
 
 
 @saved_as("PettingZooTask")
@@ -38,13 +39,14 @@ class PettingZooTask(MultiAgentTask):
         super().__init__()
         self.name = safe_name(getattr(env, "metadata", {}).get("name", type(envs.innermost(env)).__name__))
         agents = list(getattr(env, "possible_agents", ()))
-        if not agents or len(set(agents)) != len(agents):
+        if not agents or len({*map(str, agents), ALL}) != len(agents) + 1:
             raise TypeError(
                 f"Expected {self.name} to list each agent that may ever play once in `possible_agents`, "
-                f"but found {agents or 'none'}. Set it in the env's constructor."
+                f"but found {agents or 'none'}. Set it in the env's constructor. "
+                f"Names must differ as text, and none may be {ALL!r}."
             )
         self.agents = []
-        #: Each agent's return and number of steps in this episode.
+        #: Each agent's return and number of steps since it joined.
         self._scores: dict[Any, tuple[float, int]] = {}
         self.turn_based = hasattr(env, "agent_iter")
         self._set_spaces(
@@ -54,16 +56,19 @@ class PettingZooTask(MultiAgentTask):
         self._episode_counter.part_names = self.possible_agents
         self.env = self.set_monitor(env, log_dir)
 
-    @property
-    def acting(self) -> list[Any]:
-        return [self.env.agent_selection] if self.turn_based and self.agents else self.agents
-
     def step(self, action: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent]:  # type: ignore[override]
         """Return the states, rewards, dones and infos by agent. Actions of other agents are ignored."""
-        actions, before = self._checked(action), set(self.agents)
+        states, rewards, dones, infos = self._play(self._checked(action))
+        return {agent: copy_of(state) for agent, state in states.items()}, rewards, dones, infos
+
+    def _unchecked_step(self) -> Callable[[Any], Any]:
+        return self._play if getattr(self.step, "__func__", None) is PettingZooTask.step else self.step
+
+    def _play(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent]:
+        before = set(self.agents)
         self.agents = []  # if the env raises, only a reset may follow
         states, rewards, terminations, truncations, infos = (
-            self._take_turn(actions) if self.turn_based else self.env.step(actions)
+            self._take_turn(actions) if self.turn_based else self._parts(self.env.step(actions), "step", 5)
         )
         listed = dict.fromkeys(self.env.agents)
         self._check_names(listed, states, rewards)
@@ -78,7 +83,7 @@ class PettingZooTask(MultiAgentTask):
                     infos[agent] = {**(infos.get(agent) or {}), TRUNCATED: cut_short}
         playing = [agent for agent, done in dones.items() if not done]
         self._check_states(playing, states)
-        states = {agent: copy_of(states[agent]) for agent in dones if agent in states}
+        states = {agent: states[agent] for agent in dones if agent in states}
         rewards = dict.fromkeys(dones, 0.0) | {agent: as_reward(each) for agent, each in rewards.items()}
         self.agents, dones[ALL] = playing, not playing
         self._count(before, rewards, dones, infos)
@@ -112,7 +117,7 @@ class PettingZooTask(MultiAgentTask):
                 f"Expected {self.name} to have an agent in `agents` after a reset, but it has none."
             )
         states, infos = (
-            ({agent: env.observe(agent) for agent in env.agents}, env.infos) if self.turn_based else result
+            ({agent: env.observe(agent) for agent in env.agents}, env.infos) if self.turn_based else self._parts(result, "reset", 2)
         )
         self._check_names(states)
         self._check_states(env.agents, states)
@@ -138,8 +143,19 @@ class PettingZooTask(MultiAgentTask):
         states |= {agent: env.observe(agent) for agent in env.agents}
         return states, rewards, terminations, truncations, {**infos, **env.infos}
 
+    def _acting(self) -> list[Any]:
+        return [self.env.agent_selection] if self.turn_based and self.agents else self.agents
+
     def _checked_for(self, agent: Any, action: Any) -> Any:
         return checked_action(action, self.action_spaces[agent])
+
+    def _parts(self, result: Any, method: str, count: int) -> Any:
+        if not isinstance(result, tuple | list) or len(result) != count:
+            raise TypeError(
+                f"Expected {self.name}'s {method} to return {count} dicts, but found {result!r:.80}. "
+                "Update the env to PettingZoo's present interface."
+            )
+        return result
 
     def _check_names(self, *found: Any) -> None:
         for agents in found:
@@ -161,6 +177,7 @@ class PettingZooTask(MultiAgentTask):
             total, length = self._scores[agent] = total + reward, length + (agent in played)
             if dones.get(agent):
                 add_episode(infos[agent], {"r": total, "l": length})
+                del self._scores[agent]
         if self._was_reset:  # by a pool, which counts the task's episodes itself
             return
         parts = np.array([rewards.get(agent, 0.0) for agent in self.possible_agents])

@@ -31,7 +31,7 @@ class MultiTaskState(TaskState):
             self._players, self._states = [], []
 
     def get(self) -> dict[str, Any]:
-        counts = [[(each.total, each.length) for each in _recorders(player)] for player in self._players]
+        counts = [[(each.total, each.length) for each in player.recorders()] for player in self._players]
         return self._joined(super().get(), [state.get() for state in self._states]) | {"counts": counts}
 
     def get_carried(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class MultiTaskState(TaskState):
             keeper.set(saved)
         for player, counts in zip(self._players, state.get("counts", ()), strict=False):
             # The saved task may have had fewer monitors, for lack of a log_dir.
-            for position, recorder in enumerate(_recorders(player)):
+            for position, recorder in enumerate(player.recorders()):
                 recorder.total, recorder.length = counts[min(position, len(counts) - 1)]
 
     def reseed(self, seed: int) -> None:
@@ -72,7 +72,3 @@ class MultiTaskState(TaskState):
     def _joined(self, state: dict[str, Any], saved: list[dict[str, Any]]) -> dict[str, Any]:
         seeds = [player.next_seed for player in self._players]
         return {**state, "players": list(zip(seeds, saved, strict=True))}
-
-
-def _recorders(player: Any) -> list[Any]:
-    return [player.recorder, *recorders_of(player.task)]

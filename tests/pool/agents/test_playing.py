@@ -1,9 +1,11 @@
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import MultiTask, NotReady, ParallelizedTask, PettingZooTask, TaskError, load_results, make
+from deeprl_tasks import MultiTask, NotReady, ParallelizedTask, PettingZooTask, TaskError, evaluate, load_results, make
 from tests.pool.agents.by_hand import ByHand, check_position, check_step, play_beside
 from tests.pool.agents.envs import (
     KAZ,
@@ -227,7 +229,7 @@ def test_a_video_ends_with_the_last_agent(tmp_path):
         (Relay, np.ones((2, 2), int), r"shape \(2, 3\).*found shape \(2, 2\).*\['a', 'b', 'c'\]"),
         (Relay, np.ones(2, int), r"shape \(2, 3\)"),
         (Relay, dict.fromkeys("abc", (1, 1)), "axis of agents"),
-        (Relay, [[1, 1, 1], [1, 1, 4]], "action 1 is"),
+        (Relay, [[1, 1, 1], [1, 1, 4]], "Agent 'c': .* from 1 to 3.*action 1 is 4"),
         (Relay, [[1, 1, 1], [1.5, 1, 1]], "1.5"),
         (UnevenRelay, {"a": [1, 1], "b": [1, 1], "x": [1, 1]}, r"keys \['a', 'b', 'c'\], but found"),
         (UnevenRelay, {"a": [1, 2], "b": [1, 1], "c": [1, 1]}, r"actions\['a'\] from 0 to 1"),
@@ -267,6 +269,16 @@ class _Misshapen(Relay):
         return np.zeros(1 if agent == "b" else 2, np.float32)
 
 
+class _OldStyle(Relay):
+    def reset(self, seed=None, options=None):
+        return super().reset(seed, options)[0]
+
+
+class _Ambiguous(Relay):
+    def __init__(self):
+        self.possible_agents = [1, "1"]
+
+
 def _batch_for_sb3():
     from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -278,6 +290,8 @@ def _batch_for_sb3():
     [
         (_Stranger, {}, "only agents from possible_agents.*returned 'x'"),
         (_Nameless, {}, "`possible_agents`, but found none"),
+        (_Ambiguous, {}, "Names must differ as text"),
+        (_OldStyle, {}, "reset to return 2 dicts"),
         (_Empty, {}, "after a reset, but it has none"),
         (_Misshapen, {}, r"the state of 'b' to be numbers of shape \(2,\)"),
         (connect_four, {"global_state": True}, r"needs the env's state\(\)"),
@@ -294,6 +308,64 @@ def test_a_wrong_env_is_named_with_the_way_out(task_fn, options, message):
     ):
         tasks.reset()
         tasks.step(ONES)
+
+
+@pytest.mark.parametrize("wrong", [["hey", "you"], [["a"] * 3, ["a"] * 2], [["a"] * 4] * 2])
+def test_actions_of_no_fixed_size_are_counted_too(wrong):
+    class Talking(Relay):
+        def action_space(self, agent):
+            return spaces.Text(5)
+
+        def step(self, actions):
+            return super().step({agent: len(word) for agent, word in actions.items()})
+
+    with ParallelizedTask(Talking, 2, processes=0) as tasks:
+        tasks.reset()
+        with pytest.raises(ValueError, match="an action for each agent"):
+            tasks.step(wrong)
+        assert tasks.step([["hi", None, "there"]] * 2)[1].tolist() == [[2.1, 0.1, 5.1]] * 2
+
+
+def test_an_agent_that_comes_back_has_a_record_for_each_life_and_one_return():
+    class Returning(Relay):
+        def step(self, actions):
+            states, *rest = super().step(actions)
+            if self.steps == 3:
+                self.agents, states["a"] = self.possible_agents, self.observe("a")
+            return states, *rest
+
+    with ParallelizedTask(Returning, 1, processes=0) as tasks:
+        tasks.reset()
+        infos = [tasks.step([[1, 1, 1]])[3][0] for _ in range(4)]
+    lives = [infos[step]["agents"]["a"]["episode"] for step in (1, 3)]
+    assert lives == [{"r": pytest.approx(2.3), "l": 2}, {"r": pytest.approx(1.4), "l": 1}]
+    assert infos[3]["episode"]["r/a"] == pytest.approx(3.7)
+
+
+def test_a_wrapper_that_plays_one_agent_is_a_single_agent_env():
+    from pettingzoo.utils import BaseWrapper
+
+    class SelfPlay(BaseWrapper, gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 1, (6, 7, 2), np.int8), spaces.Discrete(7)
+
+        def reset(self, seed=None, options=None):
+            super().reset(seed, options)
+            return self.observe(self.agent_selection)["observation"], {}
+
+    with ParallelizedTask(lambda: SelfPlay(connect_four()), 2, processes=0) as tasks:
+        assert (tasks.agents, tasks.reset().shape) == (None, (2, 6, 7, 2))
+
+
+def test_evaluate_leaves_the_normalisers_inside_a_multi_task_as_they_were():
+    def build():
+        return MultiTask({"a": lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))})
+
+    with ParallelizedTask(build, 1, processes=0) as tasks:
+        tasks.reset()
+        counts = partial(tasks.apply, lambda task: task.tasks["a"].env.obs_rms.count)
+        before = counts()
+        evaluate(tasks, lambda states: [[0]], 2)
+        assert counts() == before
 
 
 def test_tasks_with_other_agents_do_not_share_a_pool():

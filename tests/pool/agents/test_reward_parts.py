@@ -57,6 +57,20 @@ def test_a_scalarised_env_stays_as_any_other(wrap, tmp_path):
     assert not load_results(tmp_path).columns
 
 
+def test_scalarised_envs_share_a_pool_whatever_they_declare_but_not_with_vectors():
+    def own():
+        return gymnasium.wrappers.TransformReward(TwoGoals(), lambda parts: parts[0])
+
+    with ParallelizedTask([own, lambda: linear(TwoGoals())], 2, processes=0) as tasks:
+        tasks.reset()
+        assert tasks.step([1, 2])[1].tolist() == [1, 2]
+    for other in (own, lambda: linear(TwoGoals())):
+        with ParallelizedTask([TwoGoals, other], 2, processes=0) as tasks:
+            tasks.reset()
+            with pytest.raises((TaskError, ValueError), match="Scalarise all of them"):
+                tasks.step([1, 2])
+
+
 def test_a_vector_of_another_length_is_an_error():
     def longer():
         return gymnasium.wrappers.TransformReward(TwoGoals(), lambda parts: [*parts, 0])
