@@ -74,7 +74,9 @@ class Packer(RewardParts):
         self._task.reset_info = info
         return self._packed(states, self._flags())
 
-    def _step(self, step: Callable[[ByAgent], Any], action: Any) -> tuple[Any, NDArray[np.float64], bool, Info]:
+    def _step(
+        self, step: Callable[[ByAgent], Any], action: Any
+    ) -> tuple[Any, NDArray[np.float64], bool, Info]:
         states, rewards, dones, infos = step(self._actions(action))
         parts, flags = np.zeros(len(self._index)), self._flags()
         for agent, reward in rewards.items():

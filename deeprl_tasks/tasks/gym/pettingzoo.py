@@ -117,7 +117,9 @@ class PettingZooTask(MultiAgentTask):
                 f"Expected {self.name} to have an agent in `agents` after a reset, but it has none."
             )
         states, infos = (
-            ({agent: env.observe(agent) for agent in env.agents}, env.infos) if self.turn_based else self._parts(result, "reset", 2)
+            ({agent: env.observe(agent) for agent in env.agents}, env.infos)
+            if self.turn_based
+            else self._parts(result, "reset", 2)
         )
         self._check_names(states)
         self._check_states(env.agents, states)

@@ -6,7 +6,6 @@ import numpy as np
 
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.multi import MultiTask
-from deeprl_tasks.tasks.recording import recorders_of
 from deeprl_tasks.tasks.state.layers import TaskState
 
 

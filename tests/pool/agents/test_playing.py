@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import MultiTask, NotReady, ParallelizedTask, PettingZooTask, TaskError, evaluate, load_results, make
+from deeprl_tasks import (
+    MultiTask,
+    NotReady,
+    ParallelizedTask,
+    PettingZooTask,
+    TaskError,
+    evaluate,
+    load_results,
+    make,
+)
 from tests.pool.agents.by_hand import ByHand, check_position, check_step, play_beside
 from tests.pool.agents.envs import (
     KAZ,
@@ -358,7 +367,9 @@ def test_a_wrapper_that_plays_one_agent_is_a_single_agent_env():
 
 def test_evaluate_leaves_the_normalisers_inside_a_multi_task_as_they_were():
     def build():
-        return MultiTask({"a": lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))})
+        return MultiTask(
+            {"a": lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))}
+        )
 
     with ParallelizedTask(build, 1, processes=0) as tasks:
         tasks.reset()
