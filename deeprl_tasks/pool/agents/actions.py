@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.tensors import to_numpy
-from deeprl_tasks.pool.agents.layout import ACTING, has
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.actions import ActionChecker, Actions, action_checker
 
@@ -21,16 +20,16 @@ class AgentsActionChecker:
             place for place, leaf in enumerate(joined.layout.leaves) if leaf.loose and joined.has_axis
         ]
 
-    def __call__(self, actions: Any, flags: NDArray[np.uint8]) -> Actions:
-        """``flags`` has the agents' flags, with a row for each task."""
+    def __call__(self, actions: Any, acting: NDArray[Any]) -> Actions:
+        """``acting`` has a row for each task, which is not zero for the agents that act."""
         try:
-            checked = self._check(actions, len(flags))
+            checked = self._check(actions, len(acting))
         except (TypeError, ValueError) as error:
             try:
-                columns = self._with_valid_idle_actions(to_numpy(actions), has(flags, ACTING))
+                columns = self._with_valid_idle_actions(to_numpy(actions), acting.astype(bool))
             except (TypeError, ValueError):
                 raise type(error)(f"{error} {self._form()}") from None
-            return self._checked_by_agent(columns, len(flags))
+            return self._checked_by_agent(columns, len(acting))
         for action in checked if self._loose else ():
             self._check_lengths(self._joined.layout.split(action, "actions"))
         return checked

@@ -41,7 +41,7 @@ class AgentsDriver:
         )
 
     def check(self, actions: Any, count: int) -> Actions:
-        return self._check(actions, self._flags)
+        return self._check(actions, self._flags & ACTING)
 
 
 def unpacked(rollout: Rollout, agents: Agents) -> Rollout:

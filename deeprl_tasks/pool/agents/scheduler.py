@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.infos import AgentsInfos
-from deeprl_tasks.pool.agents.layout import ENDED, FLAGS, GLOBAL, STATES, Agents, flags_at_end, has
+from deeprl_tasks.pool.agents.layout import ACTING, ENDED, FLAGS, GLOBAL, STATES, Agents, flags_at_end, has
 from deeprl_tasks.pool.data.batches import with_rows
 from deeprl_tasks.pool.data.buffers import batch_of, state_of
 from deeprl_tasks.pool.data.layout import Layout
@@ -49,7 +49,7 @@ class AgentsScheduler(PartsScheduler):
         self.global_states: Any = None
 
     def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
-        return Step(tasks, self._check(actions, self.flags[self._rows(tasks)]))
+        return Step(tasks, self._check(actions, self.flags[self._rows(tasks)] & ACTING))
 
     def latest(self) -> Self:
         """For reading ``flags`` and ``global_states``, which change at any time while a collector runs."""
