@@ -31,6 +31,12 @@ def score(output, episodes=100):
     return float(re.fullmatch(rf"Mean return over {episodes} episodes: (\S+)", output.splitlines()[-1])[1])
 
 
+def assert_same_runs(*folders):
+    torch.testing.assert_close(*(torch.load(f"{name}/agent.pt")["agent"] for name in folders), rtol=0, atol=0)
+    returns = [load_results(name).returns.tolist() for name in folders]
+    assert returns[0] and returns[0] == returns[1]
+
+
 @pytest.mark.timeout(600)
 def test_ppo_learns_cart_pole(run):
     # Other CPUs round differently and so play other runs. Stopping above the mark makes any of them pass.
@@ -52,10 +58,7 @@ def test_ppo_resumes_after_a_kill_to_the_weights_of_an_unbroken_run(run):
     resumed, unbroken = (run("ppo", arguments.format(name, steps)) for name in ("broken", "unbroken"))
 
     assert resumed.startswith("Resuming") and score(resumed, 1) == score(unbroken, 1)
-    weights = [torch.load(f"{name}/agent.pt")["agent"] for name in ("unbroken", "broken")]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    returns = [load_results(name).returns.tolist() for name in ("unbroken", "broken")]
-    assert returns[0] and returns[0] == returns[1]
+    assert_same_runs("broken", "unbroken")
 
 
 def test_a2c(run):
@@ -68,7 +71,23 @@ def test_ppo_atari(run):
 
 
 def test_rollout_beats_random_play(run):
-    assert score(run("rollout", "--steps 6000")) > 40  # random play gets 22
+    assert score(run("rollout", "--steps 6000 --processes 1")) > 40  # random play gets 22
+
+
+def test_rollout_resumes_to_the_weights_of_an_unbroken_run(run):
+    arguments = "--processes 0 --log-dir {0} --checkpoint {0}/agent.pt --steps {1}"
+    run("rollout", arguments.format("broken", 1000))
+    resumed, _ = (run("rollout", arguments.format(name, 3000)) for name in ("broken", "unbroken"))
+
+    assert resumed.startswith("Resuming")
+    assert_same_runs("broken", "unbroken")
+
+
+def test_recurrent_ppo_needs_its_memory(run):
+    remembering, forgetting = (
+        score(run("recurrent_ppo", f"--steps 40000 {flag}")) for flag in ("", "--feed-forward")
+    )
+    assert remembering > 80 and forgetting < 65
 
 
 def test_tabular_reaches_the_goal(run):

@@ -149,6 +149,16 @@ def test_another_device():
     assert {each.device.type for each in found} == {"meta"}
 
 
+def test_arrays_for_a_gpu_are_pinned_first(monkeypatch):
+    # Torch pins nothing without a GPU, so the meta device and a copy stand in.
+    pinned = []
+    monkeypatch.setattr("deeprl_tasks.adapters.torch._PINNING", ("meta",))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor.clone())
+    with start() as plain, to_torch(start(), "meta") as tasks:
+        assert tasks.reset().is_meta
+        assert_tensors_of(tuple(pinned), (plain.reset(),))
+
+
 def test_the_rest_acts_on_the_pool():
     with start() as plain, to_torch(start()) as tasks:
         assert_array_equal(evaluate(tasks, Leaning(), 4).returns, evaluate(plain, Leaning(), 4).returns)
