@@ -20,8 +20,7 @@ from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.pool.episode_log import keyword_columns
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
 from deeprl_tasks.pool.rollout.driver import Driver
-from deeprl_tasks.pool.rollout.policies import Policy as Policy
-from deeprl_tasks.pool.rollout.policies import PolicyOutput, check_policy, on_arrays
+from deeprl_tasks.pool.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.settings import checked_keywords
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, reset_task
@@ -125,19 +124,6 @@ def play(
         if episodes or not in_episodes:
             left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
         yield Step(playing, rewards, dones, infos, episodes)
-
-
-def checked_policy(policy: Any) -> Callable[[Any], Any]:
-    """``policy`` as a function from numpy states to numpy actions, without a ``PolicyOutput``'s extras."""
-    if not callable(policy):
-        raise TypeError(f"policy must be a function from states to actions, but is {policy!r}.")
-    on_numpy = on_arrays(policy)
-
-    def act(states: Any) -> Any:
-        output = on_numpy(states)
-        return output.actions if isinstance(output, PolicyOutput) else output
-
-    return act
 
 
 def following(policy: Callable[[Any], Any], pool: ParallelizedTask) -> ChooseActions:
