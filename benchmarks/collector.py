@@ -7,6 +7,7 @@ Contenders take turns, since a machine's speed drifts, and each ratio is the med
 """
 
 import argparse
+import signal
 import statistics
 import time
 import warnings
@@ -15,6 +16,7 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
@@ -199,7 +201,23 @@ def torchrl_contender(stack, kind, name, network):
         collector.update_policy_weights_()
         return next(batches).numel()
 
-    return contender(f"TorchRL, {kind}", take, ahead=usable_cores())
+    running = contender("", take, ahead=usable_cores())
+    workers = [psutil.Process(process.pid) for process in collector.procs]
+
+    def window(seconds):
+        """Its workers are suspended between its turns, so that their polling slows no other contender."""
+        signal_all(workers, signal.SIGCONT)
+        rate = running.window(seconds)
+        signal_all(workers, signal.SIGSTOP)
+        return rate
+
+    stack.callback(signal_all, workers, signal.SIGCONT)
+    return Contender(f"TorchRL, {kind}", window, "")
+
+
+def signal_all(processes, number):
+    for process in processes:
+        process.send_signal(number)
 
 
 def torchrl(name, kinds, rounds):
