@@ -249,10 +249,17 @@ class ParallelizedTask(Records, AgentAttributes):
 
         ``info_keys`` name the numbers in the infos that the rollout is to carry.
         """
-        with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
-            if stream := self._scheduler.stream:
-                stream.copies = stream.keeps_stored = True
-            return next(rollouts)
+        scheduler, earlier = self._scheduler, self._scheduler.stream
+        try:
+            with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
+                if scheduler.stream:
+                    scheduler.stream.copies = scheduler.stream.keeps_stored = True
+                return next(rollouts)
+        except BaseException:
+            # An interrupt may have come before the block began, or while it was closing the collector.
+            if scheduler.stream and scheduler.stream is not earlier:
+                scheduler.stream.close()
+            raise
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()

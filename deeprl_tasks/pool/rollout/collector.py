@@ -29,7 +29,7 @@ class Collector:
     def __init__(self, pool: "ParallelizedTask", stream: Stream, policy: Policy) -> None:
         self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
         self._filters: list[_Filter] = []
-        weakref.finalize(self, stream.close)
+        self._finalizer = weakref.finalize(self, stream.close)
 
     def __iter__(self) -> Self:
         return self
@@ -52,6 +52,7 @@ class Collector:
     def close(self) -> None:
         """Drop the undelivered rollouts. If there were any, the pool then needs a reset or a load."""
         self._stream.close()
+        self._finalizer.detach()  # a Ctrl-C that came while it ran would be lost
 
     def __enter__(self) -> Self:
         return self
