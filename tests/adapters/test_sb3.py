@@ -1,4 +1,5 @@
 import warnings
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -36,8 +37,8 @@ def dummy(env_fn):
     return DummyVecEnv([lambda: Monitor(env_fn())] * COUNT)
 
 
-def cart_pole():
-    return gymnasium.make("CartPole-v1", max_episode_steps=20)
+# Not a function of this module, which each worker would then import, and torch with it.
+cart_pole = partial(gymnasium.make, "CartPole-v1", max_episode_steps=20)
 
 
 class Still:
