@@ -34,7 +34,7 @@ def main():
 
     def policy(states):
         """The pool's own batches have an axis of tasks, and then one of agents."""
-        actions, _ = model.predict(states.reshape(-1, *states.shape[2:]), deterministic=True)
+        actions, _ = model.predict(states.reshape(-1, *states.shape[2:]))
         return actions.reshape(*states.shape[:2], *actions.shape[1:])
 
     # Both play from the same starts. An episode's return is the sum over its agents.
