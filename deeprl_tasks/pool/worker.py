@@ -255,6 +255,9 @@ class ProcessWrapper:
     def _exit(self) -> None:
         self._commit([])
         self._has_batch = False
+        # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
+        for name in ("_batch", "_step"):
+            vars(self).pop(name, None)
         while self._tasks:
             task = next(iter(self._tasks))
             with self._running(task, "close"):

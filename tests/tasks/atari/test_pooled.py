@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ParallelizedTask, PixelAtari, RamAtari, load_results
+from tests.pool.scripts import run_script
 from tests.tasks.atari.playing import play_to_done
 
 
@@ -105,3 +106,13 @@ def test_a_pool_hands_over_and_clears_its_datasets():
     assert np.array_equal(kept.saved_obs, saved[1][0])
     with pytest.raises(ValueError, match="dataset=True"):
         RamAtari("Pong").env.get_saved()
+
+
+def test_a_worker_that_has_imported_torch_ends_without_a_report_of_leaked_emulators(tmp_path):
+    source = """
+        from deeprl_tasks import ParallelizedTask
+
+        with ParallelizedTask("Pong", 1, initializer=lambda: __import__("torch")) as tasks:
+            tasks.reset()
+    """
+    assert "leaked" not in run_script(tmp_path, source).stderr
