@@ -14,7 +14,7 @@ from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, reported_ep
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
-from deeprl_tasks.pool.data.actions import ActionChecker, Actions, action_checker, one_per_task, take
+from deeprl_tasks.pool.data.actions import Actions, action_checker, one_per_task, take
 from deeprl_tasks.pool.data.batches import stacked, with_rows
 from deeprl_tasks.pool.data.layout import Layout, space_like
 from deeprl_tasks.pool.episode_log import keyword_columns
