@@ -15,6 +15,7 @@ import click
 import numpy as np
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.state import generators
 from deeprl_tasks.testing.reports import traced
 
@@ -52,7 +53,7 @@ class PolicyState:
         self._roots = {"policy": policy, "module": module and vars(module)}
         function = policy.func if isinstance(policy, partial) else policy
         owner = function.__self__ if isinstance(function, MethodType) else function
-        has_methods = hasattr(owner, "get_state") and hasattr(owner, "set_state")
+        has_methods = hasattr(owner, "set_state") and _takes_no_arguments(getattr(owner, "get_state", None))
         self._owner = owner if has_methods and not isinstance(owner, type) else None
 
     def get(self) -> dict[str, Any]:
@@ -89,6 +90,17 @@ class PolicyState:
             raise click.ClickException(f"The policy's {method} raised {traced(error)}") from error
 
 
+def _takes_no_arguments(method: Any) -> bool:
+    """A policy may have a ``get_state`` for another purpose, such as one that is given an observation."""
+    try:
+        signature_of(method).bind()
+    except TypeError:
+        return False
+    except ValueError:  # a compiled method may have no signature
+        pass
+    return True
+
+
 def _generators_in(roots: Mapping[str, Any]) -> Iterator[tuple[Route, Any]]:
     kinds = (*generators.KINDS, getattr(sys.modules.get("torch"), "Generator", ()))
     waiting: deque[tuple[Route, Any]] = deque([((), roots)])
@@ -122,7 +134,10 @@ def _members(value: Any) -> Any:
                 with suppress(ValueError):  # the variable has no value yet
                     members[name] = cell.cell_contents
             return members
-    return getattr(value, "__dict__", {})
+    if hasattr(value, "__dict__"):
+        return vars(value)
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)}
 
 
 def _state_of(generator: Any) -> Any:

@@ -18,8 +18,8 @@ _GENERATORS: list[tuple[Callable[..., Any], ...]] = [
 def with_seeded_globals(ask: Callable[..., Any], seed: int) -> Callable[..., Any]:
     """``ask``, with the global generators seeded before its first call.
 
-    Tasks may draw from Python's and numpy's too, and must get the same numbers as under ``step``. So each of
-    these is put back if that first call has not used it.
+    Tasks may draw from Python's and numpy's too, and must get the same numbers as under ``step``. So both
+    are put back if that first call has used neither. An epsilon-greedy policy may use one only now and then.
     """
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
@@ -36,8 +36,8 @@ def with_seeded_globals(ask: Callable[..., Any], seed: int) -> Callable[..., Any
             noted.append((partial(set_state, before), draw, draw()))
             set_seed(seed)
         output = ask(*arguments)
-        for put_back, draw, first_number in noted:
-            if draw() == first_number:
+        if all(draw() == first_number for _, draw, first_number in noted):
+            for put_back, _, _ in noted:
                 put_back()
         return output
 

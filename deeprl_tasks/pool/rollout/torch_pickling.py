@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_COPIED_BELOW_BYTES = 2**16
+
 
 def reduce_torch(torch: Any, value: Any) -> tuple[Any, ...] | None:
     """What ``__reduce__`` should give for ``value``, or None to pickle it as usual."""
@@ -67,7 +69,10 @@ def _load_tensor(
 ) -> Any:
     import torch
 
-    tensor = torch.from_numpy(contents).view(dtype).to(device).as_strided(shape, strides).detach()
+    data = torch.from_numpy(contents)
+    if len(contents) < _COPIED_BELOW_BYTES:
+        data = data.clone()  # torch cannot resize numpy's memory, and a policy may resize its scratch space
+    tensor = data.view(dtype).to(device).as_strided(shape, strides).detach()
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 

@@ -73,7 +73,7 @@ def test_a_resumed_stream_is_the_undisturbed_one(walks, traps, tmp_path, ahead, 
 
 def test_a_policy_that_draws_from_the_global_generators_is_resumed_too(walks):
     def policy(states):
-        return (np.random.randint(4, size=len(states)) + random.randrange(4)) % 4
+        return np.random.randint(4, size=len(states)) if random.random() < 0.2 else [0] * len(states)
 
     pool = walks(on_failure="resume")
     pool.reset()
