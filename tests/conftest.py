@@ -1,9 +1,15 @@
 """Hooks and fixtures that tests in several folders share."""
 
 import gc
+import signal
 
 from tests.needs import pytest_addoption, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and some tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -80,7 +80,8 @@ class AgentsSubject:
         self._task = task
         self.watcher = Watcher(task)
         packer = Packer(task, global_state=False)
-        self._hooks = packer.around(replace(task.pool_hooks(), reset=self._reset_agents))
+        hooks = replace(task.pool_hooks(), step=self._step_agents, reset=self._reset_agents)
+        self._hooks = packer.around(hooks)
         self.agents = packer.agents
         self.observation_space, self.action_space = self.agents.observations.space, self.agents.actions.space
         self.reward_parts = len(task.possible_agents)
@@ -100,6 +101,9 @@ class AgentsSubject:
         with first_result(self._task, "step") as results:
             packed, rewards, done, info = self.watcher.call("step", self._hooks.step, action)
         return self._result(packed, results[0][0], info)._replace(reward=rewards, done=done)
+
+    def _step_agents(self, actions: ByAgent) -> Any:
+        return self._task.step(actions)  # looked up now, since `first_result` replaces it
 
     def _reset_agents(self, seed: int | None, options: Options) -> Any:
         self._first_states = self.watcher.call("reset", reset_task, self._task, seed, options)

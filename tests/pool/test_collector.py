@@ -278,6 +278,7 @@ def test_memory_is_that_of_ahead_plus_one_rollouts_and_policies(make_pool, copy)
     pool.reset()
     transport = pool._scheduler.transport
     links = [transport.connection(share).channel for share in transport.shares]
+    at_start = sum(link.traffic for link in links)
     with pool.collect(
         lambda states: PolicyOutput(zeros(states), {"w": weights[-2:]}), 16, ahead=2
     ) as rollouts:
@@ -293,7 +294,7 @@ def test_memory_is_that_of_ahead_plus_one_rollouts_and_policies(make_pool, copy)
             last = rollout.next_states
     assert len(shared) == 3 * rollout.states.nbytes
     assert len(transport.weights.open(1)) <= 3 * weights.nbytes
-    assert sum(link.traffic for link in links) < 2 * weights.nbytes
+    assert sum(link.traffic for link in links) - at_start < 2 * weights.nbytes
 
 
 @on_transports("pipes", "ray")

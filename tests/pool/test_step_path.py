@@ -161,7 +161,7 @@ def test_steps_leak_neither_references_nor_memory(open_pool, processes):
         (memory, references), (later_memory, later_references) = usage(1023), usage(8191)
     finally:
         tracemalloc.stop()
-    assert later_references == references
+    assert np.less_equal(later_references, references).all()  # earlier tests may let go of theirs meanwhile
     assert (
         later_memory - memory < 8191 * 24
     )  # the log of episodes takes 9 bytes a step; any object takes more

@@ -67,6 +67,10 @@ def test_keywords_reach_the_class_and_the_env():
         make("LunarLander-v3", gravitty=-5)
 
 
+# Gymnasium-Robotics, which other tests import, registers its own in its place.
+RETIRED_HOPPER = gymnasium.registry["Hopper-v2"]
+
+
 @pytest.mark.parametrize(
     ("retired", "successor"),
     [
@@ -76,7 +80,8 @@ def test_keywords_reach_the_class_and_the_env():
         ("Hopper-v2", "Hopper-v5"),
     ],
 )
-def test_a_retired_id_gives_its_successor_with_one_notice(retired, successor, notices):
+def test_a_retired_id_gives_its_successor_with_one_notice(retired, successor, notices, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Hopper-v2", RETIRED_HOPPER)
     assert make(retired).name == deeprl_tasks.GymTask(retired).name == successor
     (notice,) = notices()
     assert retired in notice and successor in notice

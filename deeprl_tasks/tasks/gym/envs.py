@@ -153,7 +153,7 @@ def render_env(env: Any, drawing: Sequence[Any] = ()) -> Any:
     core = drawing[0] if drawing else innermost(env)
     wants_a_window = getattr(core, "render_mode", None) == "human"
     with nullcontext() if wants_a_window else _no_search_for_a_display():
-        return _frame(env, core, drawing or _with_held_envs(core))
+        return _frame(env, core, drawing or with_held_envs(core))
 
 
 @contextmanager
@@ -185,7 +185,7 @@ def _frame(env: Any, core: Any, drawing: Sequence[Any]) -> Any:
             each.render_mode = None
 
 
-def _with_held_envs(core: Any) -> list[Any]:
+def with_held_envs(core: Any) -> list[Any]:
     """``core`` and the envs in its attributes, and in theirs. PointMaze, for one, has such an env draw it."""
     found = [core]
     for holder in found:

@@ -45,11 +45,11 @@ def render_faults(task: BaseTask) -> Iterator[str]:
     if isinstance(core, gymnasium.Env):
         yield from _metadata_faults(core)
     if type(task).render not in (BaseTask.render, PettingZooTask.render):
-        yield from _drawing_faults(task.render, None)
+        yield from _drawing_faults(task, task.render, None)
     elif mode is not None or "rgb_array" in modes:
-        yield from _drawing_faults(task.render, mode or "rgb_array")
+        yield from _drawing_faults(task, task.render, mode or "rgb_array")
     elif not modes and hasattr(core, "render"):
-        yield from _drawing_faults(task.render, None)
+        yield from _drawing_faults(task, task.render, None)
 
 
 def other_mode_faults(task: BaseTask, seed: int) -> Iterator[str]:
@@ -66,7 +66,7 @@ def other_mode_faults(task: BaseTask, seed: int) -> Iterator[str]:
 
     for mode in _declared_modes(core):
         if mode not in ("human", core.render_mode):
-            yield from _drawing_faults(partial(draw, mode), mode)
+            yield from _drawing_faults(task, partial(draw, mode), mode)
 
 
 def _declared_modes(env: Any) -> list[str]:
@@ -84,9 +84,9 @@ def _metadata_faults(core: gymnasium.Env[Any, Any]) -> Iterator[str]:
         yield f"Expected a positive number as metadata['render_fps'], but found {fps!r:.80}."
 
 
-def _drawing_faults(draw: Callable[[], Any], mode: str | None) -> Iterator[str]:
+def _drawing_faults(task: BaseTask, draw: Callable[[], Any], mode: str | None) -> Iterator[str]:
     """``mode`` is None for a task that has promised no frames."""
-    _require_opengl()
+    _require_opengl(task)
     in_mode = f" in the mode {mode!r}" if mode else ""
     try:
         frame = draw()
@@ -109,10 +109,13 @@ def _drawing_faults(draw: Callable[[], Any], mode: str | None) -> Iterator[str]:
                 yield f"Expected {expected} from render{in_mode}, but found {_described(frame)}."
 
 
-def _require_opengl() -> None:
+def _require_opengl(task: BaseTask) -> None:
     """MuJoCo fails to draw on a Linux machine with no display, whatever the task."""
     has_opengl = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"))
-    if sys.platform == "linux" and "mujoco" in sys.modules and not has_opengl:
+    held = [] if task.env is None else envs.with_held_envs(envs.innermost(task.env))
+    # Gymnasium's MuJoCo envs have the first attribute, and dm_control's the second.
+    draws_with_it = any(hasattr(env, name) for env in held for name in ("mujoco_renderer", "physics"))
+    if sys.platform == "linux" and "mujoco" in sys.modules and draws_with_it and not has_opengl:
         raise Inconclusive("MuJoCo needs a display, or MUJOCO_GL set to egl or osmesa")
 
 
