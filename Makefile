@@ -26,7 +26,7 @@ NEWEST = 3.14
 CORE_TESTS = tests/pool/test_every_system.py tests/pool/test_program.py tests/pool/test_sharing.py \
 	tests/pool/reliability/test_restart.py tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py
 WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
-	or log_of_a_resumed_run)"
+	or log_of_a_resumed_run or actions_change_precision)"
 
 .PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
 	test-windows procgen system-packages clean
