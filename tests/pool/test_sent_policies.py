@@ -126,8 +126,8 @@ def test_a_rollout_in_this_process_leaves_the_scripts_classes_as_they_were(open_
         assert pool.rollout(script["Constant"](), 1).actions.item() == script["action"]
 
 
-def test_a_policy_may_resize_a_small_tensor_that_it_holds(open_pool):
-    scratch = torch.zeros(1)
+def test_a_policy_may_resize_a_tensor_that_it_holds(open_pool):
+    scratch = torch.zeros(2**15)
     pool = open_pool("CartPole-v1", 3, processes=0)
     pool.reset()
-    assert pool.rollout(lambda states: scratch.resize_(len(states)).fill_(1).long(), 2).actions.sum() == 6
+    assert pool.rollout(lambda states: scratch.resize_(2**16).fill_(1)[:3].long(), 2).actions.sum() == 6

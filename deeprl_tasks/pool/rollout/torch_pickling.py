@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_COPIED_BELOW_BYTES = 2**16
-
 
 def reduce_torch(torch: Any, value: Any) -> tuple[Any, ...] | None:
     """What ``__reduce__`` should give for ``value``, or None to pickle it as usual."""
@@ -70,7 +68,7 @@ def _load_tensor(
     import torch
 
     data = torch.from_numpy(contents)
-    if len(contents) < _COPIED_BELOW_BYTES:
+    if not is_parameter:
         data = data.clone()  # torch cannot resize numpy's memory, and a policy may resize its scratch space
     tensor = data.view(dtype).to(device).as_strided(shape, strides).detach()
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
