@@ -100,7 +100,7 @@ def test_whole_episodes_are_to_be_scored_together(tmp_path, caplog):
 def test_stable_baselines3s_frames_become_steps(tmp_path, caplog):
     game, actions = "BreakoutNoFrameskip-v4", np.random.default_rng(0).integers(4, size=(600, 1))
     theirs = make_atari_env(
-        game, 1, seed=0, monitor_dir=str(tmp_path / "sb3"), wrapper_kwargs={"noop_max": 0}
+        f"ale_py:{game}", 1, seed=0, monitor_dir=str(tmp_path / "sb3"), wrapper_kwargs={"noop_max": 0}
     )
     task_fn = partial(PixelAtari, game, noop_max=0)
     for env in (theirs, ParallelizedTask(task_fn, 1, tmp_path / "ours", seed=0, processes=0)):
