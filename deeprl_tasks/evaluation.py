@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
-from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
@@ -154,9 +154,7 @@ def _checked_tasks(tasks: Any) -> ParallelizedTask | BaseTask:
 
 def _values_in(info: Info, keywords: Sequence[str]) -> Info:
     """What an episode's last info has for the columns of the results."""
-    sums = {
-        key: value for key, value in info["episode"].items() if key == "cost" or str(key).startswith("r/")
-    }
+    sums = {key: value for key, value in info["episode"].items() if is_episode_sum(key)}
     return {keyword: info.get(keyword) for keyword in keywords} | sums
 
 

@@ -65,10 +65,15 @@ def add_episode(info: dict[str, Any], episode: dict[str, Any]) -> None:
         info["episode"] = {**info["episode"], **info.pop(EPISODE_SUMS)}
 
 
+def is_episode_sum(key: object) -> bool:
+    """Whether this key of ``info["episode"]`` holds the cost, or a part of the return."""
+    return key == "cost" or str(key).startswith("r/")
+
+
 def logged_value(info: Mapping[str, Any], keyword: str) -> Any:
     """What an episode's last info has for a keyword, or None. A cost is that of the whole episode."""
-    episode, is_sum = info.get("episode"), keyword == "cost" or keyword.startswith("r/")
-    has_sum = is_sum and isinstance(episode, Mapping) and keyword in episode
+    episode = info.get("episode")
+    has_sum = is_episode_sum(keyword) and isinstance(episode, Mapping) and keyword in episode
     return info["episode"][keyword] if has_sum else info.get(keyword)
 
 
