@@ -3,6 +3,9 @@
 import gc
 import signal
 
+import pytest
+
+from deeprl_tasks.common import notices
 from tests.needs import pytest_addoption, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401
 
@@ -16,3 +19,9 @@ def pytest_collection_finish():
     # The imported libraries hold millions of objects, which each collection of garbage would go through.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_notice_given_yet():
+    """A process gives each notice once, so what a test hears would depend on the tests before it."""
+    notices._given.clear()

@@ -135,8 +135,9 @@ def test_many_tasks_do_not_start_a_process_each():
 
 
 def test_the_table_names_the_path_and_the_processes(tmp_path):
+    task = ("CartPole-v1", "max_steps=3")  # on a busy machine, a window may hold only one step
     result = bench_here(
-        "CartPole-v1", "--no-kernels", "--processes", "0,1", "--against", "loop", "--log-dir", tmp_path
+        *task, "--no-kernels", "--processes", "0,1", "--against", "loop", "--log-dir", tmp_path
     )
     assert result.exit_code == 0, result.output
     for expected in ("plain path, in the caller", "plain path, 1 process", "plain loop", "pool(1) / this"):

@@ -238,7 +238,8 @@ def stop(command, folder, number, delay=0.0, meanwhile=lambda: None, **popen):
             meanwhile()
             time.sleep(delay)
             parent = psutil.Process(process.pid)
-            for each in [parent, *parent.children(recursive=True)]:
+            # The parent is last, because it ends the others as soon as it hears.
+            for each in [*parent.children(recursive=True), parent]:
                 each.send_signal(number)
             stderr = process.communicate(timeout=60)[1]
         finally:

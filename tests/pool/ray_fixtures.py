@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
+from tests.pool.reliability.watching import wait_until
+
 #: Ray's CPUs are only a count, so this need not fit the machine.
 CPUS = 4
 # Ray lowers its workers' priority, so that they would starve beside other tests.
@@ -29,6 +31,17 @@ def require_isolation():
 def ray_only_in_isolation(request):
     if request.node.get_closest_marker("ray"):
         require_isolation()
+
+
+def wait_for_an_idle_cluster():
+    """Ray frees the last test's actors in the background, and a pool takes only the room that it finds."""
+    import ray
+
+    def is_idle():
+        free, total = ray.available_resources(), ray.cluster_resources()
+        return all(free.get(name) == total.get(name) for name in ("CPU", "GPU", "arm"))
+
+    wait_until(is_idle)
 
 
 class TwoNodes:
@@ -111,4 +124,5 @@ def ray_cluster(ray_sessions):
 def two_nodes(ray_sessions):
     cluster = ray_sessions.connect(TwoNodes)
     cluster.add_second()
+    wait_for_an_idle_cluster()
     return cluster

@@ -243,7 +243,7 @@ def test_leaving_stops_an_endless_rollout_and_keeps_the_workers(make_pool, trans
     monkeypatch.setattr("deeprl_tasks.pool.transports.base._SETTLE_SECONDS", 60.0)
     pool = make_pool(Counter, 2)
     pool.reset()
-    pids, threads, opened = pool.pids, threading.active_count(), []
+    pids, threads, opened = pool.pids, set(threading.enumerate()), []
     for _ in range(3):
         with pool.collect(dawdle, 2000, ahead=1) as rollouts:
             pause = 0
@@ -253,19 +253,22 @@ def test_leaving_stops_an_endless_rollout_and_keeps_the_workers(make_pool, trans
         assert pool.reset()[:, 1].tolist() == [0, 0]
         opened.append([psutil.Process(pid).num_fds() for pid in (None, *pids)])
     assert pool.pids == pids
-    assert transport == "ray" or (threading.active_count() == threads and opened[1] == opened[2])
+    # Not equality: what earlier tests left may go away meanwhile.
+    assert transport == "ray" or (
+        set(threading.enumerate()) <= threads and np.less_equal(opened[2], opened[1]).all()
+    )
 
 
 @on_transports("pipes")
 def test_closing_the_pool_or_forgetting_the_collector_ends_the_stream(make_pool):
-    pool, threads = make_pool(Counter, 2), threading.active_count()
+    pool, threads = make_pool(Counter, 2), set(threading.enumerate())
     pool.reset()
     next(pool.collect(zeros, 2000, ahead=4))
     gc.collect()
     pool.reset()
     next(rollouts := pool.collect(zeros, 2000, ahead=4))
     pool.close()
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
     with pytest.raises(NotReady):
         next(rollouts)
 

@@ -1,7 +1,6 @@
 """What is special to Ray on one node. The rest of the pool's tests run on it through ``make_pool``."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from deeprl_tasks import ParallelizedTask, TaskTimeout, WorkerDied, load_results
 from deeprl_tasks.errors import NotReady
 from tests.pool.envs import Counter, Probe
 from tests.pool.oracle import assert_same
-from tests.pool.ray_fixtures import CPUS
+from tests.pool.ray_fixtures import CPUS, wait_for_an_idle_cluster
 from tests.pool.reliability.faulty import Traps, Walk
 from tests.pool.reliability.watching import is_running, wait_until
 
@@ -23,6 +22,7 @@ pytestmark = pytest.mark.ray
 
 @pytest.fixture
 def on_ray(ray_cluster, open_pool):
+    wait_for_an_idle_cluster()
     return lambda *args, **kwargs: open_pool(*args, backend="ray", **kwargs)
 
 
@@ -159,16 +159,17 @@ def test_a_constructor_that_hangs_meets_start_timeout(on_ray, traps):
 
 
 def test_the_timeout_is_for_one_step_of_one_task_and_notices_a_stopped_actor(on_ray, traps):
-    pool = on_ray(lambda rank: Walk(rank, traps), 2, processes=1, timeout=1.5)
+    pool = on_ray(lambda rank: Walk(rank, traps), 2, processes=1, timeout=2.5)
     pool.reset()
     for rank in range(2):
         traps.set(rank, "step", *["dawdle"] * 6)
     pool.rollout(lambda states: [0, 0], 5)
     pool.send([0, 0])
-    time.sleep(2)
+    time.sleep(3)
     pool.recv()
     process = psutil.Process(pool.pids[0])
-    process.send_signal(signal.SIGSTOP)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)  # or another thread may still answer
     with pytest.raises(TaskTimeout):
         pool.step([0, 0])
     wait_until(lambda: not is_running(process))

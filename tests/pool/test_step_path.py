@@ -14,7 +14,6 @@ from gymnasium import spaces
 
 import deeprl_tasks
 from deeprl_tasks import NotReady, TaskError
-from deeprl_tasks.common import notices
 from deeprl_tasks.pool import compiled
 from tests.pool.conftest import on_transports
 
@@ -131,6 +130,7 @@ def test_a_step_and_an_episodes_end_run_in_at_most_nine_files(open_pool):
     actions, package, files = np.ones(2, int), str(Path(deeprl_tasks.__file__).parent), set()
     for _ in range(60):
         pool.step(actions)
+    gc.collect()  # or the finalizers of earlier tests' pools and tasks could count
     sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
     try:
         ends = sum(pool.step(actions)[2].sum() for _ in range(30))
@@ -169,7 +169,6 @@ def test_steps_leak_neither_references_nor_memory(open_pool, processes):
 
 def test_without_the_extension_a_pool_says_so_once(open_pool, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "deeprl_tasks.pool.compiled._step", None)
-    monkeypatch.setattr(notices, "_given", set())
     with caplog.at_level(logging.WARNING):
         pools = [open_pool("FrozenLake-v1", 2, seed=0, processes=processes) for processes in (0, 1)]
     assert caplog.text.count("without its C extension") == 1

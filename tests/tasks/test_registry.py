@@ -12,9 +12,8 @@ from tests.pool.oracle import assert_same
 
 
 @pytest.fixture
-def notices(monkeypatch, caplog):
-    """The warnings that are logged, in a program that has had none yet."""
-    monkeypatch.setattr("deeprl_tasks.common.notices._given", set())
+def notices(caplog):
+    """The warnings that are logged."""
     return lambda: [record.message for record in caplog.records]
 
 

@@ -60,7 +60,7 @@ def test_a_resumed_stream_is_the_undisturbed_one(walks, traps, tmp_path, ahead, 
     traps.set(1, "step", *["pass"] * 70, fault, *["pass"] * 55, fault)
 
     def between(place):
-        # More than `ahead` places apart, or the first victim may not have been replaced when the second kill comes.
+        # More than `ahead` places apart, so that the first victim has been replaced before the second kill.
         if place in (1, 5) and workers != "inline":
             kill(pool.pids[2])
         if place == 5:

@@ -39,6 +39,12 @@ def start_and_close(interrupted_line=None):
     return list(lines)
 
 
+def lot(line):
+    """Each line draws its own, so that the few lines that depend on timing do not change the sample."""
+    file, number = line
+    return random.Random(f"{file.removeprefix(PACKAGE)} {number}").random()
+
+
 def holdings():
     gc.collect()
     return psutil.Process().num_fds(), {child.pid for child in psutil.Process().children()}
@@ -47,21 +53,16 @@ def holdings():
 @pytest.mark.timeout(300)
 def test_ctrl_c_during_start_or_close_leaks_nothing():
     """``INTERRUPTED_LINES=10000`` tries every line, and not only a sample."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.collect()
     gc.freeze()  # which keeps the many collections quick
-    try:
-        start_and_close()
-        lines, before, interrupts = start_and_close(), holdings(), 0
-        count = min(int(os.environ.get("INTERRUPTED_LINES", 60)), len(lines))
-        for line in random.Random(0).sample(lines, count):
-            try:
-                start_and_close(line)
-            except KeyboardInterrupt:
-                interrupts += 1
-            descriptors, children = holdings()
-            assert descriptors <= before[0] and children <= before[1], line
-    finally:
-        gc.unfreeze()
-        signal.signal(signal.SIGINT, earlier)
+    start_and_close()
+    lines, before, interrupts = start_and_close(), holdings(), 0
+    count = min(int(os.environ.get("INTERRUPTED_LINES", 60)), len(lines))
+    for line in sorted(lines, key=lot)[:count]:
+        try:
+            start_and_close(line)
+        except KeyboardInterrupt:
+            interrupts += 1
+        descriptors, children = holdings()
+        assert descriptors <= before[0] and children <= before[1], line
     assert interrupts > count * 0.9

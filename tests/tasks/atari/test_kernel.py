@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import PixelAtari, RamAtari
-from deeprl_tasks.common import notices
 from deeprl_tasks.tasks.families.atari import starts
 from deeprl_tasks.tasks.families.atari.emulator import Emulator
 from deeprl_tasks.tasks.families.atari.starts import FORGETFUL_ROMS, Starts
@@ -75,8 +74,7 @@ def test_starts_stay_exact_when_the_generator_renews_its_words(real_resets):
     assert len(real_resets) == 5
 
 
-def test_a_game_that_fails_the_trial_is_reset_by_ale(real_resets, monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_given", set())
+def test_a_game_that_fails_the_trial_is_reset_by_ale(real_resets, caplog):
     with caplog.at_level(logging.WARNING):
         play_alike(consoles("qbert"), np.random.default_rng(0), 8)
     assert len(real_resets) == 8 and caplog.text.count("plays through each start of qbert") == 1

@@ -8,7 +8,6 @@ import pytest
 from gymnasium.envs.box2d import bipedal_walker, lunar_lander
 
 from deeprl_tasks import ParallelizedTask, TaskError, make
-from deeprl_tasks.common import notices
 from deeprl_tasks.tasks.families.box2d import walker_world
 from tests.tasks.twins import Twins
 
@@ -178,7 +177,6 @@ def test_actions_that_are_not_finite(name, value):
 
 
 def test_the_kernel_stands_aside_for_another_gymnasium(monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_given", set())
     monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
     monkeypatch.setattr("deeprl_tasks.tasks.families.box2d.lander._gust", lambda index: 0.5)
     with caplog.at_level(logging.WARNING), Twins(lambda: make(LANDER, enable_wind=True), 2) as twins:

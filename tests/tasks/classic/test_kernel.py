@@ -10,7 +10,6 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv, acrobot
 
 from deeprl_tasks import ClassicalControl, GymTask, make
-from deeprl_tasks.common import notices
 from deeprl_tasks.monitor.pooled import pooled_recorders
 from deeprl_tasks.tasks.engine import End, PlainOutputs
 from deeprl_tasks.tasks.families.classic import stepper
@@ -301,7 +300,6 @@ def broken_compiler(*arguments):
     ],
 )
 def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, reason, monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_given", set())
     monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
     monkeypatch.setattr(target, attribute, value)
     with caplog.at_level(logging.WARNING):

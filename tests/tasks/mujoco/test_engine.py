@@ -15,7 +15,6 @@ from gymnasium.envs.mujoco import hopper_v5, mujoco_env
 from gymnasium.envs.registration import load_env_creator
 
 from deeprl_tasks import GymTask, ParallelizedTask, TaskError, load_results, make
-from deeprl_tasks.common import notices
 from deeprl_tasks.tasks import trial
 from deeprl_tasks.tasks.families.mujoco import known, planar
 from tests.tasks.mujoco.comparing import COUNT, NAMES, Twins, bits
@@ -333,7 +332,6 @@ def ignoring_a_weight(sim):
 def test_an_engine_that_fails_its_trial_stands_aside_and_is_tried_once(rules, monkeypatch, caplog):
     built = []
     monkeypatch.setattr(trial, "_faults", {})
-    monkeypatch.setattr(notices, "_given", set())
     entry = (lambda sim: built.append(sim.env) or rules(sim), 5)
     monkeypatch.setitem(known._KNOWN, "gymnasium.envs.mujoco.hopper_v5.HopperEnv", entry)
     with Twins(hopper) as twins:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import Procgen
-from deeprl_tasks.common import notices
 from deeprl_tasks.tasks.families.procgen import env, kernel
 from deeprl_tasks.tasks.families.procgen.engine import with_time_limit
 from deeprl_tasks.tasks.families.procgen.games import GAMES, Settings
@@ -76,7 +75,6 @@ def test_large_pictures_in_the_info_take_the_plain_path():
 
 
 def test_a_kernel_that_fails_its_trial_stands_aside(monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_given", set())
     monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
     monkeypatch.setattr(kernel, "_faster_step", lambda task: lambda action: task._advance(0))
     with caplog.at_level(logging.WARNING), Twins("procgen:coinrun", 2) as twins:

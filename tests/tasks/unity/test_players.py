@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -122,7 +122,8 @@ def test_a_killed_worker_leaves_no_world_however_slow_its_guardian(reference):
         (guardian,) = psutil.Process(tasks.pids[0]).children()
         guardian.suspend()
         os.kill(tasks.pids[0], signal.SIGKILL)
-    guardian.resume()
+    with suppress(psutil.NoSuchProcess):  # the kernel wakes a stopped orphan, so it may have finished
+        guardian.resume()
     wait_until(lambda: reference.events("destroy_world"))
 
 
