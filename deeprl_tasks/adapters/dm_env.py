@@ -63,6 +63,14 @@ class _TaskEnvironment(Environment):
         kind = dm_env.StepType.LAST if done else dm_env.StepType.MID
         return dm_env.TimeStep(kind, float(reward), discount, _conformed(state, self._observation_spec))
 
+    def get_state(self) -> Any:
+        """The task's saved state, with whether the next ``step`` continues an episode or starts one."""
+        return self.task.get_state(), self._running
+
+    def set_state(self, state: Any) -> None:
+        self.task.set_state(state[0])
+        self._running = state[1]
+
     def observation_spec(self) -> Any:
         return self._observation_spec
 

@@ -40,6 +40,8 @@ def difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | No
         may_be_unrecorded = type(now) in (int, float) or name in (current.get(_OTHER) or ())
         if _OTHER not in saved and name not in before and may_be_unrecorded:
             continue
+        if name == "token" and name not in after:  # version 0.1.0 recorded a RemoteTask's secret
+            continue
         if not same(was, now):
             return f"its {name} is {now!r}, but the snapshot is of a task whose {name} is {was!r}"
     return None

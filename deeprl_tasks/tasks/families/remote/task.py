@@ -21,7 +21,7 @@ _TIMEOUT = 70.0
 _START_TIMEOUT = 130.0
 
 
-@saved_as("RemoteTask", arguments=["tls", "token", "timeout", "start_timeout", "options"])
+@saved_as("RemoteTask", arguments=["tls", "timeout", "start_timeout", "options"])
 class RemoteTask(BaseTask):
     """The task ``name``, run by ``deeprl-tasks serve`` at ``address``. ``options`` go to ``make`` there.
 
