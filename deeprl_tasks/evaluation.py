@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +15,8 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.agents.actions import AgentsActionChecker
+from deeprl_tasks.pool.agents.layout import ACTING, FLAGS, PRESENT, has
+from deeprl_tasks.pool.agents.packing import Packer
 from deeprl_tasks.pool.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.data.actions import Actions, action_checker, one_per_task, take
 from deeprl_tasks.pool.data.batches import stacked, with_rows
@@ -63,7 +67,8 @@ def evaluate(
     episodes = whole_number("episodes", episodes, minimum=1)
     check_policy(policy)
     tasks = _checked_tasks(tasks)
-    pool: Any = _PoolOfOne(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
+    lone = _AgentsPoolOfOne if isinstance(tasks, MultiAgentTask) else _PoolOfOne
+    pool: Any = lone(tasks, episodes) if isinstance(tasks, BaseTask) else tasks
     keywords = [*pool.info_keywords, *checked_keywords(info_keywords)]
     started = time.monotonic()
     with ExitStack() as afterwards:
@@ -140,11 +145,6 @@ def following(policy: Callable[[Any], Any], pool: ParallelizedTask) -> ChooseAct
 
 
 def _checked_tasks(tasks: Any) -> ParallelizedTask | BaseTask:
-    if isinstance(tasks, MultiAgentTask):
-        raise TypeError(
-            f"Expected a pool or a task with one agent, but found a {type(tasks).__name__}. Evaluate a pool "
-            "of it, such as ParallelizedTask(task_fn, 1, processes=0), for a return per agent."
-        )
     if isinstance(tasks, ParallelizedTask | BaseTask):
         return tasks
     if isinstance(pool := getattr(tasks, "pool", None), ParallelizedTask):  # as behind `to_torch`
@@ -175,7 +175,9 @@ class _PoolOfOne:
     """Gives a lone task as much of a pool's interface as ``evaluate`` uses, for so many ``episodes``."""
 
     autoreset, info_keywords = True, ()
-    acting = present = action_spaces = None
+    acting: Any = None
+    present: Any = None
+    action_spaces: Any = None
 
     def __init__(self, task: BaseTask, episodes: int) -> None:
         self._task, self._episodes_left, self._counter = task, episodes, EpisodeCounter()
@@ -219,3 +221,35 @@ class _PoolOfOne:
         info = self._counter.finish(info)
         states = self.reset() if self._episodes_left else None
         return states, rewards, dones, [info | {"reset_info": task.reset_info}]
+
+
+class _AgentsPoolOfOne(_PoolOfOne):
+    """The same for a task with several agents, whose states, rewards and masks the pool's packer joins."""
+
+    def __init__(self, task: Any, episodes: int) -> None:
+        super().__init__(task, episodes)
+        self._packer = Packer(task, global_state=False)
+        # The public methods, so that the task goes on counting and logging its own episodes.
+        hooks = replace(task.pool_hooks(), step=task.step, reset=partial(reset_task, task))
+        self._hooks, agents = self._packer.around(hooks), self._packer.agents
+        self.observation_space, self.action_space = agents.observations.space, agents.actions.space
+        self.action_spaces, self.reward_parts = task.action_spaces, len(agents.names)
+
+    def reset(self, seed: Seed = None) -> Any:
+        self._packer.returns[:], self._length = 0, 0
+        return self._states(self._hooks.reset(None if seed is None else whole_number("seed", seed), None))
+
+    def step(self, actions: Actions, _ids: Any) -> Any:
+        packed, rewards, done, info = self._hooks.step(one_per_task(actions)[0])
+        states, self._length = self._states(packed), self._length + 1
+        if done:
+            parts = dict(zip(self._packer.keys, self._packer.returns.tolist(), strict=True))
+            info["episode"] = {"r": sum(parts.values()), "l": self._length} | parts
+            self._episodes_left -= 1
+            states = self.reset() if self._episodes_left else None
+            info["reset_info"] = self._task.reset_info
+        return states, rewards[None], np.array([done]), [info]
+
+    def _states(self, packed: Any) -> Any:
+        self.acting, self.present = (has(packed[FLAGS][None], flag) for flag in (ACTING, PRESENT))
+        return stacked(Layout(self.observation_space), [self._packer.agents.states_in(packed)])

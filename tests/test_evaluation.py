@@ -11,7 +11,6 @@ import torch
 from deeprl_tasks import (
     Actor,
     GymTask,
-    MultiTask,
     ParallelizedTask,
     PixelAtari,
     PolicyOutput,
@@ -294,8 +293,6 @@ def test_bad_arguments():
         evaluate(task, lambda states: 0, 1)
     with pytest.raises(TypeError, match="pool or a task"):
         evaluate("CartPole-v1", still, 1)
-    with pytest.raises(TypeError, match="MultiTask"):
-        evaluate(MultiTask({"one": Counter}), still, 1)
 
 
 def train(tasks, steps=8):

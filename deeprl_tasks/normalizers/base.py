@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.gym.spaces import Space
+from deeprl_tasks.tasks.rpc.spaces import array_bounds
 
 Array: TypeAlias = NDArray[Any]
 #: Maps a batch of one space's values to a batch of another's.
@@ -54,15 +55,9 @@ class Normalizer:
 
 def bounds_of(space: Space) -> tuple[Array, Array]:
     """The least and the greatest value in ``space``, in its shape and dtype."""
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.Discrete):
-        return np.asarray(space.start), np.asarray(space.start + (space.n - 1))
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.start, space.start + (space.nvec - 1)
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
-    raise TypeError(f"Only arrays of numbers can be normalised, but the space is {space}.")
+    if (bounds := array_bounds(space)) is None:
+        raise TypeError(f"Only arrays of numbers can be normalised, but the space is {space}.")
+    return bounds
 
 
 def box(low: ArrayLike, high: ArrayLike, dtype: Any) -> spaces.Box:

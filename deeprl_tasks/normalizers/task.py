@@ -8,11 +8,13 @@ from gymnasium import spaces
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import (
     EPISODE_SUMS,
+    POOLED,
     EpisodeRecorder,
     as_reward,
     part_keys,
     reported_episode,
 )
+from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
@@ -92,6 +94,14 @@ class NormalizedTask(BaseTask):
     def seed(self, random_seed: int) -> None:
         self._next_seed = whole_number("seed", random_seed)
         self.task.seed(self._next_seed)
+
+    def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
+        """Log the raw task's episodes. This task's own ``env`` is never stepped, so it gets no wrapper."""
+        if self.task.env is not None:
+            self.task.env = self.task.set_monitor(self.task.env, log_dir)
+        elif log_dir is not None and POOLED.get() is None:
+            self._recorder = EpisodeRecorder(self.name, log_dir)
+        return env
 
     def sample_action(self) -> Any:
         return self.task.sample_action()
