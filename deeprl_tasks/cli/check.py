@@ -87,7 +87,10 @@ def command(
         if not as_json:
             click.secho(name, bold=True)
         task_fn = partial(make, name, **options) if options else name
-        checker = TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed, strict)
+        try:
+            checker = TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed, strict)
+        except (TypeError, ValueError) as error:
+            raise click.UsageError(str(error)) from error
         for outcome in _outcomes(checker, unknown):
             outcomes[name].append(outcome)
             if not as_json:

@@ -18,7 +18,7 @@ def count(_context: click.Context, _option: click.Parameter, text: str | None) -
         return None
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmb]?)", re.sub(r"[_,](?=\d{3})", "", text.lower()))
     number = Decimal(match[1]) * _FACTORS[match[2]] if match else Decimal(0)
-    if number < 1 or number != int(number):
+    if not 1 <= number < 2**63 or number != int(number):
         raise click.BadParameter(f"expected a count such as 500000, 500k or 1e6, but found {text!r}.")
     return int(number)
 

@@ -89,7 +89,7 @@ def trailing_means(run: Run, column: str, counts: Sequence[int] | NDArray[Any], 
     values, present = column_of(run, column), _present(run, column)
     means = np.full(len(counts), np.nan)
     for index, count in enumerate(counts):
-        recent = slice(max(count - window, 0), count)
+        recent = slice(max(int(count) - window, 0), count)
         if present[recent].any():
             means[index] = values[recent][present[recent]].mean()
     return means

@@ -31,11 +31,11 @@ def check_task(
     """Check that a task builds, steps, keeps to its spaces, repeats, ends episodes and works in a pool.
 
     ``task_fn`` is a name or a function, as for a pool. Actions come from ``policy``, a function or an
-    ``Actor``, or else are random
-    and legal. A build or a step that takes ``timeout`` seconds is stopped, and an episode must end within
-    that time and ``max_steps``. ``skip`` names any of "spaces", "seed", "episodes" and "worker", or kinds
-    of warnings. ``resume`` adds a check of snapshots. ``strict`` makes a check fail if it has a warning.
-    With either, only ``max_steps`` bounds the wait for an episode's end.
+    ``Actor``, or else are random and legal. A build or a step that takes ``timeout`` seconds is stopped.
+    ``skip`` names any of "spaces", "seed", "episodes" and "worker", or kinds of warnings. ``resume`` adds a
+    check of snapshots, and ``strict`` makes a check fail if it has a warning. An episode must end within
+    ``max_steps`` and, unless one of those two is set, within ``timeout``.
+
     Raises ``CheckFailed``, or returns each check's outcome by name.
     """
     __tracebackhide__ = True

@@ -27,10 +27,8 @@ class RandomChooser:
         #: One for each agent. They hold the generators.
         self.spaces = [copy.deepcopy(space) for space in spaces]
         for index, space in enumerate(self.spaces, 1):
-            if space is not None:
-                space.seed(
-                    seed + index * 2**32
-                )  # offset, or the actions would be the env's own random numbers
+            if space is not None:  # without the offset, the actions would be the env's own random numbers
+                space.seed(seed + index * 2**32)
 
     def choose(self, time_step: TimeStep, sample_action: Callable[[], Any]) -> Any:
         """The action to follow ``time_step``. ``sample_action`` is the task's own."""

@@ -87,7 +87,7 @@ class TaskChecker:
     ) -> None:
         (self._task_fn,) = checked_task_fns([task_fn], 1)
         if timeout is None or not (seconds("timeout", timeout) or 0) < 1e9:
-            raise ValueError(f"timeout must be a finite number of seconds, but is {timeout!r}.")
+            raise ValueError(f"timeout must be a finite number of seconds below 1e9, but is {timeout!r}.")
         self._skip = {skip} if isinstance(skip, str) else set(skip)
         for check in self._skip:
             one_of("Each check to skip", check, SKIPPABLE)

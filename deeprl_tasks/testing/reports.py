@@ -13,7 +13,7 @@ _PASSING_ON = (
     "<frozen importlib",
     Path(importlib.__file__).parent,
     *(_PACKAGE / part for part in ("cli", "evaluation", "pool", "testing")),
-    *(_PACKAGE / "tasks" / part for part in ("base", "gym", "registry")),
+    *(_PACKAGE / "tasks" / part for part in ("base", "gym", "registry", "state")),
 )
 # faulthandler ends its report with a long list of modules.
 _LEFT_OUT = (*(f'  File "{path}' for path in _PASSING_ON), "Extension modules:")

@@ -2,6 +2,8 @@ import json
 import os
 import signal
 import subprocess
+import time
+from functools import partial
 from pathlib import Path
 
 import av
@@ -11,11 +13,11 @@ import psutil
 import pytest
 
 from deeprl_tasks import ParallelizedTask, evaluate, load_results, load_runs
+from deeprl_tasks.cli.run import runner, signals
 from tests import faulty
-from tests.cli.commands import SCRIPT, invoke, reported, script_report, start_script
+from tests.cli.commands import SCRIPT, USERS_MODULE, invoke, reported, script_report, start_script
 from tests.pool.agents.envs import Relay
-from tests.pool.reliability.watching import wait_until
-from tests.tasks.rpc.processes import is_running
+from tests.pool.reliability.watching import wait_for_the_end_of, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WALK = "tests.faulty:Walk"
@@ -46,6 +48,19 @@ class CrashesOnce(faulty.Walk):
             self.flag.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return self.np_random.random()
+
+
+class SignalsAndHangs(faulty.Walk):
+    def __init__(self, pid):
+        super().__init__()
+        self.pid, self.steps = pid, 0
+
+    def reward(self, action):
+        self.steps += 1
+        if self.steps > 30:
+            os.kill(self.pid, signal.SIGTERM)
+            time.sleep(1000)
+        return 1.0
 
 
 class OwnEpisodeKey(faulty.Walk):
@@ -96,18 +111,7 @@ def test_takes_exactly_the_steps_asked_for(steps, tmp_path):
 
 
 def test_plays_the_episodes_that_evaluate_plays(tmp_path):
-    arguments = (
-        "-n",
-        3,
-        "--episodes",
-        10,
-        "--seed",
-        4,
-        "--policy",
-        f"{__name__}:lean",
-        "--log-dir",
-        tmp_path,
-    )
+    arguments = ("-n3", "--episodes=10", "--seed=4", f"--policy={__name__}:lean", "--log-dir", tmp_path)
     [game] = reported("run", "CartPole-v1", *arguments, *INLINE)["games"]
     with ParallelizedTask("CartPole-v1", 3, seed=4, processes=0) as pool:
         expected = evaluate(pool, lean, 10).returns
@@ -122,7 +126,8 @@ def test_plays_the_episodes_that_evaluate_plays(tmp_path):
 
 
 def test_a_lost_life_is_no_episode(tmp_path):
-    [game] = reported("run", "Breakout", "-n", 1, "--episodes", 1, "--log-dir", tmp_path, *INLINE)["games"]
+    arguments = ("-n", 1, "--episodes", 1, "--seed", 0, "--log-dir", tmp_path, *INLINE)
+    [game] = reported("run", "Breakout", *arguments)["games"]
     assert load_results(tmp_path).lengths.tolist() == [game["mean_length"]]
     assert game["steps"] > 100
 
@@ -140,25 +145,14 @@ def test_the_drawn_seed_repeats_a_game_in_any_layout_and_company(policy):
         report = reported("run", *arguments, "--steps", "2k", *policy)
         return report["settings"]["seed"], report["games"][-1]["mean_return"], report["games"][-1]["episodes"]
 
-    first = seed, *_ = last_game("CartPole-v1", *INLINE)
-    assert last_game("CartPole-v0", "CartPole-v1", "--seed", seed, "--processes", 2) == first
-    assert last_game("CartPole-v1", *INLINE)[0] != seed
+    first = seed, *_ = last_game(WALK, *INLINE)
+    assert last_game("tests.faulty:Doubles", WALK, "--seed", seed, "--processes", 2) == first
+    assert last_game(WALK, *INLINE)[0] != seed
 
 
 def test_several_names_with_other_spaces_share_a_record_that_report_reads(tmp_path):
-    result = invoke(
-        "run",
-        "CartPole-v1",
-        "Acrobot-v1",
-        "max_steps=5",
-        "--steps",
-        44,
-        "-n",
-        2,
-        "--log-dir",
-        tmp_path,
-        *INLINE,
-    )
+    games = ("CartPole-v1", "Acrobot-v1", "max_steps=5")
+    result = invoke("run", *games, "--steps", 44, "-n", 2, "--log-dir", tmp_path, *INLINE)
     assert "Acrobot-v1: 44 steps" in result.stdout
     runs = [(run.labels["game"], run.status, run.steps, len(run.results)) for run in load_runs(tmp_path)]
     assert runs == [("Acrobot-v1", "finished", 44, 8), ("CartPole-v1", "finished", 44, 8)]
@@ -243,7 +237,7 @@ def test_a_second_run_into_a_folder_warns(tmp_path):
 
 def test_video(tmp_path):
     arguments = ("-n", 1, "--episodes", 3, "--video-episodes", 2, "--log-dir", tmp_path)
-    [game] = reported("run", "CartPole-v1", "max_steps=4", *arguments)["games"]
+    [game] = reported("run", "CartPole-v1", "max_steps=4", *arguments, *INLINE)["games"]
     assert sorted(map(str, (tmp_path / "videos").iterdir())) == game["videos"]
     assert len(game["videos"]) == 2
     with av.open(game["videos"][1]) as video:
@@ -251,19 +245,8 @@ def test_video(tmp_path):
 
 
 def test_a_users_task_and_policy_in_the_working_directory_may_print(tmp_path):
-    report = script_report(
-        tmp_path,
-        "run",
-        "mine:Maze",
-        "mine:MyMaze-v0",
-        "size=4",
-        "--episodes",
-        4,
-        "-n",
-        2,
-        "--policy",
-        "mine:act",
-    )
+    games = ("mine:Maze", "mine:MyMaze-v0", "size=4")
+    report = script_report(tmp_path, "run", *games, "--episodes", 4, "-n", 2, "--policy", "mine:act")
     assert [game["mean_return"] for game in report["games"]] == [4, 4]
 
 
@@ -309,7 +292,7 @@ def test_a_failure_is_named_and_recorded(arguments, words, tmp_path):
     [
         (["tests.faulty:NoMap"], "the map is missing"),
         ([WALK, "tests.faulty:NoMap"], "the map is missing"),
-        (["tests.faulty:HangsInConstructor", "--start-timeout", 2], "timeout of 2 s"),
+        (["tests.faulty:HangsInConstructor", "--start-timeout", 0.5], "timeout of 0.5 s"),
     ],
 )
 def test_a_task_that_cannot_be_built_leaves_no_logs(arguments, words, tmp_path):
@@ -325,6 +308,7 @@ def test_a_task_that_cannot_be_built_leaves_no_logs(arguments, words, tmp_path):
         ("CartPole-v1", "--episodes"),
         ("CartPole-v1 --steps 1 --episodes 1", "one of"),
         ("CartPole-v1 --steps 0.5", "count"),
+        ("CartPole-v1 --steps 1e30", "count"),
         ("CartPole-v1 CartPole-v1 --steps 1", "twice"),
         ("CartPol-v1 --steps 1", "Did you mean"),
         ("CartPole-v1 CartPol-v1 --steps 1 --log-dir logs", "Did you mean"),
@@ -354,42 +338,53 @@ def test_wrong_usage(line, words, tmp_path, monkeypatch):
     assert words in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("number", "hangs_after", "processes"),
-    [(signal.SIGINT, None, 1), (signal.SIGTERM, None, 1), (signal.SIGTERM, 30, 1), (signal.SIGINT, 30, 0)],
-)
-def test_a_signal_keeps_what_was_logged(number, hangs_after, processes, tmp_path):
+def assert_interrupted(report, number, logs):
+    [logged] = load_runs(logs)
+    assert (report["reason"], len(report["games"]), logged.status) == (number.name, 1, "interrupted")
+    assert (logged.steps, len(logged.results)) == (report["steps"], report["episodes"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_was_logged(number, tmp_path):
     logs = tmp_path / "logs"
-    arguments = ("-n", 1, "--steps", "1b", "--processes", processes, "--log-dir", logs, "--json")
-    with start_script(
-        tmp_path, "run", "mine:Maze", "mine:MyMaze-v0", f"hangs_after={hangs_after}", *arguments
-    ) as run:
+    arguments = ("-n", 1, "--steps", "1b", "--processes", 1, "--log-dir", logs, "--json")
+    with start_script(tmp_path, "run", "mine:Maze", "mine:MyMaze-v0", *arguments) as run:
         try:
             wait_until(lambda: any(path.read_text().count("\n") > 5 for path in logs.glob("*.csv")), 60)
-            wait_until(lambda: hangs_after is None or (tmp_path / "hanging").exists())
             assert record_in(logs)["status"] == "running"
             workers = psutil.Process(run.pid).children(recursive=True)
-            run.send_signal(number)
             run.send_signal(number)
             stdout, stderr = run.communicate(timeout=60)
         finally:
             run.kill()
-    report = json.loads(stdout)
-    assert (run.returncode, report["reason"], len(report["games"])) == (1, number.name, 1)
-    assert "Traceback" not in stderr
-    [logged] = load_runs(logs)
-    assert (logged.status, logged.steps, len(logged.results)) == (
-        "interrupted",
-        report["steps"],
-        report["episodes"],
-    )
-    assert not any(is_running(worker.pid) for worker in workers)
+    assert run.returncode == 1 and "Traceback" not in stderr
+    assert_interrupted(json.loads(stdout), number, logs)
+    wait_for_the_end_of(workers)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_signal_stops_a_task_that_hangs(processes, tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(runner, "ParallelizedTask", partial(ParallelizedTask, close_timeout=0.2))
+    arguments = ("-n", 1, "--steps", "1b", "--processes", processes, "--log-dir", tmp_path)
+    report = reported("run", f"{__name__}:SignalsAndHangs", f"pid={os.getpid()}", *arguments, status=1)
+    assert_interrupted(report, signal.SIGTERM, tmp_path)
+    assert (report["steps"], report["episodes"]) == (30, 2)
+
+
+def test_signals_in_quick_succession_count_as_one(monkeypatch):
+    monkeypatch.setattr(signals, "_GRACE_SECONDS", 1000)
+    with signals.StopRequest() as stop:
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGINT):
+            signal.raise_signal(number)
+    assert stop.signal == "SIGTERM"
 
 
 def test_the_benchmark_script(tmp_path):
     script = EXAMPLES / "benchmark.sh"
     path = os.pathsep.join([str(Path(SCRIPT).parent), os.environ["PATH"]])
-    variables = {**os.environ, "PATH": path, "GAMES": "CartPole-v1", "SEEDS": "0"}
+    variables = {**os.environ, "PATH": path, "GAMES": "mine:Maze", "SEEDS": "0"}
+    (tmp_path / "mine.py").write_text(USERS_MODULE)
 
     def status(folder, steps):
         return subprocess.run([script, folder], cwd=tmp_path, env=variables | {"STEPS": steps}).returncode
@@ -398,5 +393,5 @@ def test_the_benchmark_script(tmp_path):
     assert status("my runs", "4k") == 0
     out = tmp_path / "my runs"
     assert [(run.status, run.steps) for run in load_runs(out)] == [("finished", 4000)]
-    assert "random,CartPole-v1,4000" in (out / "table.csv").read_text()
+    assert "random,mine-Maze,4000" in (out / "table.csv").read_text()
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -12,19 +12,17 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.cli.run.settings import Settings
+from deeprl_tasks.cli.run.settings import LOCK, Settings
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.monitor.writer import safe_name
 from deeprl_tasks.pool.snapshots import codec, files
-
-FOLDER = "checkpoints"
 
 
 class Checkpoints:
     """Saves and finds the states of the game ``name``, in a run that has a log folder."""
 
     def __init__(self, settings: Settings, name: str) -> None:
-        folder = Path(settings.log_dir or "", FOLDER)
+        folder = Path(settings.log_dir or "", LOCK.parent)
         stem = f"{settings.names.index(name)}-{safe_name(name)}"  # two names may have one safe form
         self._main, self._ending = folder / f"{stem}.checkpoint", folder / f"{stem}-ending.checkpoint"
         self._budget = settings.budget

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from deeprl_tasks.cli.run import checkpoints
+from deeprl_tasks.cli.run.checkpoints import Checkpoints
 from deeprl_tasks.cli.run.record import Record, latest_record, read_record
-from deeprl_tasks.cli.run.settings import Settings
+from deeprl_tasks.cli.run.settings import LOCK, Settings
 from deeprl_tasks.monitor.reader import episode_files
 from deeprl_tasks.monitor.writer import SUFFIX
 
@@ -27,9 +27,8 @@ def warn_if_used(log_dir: Path) -> None:
 @contextmanager
 def locked(log_dir: Path) -> Iterator[None]:
     """Keep a second ``run --resume`` out of the folder. The system frees the lock when this process dies."""
-    folder = log_dir / checkpoints.FOLDER
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as file:
+    (log_dir / LOCK.parent).mkdir(parents=True, exist_ok=True)
+    with (log_dir / LOCK).open("w") as file:
         if sys.platform != "win32":
             import fcntl
 
@@ -60,11 +59,11 @@ def record_to_resume(log_dir: Path, settings: Settings, seed_is_given: bool) -> 
         )
     record = Record(settings, path, earlier)
     for name in record.games:
-        has_checkpoint = earlier["settings"].get("resume") and checkpoints.Checkpoints(settings, name).exist()
+        has_checkpoint = earlier["settings"].get("resume") and Checkpoints(settings, name).exist()
         if not (has_checkpoint or record.has_finished(name)):
             raise click.UsageError(
                 f"The run in {log_dir} has no checkpoint of {name}: it was started without --resume, or its "
-                f"{checkpoints.FOLDER} folder is gone. To start again, move {log_dir} away or choose another "
+                f"{LOCK.parent} folder is gone. To start again, move {log_dir} away or choose another "
                 "--log-dir."
             )
     return record

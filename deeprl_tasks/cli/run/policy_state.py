@@ -108,7 +108,7 @@ def _generators_in(roots: Mapping[str, Any]) -> Iterator[tuple[Route, Any]]:
     while waiting:
         route, holder = waiting.popleft()
         for key, value in list(_members(holder).items()):
-            if type(key) not in (str, int) or issubclass(type(value), _LEAVES) or id(value) in seen:
+            if issubclass(type(value), _LEAVES) or id(value) in seen:
                 continue
             seen.add(id(value))
             if issubclass(type(value), kinds):
@@ -118,10 +118,12 @@ def _generators_in(roots: Mapping[str, Any]) -> Iterator[tuple[Route, Any]]:
 
 
 def _members(value: Any) -> Any:
-    """What ``value`` holds, as a mapping. For a dict or a plain object, this is its own dict."""
+    """What ``value`` holds, as a mapping. For most dicts and objects, this is their own dict."""
     match value:
-        case dict():
+        case dict() if all(type(key) in (str, int) for key in value):
             return value
+        case dict():  # a checkpoint cannot hold every kind of key
+            return {repr(key): each for key, each in value.items()}
         case list() | tuple():
             return dict(enumerate(value))
         case partial():

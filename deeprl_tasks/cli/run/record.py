@@ -39,6 +39,9 @@ class Record:
         name = f"run-{now:%Y%m%d-%H%M%S-%f}-{os.urandom(3).hex()}.json"
         self.path = path or (settings.log_dir and settings.log_dir / name)
         self.settings, self._earlier = settings, earlier
+        # The policy's files are read before it can write any, and stay as they were at the first start.
+        files = earlier.get("settings", settings.stored).get("policy_files", {})
+        self._stored = settings.stored | {"policy_files": files}
         self._now = now.isoformat(timespec="seconds")
         self._environment = _environment() if settings.log_dir else {}
 
@@ -70,7 +73,7 @@ class Record:
             "resumed": resumed,
             "steps": sum(game["steps"] for game in self.games.values()),
             "episodes": sum(game["episodes"] for game in self.games.values()),
-            "settings": self.settings.stored,
+            "settings": self._stored,
             "games": list(self.games.values()),
         }
 
