@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import cycle
 from typing import Any, Self, TypeAlias
@@ -12,22 +12,21 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import logger
-from deeprl_tasks.errors import NotReady, TaskError
+from deeprl_tasks.errors import TaskError
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.agents.attributes import AgentAttributes
-from deeprl_tasks.pool.agents.scheduler import AgentsScheduler, scheduler_for
+from deeprl_tasks.pool.agents.scheduler import scheduler_for
 from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.actions import action_checker
 from deeprl_tasks.pool.data.sampling import ActionSampler
 from deeprl_tasks.pool.data.seeds import task_seeds
 from deeprl_tasks.pool.data.shipping import TaskRecipe
-from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Reply, Step
+from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Reply
 from deeprl_tasks.pool.rollout import Rollout
 from deeprl_tasks.pool.rollout.collector import Collector
-from deeprl_tasks.pool.rollout.policies import Policy, check_policy
+from deeprl_tasks.pool.rollout.policies import Policy
 from deeprl_tasks.pool.rollout.stream import Stream
 from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
 from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
@@ -118,11 +117,7 @@ class ParallelizedTask(Records, AgentAttributes):
         self.reward_parts = len(first.part_keys)
         self.info_keywords = tuple(settings.info_keywords)
         self._all_tasks = table.tasks
-        self._checked = action_checker(first.action_space)
-        self._new_step: Callable[[Sequence[int], Any], Step] = Step
-        if isinstance(self._scheduler, AgentsScheduler):
-            # Which actions must be valid depends on who acts in these tasks.
-            self._checked, self._new_step = (lambda actions, _: actions), self._scheduler.checked_step
+        self._checked_step = self._scheduler.checked_step
         self._sampler = ActionSampler(first.action_space, self.num_workers)
         self._sampler.seed(table.seeds.for_sampling())
         self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
@@ -229,13 +224,12 @@ class ParallelizedTask(Records, AgentAttributes):
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
         tasks = self._all_tasks if ids is None else self._tasks(ids)
-        scheduler, step = self._scheduler, self._new_step(tasks, self._checked(actions, len(tasks)))
-        return scheduler.call(scheduler.step, step, tasks, _TO_STEP)
+        scheduler = self._scheduler
+        return scheduler.call(scheduler.step, self._checked_step(tasks, actions), tasks, _TO_STEP)
 
     def send(self, actions: Any, ids: Ids = None) -> None:
         """Start a step, whose results ``recv`` gives."""
-        tasks = self._tasks(ids)
-        self._scheduler.send(self._new_step(tasks, self._checked(actions, len(tasks))))
+        self._scheduler.send(self._checked_step(self._tasks(ids), actions))
 
     def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
         """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results."""
@@ -249,17 +243,12 @@ class ParallelizedTask(Records, AgentAttributes):
 
         ``info_keys`` name the numbers in the infos that the rollout is to carry.
         """
-        scheduler, earlier = self._scheduler, self._scheduler.stream
+        stream = Stream(self._scheduler, steps, 0, info_keys, single=True)
         try:
-            with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
-                if scheduler.stream:
-                    scheduler.stream.copies = scheduler.stream.keeps_stored = True
+            with Collector(self, stream, policy) as rollouts:
                 return next(rollouts)
-        except BaseException:
-            # An interrupt may have come before the block began, or while it was closing the collector.
-            if scheduler.stream and scheduler.stream is not earlier:
-                scheduler.stream.close()
-            raise
+        finally:
+            stream.close()  # an interrupt may have come before the block began, or while it was ending
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()
@@ -268,14 +257,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
         Each ``next`` takes ``policy`` as it is then, for the rollout ``ahead`` places later.
         """
-        steps, ahead = whole_number("steps", steps, minimum=1), whole_number("ahead", ahead, minimum=0)
-        check_policy(policy)
-        keys = (info_keys,) if isinstance(info_keys, str) else info_keys
-        if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
-            raise TypeError(f"info_keys must be a list of strings, but is {info_keys!r}.")
-        if not self.autoreset:
-            raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
-        return Collector(self, Stream(self._scheduler, steps, ahead, tuple(keys)), policy)
+        return Collector(self, Stream(self._scheduler, steps, ahead, info_keys), policy)
 
     def call(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each task, or else of the outermost layer of its env that has it."""

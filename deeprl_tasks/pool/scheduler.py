@@ -33,6 +33,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool import compiled, messages
+from deeprl_tasks.pool.data.actions import action_checker
 from deeprl_tasks.pool.data.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.episode_log import EpisodeLog
 from deeprl_tasks.pool.infos import Endings, Infos
@@ -119,6 +120,7 @@ class Scheduler:
         self._phase = _IDLE
         #: The tasks that are not READY. It is empty in most steps, which then need no look at it.
         self._status = dict.fromkeys(table.tasks, Status.NEVER_RESET)
+        self._check_actions = action_checker(table.specs[0].action_space)
         module = compiled.extension() or compiled
         self._copy_rows = self._copy_results = module.copy_rows
         self._read_ends = module.read_ends
@@ -144,6 +146,9 @@ class Scheduler:
                 self.recovery.attached()
 
     # The step. `step` runs within a `call`, and `send` and `recv` make their own.
+
+    def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
+        return Step(tasks, self._check_actions(actions, len(tasks)))
 
     def step(self, step: Step) -> StepResult:
         self.recovery.submit(step)

@@ -49,7 +49,7 @@ class DropInPool(ParallelizedTask):
         self._action_shape = getattr(self.action_space, "shape", None)
         self._sampler = ActionSampler(self.action_space, len(self))
         self._sampler.seed(self._table.seeds.for_sampling())
-        self._checked = self.actions_for
+        self._checked_step = lambda tasks, actions: Step(tasks, self.actions_for(actions, len(tasks)))
 
     def _join_spaces(self) -> None:
         """Each class compares the spaces as its namesake does."""

@@ -49,6 +49,7 @@ class AgentsScheduler(PartsScheduler):
         self.global_states: Any = None
 
     def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
+        """Only the agents that act need valid actions."""
         return Step(tasks, self._check(actions, self.flags[self._rows(tasks)] & ACTING))
 
     def latest(self) -> Self:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.rollout.driver import first_memory
 from deeprl_tasks.pool.rollout.packing import PickledPolicy
-from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.pool.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.rollout.result import Rollout
 from deeprl_tasks.pool.rollout.stream import Stream
 from deeprl_tasks.pool.rollout.torch_pickling import uncompiled
@@ -27,9 +27,11 @@ class Collector:
     """An endless iterator of rollouts, which ``collect`` returns. Leaving its ``with`` block closes it."""
 
     def __init__(self, pool: "ParallelizedTask", stream: Stream, policy: Policy) -> None:
+        check_policy(policy)
         self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
         self._filters: list[_Filter] = []
         self._finalizer = weakref.finalize(self, stream.close)
+        stream.open()
 
     def __iter__(self) -> Self:
         return self

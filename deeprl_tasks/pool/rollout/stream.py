@@ -15,7 +15,7 @@ use the pool at once.
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -23,6 +23,8 @@ from typing import Any
 
 import numpy as np
 
+from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.data.buffers import Slot
 from deeprl_tasks.pool.messages import Play, Reply
 from deeprl_tasks.pool.rollout.driver import ActorStart
@@ -54,14 +56,21 @@ class _Order:
 
 
 class Stream:
-    """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls."""
+    """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls.
 
-    def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str]) -> None:
-        self._scheduler, self._steps, self._ahead, self._info_keys = scheduler, steps, ahead, info_keys
+    A ``single`` one serves a call of ``rollout``. It always copies the states, and closing it drops none of
+    the rollouts that a snapshot stored.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str], single: bool = False
+    ) -> None:
+        self._scheduler, self._single = scheduler, single
+        self._steps = whole_number("steps", steps, minimum=1)
+        self._ahead = whole_number("ahead", ahead, minimum=0)
+        self._info_keys = _checked_keys(info_keys)
         #: If false, a rollout's states are views of shared memory, until the next call.
-        self.copies = scheduler.transport.settings.copy
-        #: If true, closing drops none of the rollouts that a snapshot stored.
-        self.keeps_stored = False
+        self._copies = single or scheduler.transport.settings.copy
         self._orders: deque[_Order] = deque()
         #: The request that each busy worker is playing, and the order that it belongs to.
         self._playing: dict[range, tuple[Play, _Order]] = {}
@@ -70,9 +79,13 @@ class Stream:
         self._thread: threading.Thread | None = None
         self._caller_is_back = threading.Event()
         self._thread_error: BaseException | None = None
-        for stored in scheduler.undelivered:
-            _check_alike(stored, steps, info_keys)
-        scheduler.begin_stream(self)
+
+    def open(self) -> None:
+        if not self._scheduler.table.autoreset:
+            raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
+        for stored in self._scheduler.undelivered:
+            _check_alike(stored, self._steps, self._info_keys)
+        self._scheduler.begin_stream(self)
 
     @property
     def is_open(self) -> bool:
@@ -121,7 +134,7 @@ class Stream:
             return
         self._stop_thread()
         scheduler.transport.stop_rollouts()
-        drops = bool(self._orders or (scheduler.undelivered and not self.keeps_stored))
+        drops = bool(self._orders or (scheduler.undelivered and not self._single))
         if drops and self._ahead:
             # How far each task got is a matter of timing, so its next reset must start from a seed.
             for task in scheduler.table.tasks:
@@ -225,7 +238,7 @@ class Stream:
     def _history(self, order: _Order) -> list[Any] | None:
         """The states that the workers have left in shared memory."""
         views = order.slot and self._scheduler.transport.rollout_states(self._steps, order.slot)
-        return list(map(np.array, views)) if views and self.copies else views
+        return list(map(np.array, views)) if views and self._copies else views
 
     # The caller and the thread take turns
 
@@ -263,6 +276,13 @@ class Stream:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
             self._thread = None
+
+
+def _checked_keys(info_keys: Any) -> tuple[str, ...]:
+    keys = (info_keys,) if isinstance(info_keys, str) else info_keys
+    if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"info_keys must be a list of strings, but is {info_keys!r}.")
+    return tuple(keys)
 
 
 def _check_alike(stored: Undelivered, steps: int, info_keys: Sequence[str]) -> None:
