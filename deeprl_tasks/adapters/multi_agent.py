@@ -3,9 +3,10 @@
 from typing import Any
 
 from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.tasks.agents import ByAgent
 from deeprl_tasks.tasks.base import TRUNCATED
 from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask
-from deeprl_tasks.tasks.multi import ByLabel, MultiTask
+from deeprl_tasks.tasks.multi import MultiTask
 
 
 class MultiTaskEnv:
@@ -20,12 +21,12 @@ class MultiTaskEnv:
         self._multi = multi
         super().__init__()
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByLabel, ByLabel]:
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
         states = self._multi.reset(seed=seed, options=options)
         self.agents = list(states)
         return states, self._multi.reset_info
 
-    def step(self, actions: ByLabel) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel, ByLabel]:
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         """The states, rewards, terminations, truncations and infos of the agents that were playing."""
         states, rewards, dones, infos = self._multi.step(actions)
         self.agents = list(self._multi.agents)
@@ -44,7 +45,7 @@ class MultiTaskEnv:
         self._multi.close()
 
 
-def _spaces_of(multi: MultiTask) -> tuple[ByLabel, ByLabel]:
+def _spaces_of(multi: MultiTask) -> tuple[ByAgent, ByAgent]:
     if isinstance(multi, PettingZooTask):
         raise TypeError(
             f"Expected a MultiTask, but {multi.name} is a PettingZoo env already. Use its `env`, "

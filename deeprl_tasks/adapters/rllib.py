@@ -13,8 +13,8 @@ from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.agents import ALL
-from deeprl_tasks.tasks.multi import ByLabel, MultiTask, TaskFn
+from deeprl_tasks.tasks.agents import ALL, ByAgent
+from deeprl_tasks.tasks.multi import MultiTask, TaskFn
 
 _PLAYER = "player"
 _EPISODES_AVERAGED = 100
@@ -77,7 +77,7 @@ class RLlibGameReturns(RLlibCallback):  # type: ignore[misc, valid-type]
 class _MultiAgentEnv(MultiTaskEnv, MultiAgentEnv):  # type: ignore[misc, valid-type]
     """A ``MultiTask`` with RLlib's flags for the end of all agents."""
 
-    def step(self, action_dict: ByLabel) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel, ByLabel]:
+    def step(self, action_dict: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         states, rewards, terminated, truncated, infos = super().step(action_dict)
         # RLlib wants an agent listed for as long as a step's dicts mention it.
         self.agents = list(states)

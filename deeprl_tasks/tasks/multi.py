@@ -12,7 +12,7 @@ from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, EpisodeRecorder, as_reward, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks.agents import ALL, MultiAgentTask
+from deeprl_tasks.tasks.agents import ALL, ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options, Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
@@ -20,7 +20,6 @@ from deeprl_tasks.tasks.recording import recorders_of
 from deeprl_tasks.tasks.registry import build_task, takes_log_dir
 
 TaskFn: TypeAlias = str | Callable[..., Any]
-ByLabel: TypeAlias = dict[Any, Any]
 
 
 class MultiTask(MultiAgentTask):
@@ -56,7 +55,7 @@ class MultiTask(MultiAgentTask):
         for player, stream in zip(self._players.values(), streams, strict=True):
             player.seed(int(stream.generate_state(1)[0]) % 2**31)  # some simulators take only an int32
 
-    def reset(self, *, seed: int | None = None, options: Options = None) -> ByLabel:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> ByAgent:
         """Start a new game for every agent. Each task gets the same ``options``."""
         if seed is not None:
             self.seed(seed)
@@ -66,7 +65,7 @@ class MultiTask(MultiAgentTask):
         self.agents = list(self._players)
         return states
 
-    def step(self, action: Mapping[Any, Any]) -> tuple[ByLabel, ByLabel, ByLabel, ByLabel]:  # type: ignore[override]
+    def step(self, action: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent]:  # type: ignore[override]
         """Return the states, rewards, dones and infos of the agents that were playing.
 
         ``dones["__all__"]`` is true once every game has ended. Actions for finished agents are ignored.
@@ -81,7 +80,7 @@ class MultiTask(MultiAgentTask):
         self.agents = [label for label, done in dones.items() if not done]
         return states, rewards, {**dones, ALL: not self.agents}, infos
 
-    def sample_action(self) -> ByLabel:
+    def sample_action(self) -> ByAgent:
         """A random action for each agent that is still playing."""
         return {label: self.tasks[label].sample_action() for label in self.agents}
 
