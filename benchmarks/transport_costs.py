@@ -4,7 +4,7 @@
 
 The tasks that costs are measured with do no work. Each cost is the difference between two pools, which
 take turns in short windows, since a machine's speed drifts. Ray runs on this machine alone, so the
-network's part of the estimate is only its nominal bandwidth. docs/scaling.rst has the model.
+network's part of the estimate is only its nominal bandwidth. docs/ray.rst has the model.
 """
 
 import argparse
