@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,15 +32,11 @@ from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.recording import normalizing_layers
 from deeprl_tasks.tasks.rewards import reward_parts
 
-#: Takes the states of all tasks and the indices of those that still play, and gives the latter's actions.
-ChooseActions: TypeAlias = Callable[[Any, NDArray[np.intp]], Actions]
-
 
 class Step(NamedTuple):
-    """One step of ``play``. ``rewards``, ``dones`` and ``infos`` have an entry for each of ``tasks``."""
+    """One step of ``play``. ``dones`` and ``infos`` have an entry for each of ``tasks``."""
 
     tasks: NDArray[np.intp]
-    rewards: NDArray[np.float64]
     dones: NDArray[np.bool_]
     infos: Sequence[Info]
     #: The task, the return and the length of each episode that ended.
@@ -84,10 +80,8 @@ def evaluate(
         if not pool.autoreset:
             pool.autoreset = True
             afterwards.callback(setattr, pool, "autoreset", False)
-        driver, rows = Driver.for_pool(policy, pool), []
-        choose = following(lambda states: driver.actions(states, pool.acting, pool.present), pool)
-        for step in play(pool, states, choose, shares(episodes, len(pool))):
-            driver.observe(step.rewards, step.dones, step.infos, step.tasks)
+        rows = []
+        for step in play(pool, states, Driver.for_pool(policy, pool), shares(episodes, len(pool))):
             for task, total, length in step.episodes:
                 info = step.infos[int(step.tasks.searchsorted(task))]
                 rows.append((task, total, length, time.monotonic() - started, _values_in(info, keywords)))
@@ -106,21 +100,22 @@ def shares(budget: int, count: int) -> NDArray[np.int64]:
 
 
 def play(
-    pool: ParallelizedTask,
-    states: Any,
-    choose: ChooseActions,
-    left: NDArray[np.int64],
-    in_episodes: bool = True,
+    pool: ParallelizedTask, states: Any, driver: Driver, left: NDArray[np.int64], in_episodes: bool = True
 ) -> Iterator[Step]:
     """Go on from ``states`` for as many episodes, or else steps, as each task has ``left``.
 
     ``left`` is counted down before each yield. A task with none left stands still, and so logs no more.
+    The policy is still asked for the actions of all tasks, so that a recurrent one keeps its rows.
     """
-    count, layout = len(pool), Layout(pool.observation_space)
+    count, layout, checked = len(pool), Layout(pool.observation_space), action_checker(pool.action_space)
+    checked_for_agents = pool.action_spaces and AgentsActionChecker(JoinedSpace(pool.action_spaces))
     while (playing := left.nonzero()[0]).size:
-        everyone = playing.size == count
-        moved, rewards, dones, infos = pool.step(choose(states, playing), None if everyone else playing)
-        states = moved if everyone else with_rows(layout, states, playing.tolist(), moved)
+        given = driver.actions(states, pool.acting, pool.present)
+        actions = checked_for_agents(given, pool.acting) if checked_for_agents else checked(given, count)
+        ids = None if playing.size == count else playing.tolist()
+        moved, rewards, dones, infos = pool.step(actions if ids is None else take(actions, ids), ids)
+        states = moved if ids is None else with_rows(layout, states, ids, moved)
+        driver.observe(rewards, dones, infos, ids)
         episodes = [
             (int(playing[row]), *episode)
             for row in dones.nonzero()[0].tolist()
@@ -128,20 +123,7 @@ def play(
         ]
         if episodes or not in_episodes:
             left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
-        yield Step(playing, rewards, dones, infos, episodes)
-
-
-def following(policy: Callable[[Any], Any], pool: ParallelizedTask) -> ChooseActions:
-    """Asks ``policy`` for the actions of all tasks, so that a recurrent one keeps its rows."""
-    count, checked = len(pool), action_checker(pool.action_space)
-    checked_for_agents = pool.action_spaces and AgentsActionChecker(JoinedSpace(pool.action_spaces))
-
-    def choose(states: Any, playing: NDArray[np.intp]) -> Actions:
-        given = policy(states)
-        actions = checked_for_agents(given, pool.acting) if checked_for_agents else checked(given, count)
-        return actions if playing.size == count else take(actions, playing.tolist())
-
-    return choose
+        yield Step(playing, dones, infos, episodes)
 
 
 def _checked_tasks(tasks: Any) -> ParallelizedTask | BaseTask:

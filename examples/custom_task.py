@@ -34,12 +34,8 @@ class Corridor(BaseTask):
         arrived = self.position == self.goal
         # Agents treat an episode that ran out of time differently from one that reached its end.
         cut_short = self.steps >= self.max_steps and not arrived
-        return (
-            self.state(),
-            10.0 if arrived else -1.0,
-            arrived or cut_short,
-            {"TimeLimit.truncated": cut_short},
-        )
+        reward = 10.0 if arrived else -1.0
+        return self.state(), reward, arrived or cut_short, {"TimeLimit.truncated": cut_short}
 
     def state(self):
         return np.array([self.position, self.goal], np.float32)

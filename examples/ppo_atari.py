@@ -55,25 +55,16 @@ def collect(agent, tasks, states):
         for task in dones.nonzero()[0]:
             if infos[task]["TimeLimit.truncated"]:
                 rewards[task] += GAMMA * agent(infos[task]["terminal_observation"][None])[1].item()
-        steps.append(
-            (
-                seen,
-                actions,
-                policy.log_prob(actions),
-                values,
-                tensor(rewards, torch.float32),
-                tensor(1 - dones),
-            )
-        )
+        outcome = tensor(rewards, torch.float32), tensor(1 - dones)
+        steps.append((seen, actions, policy.log_prob(actions), values, *outcome))
     seen, actions, log_probs, values, rewards, goes_on = map(torch.stack, zip(*steps, strict=True))
 
     next_values = torch.cat([values[1:], agent(states)[1][None]])
     advantages = rewards + GAMMA * goes_on * next_values - values
     for step in reversed(range(ROLLOUT_STEPS - 1)):
         advantages[step] += GAMMA * GAE_LAMBDA * goes_on[step] * advantages[step + 1]
-    return [
-        part.flatten(0, 1) for part in (seen, actions, log_probs, advantages, advantages + values)
-    ], states
+    batch = (seen, actions, log_probs, advantages, advantages + values)
+    return [part.flatten(0, 1) for part in batch], states
 
 
 def learn(agent, optimizer, batch):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from deeprl_tasks.common.tensors import to_numpy
 from deeprl_tasks.pool.data.layout import Layout, Leaf
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.base import TRUNCATED, Info
@@ -85,7 +86,7 @@ class AgentRows:
 
     def actions(self, by_row: Any) -> Any:
         """The pool's batch of these actions."""
-        columns = zip(self._actions.leaves, self._actions.split(by_row, "actions"), strict=True)
+        columns = zip(self._actions.leaves, self._actions.split(to_numpy(by_row), "actions"), strict=True)
         return self._actions.join([self._by_task(leaf, column) for leaf, column in columns])
 
     def reset_infos(self) -> list[Info]:

@@ -44,10 +44,8 @@ def traits_of(task: BaseTask) -> Traits:
         if not isinstance(layer, Monitor) and getattr(layer, "_stats_key", "episode") == "episode"
         for kind in type(layer).__mro__
     )
-    limit, is_atari = (
-        envs.time_limit(task.env),
-        bool(envs.life_layers(task.env)) and hasattr(layers[-1], "ale"),
-    )
+    limit = envs.time_limit(task.env)
+    is_atari = bool(envs.life_layers(task.env)) and hasattr(layers[-1], "ale")
     return Traits({"render_modes": [], **metadata}, render_mode, limit, reports_episodes, is_atari)
 
 

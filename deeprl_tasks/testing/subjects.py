@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward
-from deeprl_tasks.pool.agents.layout import Agents
+from deeprl_tasks.pool.agents.layout import ACTING, FLAGS, PRESENT, Agents, has
 from deeprl_tasks.pool.agents.packing import Packer
 from deeprl_tasks.tasks.agents import ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
@@ -111,16 +111,10 @@ class AgentsSubject:
 
     def _result(self, packed: Any, states: ByAgent, info: Info) -> Result:
         """``states`` are the agents' own, since packing converts their dtypes."""
-        checkers, task = self._space_checkers, self._task
+        checkers = self._space_checkers
         violations = (
             checkers[agent].violation(each, f"the state of {agent!r}") for agent, each in states.items()
         )
-        roles = Roles(
-            *(
-                np.array([agent in some for agent in task.possible_agents])
-                for some in (task.acting, task.agents)
-            )
-        )
-        return Result(
-            copy_of(self.agents.states_in(packed)), info, next(filter(None, violations), None), roles=roles
-        )
+        violation = next(filter(None, violations), None)
+        roles = Roles(has(packed[FLAGS], ACTING), has(packed[FLAGS], PRESENT))
+        return Result(copy_of(self.agents.states_in(packed)), info, violation, roles=roles)

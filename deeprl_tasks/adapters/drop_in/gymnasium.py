@@ -33,7 +33,6 @@ from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
 _Step: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
 
-
 _SAME_STEP = AutoresetMode.SAME_STEP
 
 

@@ -30,11 +30,8 @@ def to_gymnasium(
     A multi-agent pool has a row for each agent. One task never resets by itself.
     ``render_mode="rgb_array"`` is for wrappers that record videos.
     """
-    one_of(
-        "autoreset_mode",
-        getattr(autoreset_mode, "value", autoreset_mode),
-        [mode.value for mode in AutoresetMode],
-    )
+    modes = [mode.value for mode in AutoresetMode]
+    one_of("autoreset_mode", getattr(autoreset_mode, "value", autoreset_mode), modes)
     if isinstance(tasks, ParallelizedTask):
         kind = AgentsVectorEnv if tasks.agents else PoolVectorEnv
         return kind(tasks, AutoresetMode(autoreset_mode), render_mode)

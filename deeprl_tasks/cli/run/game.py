@@ -8,17 +8,29 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.cli.run.actions import PolicyActions
 from deeprl_tasks.cli.run.filming import Filming
 from deeprl_tasks.cli.run.policy_state import PolicyState, global_states, set_global_states
 from deeprl_tasks.cli.run.random_policy import random_policy
 from deeprl_tasks.cli.run.settings import Settings
 from deeprl_tasks.cli.run.totals import Totals
-from deeprl_tasks.errors import SnapshotError
+from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.evaluation import play, shares
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.rollout.driver import Driver
 from deeprl_tasks.pool.rollout.policies import Policy
-from deeprl_tasks.testing.reports import explained
+from deeprl_tasks.testing.reports import explained, traced
+
+
+class _Driver(Driver):
+    """Turns the policy's exceptions into messages for the command line."""
+
+    def actions(self, states: Any, acting: Any = None, present: Any = None) -> Any:
+        try:
+            return super().actions(states, acting, present)
+        except (TaskError, click.ClickException):
+            raise
+        except Exception as error:
+            raise click.ClickException(f"The policy raised {traced(error)}") from error
 
 
 class Game:
@@ -49,7 +61,10 @@ class Game:
             self._policy_state = PolicyState(spaces)
         else:
             self._policy_state = PolicyState(policy, module)
-        self._actions = PolicyActions(policy, pool)
+        try:
+            self._driver = _Driver.for_pool(policy, pool)
+        except Exception as error:
+            raise click.ClickException(f"Starting the policy raised {traced(error)}") from error
         if saved is not None:
             self._set_state(saved)
         self._filming.start()
@@ -67,13 +82,16 @@ class Game:
     def play(self) -> Iterator[None]:
         """Play what is left of the budget, and yield after each step of the pool."""
         started, count = time.monotonic() - self.totals.seconds, len(self._pool)
-        for step in play(self._pool, self._states, self._actions, self._left, bool(self._settings.episodes)):
-            self.is_ending = step.tasks.size < count
-            self._actions.observe(step)
-            self._filming.observe(step)
-            self.totals.add(step)
-            self.totals.seconds = time.monotonic() - started
-            yield
+        steps = play(self._pool, self._states, self._driver, self._left, bool(self._settings.episodes))
+        try:
+            for step in steps:
+                self.is_ending = step.tasks.size < count
+                self._filming.observe(step)
+                self.totals.add(step)
+                self.totals.seconds = time.monotonic() - started
+                yield
+        except (TypeError, ValueError) as error:  # a task's own errors are TaskErrors
+            raise click.ClickException(f"The policy must return an action for each task. {error}") from error
 
     def get_state(self) -> dict[str, Any]:
         # A task may draw from its worker's global generators, which a snapshot leaves out.
@@ -85,7 +103,7 @@ class Game:
             "is_ending": self.is_ending,
             "totals": vars(self.totals),
             "filming": self._filming.get_state(),
-            "memory": self._actions.driver.state_dict(),
+            "memory": self._driver.state_dict(),
             "policy": self._policy_state.get(),
             "workers": dict(zip(firsts, self._pool.apply(global_states, firsts), strict=True)),
             "globals": global_states(),
@@ -105,7 +123,7 @@ class Game:
         self.is_ending, self.totals = saved["is_ending"], Totals(**saved["totals"])
         self._filming.set_state(saved["filming"])
         try:
-            self._actions.driver.load_state_dict(saved["memory"])
+            self._driver.load_state_dict(saved["memory"])
         except ValueError as error:
             raise click.ClickException(f"Cannot resume {self.name}. {error}") from error
         self._policy_state.set(saved["policy"])
