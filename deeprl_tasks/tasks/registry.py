@@ -12,6 +12,7 @@ import gymnasium
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.monitor.recorder import POOLED
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks import families as built_in
 from deeprl_tasks.tasks.base import BaseTask
@@ -106,7 +107,7 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **k
         return task
     if task.env is not None:
         task.env = task.set_monitor(task.env, log_dir)
-    elif not passed:
+    elif not passed and POOLED.get() is None:
         notice(f"{task.name} has no `env` to monitor, so nothing is logged. In a pool it would be.")
     return task
 

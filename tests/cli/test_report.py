@@ -162,3 +162,7 @@ def test_the_parts_of_a_return_are_named(tmp_path):
     assert "r/left, r/right" in report("duel").stderr
     result = report("duel", "--column", "r/right")
     assert "Return (r/right)" in result.stdout and "-3.00" in result.stdout and not result.stderr
+
+
+def test_a_window_may_have_any_length():
+    assert report("runs", "--window", "9" * 30, "--plot", "curves.svg").exit_code == 0

@@ -78,3 +78,8 @@ def test_a_generator_under_any_key_of_a_dict_is_saved():
 def test_check_refuses_bad_settings_without_a_traceback(option, words):
     result = invoke("check", WALK, option)
     assert result.exit_code == 2 and words in result.stderr
+
+
+def test_a_task_without_an_env_is_logged_with_no_warning(caplog):
+    assert run("tests.test_lone_tasks:two_walks --episodes 2").exit_code == 0
+    assert len(load_results("logs")) == 2 and not caplog.text
