@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
 from deeprl_tasks.monitor.recorder import POOLED, EpisodeRecorder
-from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.monitor.writer import LogDir, log_folder
 
 _SB3_MODULE = "stable_baselines3.common.monitor"
 
@@ -55,8 +55,7 @@ def log_places(
     places = {each.folder: Place(each.folder, game) for each in recorders if each.folder}
     # Baselines' monitor also has a `results_writer`, and is left to write its own file.
     has_monitor = places or any(getattr(layer, "__dict__", {}).get("results_writer") for layer in layers)
-    if log_dir is not None and not (was_passed and has_monitor):
-        folder = os.path.abspath(os.path.expanduser(log_dir))
+    if (folder := log_folder(log_dir)) and not (was_passed and has_monitor):
         places[folder] = Place(folder, game)
     named = [each.place for each in recorders if isinstance(each, _Sb3Recorder)]
     return tuple({os.path.realpath(place.folder): place for place in (*places.values(), *named)}.values())

@@ -1,6 +1,5 @@
 """Adds up a task's episodes and reports each finished one: to a file, or to the pool that runs the task."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.monitor.writer import EpisodeFile, LogDir
+from deeprl_tasks.monitor.writer import EpisodeFile, LogDir, log_folder
 
 # How many finished episodes a lone task remembers.
 RECENT_EPISODES = 10_000
@@ -135,7 +134,7 @@ class EpisodeRecorder(EpisodeCounter):
     def __init__(self, name: str, log_dir: LogDir = None) -> None:
         super().__init__()
         self.name = name
-        self.folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+        self.folder = log_folder(log_dir)
         self.unclaimed: list[dict[str, Any]] = []
         pool = POOLED.get()
         self.in_pool = pool is not None

@@ -25,6 +25,11 @@ def safe_name(name: object) -> str:
     return re.sub(r"[^\w.+-]+", "-", str(name)).strip(".-")[:60] or "task"
 
 
+def log_folder(log_dir: LogDir) -> str | None:
+    """``log_dir`` as a path that means the same after a change of the working directory."""
+    return None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+
+
 class FileEnd(NamedTuple):
     """Where a file's whole rows end. It is one value, so that no interrupt can change half of it."""
 

@@ -14,7 +14,7 @@ from deeprl_tasks.monitor.recorder import (
     part_keys,
     reported_episode,
 )
-from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.monitor.writer import LogDir, log_folder
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.data.layout import space_like
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
@@ -97,7 +97,10 @@ class NormalizedTask(BaseTask):
 
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
         """Log the raw task's episodes. This task's own ``env`` is never stepped, so it gets no wrapper."""
-        if self.task.env is not None:
+        if self._recorder and self._recorder.in_pool and self._recorder.folder is None:
+            # A second counter would get normalised sums from a snapshot that was taken without a log_dir.
+            self._recorder.folder = log_folder(log_dir)
+        elif self.task.env is not None:
             self.task.env = self.task.set_monitor(self.task.env, log_dir)
         elif log_dir is not None and POOLED.get() is None:
             self._recorder = EpisodeRecorder(self.name, log_dir)

@@ -194,6 +194,39 @@ def test_a_snapshot_holds_the_statistics_in_the_workers(task_fn):
         assert second.episode_results().returns.tolist() == first.episode_results().returns.tolist()
 
 
+class SavingPendulum(GymTask):
+    def get_state(self):
+        return self.env.unwrapped.state, self.env._elapsed_steps
+
+    def set_state(self, state):
+        self.env.unwrapped.state, self.env._elapsed_steps = state
+
+
+def saving_pendulum_with_signs():
+    return normalize(SavingPendulum(gymnasium.make("Pendulum-v1")), rewards=SignNormalizer())
+
+
+def test_a_pool_with_a_log_dir_logs_raw_returns_after_a_snapshot_of_one_without(tmp_path):
+    def task_fn(log_dir):
+        return make(f"{__name__}:saving_pendulum_with_signs", log_dir)
+
+    def play(tasks):
+        for _ in range(100):
+            tasks.step([[0.0]])
+
+    with ParallelizedTask(task_fn, 1, processes=0) as first:
+        first.reset()
+        play(first)
+        snapshot = first.state_dict()
+        play(first)
+        (raw,) = first.episode_results().returns
+    with ParallelizedTask(task_fn, 1, tmp_path, processes=0) as second:
+        second.load_state_dict(snapshot)
+        play(second)
+    assert raw != -200
+    assert_allclose(load_results(tmp_path).returns, [raw])
+
+
 def test_misuse():
     task, running = GymTask(Counter()), RunningStatsNormalizer()
     for error, words, target, choices in [

@@ -5,15 +5,26 @@ Version 0.1.0 runs this module too, so it may use only that version's public nam
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from deeprl_tasks import ClassicalControl, ParallelizedTask, Pendulum, PixelAtari, Procgen, RamAtari, make
+from deeprl_tasks import (
+    ClassicalControl,
+    GymTask,
+    ParallelizedTask,
+    Pendulum,
+    PixelAtari,
+    Procgen,
+    RamAtari,
+    make,
+)
 from deeprl_tasks.normalizers import RunningStatsNormalizer, SignNormalizer, normalize
 
 FILES = Path(__file__).with_name("0.1.0")
@@ -67,6 +78,33 @@ def replayed_breakout():
 
 def normalized(task_or_pool):
     return normalize(task_or_pool, states=RunningStatsNormalizer(), rewards=SignNormalizer())
+
+
+def normalized_pong():
+    return normalized(RamAtari("Pong", max_frames=320))
+
+
+class SavingCartPole(GymTask):
+    def get_state(self):
+        return self.env.unwrapped.state, self.env.np_random
+
+    def set_state(self, state):
+        self.env.unwrapped.state, self.env.np_random = state
+
+
+def normalized_saving_cartpole():
+    return normalize(SavingCartPole("CartPole-v1"), states=RunningStatsNormalizer())
+
+
+@contextmanager
+def logged_pool_of(function, **keywords):
+    """``make`` put its monitor around the function's task, even around a normalised one."""
+
+    def task_fn(log_dir):
+        return make(f"{__name__}:{function.__name__}", log_dir)
+
+    with TemporaryDirectory() as folder, pool_of(task_fn, log_dir=folder)(**keywords) as pool:
+        yield pool
 
 
 def pool_of(task_fn, count=1, **defaults):
@@ -144,7 +182,11 @@ CASES = {
     "finished-without-autoreset": Case(pool_of("CartPole-v1", 3, autoreset=False), play_until_done),
     "normalized-pool": Case(lambda **keywords: normalized(pool_of("CartPole-v1", 2)(**keywords))),
     "normalized-task": Case(pool_of(lambda: normalized(make("CartPole-v1")))),
-    "normalized-atari-task": Case(pool_of(lambda: normalized(RamAtari("Pong", max_frames=320)))),
+    "normalized-atari-task": Case(pool_of(normalized_pong)),
+    "normalized-atari-task-under-a-monitor": Case(partial(logged_pool_of, normalized_pong)),
+    "normalized-task-under-a-monitor": Case(
+        partial(logged_pool_of, normalized_saving_cartpole), partial(play, steps=5)
+    ),
 }
 
 

@@ -34,6 +34,8 @@ def difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | No
     if saved == current:
         return None
     before, after = flat(saved), flat(current)
+    if has_idle_monitor(saved, current):
+        before, after = ({name: each.get(name) for name in ("name", "actions")} for each in (before, after))
     for name in {**before, **after}:
         was, now = before.get(name), after.get(name)
         # Version 0.1.0 left out a number if the saved task had it in one of numpy's types.
@@ -45,6 +47,14 @@ def difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | No
         if not same(was, now):
             return f"its {name} is {now!r}, but the snapshot is of a task whose {name} is {was!r}"
     return None
+
+
+def has_idle_monitor(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether version 0.1.0 put a monitor around this normalised task, given the two identities.
+
+    That monitor was never stepped, and it hid the layers and options below it from the snapshot.
+    """
+    return _OTHER not in saved and saved.get("layers") == [] and "_Statistics" in current.get("layers", ())
 
 
 def same(one: Any, other: Any) -> bool:
