@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -240,7 +241,8 @@ def stop(command, folder, number, delay=0.0, meanwhile=lambda: None, **popen):
             parent = psutil.Process(process.pid)
             # The parent is last, because it ends the others as soon as it hears.
             for each in [*parent.children(recursive=True), parent]:
-                each.send_signal(number)
+                with suppress(psutil.NoSuchProcess):
+                    each.send_signal(number)
             stderr = process.communicate(timeout=60)[1]
         finally:
             process.kill()

@@ -38,6 +38,10 @@ def too_few(states):
     return [0]
 
 
+def exits(states):
+    raise SystemExit(3)
+
+
 class CrashesOnce(faulty.Walk):
     def __init__(self, flag):
         super().__init__()
@@ -285,6 +289,15 @@ def test_a_failure_is_named_and_recorded(arguments, words, tmp_path):
     for record in (json.loads(result.stdout), record_in(tmp_path)):
         assert record["status"] == "failed"
         assert words in record["reason"]
+
+
+def test_a_policy_that_exits_leaves_a_failed_run(tmp_path):
+    result = invoke(
+        "run", WALK, "--policy", f"{__name__}:exits", *INLINE, "--steps", 9, "--log-dir", tmp_path
+    )
+    assert result.exit_code == 3
+    record = record_in(tmp_path)
+    assert record["status"] == "failed" and record["reason"].startswith("SystemExit: 3")
 
 
 @pytest.mark.parametrize(

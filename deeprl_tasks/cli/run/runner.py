@@ -44,6 +44,9 @@ class Runner:
             record.status, record.reason = ("finished", None) if finished else ("interrupted", stop.signal)
         except KeyboardInterrupt:
             record.status, record.reason = "interrupted", stop.signal or "KeyboardInterrupt"
+        except SystemExit as error:  # from the user's policy
+            record.status, record.reason = "failed", traced(error)
+            raise
         except Exception as error:
             record.status, record.reason = "failed", explained(error)
             if isinstance(error, TaskError | OSError | MissingDependency):
