@@ -243,12 +243,18 @@ class ParallelizedTask(Records, AgentAttributes):
 
         ``info_keys`` name the numbers in the infos that the rollout is to carry.
         """
-        stream = Stream(self._scheduler, steps, 0, info_keys, single=True)
+        scheduler, earlier = self._scheduler, self._scheduler.stream
         try:
-            with Collector(self, stream, policy) as rollouts:
+            # Through `collect`, which a normalised pool overrides.
+            with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
+                if scheduler.stream:
+                    scheduler.stream.single = True
                 return next(rollouts)
-        finally:
-            stream.close()  # an interrupt may have come before the block began, or while it was ending
+        except BaseException:
+            # An interrupt may have come before the block began, or while it was closing the collector.
+            if scheduler.stream and scheduler.stream is not earlier:
+                scheduler.stream.close()
+            raise
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()

@@ -56,21 +56,16 @@ class _Order:
 
 
 class Stream:
-    """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls.
+    """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls."""
 
-    A ``single`` one serves a call of ``rollout``. It always copies the states, and closing it drops none of
-    the rollouts that a snapshot stored.
-    """
-
-    def __init__(
-        self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str], single: bool = False
-    ) -> None:
-        self._scheduler, self._single = scheduler, single
+    def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str]) -> None:
+        self._scheduler = scheduler
         self._steps = whole_number("steps", steps, minimum=1)
         self._ahead = whole_number("ahead", ahead, minimum=0)
         self._info_keys = _checked_keys(info_keys)
-        #: If false, a rollout's states are views of shared memory, until the next call.
-        self._copies = single or scheduler.transport.settings.copy
+        #: Whether it serves one call of `rollout`. It then always copies the states, and closing it drops
+        #: none of the rollouts that a snapshot stored.
+        self.single = False
         self._orders: deque[_Order] = deque()
         #: The request that each busy worker is playing, and the order that it belongs to.
         self._playing: dict[range, tuple[Play, _Order]] = {}
@@ -134,7 +129,7 @@ class Stream:
             return
         self._stop_thread()
         scheduler.transport.stop_rollouts()
-        drops = bool(self._orders or (scheduler.undelivered and not self._single))
+        drops = bool(self._orders or (scheduler.undelivered and not self.single))
         if drops and self._ahead:
             # How far each task got is a matter of timing, so its next reset must start from a seed.
             for task in scheduler.table.tasks:
@@ -237,8 +232,9 @@ class Stream:
 
     def _history(self, order: _Order) -> list[Any] | None:
         """The states that the workers have left in shared memory."""
-        views = order.slot and self._scheduler.transport.rollout_states(self._steps, order.slot)
-        return list(map(np.array, views)) if views and self._copies else views
+        transport = self._scheduler.transport
+        views = order.slot and transport.rollout_states(self._steps, order.slot)
+        return list(map(np.array, views)) if views and (self.single or transport.settings.copy) else views
 
     # The caller and the thread take turns
 
