@@ -10,7 +10,7 @@ from statistics import median
 
 from deeprl_tasks import ParallelizedTask
 
-STEPS, ROUNDS = 50, 15
+STEPS, ROUNDS = 50, 45
 
 
 def seconds(call, *arguments):

@@ -5,7 +5,6 @@ harms nothing. Unknown keys are allowed.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -94,17 +93,17 @@ def check_rollout(record: Any, count: int, where: str) -> None:
 
 def _check(value: Any, layout: Any, where: str) -> None:
     """A layout is a type, a test, or a dict, a tuple or a one-element list of layouts."""
-    kind: type | Callable[[Any], bool] = type(layout) if isinstance(layout, dict | list | tuple) else layout
+    kind: Any = type(layout) if (is_nested := type(layout) in (dict, list, tuple)) else layout
     fits = isinstance(value, kind) if isinstance(kind, type) else kind(value)
     if not fits or (kind is tuple and len(value) != len(layout)):
         found = repr(value)[:40] if type(value) in (int, float, bool) else f"a {type(value).__name__}"
         raise WrongLayout(f"{where.lstrip('.') or 'its content'} cannot be {found}")
-    if isinstance(layout, dict):
+    if is_nested and kind is dict:
         for key, part in layout.items():
             if key not in value:
                 raise WrongLayout(f"it lacks {f'{where}.{key}'.lstrip('.')}")
             _check(value[key], part, f"{where}.{key}")
-    elif isinstance(layout, list | tuple):
+    elif is_nested:
         for position, part in enumerate(value):
             _check(part, layout[position % len(layout)], f"{where}[{position}]")
 

@@ -56,7 +56,7 @@ class Staging:
                         raise ValueError(how)
                     set_native(batch, row, tree)
                     pooled.options, pooled.had_reset_info = tree["options"], True
-                    pooled.skips_inspection = not tree["native"]["own"]  # a `set_state` may replace parts
+                    pooled.skips_inspection = not pooled.state.calls_set_state  # which may replace parts
 
     def _keeps(self, present: PooledTask, checkpoint: bytes | None) -> bool:
         """Whether the present task can stay, and take the checkpoint's state."""

@@ -40,6 +40,8 @@ class TaskState:
         simulator = simulators.simulator_of(self._core)
         self._own, self._unknown = _survey(parts)
         self.surely_native = not self._unknown
+        #: Whether `set` calls any part's own `set_state`.
+        self.calls_set_state = bool(self._own)
         # A stateless wrapper may still change a simulator's constants, which are not part of its state.
         self.native = self.surely_native or (
             simulator is None and all(wrappers.looks_stateless(parts[each]) for each in self._unknown)

@@ -26,6 +26,7 @@ class MultiTaskState(TaskState):
             is_plain = type(multi) is MultiTask
             self.native = is_plain and all(state.native for state in self._states)
             self.surely_native = is_plain and all(state.surely_native for state in self._states)
+            self.calls_set_state = any(state.calls_set_state for state in self._states)
         else:
             self._players, self._states = [], []
 
