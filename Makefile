@@ -18,8 +18,10 @@ ON_TWO_CORES = -n 2 --dist worksteal
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
 
-# These train agents or race other libraries, which takes minutes.
-SLOW_TESTS = tests/test_examples.py tests/cli/test_bench.py
+# These train agents or race other libraries, in pytest's own process.
+PEER_TESTS = tests/test_examples.py tests/cli/test_bench.py
+OTHER_TESTS = $(addprefix --ignore=,$(GRPC_TESTS) $(PEER_TESTS))
+LOCAL = not ray and not containers
 
 NEWEST = 3.14
 # The pool, recovery and snapshots, as far as they need no simulator and no optional library.
@@ -38,8 +40,8 @@ bench: .venv/.peers-ready system-packages procgen
 	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
 
 test: lint docs test-local
-	@echo "Passed. This leaves out any test listed as SKIPPED above, the examples' training runs and the races of"
-	@echo "bench, real containers, Ray, RLlib, and Python $(NEWEST). As root, 'make test-all' runs those too."
+	@echo "Passed. This leaves out any test listed as SKIPPED above, the slow tests ('make test-slow'),"
+	@echo "real containers, Ray, RLlib, and Python $(NEWEST). As root, 'make test-all' runs those too."
 
 test-all: system-packages
 	$(MAKE) SKIPS=--no-skips test test-slow test-containers test-ray test-rllib test-newest
@@ -55,11 +57,12 @@ docs: .venv/.test-ready
 	$(BIN)/sphinx-build -E -W --keep-going -q docs build/docs
 
 test-local: .venv/.test-ready procgen
-	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(addprefix --ignore=,$(GRPC_TESTS) $(SLOW_TESTS))
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and not slow"
 	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS)
 
 test-slow: .venv/.peers-ready procgen
-	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(SLOW_TESTS)
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and slow"
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(PEER_TESTS)
 
 test-containers: .venv/.test-ready
 	$(BIN)/$(PYTEST) -m containers tests/tasks/unity

@@ -28,10 +28,12 @@ def run_examples(page, folder):
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path):
     run_examples(page, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_tutorial_trains_an_agent_and_draws_its_curve(tmp_path):
     run_examples(TUTORIAL, tmp_path)  # the page itself asserts the agent's score
     program, *arguments = shlex.split(code_in(TUTORIAL, "sh"))

@@ -283,6 +283,7 @@ def test_an_episode_with_a_cost_does_not_stop_gymnasiums_statistics(pool):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_example_beats_random_play(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--steps", "57600", "--episodes", "80", "--log-dir", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "multi_agent.py"), run_name="__main__")

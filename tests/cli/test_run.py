@@ -393,6 +393,7 @@ def test_signals_in_quick_succession_count_as_one(monkeypatch):
     assert stop.signal == "SIGTERM"
 
 
+@pytest.mark.slow
 def test_the_benchmark_script(tmp_path):
     script = EXAMPLES / "benchmark.sh"
     path = os.pathsep.join([str(Path(SCRIPT).parent), os.environ["PATH"]])

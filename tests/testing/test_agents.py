@@ -20,6 +20,7 @@ def two_walks():
     [envs.spread, envs.connect_four, envs.UnevenRelay, two_walks, envs.TwoGoals, envs.Costly],
     ids=["parallel", "turns and masks", "uneven spaces", "MultiTask", "vector rewards", "six values"],
 )
+@pytest.mark.slow
 def test_no_false_alarm(task_fn):
     # The last two never seed their np_random.
     skip = ["leaks", *["ignored-seed"] * (task_fn in (envs.TwoGoals, envs.Costly))]

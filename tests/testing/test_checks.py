@@ -103,6 +103,7 @@ class ForgetsFromItsSecondEpisodeOn(gymnasium.Env):
 
 
 @pytest.mark.parametrize("pause", [0, 0.004])
+@pytest.mark.slow
 def test_resume_reaches_the_second_episode_at_any_speed(pause):
     task_fn = partial(ForgetsFromItsSecondEpisodeOn, pause)
     found = failures(task_fn, resume=True, timeout=2, skip=["seed", "worker", "episodes"])
@@ -203,6 +204,7 @@ def test_a_task_that_does_not_repeat_must_still_work_in_a_pool():
         "procgen:starpilot",
     ],
 )
+@pytest.mark.slow
 def test_no_false_alarm(task_fn):
     assert set(statuses(task_fn, resume=True, strict=True, timeout=100).values()) == {"passed"}
 

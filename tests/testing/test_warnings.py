@@ -63,6 +63,7 @@ def gymnasium_objects(task_fn):
 
 @pytest.mark.parametrize(("task_fn", "kind", "words", "theirs"), FLAWS, ids=[each[2] for each in FLAWS])
 @pytest.mark.usefixtures("without_workers")
+@pytest.mark.slow
 def test_a_flaw_fails_no_check_and_gives_warnings_of_its_own_kind(task_fn, kind, words, theirs):
     found = warnings_of(task_fn, skip=["leaks"])
     assert {warning.partition(":")[0] for warning in found} == {kind}, found
@@ -82,6 +83,7 @@ def test_a_flaw_fails_no_check_and_gives_warnings_of_its_own_kind(task_fn, kind,
         (flawed.RenderCrashes, "render: Its render", "SIGABRT"),
     ],
 )
+@pytest.mark.slow
 def test_what_only_a_worker_of_its_own_can_show(task_fn, start, words, monkeypatch):
     monkeypatch.setattr(leaks, "_STRETCHES", (2, 4, 8, 16))
     [warning] = warnings_of(task_fn, skip=["seed"], timeout=100)
@@ -130,6 +132,7 @@ def test_a_library_that_the_machine_lacks_is_no_fault_of_the_task():
     assert step.detail.endswith("render not checked: pygame is not installed")
 
 
+@pytest.mark.slow
 def test_only_a_strict_check_follows_a_slow_task_to_its_leak():
     class Slow(flawed.KeepsBigArrays):
         def reward(self, action):

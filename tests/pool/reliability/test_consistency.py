@@ -196,6 +196,7 @@ CALLS = {
 
 @pytest.mark.parametrize(("mode", "workers"), [("raise", "inline"), ("raise", "fork"), ("resume", "fork")])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_of_a_call(walks, mode, call):
     pool, choose = walks(on_failure=mode), random.Random(0)
     pool.reset()

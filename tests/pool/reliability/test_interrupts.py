@@ -51,6 +51,7 @@ def holdings():
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_ctrl_c_during_start_or_close_leaks_nothing():
     """``INTERRUPTED_LINES=10000`` tries every line, and not only a sample."""
     gc.collect()

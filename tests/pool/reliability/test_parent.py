@@ -148,6 +148,7 @@ def test_what_a_task_starts_can_be_terminated_as_usual(walks):
         ("SIGKILL", "spawn"),
     ],
 )
+@pytest.mark.slow
 def test_nothing_outlives_the_parent_though_a_worker_is_stuck_in_native_code(start, traps, ending):
     shared = set(os.listdir("/dev/shm"))
     program = start(

@@ -45,6 +45,7 @@ def twins(walks, open_pool):
         ("Breakout", {}),
     ],
 )
+@pytest.mark.slow
 def test_a_sigkill_every_few_hundred_steps_leaves_no_trace(open_pool, tmp_path, name, settings):
     pool = open_pool(name, 2, tmp_path / "pool", processes=2, seed=3, on_failure="resume", **settings)
     twin = open_pool(name, 2, tmp_path / "twin", processes=0, seed=3, **settings)

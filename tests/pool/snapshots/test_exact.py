@@ -20,6 +20,7 @@ def inline(task_fn, count=2, log_dir=None, **kwargs):
 
 
 @pytest.mark.parametrize("kind", TASK_FNS)
+@pytest.mark.slow
 def test_a_new_interpreter_with_another_layout_goes_on_bit_for_bit(kind, tmp_path):
     path = tmp_path / "pool.snapshot"
     with inline(TASK_FNS[kind], seed=5) as pool:

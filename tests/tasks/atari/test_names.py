@@ -57,6 +57,7 @@ def test_the_listed_names_are_the_bundled_games():
 
 
 @pytest.mark.parametrize("rom", sorted(set(roms.get_all_rom_ids()) - set(TWO_PLAYERS)))
+@pytest.mark.slow
 def test_every_game_starts_in_its_true_colours(rom):
     task = PixelAtari(rom_id_to_name(rom), frame_skip=1, dataset=True)
     assert task.reset() in task.observation_space
