@@ -27,7 +27,7 @@ _MOST_HEADER_LINES = 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _UNSURE_AT_THE_END = bytes([0, 0x1A, *range(0x80, 0x100)])
 # The column names as `EpisodeFile` writes them. A quoted name may hold a line break.
-_OWN_NAMES = re.compile(rb'r,l,t(?:,(?:"[^"]*")+|,[^",\r\n]+)*+\r?\n')
+_OWN_NAMES = re.compile(rb'r,l,t(?:,(?:"[^"]*")+|,[^",\r\n]+)*\r?\n')
 _SB3_NAME = re.compile(r"(\d+\.)?monitor\.csv")
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
 

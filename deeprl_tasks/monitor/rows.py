@@ -26,8 +26,8 @@ DELIMITERS = ",;\t|"
 _MEANINGS = {"r": "a return", "l": "a whole number of steps", "t": "a time in seconds"}
 # Spaces and apostrophes between digits can only group thousands.
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
-# Whole rows, with line breaks allowed inside quotes.
-_OWN_ROWS = re.compile(rb'(?:(?:[^"\n]++|(?<=[,"])"[^"]*+"|(?<![,"])")*+\n)*+')
+# One row, with line breaks allowed inside quotes. Early Pythons 3.11 match a possessive group wrongly.
+_OWN_ROW = re.compile(rb'(?>[^"\n]+|(?<=[,"])"[^"]*"|(?<![,"])")*\n')
 _NEXT_ROW = re.compile(rb"\n-?\d+\.\d+,\d+,")
 _STYLES = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
@@ -84,12 +84,15 @@ def read_json_rows(path: Path, body: bytes) -> Columns:
 def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
     """Every writer ends its rows, so a last one without an end was cut short, or saved by an editor."""
     ends_outside_quotes = b'"' not in body or (body.endswith(b"\n") and not body.count(b'"') % 2)
-    if layout.own and not ends_outside_quotes and (whole := _OWN_ROWS.match(body)):
-        rest = body[whole.end() :]
+    if layout.own and not ends_outside_quotes:
+        end = 0
+        while whole := _OWN_ROW.match(body, end):
+            end = whole.end()
+        rest = body[end:]
         # Cut after a line break inside quotes. If rows follow, it is an error for the parser to report.
         if (b"\n" in rest or b"\r" in rest) and not _NEXT_ROW.search(rest):
             _notice_torn(path)
-            return whole[0]
+            return body[:end]
     if not body or body.endswith((b"\n", b"\r")):
         return body
     start = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
