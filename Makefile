@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-C_SOURCES = $(wildcard deeprl_tasks/pool/compiled/*.[ch])
+C_SOURCES = $(shell find deeprl_tasks -name '*.[ch]' -o -name '*.cpp')
 
 # What `make test-all` installs: a compiler for the extensions, glib for Procgen, Qt for EnvPool's Procgen,
 # OpenGL, TLS certificates, namespaces and a container engine.
@@ -10,7 +10,7 @@ DEBIAN_PACKAGES = g++ libglib2.0-0 libqt5gui5 libosmesa6 openssl util-linux \
 # The tests start thousands of interpreters, and without bytecode files each compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-# A test that needs something which the system lacks is listed as skipped. `make test-all` allows none.
+# A test that needs something which the system lacks is listed as skipped. `make test-all` runs it later.
 SKIPS = -rfEs
 PYTEST = pytest -q $(SKIPS)
 ON_TWO_CORES = -n 2 --dist worksteal
@@ -31,7 +31,7 @@ WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or 
 	or log_of_a_resumed_run or actions_change_precision)"
 
 .PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
-	test-windows procgen system-packages clean
+	test-rest test-skipped test-windows procgen system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
@@ -43,8 +43,12 @@ test: lint docs test-local
 	@echo "Passed. This leaves out any test listed as SKIPPED above, the slow tests ('make test-slow'),"
 	@echo "real containers, Ray, RLlib, and Python $(NEWEST). As root, 'make test-all' runs those too."
 
-test-all: system-packages
-	$(MAKE) SKIPS=--no-skips test test-slow test-containers test-ray test-rllib test-newest
+test-all: test
+	$(MAKE) test-rest
+
+# What `make test` has left out. It installs the Debian packages first.
+test-rest: system-packages
+	$(MAKE) SKIPS=--no-skips test-skipped test-slow test-containers test-ray test-rllib test-newest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .
@@ -57,8 +61,12 @@ docs: .venv/.test-ready
 	$(BIN)/sphinx-build -E -W --keep-going -q docs build/docs
 
 test-local: .venv/.test-ready procgen
-	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and not slow"
-	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS)
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/local
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS) --list-skips=build/skipped/grpc
+
+# The tests that the last `make test` skipped.
+test-skipped: build/skipped/local build/skipped/grpc
+	for list in $^; do [ ! -s $$list ] || $(BIN)/$(PYTEST) $(ON_TWO_CORES) @$$list || exit 1; done
 
 test-slow: .venv/.peers-ready procgen
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and slow"
@@ -83,8 +91,10 @@ test-newest: .venv-newest/.ready
 test-windows: .windows/.ready
 	tests/wine.sh .windows -m pytest -q tests/pool/test_every_system.py
 
+# Without glib the engine is unpacked but does not load. Its tests are then skipped, and the others must still run.
 procgen: .venv/.test-ready
-	$(BIN)/deeprl-tasks install procgen
+	$(BIN)/deeprl-tasks install procgen || \
+		$(BIN)/python -c "import ctypes.util; raise SystemExit(bool(ctypes.util.find_library('glib-2.0')))"
 
 system-packages:
 	@if dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1; then :; \

@@ -6,7 +6,12 @@ import signal
 import pytest
 
 from deeprl_tasks.common import notices
-from tests.needs import pytest_addoption, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
+from tests.needs import (  # noqa: F401
+    pytest_addoption,
+    pytest_runtest_makereport,
+    pytest_runtest_setup,
+    pytest_terminal_summary,
+)
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401
 
 

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from ctypes.util import find_library
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -13,11 +14,17 @@ def _has_user_namespaces():
     return shutil.which("unshare") and subprocess.run(command, capture_output=True).returncode == 0
 
 
+def headless_gl():
+    """The variables that make MuJoCo draw with this system's headless OpenGL. Empty if it has none."""
+    name = next((name.lower() for name in ("OSMesa", "EGL") if find_library(name)), None)
+    return {"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name} if name else {}
+
+
 #: What ``pytest.mark.needs`` can name, and how to look for each.
 NEEDS = {
     "glib": lambda: find_library("glib-2.0"),
     "Qt": lambda: find_library("Qt5Gui"),
-    "OSMesa or EGL": lambda: find_library("OSMesa") or find_library("EGL"),
+    "OSMesa or EGL": headless_gl,
     "openssl": lambda: shutil.which("openssl"),
     "user namespaces": _has_user_namespaces,
 }
@@ -30,6 +37,7 @@ def _lacks(need):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail each test that would be skipped.")
+    parser.addoption("--list-skips", metavar="FILE", help="Write the skipped tests' ids, for `pytest @FILE`.")
 
 
 def pytest_runtest_setup(item):
@@ -47,3 +55,10 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"No test may be skipped. {report.longrepr[-1]}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if name := config.getoption("--list-skips"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        skipped = terminalreporter.stats.get("skipped", [])
+        Path(name).write_text("".join(f"{report.nodeid}\n" for report in skipped), encoding="utf-8")

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from ctypes.util import find_library
 from functools import partial
 
 import pytest
@@ -20,10 +19,9 @@ from deeprl_tasks import (
     RamAtari,
     Roboschool,
 )
+from tests.needs import headless_gl
 from tests.tasks import stand_ins
 from tests.tasks.contract import TaskContract
-
-HEADLESS_GL = next((name.lower() for name in ("OSMesa", "EGL") if find_library(name)), None)
 
 
 def factory(family, *args, **kwargs):
@@ -67,7 +65,7 @@ class TestMuJoCo(TaskContract):
             "with family.make_task() as task:\n"
             "    TaskContract().test_render_gives_an_rgb_frame_and_changes_nothing(task)"
         )
-        environment = {**os.environ, "MUJOCO_GL": HEADLESS_GL, "PYOPENGL_PLATFORM": HEADLESS_GL}
+        environment = os.environ | headless_gl()
         subprocess.run([sys.executable, "-c", code], env=environment, cwd=pytestconfig.rootpath, check=True)
 
 

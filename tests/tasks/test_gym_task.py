@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from deeprl_tasks import ClassicalControl, GymTask, ParallelizedTask, Pendulum, load_results
+from tests.needs import headless_gl
 from tests.pool.envs import Counter, Scripted
 from tests.pool.oracle import assert_same
 from tests.pool.scripts import run_script
@@ -136,8 +137,10 @@ def test_pendulum_doubles_and_clips_its_actions(dtype):
             assert_same((states[0], rewards[0]), (state, np.float64(reward)))
 
 
+@pytest.mark.needs("OSMesa or EGL")
 def test_an_env_that_another_env_draws_is_rendered(tmp_path, monkeypatch):
-    monkeypatch.setenv("MUJOCO_GL", "osmesa")
+    for variable, value in headless_gl().items():
+        monkeypatch.setenv(variable, value)
     source = """
         from deeprl_tasks import make
 
