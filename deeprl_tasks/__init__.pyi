@@ -4,6 +4,7 @@ from .errors import TaskError as TaskError
 from .errors import TaskTimeout as TaskTimeout
 from .errors import WorkerDied as WorkerDied
 from .evaluation import evaluate as evaluate
+from .kernels import accelerate as accelerate
 from .monitor.plots import plot_curves as plot_curves
 from .monitor.results import Results as Results
 from .monitor.results import load_results as load_results

@@ -21,6 +21,13 @@ def notice(message: str) -> None:
         logger.warning(message)
 
 
+def remark(message: str) -> None:
+    """Log ``message`` at the level INFO, unless this process has done so before."""
+    if message not in _given and logger.isEnabledFor(logging.INFO):
+        _given.add(message)
+        logger.info(message)
+
+
 @contextmanager
 def holding_notices() -> Iterator[list[str]]:
     """Collect notices instead of logging them, so that a worker can pass them to its parent."""

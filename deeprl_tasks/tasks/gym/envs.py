@@ -12,34 +12,15 @@ from gymnasium import Env
 from gymnasium.utils import seeding
 
 from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.common.layers import class_at as class_at
+from deeprl_tasks.common.layers import innermost as innermost
+from deeprl_tasks.common.layers import layers as layers
 
 TRUNCATED = "TimeLimit.truncated"
 
 _SPARE = "_deeprl_tasks_spare"
 
 _DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "SDL_VIDEODRIVER")
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """``env`` and everything that it wraps, outermost first."""
-    while env is not None:
-        yield env
-        attributes = getattr(env, "__dict__", {})
-        inner = attributes.get(
-            "env", attributes.get("aec_env")
-        )  # the second is in PettingZoo's parallel envs
-        env = inner if inner is not env and hasattr(inner, "step") else None
-
-
-def innermost(env: Any) -> Any:
-    *_, last = layers(env)
-    return last
-
-
-def class_at(path: str) -> type | None:
-    """The class at "module.Class", or None if nothing has imported that module yet."""
-    module, _, name = path.rpartition(".")
-    return getattr(sys.modules.get(module), name, None)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

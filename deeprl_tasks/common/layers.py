@@ -1,0 +1,25 @@
+"""The layers of an env: its wrappers, and the env inside them."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """``env`` and everything that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        attributes = getattr(env, "__dict__", {})
+        inner = attributes.get("env", attributes.get("aec_env"))  # the second is PettingZoo's
+        env = inner if inner is not env and hasattr(inner, "step") else None
+
+
+def innermost(env: Any) -> Any:
+    *_, last = layers(env)
+    return last
+
+
+def class_at(path: str) -> type | None:
+    """The class at "module.Class", or None if nothing has imported that module yet."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)

@@ -1,0 +1,46 @@
+"""``accelerate``: gives each layer of an env its kernel, and tells which layers have none."""
+
+from typing import Any, TypeVar
+
+from deeprl_tasks.common.layers import layers
+from deeprl_tasks.common.notices import remark
+from deeprl_tasks.kernels import methods
+from deeprl_tasks.kernels.kernel import Unsupported
+from deeprl_tasks.kernels.methods import has_kernel as has_kernel
+from deeprl_tasks.kernels.table import kernel_for
+from deeprl_tasks.kernels.trial import require_trial
+
+E = TypeVar("E")
+
+
+def accelerate(env: E) -> E:
+    """Give each known layer of ``env`` a faster step with the same results, and return the same ``env``.
+
+    Other layers run their own code, and an INFO record of the logger "deeprl_tasks" names them.
+    """
+    if not (hasattr(env, "step") and hasattr(env, "reset")) or isinstance(env, type):
+        raise TypeError(f"Expected an env, such as gymnasium.make('CartPole-v1'), but found {env!r:.80}.")
+    for name, reason in missing_kernels(env):
+        remark(f"{name} has no kernel, because {reason}. It runs its own code.")
+    return env
+
+
+def missing_kernels(env: Any) -> list[tuple[str, str]]:
+    """Accelerate ``env``. Returns the class of each layer that is left without a kernel, and the reason."""
+    missing = []
+    for layer in reversed(list(layers(env))):
+        try:
+            _accelerate_layer(layer)
+        except Unsupported as reason:
+            missing.append((type(layer).__name__, str(reason)))
+    return missing
+
+
+def _accelerate_layer(layer: Any) -> None:
+    if not methods.was_installed(layer):
+        kernel = kernel_for(type(layer))
+        built = methods.build(layer, kernel)
+        require_trial(layer, kernel)
+        methods.install(layer, built)
+    elif not has_kernel(layer):
+        raise Unsupported("one of its methods has been replaced")

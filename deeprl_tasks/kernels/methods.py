@@ -1,0 +1,68 @@
+"""Puts a kernel's functions into a layer's own ``__dict__``, where they hide the methods of its class."""
+
+import inspect
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from deeprl_tasks.kernels.kernel import Kernel, Unsupported
+
+try:
+    FastMethod: Any = import_module("deeprl_tasks.kernels._compiled").FastMethod
+except ImportError:
+    FastMethod = None
+
+_METHODS = ("step", "reset")
+
+
+def build(layer: Any, kernel: Kernel) -> dict[str, Any]:
+    """The kernel's methods for ``layer``, by name. May raise ``Unsupported``."""
+    if FastMethod is None:
+        raise Unsupported("deeprl_tasks was installed without a C compiler")
+    methods = {}
+    for name in _METHODS:
+        if builder := getattr(kernel, name):
+            originals = {each: _original(layer, each) for each in (name, *kernel.replaces)}
+            methods[name] = FastMethod(layer, name, builder(layer), originals)
+    return methods
+
+
+def install(layer: Any, methods: dict[str, Any]) -> None:
+    vars(layer).update(methods, __getstate__=partial(_state_without_kernel, layer))
+
+
+def has_kernel(layer: Any) -> bool:
+    """Whether ``layer`` has a kernel, and nobody has replaced a method that it stands in for."""
+    methods = map(getattr(layer, "__dict__", {}).get, _METHODS)
+    return any(type(method) is FastMethod and method.applies for method in methods)
+
+
+def was_installed(layer: Any) -> bool:
+    return getattr(getattr(layer, "__dict__", {}).get("__getstate__"), "func", None) is _state_without_kernel
+
+
+def _state_without_kernel(layer: Any) -> Any:
+    """Pickles and copies ask the layer for this. A shallow copy with our methods would step the original."""
+    state = type(layer).__getstate__(layer)
+    if type(state) is not dict:
+        return state
+    return {
+        name: value for name, value in state.items() if type(value) is not FastMethod and name != "__getstate__"
+    }
+
+
+def _original(layer: Any, name: str) -> Any:
+    """The method or property of the layer's class, or None if it has none. It must be the library's own."""
+    kind: type = type(layer)
+    method = getattr(kind, name, None)
+    # Judged by its code's file, which functools.wraps does not copy onto a patch.
+    code = getattr(getattr(method, "fget", method), "__code__", None)
+    is_foreign = method is not None and getattr(code, "co_filename", None) not in _source_files(kind)
+    if is_foreign or name in vars(layer):
+        raise Unsupported(f"its {name} has been replaced")
+    return method
+
+
+@cache
+def _source_files(kind: type) -> frozenset[str]:
+    return frozenset(inspect.getfile(base) for base in kind.__mro__ if base is not object)
