@@ -2,6 +2,7 @@
 
 import sys
 from glob import glob
+from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
@@ -22,4 +23,19 @@ BOX2D_CALLBACKS = Extension(
     optional=True,
 )
 
-setup(ext_modules=[STEP, BOX2D_CALLBACKS] if sys.platform == "linux" else [])
+
+def kernels_in(folder: Path) -> Extension:
+    return Extension(
+        ".".join([*folder.parts, "_compiled"]),
+        sorted(map(str, folder.glob("*.c"))),
+        depends=glob("deeprl_tasks/kernels/**/*.h", recursive=True),
+        include_dirs=[numpy.get_include()],
+        # A fused multiply-add rounds once where numpy rounds twice.
+        extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off"],
+        optional=True,
+    )
+
+
+KERNELS = list(map(kernels_in, sorted({path.parent for path in Path("deeprl_tasks/kernels").rglob("*.c")})))
+
+setup(ext_modules=KERNELS + ([STEP, BOX2D_CALLBACKS] if sys.platform == "linux" else []))

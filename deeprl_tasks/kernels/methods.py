@@ -47,7 +47,9 @@ def _state_without_kernel(layer: Any) -> Any:
     if type(state) is not dict:
         return state
     return {
-        name: value for name, value in state.items() if type(value) is not FastMethod and name != "__getstate__"
+        name: value
+        for name, value in state.items()
+        if type(value) is not FastMethod and name != "__getstate__"
     }
 
 

@@ -8,15 +8,15 @@ from deeprl_tasks.kernels.kernel import Kernel, Unsupported
 #: Each class as "module.Class", and its kernel as "module:NAME" within this package.
 KERNELS: dict[str, str] = {
     # Classic control
-    #
+    # ...
     # Box2D
-    #
+    # ...
     # MuJoCo
-    #
+    # ...
     # Atari and Procgen, and wrappers for images
-    #
+    # ...
     # Other wrappers
-    #
+    # ...
 }
 
 

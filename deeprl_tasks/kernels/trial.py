@@ -33,7 +33,9 @@ def require_trial(layer: Any, kernel: Kernel) -> None:
     if kind not in _faults:
         _faults[kind] = _fault(layer, kernel)
     if fault := _faults[kind]:
-        notice(f"{kind.__name__} runs without its kernel, more slowly but with the same results, because {fault}.")
+        notice(
+            f"{kind.__name__} runs without its kernel, more slowly but with the same results, because {fault}."
+        )
         raise Unsupported(fault)
 
 

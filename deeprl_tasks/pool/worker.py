@@ -128,7 +128,7 @@ class ProcessWrapper:
             case messages.Reseed():
                 self._batch.reseed(request)
             case messages.Paths():
-                self._reply.values = dict.fromkeys(request.tasks, self._batch.path)
+                self._reply.values = {task: self._batch.path(task) for task in request.tasks}
             case messages.Save():
                 self._save(request)
             case messages.Stage():

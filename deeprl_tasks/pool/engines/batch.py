@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from deeprl_tasks.common.layers import innermost
+from deeprl_tasks.kernels import accelerate, has_kernel
 from deeprl_tasks.pool.data import pickling
 from deeprl_tasks.pool.data.buffers import Buffers
 from deeprl_tasks.pool.data.progress import Progress, running
@@ -29,15 +31,20 @@ class Batch:
     ) -> None:
         self.tasks, self.buffers, self.progress = tasks, buffers, progress
         self.row_of = {pooled.index: row for row, pooled in enumerate(tasks)}
+        for pooled in tasks if kernels else ():
+            if pooled.task.env is not None:
+                accelerate(pooled.task.env)
+                pooled.inspect()
         self.out = BatchOutputs(buffers, tasks, autoreset)
         self.loop = TaskLoop(tasks, self.out, progress, check_finite)
         self.engine: TaskLoop | FamilyEngine = self.loop
         if kernels and not check_finite and (build := shared_engine(tasks)):
             self.engine = FamilyEngine(build, tasks, self.out, progress, self.loop)
 
-    @property
-    def path(self) -> str:
-        return "kernel" if isinstance(self.engine, FamilyEngine) and self.engine.active else "plain"
+    def path(self, task: int) -> str:
+        by_engine = isinstance(self.engine, FamilyEngine) and self.engine.active
+        core = innermost(self.tasks[self.row_of[task]].task)
+        return "kernel" if by_engine or has_kernel(core) else "plain"
 
     def rows(self, tasks: Sequence[int]) -> list[int]:
         return [self.row_of[task] for task in tasks]
