@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy
 from setuptools import Extension, setup
 
-FOLDER = "deeprl_tasks/pool/compiled"
+FOLDER = "deeprl_tasks/pool/protocol/compiled"
 STEP = Extension(
-    "deeprl_tasks.pool.compiled._step",
+    "deeprl_tasks.pool.protocol.compiled._step",
     sorted(glob(f"{FOLDER}/*.c")),
     depends=glob(f"{FOLDER}/*.h"),
     include_dirs=[numpy.get_include()],

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from deeprl_tasks.common.tensors import to_numpy
-from deeprl_tasks.pool.data.layout import Layout, Leaf
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.protocol.layout import Layout, Leaf
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import Space, equal_spaces
 

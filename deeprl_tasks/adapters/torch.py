@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from deeprl_tasks.common.extras import require
-from deeprl_tasks.pool.agents.packing import AGENTS
-from deeprl_tasks.pool.infos import Infos
+from deeprl_tasks.pool.caller.rollout.collector import Collector
+from deeprl_tasks.pool.caller.rollout.result import Rollout
+from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
-from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout.collector import Collector
-from deeprl_tasks.pool.rollout.memory import map_memory
-from deeprl_tasks.pool.rollout.policies import Policy
-from deeprl_tasks.pool.scheduler import StepResult
+from deeprl_tasks.pool.protocol.infos import Infos
+from deeprl_tasks.pool.protocol.rollout.memory import map_memory
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.worker.agents import AGENTS
 
 if TYPE_CHECKING:
     torch: Any

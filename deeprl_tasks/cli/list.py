@@ -9,7 +9,7 @@ import click
 
 from deeprl_tasks.cli.options import json_option, print_json
 from deeprl_tasks.cli.values import step_path_line
-from deeprl_tasks.pool.compiled import step_path
+from deeprl_tasks.pool.protocol.compiled import step_path
 from deeprl_tasks.tasks.registry import families
 
 

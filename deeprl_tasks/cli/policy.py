@@ -10,7 +10,7 @@ import click
 
 from deeprl_tasks.cli.options import split_arguments
 from deeprl_tasks.errors import UnknownTask
-from deeprl_tasks.pool.rollout.actors import Actor
+from deeprl_tasks.pool.protocol.rollout.actors import Actor
 from deeprl_tasks.tasks.gym.ids import import_named_module
 from deeprl_tasks.testing.reports import traced
 

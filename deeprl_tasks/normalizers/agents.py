@@ -7,8 +7,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from deeprl_tasks.normalizers.transform import Mapper, bind_states, by_key
-from deeprl_tasks.pool.agents.spaces import JoinedSpace
-from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
+from deeprl_tasks.pool.protocol.layout import Layout
 
 #: Which agents have a state or a reward. The agent axis is the last. None where each task has one agent.
 Present: TypeAlias = NDArray[np.bool_] | None

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
-from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.pool.protocol.layout import space_like
 from deeprl_tasks.tasks.gym.spaces import Space
 from deeprl_tasks.tasks.rpc.spaces import array_bounds
 

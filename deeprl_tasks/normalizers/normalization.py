@@ -23,8 +23,8 @@ from deeprl_tasks.normalizers.transform import (
     frozen,
     normalizers_in,
 )
-from deeprl_tasks.pool.agents.spaces import JoinedSpace
-from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
+from deeprl_tasks.pool.protocol.layout import space_like
 from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 

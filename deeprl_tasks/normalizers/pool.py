@@ -13,14 +13,14 @@ from deeprl_tasks.normalizers.agents import AgentStates, rewarded_agents
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.normalizers.rewards import ALL
 from deeprl_tasks.normalizers.rollouts import normalized_policy, normalized_rollout
-from deeprl_tasks.pool.agents.packing import AGENTS
-from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.caller.rollout.collector import Collector
+from deeprl_tasks.pool.caller.rollout.result import Rollout
+from deeprl_tasks.pool.caller.scheduler import StepResult
+from deeprl_tasks.pool.caller.snapshots import files
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
-from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout.collector import Collector
-from deeprl_tasks.pool.rollout.policies import Policy
-from deeprl_tasks.pool.scheduler import StepResult
-from deeprl_tasks.pool.snapshots import files
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.worker.agents import AGENTS
 from deeprl_tasks.tasks.base import Options
 
 _LAST = "terminal_observation"

@@ -7,10 +7,10 @@ import numpy as np
 
 from deeprl_tasks.normalizers.agents import rewarded_agents
 from deeprl_tasks.normalizers.normalization import Normalization
-from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout.actors import Actor, Seen
-from deeprl_tasks.pool.rollout.policies import Policy, on_arrays
+from deeprl_tasks.pool.caller.rollout.result import Rollout
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.rollout.actors import Actor, Seen
+from deeprl_tasks.pool.protocol.rollout.policies import Policy, on_arrays
 
 
 def normalized_policy(policy: Policy, normalization: Normalization) -> Policy:

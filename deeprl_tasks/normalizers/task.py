@@ -16,7 +16,7 @@ from deeprl_tasks.monitor.recorder import (
 )
 from deeprl_tasks.monitor.writer import LogDir, log_folder
 from deeprl_tasks.normalizers.normalization import Normalization
-from deeprl_tasks.pool.data.layout import space_like
+from deeprl_tasks.pool.protocol.layout import space_like
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space

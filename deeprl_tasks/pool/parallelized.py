@@ -17,23 +17,23 @@ from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool.agents.attributes import AgentAttributes
-from deeprl_tasks.pool.agents.scheduler import scheduler_for
-from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.sampling import ActionSampler
-from deeprl_tasks.pool.data.seeds import task_seeds
-from deeprl_tasks.pool.data.shipping import TaskRecipe
-from deeprl_tasks.pool.messages import Access, Configure, Operation, Paths, Reply
-from deeprl_tasks.pool.rollout import Rollout
-from deeprl_tasks.pool.rollout.collector import Collector
-from deeprl_tasks.pool.rollout.policies import Policy
-from deeprl_tasks.pool.rollout.stream import Stream
-from deeprl_tasks.pool.scheduler import Purpose, Scheduler, Status, StepResult
-from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
-from deeprl_tasks.pool.snapshots import caller as snapshots
-from deeprl_tasks.pool.snapshots import captures, files
-from deeprl_tasks.pool.startup import join_spaces, start_workers
-from deeprl_tasks.pool.task_table import TaskTable
+from deeprl_tasks.pool.caller.agents.attributes import AgentAttributes
+from deeprl_tasks.pool.caller.agents.scheduler import scheduler_for
+from deeprl_tasks.pool.caller.rollout.collector import Collector
+from deeprl_tasks.pool.caller.rollout.result import Rollout
+from deeprl_tasks.pool.caller.rollout.stream import Stream
+from deeprl_tasks.pool.caller.sampling import ActionSampler
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, Status, StepResult
+from deeprl_tasks.pool.caller.settings import Settings, checked_keywords, checked_task_fns
+from deeprl_tasks.pool.caller.snapshots import caller as snapshots
+from deeprl_tasks.pool.caller.snapshots import captures, files
+from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.protocol.seeds import task_seeds
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
 
 TaskFn: TypeAlias = str | Callable[..., Any]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from deeprl_tasks.common.json_values import plain
-from deeprl_tasks.pool.data.layout import Layout
+from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.tasks.rpc.protocol import pb, tensor_specs, tensors
 from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
 

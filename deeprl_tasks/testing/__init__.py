@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, Outcome, TaskChecker
 
 __all__ = ["CheckFailed", "Outcome", "check_task"]

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from deeprl_tasks.pool.agents.actions import AgentsActionChecker
-from deeprl_tasks.pool.agents.layout import Agents
-from deeprl_tasks.pool.data.actions import ActionChecker, one_per_task
-from deeprl_tasks.pool.data.batches import stacked
-from deeprl_tasks.pool.data.layout import Layout, space_like
-from deeprl_tasks.pool.rollout.driver import Driver
-from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.pool.protocol.actions import ActionChecker, one_per_task
+from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
+from deeprl_tasks.pool.protocol.agents.layout import Agents
+from deeprl_tasks.pool.protocol.batches import stacked
+from deeprl_tasks.pool.protocol.layout import Layout, space_like
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.gym.masks import legal_action, mask_in
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
 from deeprl_tasks.testing.probe import Specs

@@ -9,7 +9,7 @@ import numpy as np
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.agents.layout import Agents
+from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options
 from deeprl_tasks.tasks.gym import envs, masks

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from deeprl_tasks.errors import TaskError, TaskTimeout, UnknownTask, WorkerDied
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask, TaskFn
+from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm

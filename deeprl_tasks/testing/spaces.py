@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.pool.data.layout import Layout, Leaf, space_like
+from deeprl_tasks.pool.protocol.layout import Layout, Leaf, space_like
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.spaces import Space, dims_of, fits_dims, gymnasium_space
 from deeprl_tasks.testing.time_steps import first_of

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward
-from deeprl_tasks.pool.agents.layout import ACTING, FLAGS, PRESENT, Agents, has
-from deeprl_tasks.pool.agents.packing import Packer
+from deeprl_tasks.pool.protocol.agents.layout import ACTING, FLAGS, PRESENT, Agents, has
+from deeprl_tasks.pool.worker.agents import Packer
 from deeprl_tasks.tasks.agents import ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
 from deeprl_tasks.tasks.gym.spaces import copy_of, gymnasium_space

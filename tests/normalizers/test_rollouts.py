@@ -16,7 +16,7 @@ from deeprl_tasks.normalizers import (
     RunningStatsNormalizer,
     normalize,
 )
-from deeprl_tasks.pool.rollout.packing import PickledPolicy
+from deeprl_tasks.pool.protocol.rollout.packing import PickledPolicy
 from tests.adapters.envs import Counter
 
 STEPS = 10

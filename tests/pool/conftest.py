@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from deeprl_tasks import ParallelizedTask
-from deeprl_tasks.pool import compiled
+from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.transports import channel
 
 #: What each transport adds to the arguments of ``ParallelizedTask``.

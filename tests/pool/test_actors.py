@@ -9,8 +9,8 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import Actor, PolicyOutput, TaskError
-from deeprl_tasks.pool.rollout.driver import Driver
-from deeprl_tasks.pool.snapshots import codec
+from deeprl_tasks.pool.caller.snapshots import codec
+from deeprl_tasks.pool.worker.rollout.driver import Driver
 from tests.pool.conftest import on_transports
 from tests.pool.envs import EpisodicLife, Lives
 

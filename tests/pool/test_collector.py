@@ -12,8 +12,8 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import Actor, NotReady, PolicyOutput, SnapshotError, TaskError, load_results
-from deeprl_tasks.pool.snapshots import codec, files
-from deeprl_tasks.pool.transports import memory
+from deeprl_tasks.pool.caller.snapshots import codec, files
+from deeprl_tasks.pool.protocol import memory
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Sampler, Scripted, Walk
 from tests.pool.reliability.watching import wait_until

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -70,3 +72,10 @@ def test_a_runs_episode_files_and_record_are_read():
     ]
     report = invoke("report", FILES / "run")
     assert report.exit_code == 0 and "FrozenLake-v1" in report.stdout
+
+
+@pytest.mark.parametrize("module", ["rollout", "rollout.result"])
+def test_a_new_interpreter_finds_a_pickled_class_under_each_name_that_it_had(module):
+    pickled = f"cdeeprl_tasks.pool.{module}\nRollout\n.".encode()
+    script = f"import pickle, deeprl_tasks; assert pickle.loads({pickled}) is deeprl_tasks.Rollout"
+    subprocess.run([sys.executable, "-c", script], check=True)

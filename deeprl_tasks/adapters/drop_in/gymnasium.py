@@ -23,10 +23,10 @@ from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
 from deeprl_tasks.adapters.gymnasium.infos import batched
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.cores import usable_cores
-from deeprl_tasks.pool.data.actions import Actions, take
-from deeprl_tasks.pool.messages import Reset
+from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.scheduler import StepResult
+from deeprl_tasks.pool.protocol.actions import Actions, take
+from deeprl_tasks.pool.protocol.messages import Reset
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.gym.ids import find_spec
 from deeprl_tasks.tasks.gym.spaces import equal_spaces

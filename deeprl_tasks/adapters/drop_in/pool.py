@@ -9,13 +9,13 @@ import numpy as np
 
 from deeprl_tasks.adapters.drop_in.task import AS_GIVEN, KEYWORDS, EnvBuilder
 from deeprl_tasks.errors import TaskError
-from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.actions import Actions
-from deeprl_tasks.pool.data.failures import UnpicklableError
-from deeprl_tasks.pool.data.sampling import ActionSampler
-from deeprl_tasks.pool.messages import Access, Reply, Request, Reset, Step
+from deeprl_tasks.pool.caller.sampling import ActionSampler
+from deeprl_tasks.pool.caller.scheduler import Purpose, Status, StepResult
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
-from deeprl_tasks.pool.scheduler import Purpose, Status, StepResult
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.actions import Actions
+from deeprl_tasks.pool.protocol.failures import UnpicklableError
+from deeprl_tasks.pool.protocol.messages import Access, Reply, Request, Reset, Step
 
 _POLL_SECONDS = 0.001
 _TO_STEP = Purpose.STEP

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from deeprl_tasks.adapters.drop_in.pool import DropInPool, keeps_methods, with_own_errors
 from deeprl_tasks.adapters.drop_in.task import ending_in, has_attribute, is_wrapped
 from deeprl_tasks.adapters.sb3 import VecEnv, listed_indices
+from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.scheduler import StepResult
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import copy_of
 

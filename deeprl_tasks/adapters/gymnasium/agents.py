@@ -10,8 +10,8 @@ from deeprl_tasks.adapters.agent_rows import ABSENT, AgentRows, RowStep
 from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
 from deeprl_tasks.adapters.gymnasium.infos import batched, rename_agents_episode
 from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv, VectorStep
-from deeprl_tasks.pool.data.batches import stacked, with_rows
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.protocol.batches import stacked, with_rows
 from deeprl_tasks.tasks.base import Info
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from deeprl_tasks.adapters.gymnasium.infos import drop_episode
 from deeprl_tasks.adapters.inspection import action_space_of, traits_of
 from deeprl_tasks.monitor.recorder import as_reward
-from deeprl_tasks.pool.data.layout import Layout, space_like
+from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space

@@ -18,10 +18,10 @@ from deeprl_tasks.adapters.inspection import (
 )
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.data.actions import ActionChecker, take
-from deeprl_tasks.pool.data.batches import with_rows
-from deeprl_tasks.pool.data.layout import Layout
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.protocol.actions import ActionChecker, take
+from deeprl_tasks.pool.protocol.batches import with_rows
+from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 

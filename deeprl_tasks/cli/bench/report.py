@@ -8,7 +8,7 @@ import click
 from deeprl_tasks.cli.bench.race import Contender, Spread, counted, ratio
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.values import step_path_line
-from deeprl_tasks.pool.compiled import step_path
+from deeprl_tasks.pool.protocol.compiled import step_path
 
 
 def summary(work: Work, window: float, contenders: Sequence[Contender], absent: Mapping[str, str]) -> Any:

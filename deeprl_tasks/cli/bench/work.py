@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from deeprl_tasks.cli.bench.race import CannotRun
 from deeprl_tasks.errors import UnknownTask
-from deeprl_tasks.pool.agents.spaces import JoinedSpace
+from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask
 from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask

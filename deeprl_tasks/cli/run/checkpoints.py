@@ -15,7 +15,7 @@ import click
 from deeprl_tasks.cli.run.settings import LOCK, Settings
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.monitor.writer import safe_name
-from deeprl_tasks.pool.snapshots import codec, files
+from deeprl_tasks.pool.caller.snapshots import codec, files
 
 
 class Checkpoints:

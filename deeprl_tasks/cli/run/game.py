@@ -16,8 +16,8 @@ from deeprl_tasks.cli.run.totals import Totals
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.evaluation import play, shares
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.rollout.driver import Driver
-from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.testing.reports import explained, traced
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.pool.agents.spaces import JoinedSpace
-from deeprl_tasks.pool.data.batches import stacked
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.rollout.actors import Actor, Seen
-from deeprl_tasks.pool.rollout.driver import Driver
-from deeprl_tasks.pool.rollout.policies import Policy
+from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
+from deeprl_tasks.pool.protocol.batches import stacked
+from deeprl_tasks.pool.protocol.rollout.actors import Actor, Seen
+from deeprl_tasks.pool.protocol.rollout.policies import Policy
+from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.gym.masks import legal_action
 
 

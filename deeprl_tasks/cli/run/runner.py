@@ -16,8 +16,8 @@ from deeprl_tasks.cli.run.record import Record
 from deeprl_tasks.cli.run.settings import CHECKPOINT_SECONDS
 from deeprl_tasks.cli.run.signals import StopRequest
 from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
-from deeprl_tasks.pool.data.seeds import seed_global_generators
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.protocol.seeds import seed_global_generators
 from deeprl_tasks.tasks.registry import make
 from deeprl_tasks.testing.reports import explained, traced
 

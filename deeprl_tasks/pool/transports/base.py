@@ -11,14 +11,14 @@ from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, TaskTimeout
-from deeprl_tasks.pool.data.buffers import Buffers, Columns, Slot
-from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.data.output import deliver
-from deeprl_tasks.pool.engines.waiting import HINT
-from deeprl_tasks.pool.messages import QUIET, Exit, Play, Reply, Request
-from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.caller.settings import Settings
+from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Play, Reply, Request
+from deeprl_tasks.pool.protocol.output import deliver
 from deeprl_tasks.pool.transports.connection import Connection
+from deeprl_tasks.pool.worker.waiting import HINT
 
 CLOSED = "The pool is closed. Make a new ParallelizedTask."
 # How long a worker may take to finish a request whose result nobody wants any more.

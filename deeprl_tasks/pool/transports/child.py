@@ -14,16 +14,16 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data.buffers import Buffers
-from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.data.progress import Progress
-from deeprl_tasks.pool.data.shipping import TaskRecipe
-from deeprl_tasks.pool.messages import QUIET, Exit, Step
+from deeprl_tasks.pool.protocol import compiled
+from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.memory import SharedMemory
+from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Step
+from deeprl_tasks.pool.protocol.progress import Progress
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, wire
-from deeprl_tasks.pool.transports.memory import SharedMemory
 from deeprl_tasks.pool.transports.spool import SpoolWriter
-from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
+from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
 OUTLASTED_SIGNALS = [

@@ -6,9 +6,9 @@ from collections import deque
 from typing import Any
 
 from deeprl_tasks.errors import TaskError, TaskTimeout
-from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.progress import IDLE, LOADING
-from deeprl_tasks.pool.messages import Reply, Request
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.messages import Reply, Request
+from deeprl_tasks.pool.protocol.progress import IDLE, LOADING
 
 #: How long a wait may go without a look at whether the worker is alive and getting on.
 CHECK_SECONDS = 0.05

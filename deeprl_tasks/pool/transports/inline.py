@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from deeprl_tasks.errors import NotReady
-from deeprl_tasks.pool.data.buffers import Buffers
-from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.data.progress import IDLE
-from deeprl_tasks.pool.messages import QUIET, Reply, Request
+from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request
+from deeprl_tasks.pool.protocol.progress import IDLE
 from deeprl_tasks.pool.transports.base import CLOSED, Finished, Transport
 from deeprl_tasks.pool.transports.connection import Connection
-from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
+from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 
 class InlineConnection(Connection):

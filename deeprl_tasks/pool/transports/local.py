@@ -17,20 +17,20 @@ from typing import Any
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.errors import TaskTimeout
-from deeprl_tasks.pool import compiled
-from deeprl_tasks.pool.data.buffers import Buffers, Columns, Slot, rollout_states
-from deeprl_tasks.pool.data.captured import write_arrays
-from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.layout import Layout
-from deeprl_tasks.pool.data.shipping import TaskRecipe
-from deeprl_tasks.pool.messages import QUIET, Request, Step
-from deeprl_tasks.pool.settings import Settings
+from deeprl_tasks.pool.caller.settings import Settings
+from deeprl_tasks.pool.protocol import compiled
+from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot, rollout_states
+from deeprl_tasks.pool.protocol.captured import write_arrays
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.memory import SharedMemory
+from deeprl_tasks.pool.protocol.messages import QUIET, Request, Step
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import child
 from deeprl_tasks.pool.transports.base import Finished, Transport
 from deeprl_tasks.pool.transports.channel import wait_for_any
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.local_connection import LocalConnection
-from deeprl_tasks.pool.transports.memory import SharedMemory
 from deeprl_tasks.pool.transports.process import Start, kill_together, signals_held
 
 _FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3

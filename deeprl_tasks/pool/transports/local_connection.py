@@ -8,12 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
-from deeprl_tasks.pool.data.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
-from deeprl_tasks.pool.messages import QUIET, Play, Reply, Request, Specs, Step
+from deeprl_tasks.pool.protocol.memory import SharedMemory, anonymous_file
+from deeprl_tasks.pool.protocol.messages import QUIET, Play, Reply, Request, Specs, Step
+from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock
-from deeprl_tasks.pool.transports.memory import SharedMemory, anonymous_file
 from deeprl_tasks.pool.transports.process import WorkerProcess, describe_exit
 from deeprl_tasks.pool.transports.spool import SpoolReader
 

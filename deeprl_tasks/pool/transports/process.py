@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from deeprl_tasks.common import orphans
 from deeprl_tasks.common.processes import blocking, inheriting, own_group, search_path
-from deeprl_tasks.pool.data.shipping import TaskRecipe
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, child
 
 CAN_FORK = hasattr(os, "fork")

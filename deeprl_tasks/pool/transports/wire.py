@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.messages import QUIET, Command, Reply, Request, Step
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.messages import QUIET, Command, Reply, Request, Step
 
 # A request is its `Command` in one byte, then its pickle. A step with an array of actions is instead: STEP,
 # the offset of the actions' bytes, a pickle of its tasks and the actions' dtype and shape, and those bytes.

@@ -26,7 +26,7 @@ import numpy as np
 import psutil
 
 from deeprl_tasks import GymTask, NotReady, ParallelizedTask, PolicyOutput, TaskError
-from deeprl_tasks.pool import compiled
+from deeprl_tasks.pool.protocol import compiled
 from tests.pool.reliability.faulty import DIGEST, SavedWalk, Traps, Walk
 from tests.pool.reliability.model import KEYWORDS, Model
 from tests.pool.reliability.watching import is_running, wait_until

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 from deeprl_tasks import SnapshotError
-from deeprl_tasks.pool.snapshots import codec
+from deeprl_tasks.pool.caller.snapshots import codec
 from tests.pool.snapshots.test_exact import inline
 
 HERE = Path(__file__).parent

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, NotReady, ParallelizedTask, PixelAtari, SnapshotError
-from deeprl_tasks.pool.snapshots import checkpoint, codec, files
+from deeprl_tasks.pool.caller.snapshots import codec, files
+from deeprl_tasks.pool.worker import checkpoint
 from tests.pool.reliability import faulty
 from tests.pool.snapshots.envs import RewardsByEpisode, Unrepeatable, Walk
 from tests.pool.snapshots.runs import play

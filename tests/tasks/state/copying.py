@@ -3,7 +3,7 @@
 import numpy as np
 
 from deeprl_tasks import ParallelizedTask
-from deeprl_tasks.pool.snapshots import codec
+from deeprl_tasks.pool.caller.snapshots import codec
 from tests.released.cases import described
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import SnapshotError
-from deeprl_tasks.pool.snapshots import codec, files
+from deeprl_tasks.pool.caller.snapshots import codec, files
 from tests.released.cases import Drift, change_before_and_during_an_episode
 from tests.tasks.state.copying import inline, play_pool, stored
 

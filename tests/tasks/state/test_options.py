@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import GymTask, RamAtari, SnapshotError, make
-from deeprl_tasks.pool.snapshots import codec, files
+from deeprl_tasks.pool.caller.snapshots import codec, files
 from deeprl_tasks.tasks.state.identity import identity_of
 from deeprl_tasks.tasks.state.layers import TaskState
 from deeprl_tasks.tasks.state.options import difference

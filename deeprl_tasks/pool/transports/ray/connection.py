@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
 from deeprl_tasks.errors import TaskError, TaskTimeout, WorkerDied
-from deeprl_tasks.pool.data.failures import Failure
-from deeprl_tasks.pool.data.progress import IDLE
-from deeprl_tasks.pool.messages import Play, Reply, Request, Specs
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.messages import Play, Reply, Request, Specs
+from deeprl_tasks.pool.protocol.progress import IDLE
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.ray.host import Address

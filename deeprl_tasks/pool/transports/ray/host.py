@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import ray
 
 from deeprl_tasks.common.guardian import guard_this_process
-from deeprl_tasks.pool.data import pickling
-from deeprl_tasks.pool.data.buffers import Buffers
-from deeprl_tasks.pool.data.output import Output
-from deeprl_tasks.pool.data.progress import LOADING, TICK
-from deeprl_tasks.pool.messages import Exit, Play, Specs
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.messages import Exit, Play, Specs
+from deeprl_tasks.pool.protocol.output import Output
+from deeprl_tasks.pool.protocol.progress import LOADING, TICK
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.process import thread_caps
 from deeprl_tasks.pool.transports.ray import trace
-from deeprl_tasks.pool.worker import ProcessWrapper, Surroundings
+from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 
 class Address(NamedTuple):

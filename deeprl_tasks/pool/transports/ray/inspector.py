@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deeprl_tasks.pool.data.progress import LOADING
+from deeprl_tasks.pool.protocol.progress import LOADING
 from deeprl_tasks.pool.transports.child import STACK_SIGNAL
 from deeprl_tasks.pool.transports.connection import StallClock
 from deeprl_tasks.pool.transports.ray import trace

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import ray
 
-from deeprl_tasks.pool.data.progress import IDLE, LOADING, STOPPED, Progress
+from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, STOPPED, Progress
 from deeprl_tasks.pool.transports.child import STACK_SIGNAL
 
 _PROGRESS = struct.Struct("qqq")

@@ -1,0 +1,1 @@
+"""The caller's side: it schedules requests, delivers their results, recovers from failures and saves."""

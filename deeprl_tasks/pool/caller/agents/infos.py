@@ -1,0 +1,53 @@
+"""A step's infos in a pool of multi-agent tasks."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.protocol.agents.layout import CUT_SHORT, ENDED, GLOBAL, STATES, TERMINATED, Agents, has
+from deeprl_tasks.pool.protocol.infos import UNSET, Infos
+from deeprl_tasks.pool.worker.agents import AGENTS
+from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.gym.spaces import copy_of
+
+_ENDS = {"terminated": TERMINATED, "truncated": CUT_SHORT}
+
+
+class AgentsInfos(Infos):
+    """Adds each agent's info and end to the ``plain`` infos, and unpacks the last states in them.
+
+    ``left`` has, by position, the packed state of each task that goes on after an agent has left it.
+    """
+
+    __slots__ = ("_agents", "_flags", "_left", "_plain")
+
+    def __init__(self, plain: Infos, agents: Agents, flags: NDArray[np.uint8], left: dict[int, Any]) -> None:
+        super().__init__(range(len(plain)), (), {}, None, None)
+        self._plain, self._agents, self._flags, self._left = plain, agents, flags, left
+
+    def array(self, key: str, default: Any = UNSET) -> NDArray[Any]:
+        if key in _ENDS and self._built is None:
+            return has(self._flags, _ENDS[key])
+        return super().array(key, default)
+
+    def _dicts(self) -> list[Info]:
+        if self._built is None:
+            self._built = [self._unpacked(position, dict(info)) for position, info in enumerate(self._plain)]
+        return self._built
+
+    def _unpacked(self, position: int, info: Info) -> Info:
+        agents, flags, own = self._agents, self._flags[position], info.get(AGENTS, {})
+        by_agent = info[AGENTS] = {agent: own.get(agent, {}) for agent in agents.names}
+        info |= {key: has(flags, flag) for key, flag in _ENDS.items()}
+        last: Any = info.get("terminal_observation", self._left.get(position))
+        for index in has(flags, ENDED).nonzero()[0].tolist():
+            by_agent[agents.names[index]] |= {
+                "terminal_observation": copy_of(agents.observations.part_of(last[STATES], index)),
+                TRUNCATED: bool(flags[index] & CUT_SHORT),
+            }
+        if "terminal_observation" in info:
+            info["terminal_observation"] = agents.states_in(last)
+            if GLOBAL in last:
+                info["terminal_global_state"] = last[GLOBAL]
+        return info

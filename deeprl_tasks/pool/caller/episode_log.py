@@ -1,0 +1,178 @@
+"""A pool's finished episodes: their rows in the episode files, and the latest ones in memory."""
+
+import math
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.monitor.cells import from_cell, to_cell
+from deeprl_tasks.monitor.pool_files import PoolFiles
+from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
+from deeprl_tasks.pool.caller.task_table import TaskSpecs
+from deeprl_tasks.tasks.base import Info
+
+# The task, the return, the length and the time of an end. All take 8 bytes.
+_DTYPES = (np.int64, np.float64, np.int64, np.float64)
+_MOST_BYTES = 4 * 8 * RECENT_EPISODES
+_float_bytes = struct.Struct("d").pack
+
+
+class EpisodeLog:
+    """Writes all tasks' rows in the caller, so that a replay doubles none and Ray needs no shared disk."""
+
+    def __init__(self, specs: Mapping[int, TaskSpecs], keywords: Sequence[str]) -> None:
+        self.started = time.monotonic()
+        self._names = [specs[task].name for task in sorted(specs)]
+        #: Each task's name, if the pool has several games.
+        self.games = self._names if len(set(self._names)) > 1 else None
+        self.files = PoolFiles([specs[task].places for task in sorted(specs)], keywords, specs[0].part_keys)
+        self._has_files = bool(self.files)
+        #: The keys that the files need from the infos.
+        self.keywords = self.files.info_keys
+        self.info_keywords, self.part_keys = tuple(keywords), specs[0].part_keys
+        #: What `recent` has columns for, and each end's values of these.
+        self._kept = tuple(dict.fromkeys((*keywords, *self.part_keys)))
+        self._values: list[list[float | str]] = []
+        #: The latest ends, with a column for each of `_DTYPES`. Appending bytes costs a step the least.
+        self._columns = [bytearray() for _ in _DTYPES]
+        #: Whether ends were recorded since the last `commit`, and the columns' size before them.
+        self.uncommitted = False
+        self._committed_bytes = 0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def record(
+        self,
+        tasks: NDArray[Any],
+        returns: NDArray[Any],
+        lengths: NDArray[Any],
+        now: float,
+        infos: Sequence[Info],
+    ) -> None:
+        """Log these ends. One of length 0 ended no episode. ``infos`` are needed only for ``keywords``."""
+        all_tasks, all_returns, all_lengths, all_times = self._columns
+        if not self.uncommitted:
+            self._committed_bytes, self.uncommitted = len(all_tasks), True
+        if self._has_files:
+            self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
+        if self._kept:
+            self._values += [_cells(self._kept, info) for info in infos or [{}] * len(tasks)]
+        all_tasks += tasks.tobytes()
+        all_returns += returns.tobytes()
+        all_lengths += lengths.tobytes()
+        all_times += _float_bytes(now) * len(tasks)
+
+    def record_strays(self, episodes: Sequence[tuple[int, float, int]]) -> None:
+        """Log episodes that ended outside a step's result, as ``Reply.stray_episodes`` lists them."""
+        tasks, returns, lengths = map(np.array, zip(*episodes, strict=True), _DTYPES)
+        self.record(tasks, returns, lengths, self.elapsed, ())
+
+    def commit(self) -> None:
+        """Keep the episodes so far, because the caller has received them."""
+        if self._has_files:
+            self.files.commit()
+        self.uncommitted = False
+        if self._committed_bytes > _MOST_BYTES:
+            self._keep(*self._latest())
+
+    def roll_back(self) -> None:
+        """Take back the episodes since the last ``commit``, because their call raised."""
+        if self.uncommitted:
+            self.files.roll_back()
+            self._columns = [column[: self._committed_bytes] for column in self._columns]
+            del self._values[self._committed_bytes // 8 :]
+
+    def recent(self) -> tuple[list[float], list[int], list[float], list[str], dict[str, NDArray[Any]]]:
+        """The returns, lengths, times, games and keyword columns of the latest episodes."""
+        columns, values = self._latest()
+        tasks, returns, lengths, times = (column.tolist() for column in columns)
+        games = [self._names[task] for task in tasks]
+        kept = _columns_of(self._kept, values)
+        for key in self.part_keys:
+            if key not in self.info_keywords and np.isnan(kept[key]).all():  # the env is scalarised
+                del kept[key]
+        return returns, lengths, times, games, kept
+
+    def position(self) -> dict[str, Any]:
+        """Where the log stands, for a snapshot."""
+        (tasks, returns, lengths, times), values = self._latest()
+        ends = np.column_stack([returns, lengths])
+        return {
+            "elapsed": self.elapsed,
+            "files": self.files.position(),
+            "tasks": tasks,
+            "ends": ends,
+            "times": times,
+            "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
+        }
+
+    def resume(self, position: dict[str, Any]) -> None:
+        """Go on from ``position``, in new files that say which rows of the earlier ones they follow."""
+        self.commit()
+        self.started = time.monotonic() - position["elapsed"]
+        gaps, saved = [math.nan] * len(position["tasks"]), position.get("keywords", {})
+        self._keep(
+            [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
+            list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
+        )
+        self.files.resume(position["files"])
+
+    def _write(
+        self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info]
+    ) -> None:
+        columns: Any = tasks, returns, lengths, infos
+        if 0 in lengths:
+            rows = [row for row, length in enumerate(lengths) if length]
+            columns = [column and [column[row] for row in rows] for column in columns]
+        if columns[0]:
+            self.files.write(*columns)
+
+    def _latest(self) -> tuple[list[NDArray[Any]], list[list[float | str]]]:
+        columns = [
+            np.frombuffer(bytes(each), dtype) for each, dtype in zip(self._columns, _DTYPES, strict=True)
+        ]
+        rows = columns[2].nonzero()[0][-RECENT_EPISODES:]
+        values = self._values and [self._values[row] for row in rows.tolist()]
+        return [column[rows] for column in columns], values
+
+    def _keep(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> None:
+        self._values = values
+        self._columns = [
+            bytearray(each.astype(dtype).tobytes()) for each, dtype in zip(columns, _DTYPES, strict=True)
+        ]
+        self._committed_bytes = 0
+
+
+def keyword_value(info: Info, keyword: str) -> Any:
+    """What an episode's last ``info`` has for one of ``info_keywords``, or NaN."""
+    value = logged_value(info, keyword)
+    return math.nan if value is None else value
+
+
+def keyword_columns(keywords: Sequence[str], infos: Sequence[Info]) -> dict[str, NDArray[Any]]:
+    """The columns of ``Results`` for the episodes with these last ``infos``."""
+    return _columns_of(keywords, [_cells(keywords, info) for info in infos])
+
+
+def _cells(keywords: Sequence[str], info: Info) -> list[float | str]:
+    """Numbers and truth values as floats, and anything else as text, as they read from an episode file."""
+    values = (keyword_value(info, keyword) for keyword in keywords)
+    scalars = (value[()] if isinstance(value, np.ndarray) else value for value in values)
+    return [
+        float(each) if isinstance(each, Real | np.bool_) else from_cell(to_cell(each)) for each in scalars
+    ]
+
+
+def _columns_of(keywords: Sequence[str], rows: Sequence[Sequence[float | str]]) -> dict[str, NDArray[Any]]:
+    columns = {keyword: [row[place] for row in rows] for place, keyword in enumerate(keywords)}
+    return {
+        keyword: np.array(cells, object if any(type(cell) is str for cell in cells) else np.float64)
+        for keyword, cells in columns.items()
+    }

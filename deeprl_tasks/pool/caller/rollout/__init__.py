@@ -1,0 +1,1 @@
+"""The caller's side of rollouts: it orders them, joins the workers' parts and delivers them."""

@@ -1,0 +1,76 @@
+"""``Collector``: the caller's handle on a stream of rollouts."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.rollout.result import Rollout
+from deeprl_tasks.pool.caller.rollout.stream import Stream
+from deeprl_tasks.pool.protocol.rollout.packing import PickledPolicy
+from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
+from deeprl_tasks.pool.protocol.rollout.torch_pickling import uncompiled
+from deeprl_tasks.pool.worker.rollout.driver import first_memory
+
+if TYPE_CHECKING:
+    from deeprl_tasks.pool.parallelized import ParallelizedTask
+
+
+class _Filter(NamedTuple):
+    """What a view of the pool does to the rollouts, and to the policy. See ``Collector.through``."""
+
+    deliver: Callable[[Rollout, Any], Rollout]
+    prepare: Callable[[Any], tuple[Policy, Any]] | None
+
+
+class Collector:
+    """An endless iterator of rollouts, which ``collect`` returns. Leaving its ``with`` block closes it."""
+
+    def __init__(self, pool: "ParallelizedTask", stream: Stream, policy: Policy) -> None:
+        check_policy(policy)
+        self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
+        self._filters: list[_Filter] = []
+        self._finalizer = weakref.finalize(self, stream.close)
+        stream.open()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Rollout:
+        if not self._stream.is_open:
+            raise NotReady("The collector was closed, or ended by an error. Call collect() for a new one.")
+        policy, notes = self._policy, list[Any]()
+        for each in reversed(self._filters):
+            if each.prepare:
+                policy, note = each.prepare(policy)
+                notes.insert(0, note)
+        first = first_memory(policy, self._pool.observation_space, self._pool.action_space)
+        delivered = self._stream.next(PickledPolicy(policy), first, notes)
+        rollout, its_notes = delivered.rollout, iter(delivered.notes)
+        for each in self._filters:
+            rollout = each.deliver(rollout, next(its_notes, None) if each.prepare else None)
+        return rollout
+
+    def close(self) -> None:
+        """Drop the undelivered rollouts. If there were any, the pool then needs a reset or a load."""
+        self._stream.close()
+        self._finalizer.detach()  # a Ctrl-C that came while it ran would be lost
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
+
+    def through(
+        self,
+        deliver: Callable[[Rollout, Any], Rollout],
+        prepare: Callable[[Any], tuple[Policy, Any]] | None = None,
+    ) -> Self:
+        """For code that wraps a pool: pass each rollout through ``deliver(rollout, note)``.
+
+        ``prepare(policy)`` returns the policy to send in its place, and the note for the rollouts
+        that this one plays. A note is plain data, since snapshots store it.
+        """
+        self._filters.append(_Filter(deliver, prepare))
+        return self

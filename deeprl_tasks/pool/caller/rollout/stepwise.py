@@ -1,0 +1,76 @@
+"""After a failure, the caller plays a worker's part of a rollout, so that ``on_failure`` covers each step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from deeprl_tasks.errors import NotReady, TaskError
+from deeprl_tasks.pool.caller.recovery.base import ATTEMPTS
+from deeprl_tasks.pool.caller.scheduler import Scheduler
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.actions import Actions
+from deeprl_tasks.pool.protocol.messages import Access, Act, Operation, Play, Reply, Step
+from deeprl_tasks.pool.transports.connection import Connection
+from deeprl_tasks.pool.worker.rollout.driver import Driver, mask_from_method
+from deeprl_tasks.pool.worker.rollout.player import failure_of
+from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory, play
+from deeprl_tasks.tasks.gym import masks
+
+
+def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Trajectory]:
+    """The reply that the worker of ``share`` would have given. Nothing is logged."""
+    table, recovery, answer = scheduler.table, scheduler.recovery, Reply[Trajectory]()
+    buffers = scheduler.buffers.view(share)
+    buffers.info_forms = scheduler.buffers.info_forms
+
+    def take_step(actions: Actions) -> Reply[Any]:
+        recovery.submit(Step(share, actions))
+        recovery.wait(share)
+        reply, (done,) = recovery.deliver(share) or Reply(), buffers.ends.nonzero()
+        recovery.note_ends(done + share.start, buffers.final_lengths[done])
+        reply.reset_infos.update(scheduler.buffers.take_reset_infos(done + share.start))
+        table.reset_infos.update(reply.reset_infos)
+        answer.stray_episodes += reply.stray_episodes
+        return reply
+
+    def method_masks() -> list[Any]:
+        operation = Operation("apply", masks.METHOD, pickling.dump_code(mask_from_method))
+        reply = recovery.ask(Access(share, operation))
+        table.raise_first(reply.failures)
+        recovery.review(share)
+        return [pickling.load(reply.values[task]) for task in share]
+
+    driver = Driver(_remote_policy(scheduler, request, share), share, request.actor, method_masks)
+    seen = [column[share.start : share.stop] for column in recovery.last_seen()]
+    try:
+        answer.values[share.start] = play(
+            request, driver, table.specs[0].action_space, table.specs[0].agents, take_step, buffers, seen
+        )
+    except (TaskError, NotReady):
+        raise
+    except (TypeError, ValueError) as error:
+        raise table.error(failure_of(error, share.start)) from error
+    finally:
+        buffers.release()  # a traceback would keep the shared memory mapped
+    return answer
+
+
+def _remote_policy(scheduler: Scheduler, request: Play, share: range) -> Callable[..., Any]:
+    """The policy, run by the worker of ``share``. In this process it could hang or crash the caller."""
+    host: Connection | None = None
+    calls: list[tuple[Any, ...]] = []
+
+    def policy(*arguments: Any) -> Any:
+        nonlocal host
+        calls.append(arguments)
+        for _ in range(ATTEMPTS):
+            # A new worker repeats the earlier calls, which brings back the policy's generators and fields.
+            earlier, host = host, scheduler.transport.connection(share)
+            reply = scheduler.recovery.ask(
+                Act(share, None, [arguments]) if host is earlier else Act(share, request, calls)
+            )
+            if not any(failure.lost for failure in reply.failures):
+                break
+        scheduler.table.raise_first(reply.failures)
+        return reply.values[share.start]
+
+    return policy

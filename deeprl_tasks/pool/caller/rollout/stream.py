@@ -1,0 +1,290 @@
+"""A stream of rollouts: each is ordered, then played by every worker at its own pace, then delivered.
+
+    next, call k      orders rollout k + ahead, with the policy as it is now
+                      waits until all workers have played rollout k, and delivers it
+
+So which policy plays a rollout never depends on timing. Nor does anything else that the caller can see. A
+rollout's episodes are logged when it is delivered, and a failure in it is dealt with only when it is due.
+
+A worker has one request in flight, as always, because the recovery must record each rollout, and may take a
+checkpoint, before the next begins. With ``ahead=1`` that is enough: when ``next`` returns, each worker has
+the only rollout that is left. With more, somebody must hand out the others while the caller is away. A thread
+does that, and on Ray also fetches the replies. It is stopped whenever the caller comes back, so the two never
+use the pool at once.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.rollout.joining import Part, Undelivered, join
+from deeprl_tasks.pool.caller.rollout.stepwise import step_through
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.protocol.buffers import Slot
+from deeprl_tasks.pool.protocol.messages import Play, Reply
+from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, leaves_of
+from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, PickledPolicy
+from deeprl_tasks.pool.worker.rollout.driver import ActorStart
+from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory
+
+# How often the thread looks for workers that have finished.
+_POLL_SECONDS = 0.003
+
+_tickets = count(1)
+
+
+@dataclass(eq=False)
+class _Order:
+    """A rollout that not all workers have played yet."""
+
+    policy: PackedPolicy
+    #: None for a plain policy.
+    first_memory: FirstMemory | None
+    notes: list[Any]
+    #: Its place among the pool's rollouts, from which the policy's seed is derived.
+    number: int
+    slot: Slot | None
+    parts: dict[range, Part] = field(default_factory=dict)
+
+
+class Stream:
+    """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls."""
+
+    def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str]) -> None:
+        self._scheduler = scheduler
+        self._steps = whole_number("steps", steps, minimum=1)
+        self._ahead = whole_number("ahead", ahead, minimum=0)
+        self._info_keys = _checked_keys(info_keys)
+        #: Whether it serves one call of `rollout`. It then always copies the states, and closing it drops
+        #: none of the rollouts that a snapshot stored.
+        self.single = False
+        self._orders: deque[_Order] = deque()
+        #: The request that each busy worker is playing, and the order that it belongs to.
+        self._playing: dict[range, tuple[Play, _Order]] = {}
+        #: The workers that cannot go on by themselves, each with the reply that has its failures, if any.
+        self._stuck: dict[range, Reply[Any] | None] = {}
+        self._thread: threading.Thread | None = None
+        self._caller_is_back = threading.Event()
+        self._thread_error: BaseException | None = None
+
+    def open(self) -> None:
+        if not self._scheduler.table.autoreset:
+            raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
+        for stored in self._scheduler.undelivered:
+            _check_alike(stored, self._steps, self._info_keys)
+        self._scheduler.begin_stream(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._scheduler.stream is self
+
+    def next(self, policy: PickledPolicy, first_memory: FirstMemory | None, notes: list[Any]) -> Undelivered:
+        """Order rollouts with ``policy`` until ``ahead`` follow the oldest, and deliver that."""
+        scheduler = self._scheduler
+
+        def deliver(_: None) -> Undelivered:
+            if (missing := self._ahead + 1 - len(scheduler.undelivered) - len(self._orders)) > 0:
+                self._order(policy, first_memory, notes, missing)
+            self._advance(block=False)
+            if not scheduler.undelivered:
+                self._finish_oldest()
+            oldest = scheduler.undelivered.popleft()
+            oldest.log(scheduler.log)
+            return oldest
+
+        with self._callers_turn():
+            oldest = scheduler.call(deliver, None, (), Purpose.STEP)
+        # A snapshot stores named tuples as plain ones.
+        if first_memory and first_memory.fits(
+            leaves := leaves_of(oldest.rollout.memory), (len(scheduler.table.tasks),)
+        ):
+            return oldest._replace(rollout=replace(oldest.rollout, memory=first_memory.nest(leaves)))
+        return oldest
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """In this block all rollouts have been played, and the pool takes other calls."""
+
+        def finish_all(_: None) -> None:
+            while self._orders:
+                self._advance(block=False)
+                self._finish_oldest()
+
+        with self._callers_turn():
+            self._scheduler.call(finish_all, None, (), Purpose.STEP)
+            yield
+
+    def close(self) -> None:
+        """Tell the workers to stop, without waiting for them."""
+        scheduler = self._scheduler
+        if not self.is_open or scheduler.is_forked:
+            return
+        self._stop_thread()
+        scheduler.transport.stop_rollouts()
+        drops = bool(self._orders or (scheduler.undelivered and not self.single))
+        if drops and self._ahead:
+            # How far each task got is a matter of timing, so its next reset must start from a seed.
+            for task in scheduler.table.tasks:
+                scheduler.table.seeds.renew(task)
+        scheduler.end_stream(drops)
+        self._orders, self._playing = deque(), {}
+
+    # Ordering and playing
+
+    def _order(self, policy: PickledPolicy, first: FirstMemory | None, notes: list[Any], times: int) -> None:
+        table, transport = self._scheduler.table, self._scheduler.transport
+        in_use = [order.policy.weights for order in self._orders if isinstance(order.policy.weights, range)]
+        packed = policy.pack(transport.place_for_weights(policy.size, in_use))
+        for _ in range(times):
+            table.rollouts += 1
+            # The slot was last that of the rollout which the caller has just finished with.
+            slot = Slot(table.rollouts % (self._ahead + 1), self._ahead + 1)
+            shared = transport.rollout_states(self._steps, slot) is not None
+            self._orders.append(_Order(packed, first, notes, table.rollouts, slot if shared else None))
+
+    def _advance(self, block: bool) -> None:
+        """Take in the parts that have come, and give each idle worker its next one."""
+        if self._thread_error is not None:
+            raise self._thread_error
+        recovery = self._scheduler.recovery
+        if not recovery.played:
+            recovery.collect(block)
+        while recovery.played:
+            share, reply = recovery.played.popitem()
+            if reply.not_done:
+                self._stuck[share] = reply
+            else:
+                self._take(share, reply)
+        if idle := self._idle_workers():
+            recovery.review([task for share in idle for task in share])
+            for share, order in idle.items():
+                self._send(share, order)
+
+    def _idle_workers(self) -> dict[range, _Order]:
+        """Each worker that has nothing to do, with the oldest order that it has not played."""
+        idle = [share for share in self._scheduler.transport.shares if share not in self._playing]
+        return {
+            share: order for order in reversed(self._orders) for share in idle if share not in order.parts
+        }
+
+    def _send(self, share: range, order: _Order) -> None:
+        scheduler, first = self._scheduler, order.first_memory
+        request = Play(
+            share,
+            order.policy,
+            self._steps,
+            scheduler.table.seeds.for_policy(share.start, order.number),
+            ActorStart(first, scheduler.carries.carry(share, first, scheduler.buffers)) if first else None,
+            scheduler.carries.is_masked(share),
+            scheduler.log.keywords,
+            self._info_keys,
+            order.slot,
+            next(_tickets),
+        )
+        self._playing[share] = request, order
+        # A restarted task has its first step's result waiting in the caller.
+        if any(task in share for task in scheduler.recovery.restarted):
+            self._stuck[share] = None
+        else:
+            scheduler.transport.submit(request)
+
+    def _take(self, share: range, reply: Reply[Trajectory]) -> None:
+        """Note one worker's part, while the buffers still show where it ended."""
+        scheduler, trajectory = self._scheduler, reply.values[share.start]
+        request, order = self._playing.pop(share)
+        ended = trajectory.ends.nonzero()[1] + share.start
+        scheduler.show(share)
+        scheduler.recovery.note_ends(ended, trajectory.endings[2])
+        scheduler.carries.note_rollout(share, trajectory.carry, ended.tolist())
+        next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
+        order.parts[share] = Part(request, trajectory, next_states, reply.stray_episodes)
+
+    def _finish_oldest(self) -> None:
+        scheduler, order = self._scheduler, self._orders[0]
+        transport = scheduler.transport
+        while len(order.parts) < len(transport.shares):
+            stuck = [share for share in self._stuck if share not in order.parts]
+            for share in stuck[:1]:
+                request = self._playing[share][0]
+                if reply := self._stuck.pop(share):
+                    scheduler.recovery.retry(request, reply)
+                self._take(share, step_through(scheduler, request, share))
+            self._advance(block=not stuck)
+        parts = [order.parts[share] for share in transport.shares]
+        joined = join(
+            parts,
+            self._history(order),
+            scheduler.buffers.layout,
+            scheduler.table.specs[0],
+            scheduler.log,
+            order.notes,
+        )
+        scheduler.undelivered.append(joined)
+        self._orders.popleft()
+
+    def _history(self, order: _Order) -> list[Any] | None:
+        """The states that the workers have left in shared memory."""
+        transport = self._scheduler.transport
+        views = order.slot and transport.rollout_states(self._steps, order.slot)
+        return list(map(np.array, views)) if views and (self.single or transport.settings.copy) else views
+
+    # The caller and the thread take turns
+
+    @contextmanager
+    def _callers_turn(self) -> Iterator[None]:
+        self._stop_thread()
+        self._scheduler.admit_stream()
+        try:
+            yield
+        finally:
+            if not self._scheduler.resume_stream():
+                self.close()
+            elif self._needs_thread():
+                self._caller_is_back.clear()
+                self._thread = threading.Thread(target=self._keep_busy, name="collector", daemon=True)
+                self._thread.start()
+
+    def _needs_thread(self) -> bool:
+        """Whether a worker has another order waiting, or a reply that only the caller's asking will fetch."""
+        settings = self._scheduler.transport.settings
+        busy = [order for share, (_, order) in self._playing.items() if share not in self._stuck]
+        return settings.processes != 0 and any(
+            settings.backend == "ray" or order is not self._orders[-1] for order in busy
+        )
+
+    def _keep_busy(self) -> None:
+        try:
+            while self._needs_thread() and not self._caller_is_back.wait(_POLL_SECONDS):
+                self._advance(block=False)
+        except BaseException as error:
+            self._thread_error = error
+
+    def _stop_thread(self) -> None:
+        self._caller_is_back.set()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+            self._thread = None
+
+
+def _checked_keys(info_keys: Any) -> tuple[str, ...]:
+    keys = (info_keys,) if isinstance(info_keys, str) else info_keys
+    if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"info_keys must be a list of strings, but is {info_keys!r}.")
+    return tuple(keys)
+
+
+def _check_alike(stored: Undelivered, steps: int, info_keys: Sequence[str]) -> None:
+    stored_steps, stored_keys = len(stored.rollout.rewards), list(stored.rollout.infos)
+    if stored_steps != steps or set(stored_keys) != set(info_keys):
+        raise ValueError(
+            f"The snapshot's rollouts have {stored_steps} steps and the info_keys {stored_keys}, but this "
+            f"call asks for {steps} and {list(info_keys)}. Ask for the same, or call reset() to drop them."
+        )

@@ -1,0 +1,396 @@
+"""The scheduler: it submits steps, waits for them and delivers their results, and owns each task's status.
+
+    ParallelizedTask.step      checks the actions
+      Scheduler.step           submit, wait, deliver
+        Recovery               records what is done; raises, restarts or resumes after a failure
+          Transport  -- Step -->  ProcessWrapper.handle     in each worker
+                     <- Reply --    Engine.step             steps its tasks
+      Scheduler._deliver  <======  Buffers                  states, rewards, ends and numeric infos
+        EpisodeLog             writes a row for each finished episode
+
+A step counts when it is delivered. Only then are its episodes logged, so a replay doubles no row.
+
+**Interrupts.** Ctrl-C, or an exception from a signal handler, can come between any two lines. Some workers
+have then got a request and others have not, and a reply may be half read. Undoing that on the spot would be
+open to the next interrupt. So ``Scheduler.call`` only marks the pool as broken, which cannot fail, and takes
+back the episodes that the caller will not get. The next call cleans up. It takes every task's status as
+unknown, waits for or replaces each busy worker, and refuses to step until the tasks have been reset. An error
+from a task is handled in the same way.
+"""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.common.notices import logger
+from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.episode_log import EpisodeLog
+from deeprl_tasks.pool.caller.recovery.modes import recovery_for
+from deeprl_tasks.pool.caller.rollout.carries import CarryTable
+from deeprl_tasks.pool.caller.settings import Settings
+from deeprl_tasks.pool.caller.startup import Builder
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import compiled, messages
+from deeprl_tasks.pool.protocol.actions import action_checker
+from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
+from deeprl_tasks.pool.protocol.infos import Endings, Infos
+from deeprl_tasks.pool.protocol.messages import Reply, Request, Step
+from deeprl_tasks.pool.transports.base import CLOSED
+from deeprl_tasks.tasks.gym.spaces import Space
+
+if TYPE_CHECKING:
+    from deeprl_tasks.pool.caller.rollout.joining import Undelivered
+    from deeprl_tasks.pool.caller.rollout.stream import Stream
+
+StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
+T = TypeVar("T")
+
+
+class Status(Enum):
+    """Whether a task can step."""
+
+    READY = auto()
+    #: It was sent an action, and the caller has not received the result.
+    PENDING = auto()
+    NEVER_RESET = auto()
+    FINISHED = auto()
+    UNKNOWN = auto()
+    #: It was loaded from a snapshot, and has played rollouts that the caller has yet to get.
+    AHEAD = auto()
+
+
+class Purpose(Enum):
+    """What a call does with its tasks, which decides the statuses that it accepts."""
+
+    STEP = auto()
+    INSPECT = auto()
+    #: Lost workers are replaced first. For the other two purposes, they are an error.
+    RESET = auto()
+
+
+class _Phase(Enum):
+    """What the pool as a whole is doing."""
+
+    IDLE = auto()
+    IN_CALL = auto()
+    #: A collector is open, and between two of its calls.
+    STREAMING = auto()
+    BROKEN = auto()
+    CLOSED = auto()
+    #: This process is a fork of the one that made the pool.
+    FORKED = auto()
+
+
+# Looking up a member on its enum is slow, and every step needs these.
+_IDLE, _IN_CALL, _BROKEN, _TO_STEP = _Phase.IDLE, _Phase.IN_CALL, _Phase.BROKEN, Purpose.STEP
+
+_REFUSALS = {
+    _Phase.CLOSED: CLOSED,
+    _Phase.FORKED: "The pool belongs to the process that made it. Make another in this one.",
+    _Phase.IN_CALL: "The pool is in the middle of another call. Use it from one thread at a time, "
+    "and have a signal handler only set a flag that your loop checks.",
+    _Phase.STREAMING: "The pool's collector is open, and only state_dict() and save() reach the tasks "
+    "meanwhile. Leave its `with` block, or close() it.",
+}
+NEEDS_RESET = {
+    Status.NEVER_RESET: "has not been reset yet",
+    Status.FINISHED: "has finished its episode while autoreset was off",
+    Status.UNKNOWN: "is in an unknown state after a failure, an interrupt or dropped rollouts",
+    Status.AHEAD: "has played rollouts that its snapshot stored, and that only collect() delivers",
+}
+
+
+class Scheduler:
+    """Runs the calls on one pool, one at a time."""
+
+    #: Set by `attach`, as soon as the layout of the states is known.
+    buffers: Buffers
+
+    def __init__(self, settings: Settings, table: TaskTable, builder: Builder) -> None:
+        self.table, self.builder, self.transport = table, builder, builder.transport
+        self._all_tasks = table.tasks
+        self._phase = _IDLE
+        #: The tasks that are not READY. It is empty in most steps, which then need no look at it.
+        self._status = dict.fromkeys(table.tasks, Status.NEVER_RESET)
+        self._check_actions = action_checker(table.specs[0].action_space)
+        module = compiled.extension() or compiled
+        self._copy_rows = self._copy_results = module.copy_rows
+        self._read_ends = module.read_ends
+        if not settings.copy:
+            self._copy_results = compiled.view_rows
+            self._read_ends = partial(compiled.read_ends_into, np.zeros(len(table.tasks), bool))
+        self.log = EpisodeLog(table.specs, settings.info_keywords)
+        self.recovery = recovery_for(settings, table, builder, self._is_playing)
+        self.carries = CarryTable(table)
+        #: The open collector's stream, and the rollouts that have been played but not delivered.
+        self.stream: Stream | None = None
+        self.undelivered: deque[Undelivered] = deque()
+        _schedulers.add(self)
+        if (space := table.specs[0].observation_space) is not None:
+            self.attach(space)
+
+    def attach(self, space: Space) -> None:
+        try:
+            self.builder.attach(space)
+        finally:
+            if self.transport.buffers is not None:
+                self.buffers = self.transport.buffers
+                self.recovery.attached()
+
+    # The step. `step` runs within a `call`, and `send` and `recv` make their own.
+
+    def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
+        return Step(tasks, self._check_actions(actions, len(tasks)))
+
+    def step(self, step: Step) -> StepResult:
+        self.recovery.submit(step)
+        self.recovery.wait(step.tasks)
+        return self._deliver(step.tasks)
+
+    def send(self, step: Step) -> None:
+        def submit(step: Step) -> None:
+            self.set_status(step.tasks, Status.PENDING)
+            self.recovery.submit(step)
+
+        self.call(submit, step, step.tasks, _TO_STEP)
+
+    def recv(self, min_ready: int | None) -> tuple[Sequence[int], StepResult]:
+        self._check_phase()
+        pending = {task for task, status in self._status.items() if status is Status.PENDING}
+        if not pending:
+            dropped = " A failure or an interrupt dropped what was sent; call reset()."
+            raise NotReady(
+                f"Nothing is pending. Call send() before recv().{dropped * (self._phase is _BROKEN)}"
+            )
+
+        def receive(wanted: int) -> tuple[Sequence[int], StepResult]:
+            self.recovery.collect(wanted == len(pending))
+            while len(ready := pending - self.transport.stepping()) < wanted:
+                self.recovery.collect(True)
+            tasks = self._all_tasks if len(ready) == len(self._all_tasks) else sorted(ready)
+            self.set_status(tasks, Status.READY)
+            return tasks, self._deliver(tasks)
+
+        return self.call(receive, min(min_ready or len(pending), len(pending)), (), Purpose.INSPECT)
+
+    def _deliver(self, tasks: Sequence[int]) -> StepResult:
+        """Copy the results of the finished step out of the buffers, and log its episodes."""
+        buffers = self.buffers
+        rows = None if tasks is self._all_tasks else tasks
+        columns = self._copy_results(buffers.step_arrays, rows)
+        rewards = columns.pop()
+        states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
+        info_numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
+        dones, done_tasks = self._read_ends(buffers.ends, rows)
+        reply, carries = self.recovery.deliver(tasks), self.carries
+        if carries.unstepped:
+            carries.note_step(tasks)
+        if done_tasks is None:
+            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, None)
+        else:
+            log, autoreset, now = self.log, self.table.autoreset, time.monotonic() - self.log.started
+            ends = self._copy_rows(buffers.end_arrays, done_tasks)
+            returns, lengths = ends[1], ends[2]
+            self.recovery.note_ends(done_tasks, lengths)
+            if carries.memories:
+                carries.note_ends(done_tasks.tolist())
+            if np.count_nonzero(buffers.reset_info_sizes):
+                reply, reset_infos = reply or Reply(), buffers.take_reset_infos(done_tasks)
+                reply.reset_infos.update(reset_infos)
+                self.table.reset_infos.update(reset_infos)
+            endings = Endings(done_tasks, ends, buffers.layout, now, autoreset, log.games)
+            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, endings)
+            log.record(done_tasks, returns, lengths, now, infos[dones] if log.keywords else ())
+            if not autoreset:
+                self.set_status(done_tasks.tolist(), Status.FINISHED)
+        if reply is not None:
+            carries.infos.update(reply.infos)
+            if reply.stray_episodes:
+                self.log.record_strays(reply.stray_episodes)
+        return states, rewards, dones, infos
+
+    # Other requests. These run within a call.
+
+    def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
+        reply = self.recovery.ask(request, started)
+        if reply.stray_episodes:
+            self.log.record_strays(reply.stray_episodes)
+        return reply
+
+    def reset(self, reset: messages.Reset) -> None:
+        for share in self.transport.shares_of(reset.tasks):
+            if all(reset.seeds.get(task) is not None for task in share):
+                reset.global_seeds[share.start] = self.table.seeds.for_globals(share.start)
+        self.drop_undelivered()
+        spaces = self.ask(reset).values
+        self.carries.note_reset(reset.tasks)
+        self.set_status(reset.tasks, Status.READY)
+        if self.transport.buffers is None and spaces:
+            self.attach(spaces[min(spaces)])
+
+    def configure(self, request: messages.Configure) -> None:
+        table, restarted = self.table, self.recovery.restarted
+        table.raise_first(self.ask(request).failures)
+        table.autoreset = request.autoreset
+        for task, options in request.options.items():
+            table.options[task] = options
+        if request.autoreset != request.autoreset_before and restarted:
+            self.recovery.renew_restart_results(sorted(restarted))
+
+    def show(self, tasks: Sequence[int]) -> None:
+        """Note that the caller gets the states which these tasks have now."""
+        self.recovery.show(tasks)
+
+    def states(self, tasks: Sequence[int]) -> Any:
+        """Deliver the states of tasks that have been reset or loaded."""
+        self.show(tasks)
+        rows = None if tasks is self._all_tasks else tasks
+        return batch_of(self.buffers.layout, self._copy_results(self.buffers.states, rows))
+
+    def state(self, task: int) -> Any:
+        """A copy of one task's state."""
+        return state_of(self.buffers.layout, self.buffers.states, task)
+
+    def latest_states(self) -> Any:
+        self._check_phase()
+        self._check_statuses(self._all_tasks, Purpose.INSPECT)
+        return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
+
+    # A collector's stream, which has the pool to itself
+
+    def begin_stream(self, stream: "Stream") -> None:
+        self._check_phase()
+        if self.undelivered:
+            self.set_status(self._all_tasks, Status.READY)
+        self._check_statuses(self._all_tasks, _TO_STEP)
+        self.stream, self._phase = stream, _Phase.STREAMING
+
+    def admit_stream(self) -> None:
+        """Let the stream's own calls through, until ``resume_stream``."""
+        if self._phase is _Phase.STREAMING:
+            self._phase = _IDLE
+        self._check_phase()
+
+    def resume_stream(self) -> bool:
+        """False if the stream cannot go on, because a call has raised or the pool is closed."""
+        if self._phase is _IDLE and self.stream:
+            self._phase = _Phase.STREAMING
+        return self._phase is _Phase.STREAMING
+
+    def end_stream(self, drops: bool) -> None:
+        """If the stream ``drops`` rollouts, the pool is as after an interrupt."""
+        if self._phase in (_Phase.STREAMING, _IDLE):
+            self.log.commit()
+            self.set_status(self._all_tasks if self.undelivered else (), Status.AHEAD)
+            self._phase = _BROKEN if drops else _IDLE
+        if self._phase is not _IDLE:
+            self.undelivered.clear()
+        self.stream = None
+
+    def drop_undelivered(self) -> None:
+        """Forget the rollouts that a snapshot stored, since the tasks will not go on from them."""
+        if self.undelivered:
+            logger.warning("The %d rollouts that the snapshot stored are dropped.", len(self.undelivered))
+            self.undelivered.clear()
+            ahead = [task for task, status in self._status.items() if status is Status.AHEAD]
+            self.set_status(ahead, Status.READY)
+
+    @property
+    def is_forked(self) -> bool:
+        return self._phase is _Phase.FORKED
+
+    # Statuses, and the guard around every call
+
+    def status(self, task: int) -> Status:
+        return Status.UNKNOWN if self._phase is _BROKEN else self._status.get(task, Status.READY)
+
+    def finished(self) -> list[int]:
+        if not self._status or self._phase is _BROKEN:
+            return []
+        return sorted(task for task, status in self._status.items() if status is Status.FINISHED)
+
+    def set_status(self, tasks: Iterable[int], status: Status) -> None:
+        if status is not Status.READY:
+            self._status.update(dict.fromkeys(tasks, status))
+        elif self._status:
+            for task in tasks:
+                self._status.pop(task, None)
+
+    def call(self, work: Callable[[Any], T], argument: Any, tasks: Sequence[int], purpose: Purpose) -> T:
+        """Return ``work(argument)``. Any exception from it leaves all tasks in need of a reset."""
+        phase = self._phase
+        if phase is not _IDLE or self._status:
+            self._check_phase()
+            self._check_statuses(tasks, purpose)
+        if self.log.uncommitted:
+            self.log.commit()
+        try:
+            self._phase = _IN_CALL
+            if phase is _BROKEN:
+                self.recovery.settle(mend=purpose is Purpose.RESET)
+            result = work(argument)
+            if self.recovery.unreviewed:
+                self.recovery.review(self.recovery.unreviewed)
+            if self._phase is not _IN_CALL:  # a signal handler has closed the pool
+                raise NotReady(CLOSED)
+            self._phase = _IDLE
+            return result
+        except BaseException:
+            if self._phase is _IN_CALL or self._phase is _IDLE:
+                self._phase = _BROKEN
+            self.log.roll_back()
+            raise
+
+    def close(self) -> None:
+        """If an interrupt cuts this short, calling it again finishes the job."""
+        if not self.is_forked:
+            if self.stream:
+                self.stream.close()
+            self._phase = _Phase.CLOSED
+            self.recovery.release()
+            self.table.raise_first(self.transport.close())
+
+    def disown(self) -> None:
+        """In a fork of the caller: refuse every call, and leave the workers to the process that has them."""
+        self._phase = _Phase.FORKED
+
+    def _check_phase(self) -> None:
+        if self._phase in _REFUSALS:
+            raise NotReady(_REFUSALS[self._phase])
+        if self._phase is _BROKEN:
+            self.set_status(self._all_tasks, Status.UNKNOWN)
+            self.undelivered.clear()
+            self.log.roll_back()  # a second interrupt may have cut the first attempt short
+
+    def _check_statuses(self, tasks: Sequence[int], purpose: Purpose) -> None:
+        statuses = self._status
+        found = [task for task in tasks if task in statuses]
+        if pending := [task for task in found if statuses[task] is Status.PENDING]:
+            raise NotReady(f"Task {min(pending)} is pending. Call recv() for its result first.")
+        if found and purpose is _TO_STEP:
+            raise NotReady(
+                f"Task {found[0]} {NEEDS_RESET[statuses[found[0]]]}. Call reset() before it steps."
+            )
+
+    def _is_playing(self, task: int) -> bool:
+        return self._status.get(task) not in NEEDS_RESET
+
+
+_schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
+
+
+def _disown_in_child() -> None:
+    for scheduler in _schedulers:
+        scheduler.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_child)

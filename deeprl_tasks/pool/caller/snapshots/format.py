@@ -1,0 +1,115 @@
+"""One task as a snapshot stores it: its checkpoint, with its lasting changes and its episode's events.
+
+The keys and the names of the events are part of the file format. See ``docs/snapshots.rst``.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from deeprl_tasks.errors import SnapshotError
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.messages import (
+    Access,
+    Configure,
+    Operation,
+    Request,
+    Reseed,
+    Reset,
+    SavedTask,
+    Steps,
+)
+from deeprl_tasks.pool.worker.checkpoint import UNRECORDED
+
+
+def tree_of(saved: SavedTask) -> dict[str, Any]:
+    tree: dict[str, Any] = pickling.load(saved.checkpoint or b"")
+    if "origin" in tree and not saved.complete:
+        del tree["origin"], tree["carried"]
+        tree["unsaved"] = UNRECORDED
+    replayed = "origin" in tree
+    tree["changes"] = [_stored(change) for change in (saved.changes if replayed else saved.all_changes)]
+    if replayed:
+        tree["events"] = [event for request in saved.episode for event in _events(request)]
+    return tree
+
+
+def saved_tasks(trees: dict[int, dict[str, Any]], autoreset: bool) -> dict[int, SavedTask]:
+    """What ``tree_of`` was given, for each task of a pool with this ``autoreset``."""
+    distinct = {id(tree): tree for tree in trees.values()}  # a clone has one tree for many tasks
+    checkpoints = {
+        key: pickling.dump_data(
+            {name: part for name, part in tree.items() if name not in ("changes", "events", "carry")}
+        )
+        for key, tree in distinct.items()
+    }
+    return {task: _saved_task(tree, checkpoints[id(tree)], task, autoreset) for task, tree in trees.items()}
+
+
+def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: bool) -> SavedTask:
+    episode: list[Request[Any]] = []
+    if "origin" in tree:
+        setting = tree["origin"].get("autoreset", False)
+        # The last two make the record go on with the settings that the task has from now on.
+        for kind, event in [*tree.get("events", ()), ("options", tree["options"]), ("autoreset", autoreset)]:
+            setting = event if kind == "autoreset" else setting
+            try:
+                episode.append(_request(task, kind, event, setting))
+            except (TypeError, ValueError, IndexError) as error:
+                raise SnapshotError(
+                    f"The saved episode of task {task} is damaged ({error}).", task
+                ) from error
+    saved = SavedTask(checkpoint, list(map(_operation, tree["changes"])), episode)
+    if any(part.startswith("__") for change in saved.all_changes for part in change.name.split(".")):
+        raise SnapshotError(f"The snapshot would call or set a special attribute of task {task}.", task)
+    return saved
+
+
+def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
+    (task,) = request.tasks
+    match request:
+        case Steps(actions=list() as steps):
+            yield "actions", [action for (action,) in steps]
+        case Steps():
+            yield "actions", request.actions[:, 0]  # type: ignore[call-overload]
+        case Reset():
+            yield "reset", pickling.load_options(request.options[task])
+        case Access() if request.operation.lasting:
+            yield "change", _stored(request.operation)
+        case Access():
+            yield "seed", pickling.load(request.operation.payload)
+        case Reseed():
+            yield "reseed", request.seeds[task]
+        case Configure():
+            yield "autoreset", request.autoreset
+            if task in request.options:
+                yield "options", pickling.load_options(request.options[task])
+
+
+def _request(task: int, kind: str, event: Any, autoreset: bool) -> Request[Any]:
+    match kind:
+        case "actions":
+            return Steps(
+                [task], [[action] for action in event] if isinstance(event, list) else event[:, None]
+            )
+        case "reset":  # after a lost life
+            return Reset([task], {task: None}, {task: pickling.dump_options(event)}, new_game=False)
+        case "change":
+            return Access([task], _operation(event))
+        case "seed":
+            return Access([task], Operation("call", "seed", pickling.dump_code(event)))
+        case "reseed":
+            return Reseed([task], {task: event})
+        case "options":
+            return Configure([task], {task: pickling.dump_options(event)}, autoreset, autoreset)
+        case "autoreset":
+            return Configure([task], {}, autoreset, autoreset)
+    raise ValueError(f"unknown event {kind!r}")
+
+
+def _stored(change: Operation) -> tuple[str, str, Any]:
+    return change.kind, change.name, pickling.load(change.payload)
+
+
+def _operation(stored: tuple[Any, str, Any]) -> Operation:
+    kind, name, value = stored
+    return Operation(kind, name, pickling.dump_code(value), lasting=True)

@@ -1,0 +1,82 @@
+"""What the caller knows of each task, and can therefore give back to one that is rebuilt."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from deeprl_tasks.errors import TaskError
+from deeprl_tasks.monitor.pooled import Place
+from deeprl_tasks.pool.protocol.agents.layout import Agents
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.messages import Operation, Reset
+from deeprl_tasks.pool.protocol.seeds import Seeds
+from deeprl_tasks.tasks.gym.spaces import Space
+
+
+class TaskSpecs(NamedTuple):
+    """What a built task says of itself."""
+
+    name: str
+    state_dim: Any
+    action_dim: Any
+    observation_space: Space | None
+    action_space: Space | None
+    #: Where its episodes are logged.
+    places: tuple[Place, ...]
+    #: What a capture must agree with; see `identity_of`.
+    identity: dict[str, Any]
+    waits: bool
+    #: Whether it offers an engine so cheap that it needs few processes.
+    has_kernel: bool
+    #: Why it cannot share its process, as in "because ...". Empty if it can.
+    conflict: str = ""
+    seed_notice: str = ""
+    #: What episodes call the parts of its return. Empty if its reward is one number.
+    part_keys: tuple[str, ...] = ()
+    #: For a multi-agent task, whose `observation_space` is then that of its packed state.
+    agents: Agents | None = None
+
+
+class TaskTable:
+    """Each task's specs, seeds and options. Its actions and lasting changes are in the ``ActionHistory``."""
+
+    def __init__(self, count: int, seed: Any, autoreset: bool) -> None:
+        self.tasks = range(count)
+        self.seeds = Seeds(seed, count)
+        self.autoreset = autoreset
+        self.specs: dict[int, TaskSpecs] = {}
+        #: Pickled, and empty for None.
+        self.options = [b""] * count
+        #: Pickled.
+        self.reset_infos: dict[int, bytes] = {}
+        #: The latest call that started or stopped a task's video.
+        self.filming: dict[int, Operation] = {}
+        #: The number of rollouts so far, from which the policy's seed is derived.
+        self.rollouts = 0
+        #: The number of loads and restores so far.
+        self.restores = 0
+
+    def reset_request(
+        self, tasks: Sequence[int], seeds: dict[int, int | None], options: dict[int, bytes], new_game: bool
+    ) -> Reset:
+        """A reset in which a task without a seed gets the one that it is owed, and keeps its options."""
+        return Reset(
+            tasks,
+            {task: self.seeds.for_reset(task, seeds.get(task)) for task in tasks},
+            {task: options.get(task, self.options[task]) for task in tasks},
+            new_game,
+        )
+
+    def note_reset(self, reset: Reset) -> None:
+        for task in reset.tasks:
+            self.options[task] = reset.options[task]
+            self.seeds.used(task)
+
+    def name_of(self, task: int) -> str | None:
+        return self.specs[task].name if task in self.specs else None
+
+    def error(self, failure: Failure, advice: str = "") -> TaskError:
+        return failure.error(self.name_of(failure.index), advice)
+
+    def raise_first(self, failures: Sequence[Failure]) -> None:
+        if failures:
+            raise self.error(min(failures, key=lambda failure: failure.index))

@@ -1,1 +1,0 @@
-"""What steps the tasks inside a worker: the loop over any tasks, or a family's own engine."""

@@ -1,0 +1,371 @@
+"""The requests that a pool sends to its workers, and their replies. Tasks go by their index in the pool."""
+
+import dataclasses
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+from deeprl_tasks.pool.protocol.actions import Actions, take
+from deeprl_tasks.pool.protocol.buffers import Rows, Slot
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.info_columns import InfoForm
+from deeprl_tasks.pool.protocol.output import Output
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.tasks.gym.spaces import Space
+
+if TYPE_CHECKING:
+    from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy
+    from deeprl_tasks.pool.worker.rollout.driver import ActorStart
+    from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory  # noqa: F401 (named in a string below)
+
+T = TypeVar("T")
+
+
+class Command(IntEnum):
+    """The first byte of a request on the pipe."""
+
+    STEP = 0
+    RESET = 1
+    EXIT = 2
+    SPECS = 3
+    OTHER = 4
+
+
+@dataclass(slots=True)
+class Reply(Generic[T]):
+    """What one or more workers answer. States, rewards, ends and numeric infos are in the buffers instead."""
+
+    #: What the request asked for, by task.
+    values: dict[int, T] = field(default_factory=dict)
+    #: The pickled infos that hold more than numbers.
+    infos: dict[int, bytes] = field(default_factory=dict)
+    #: The pickled info of each reset, unless it is empty and the one before was too.
+    reset_infos: dict[int, bytes] = field(default_factory=dict)
+    #: The task, return and length of each episode that ended outside a step's result, as inside a reset.
+    stray_episodes: list[tuple[int, float, int]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    #: The tasks that have not carried out the request.
+    not_done: set[int] = field(default_factory=set)
+    notices: list[str] = field(default_factory=list)
+    #: The transport copies these two into the caller's buffers as the reply arrives.
+    rows: Rows | None = None
+    info_forms: list[InfoForm] = field(default_factory=list)
+    #: The log records and prints of a worker that has no other way to send them.
+    outputs: list[Output] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reply, _reply_fields(self)  # several times faster than the default for slots
+
+    def fail(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        self.not_done.add(failure.index)
+
+    def add(self, other: "Reply[T]") -> None:
+        self.values.update(other.values)
+        self.infos.update(other.infos)
+        self.reset_infos.update(other.reset_infos)
+        self.stray_episodes += other.stray_episodes
+        self.failures += other.failures
+        self.not_done |= other.not_done
+        self.notices += other.notices
+        self.info_forms += other.info_forms
+
+    def extract(self, tasks: Collection[int]) -> "Reply[T]":
+        """Remove the infos and episodes of these tasks, and return them."""
+        strays = [episode for episode in self.stray_episodes if episode[0] in tasks]
+        self.stray_episodes = [episode for episode in self.stray_episodes if episode[0] not in tasks]
+        return Reply(
+            infos={task: self.infos.pop(task) for task in tasks if task in self.infos},
+            reset_infos={task: self.reset_infos.pop(task) for task in tasks if task in self.reset_infos},
+            stray_episodes=strays,
+        )
+
+
+_reply_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Reply)))
+#: The reply to most steps, whose results are all in the buffers. It is shared, so never change it.
+QUIET: Reply[Any] = Reply()
+
+
+@dataclass(slots=True)
+class Request(Generic[T]):
+    """A request to ``tasks``, whose reply has values of type ``T``. Every dict in it is by task."""
+
+    tasks: Sequence[int]
+
+    command: ClassVar[Command] = Command.OTHER
+    #: Whether an exception leaves the task in an unknown state. Otherwise it fails this request alone.
+    moves: ClassVar[bool] = False
+    #: Whether it can be sent again to a new worker. Other requests need state that died with the old one.
+    repeatable: ClassVar[bool] = True
+    #: Whether it builds tasks, and so falls under `start_timeout`.
+    builds: ClassVar[bool] = False
+    #: Whether it may write states or episode lengths, which a worker without shared memory must then send.
+    changes_states: ClassVar[bool] = False
+
+    @property
+    def is_history(self) -> bool:
+        """Whether a replay must carry it out again."""
+        return isinstance(self, Step | Steps | Reset | Configure | Reseed)
+
+    def only(self, tasks: Sequence[int]) -> Self:
+        """The same request to some of its tasks."""
+        narrowed: dict[str, Any] = {
+            each.name: {task: by_task[task] for task in tasks if task in by_task}
+            for each in dataclasses.fields(self)
+            if isinstance(by_task := getattr(self, each.name), dict)
+        }
+        return dataclasses.replace(self, tasks=tasks, **narrowed)
+
+    def among(self, tasks: Collection[int]) -> Self:
+        return self.only([task for task in self.tasks if task in tasks])
+
+    def without(self, tasks: Collection[int]) -> Self:
+        return self.only([task for task in self.tasks if task not in tasks]) if tasks else self
+
+    def _positions(self, tasks: Sequence[int]) -> slice | list[int]:
+        if isinstance(self.tasks, range):
+            first = self.tasks.start
+            if isinstance(tasks, range):
+                return slice(tasks.start - first, tasks.stop - first)
+            return [task - first for task in tasks]
+        position = {task: place for place, task in enumerate(self.tasks)}
+        return [position[task] for task in tasks]
+
+
+@dataclass(slots=True)
+class Step(Request[None]):
+    """Take one step, with one action for each task. A ``range`` of tasks stands for all that a worker has."""
+
+    actions: Actions
+
+    command = Command.STEP
+    moves = True
+
+    def only(self, tasks: Sequence[int]) -> Self:
+        return type(self)(tasks, take(self.actions, self._positions(tasks)))
+
+
+@dataclass(slots=True)
+class Steps(Request[None]):
+    """Many steps of the same tasks, as the history of actions keeps them. ``actions`` is time-major."""
+
+    actions: Actions
+
+    def only(self, tasks: Sequence[int]) -> Self:
+        positions = self._positions(tasks)
+        if isinstance(self.actions, list):
+            return type(self)(tasks, [take(actions, positions) for actions in self.actions])
+        return type(self)(tasks, self.actions[:, positions])
+
+
+@dataclass(slots=True)
+class Reset(Request[Space]):
+    """Start episodes. A worker that has no buffers yet answers with the space that its states suggest."""
+
+    seeds: dict[int, int | None]
+    #: Pickled, and empty for None.
+    options: dict[int, bytes]
+    new_game: bool = True
+    #: A seed for a worker's global generators, under its first task.
+    global_seeds: dict[int, int] = field(default_factory=dict)
+
+    command = Command.RESET
+    moves = changes_states = True
+
+
+@dataclass(slots=True)
+class Exit(Request[None]):
+    """Close all tasks. The worker then ends."""
+
+    command = Command.EXIT
+
+
+@dataclass(slots=True)
+class Specs(Request[bytes]):
+    """Build the tasks, in place of any that there were. Each answers with its pickled ``TaskSpecs``."""
+
+    global_seeds: dict[int, int]
+    #: The connection adds this for a worker that does not have it yet.
+    recipe: TaskRecipe | None = None
+
+    command = Command.SPECS
+    builds = True
+
+
+@dataclass(slots=True)
+class Attach(Request[None]):
+    """Write results into the pool's buffers from now on. These have ``count`` rows of the pickled layout."""
+
+    layout: bytes
+    count: int
+    autoreset: bool
+
+    builds = changes_states = True
+
+
+class Operation(NamedTuple):
+    """One ``call``, ``get_attr``, ``set_attr`` or ``apply``."""
+
+    kind: Literal["call", "get", "set", "apply"]
+    name: str
+    #: The value to set, a call's (args, kwargs), or the function. Pickled, so that each task gets a copy.
+    payload: bytes = b""
+    #: Whether a rebuilt task needs it too.
+    lasting: bool = False
+
+    @property
+    def is_filming(self) -> bool:
+        """Whether it starts or stops a video. That belongs to the pool, and is no part of a task's past."""
+        return self.kind == "call" and self.name in ("start_filming", "stop_recording")
+
+
+@dataclass(slots=True)
+class Access(Request[bytes]):
+    """Carry out an operation on each task. Each answers with its pickled result."""
+
+    operation: Operation
+
+    @property
+    def is_history(self) -> bool:
+        return self.operation.kind != "get" and self.operation[:2] != ("call", "render")
+
+
+@dataclass(slots=True)
+class Reapply(Request[None]):
+    """Give rebuilt tasks their attribute values and lasting calls."""
+
+    changes: dict[int, list[Operation]]
+
+
+@dataclass(slots=True)
+class Configure(Request[None]):
+    """Set some tasks' reset options, and whether the worker resets its tasks automatically."""
+
+    options: dict[int, bytes]
+    autoreset: bool
+    #: The setting until now, which a replay of the earlier steps needs.
+    autoreset_before: bool
+
+
+@dataclass(slots=True)
+class Reseed(Request[None]):
+    """Give tasks other random numbers from here on, in the middle of their episodes."""
+
+    seeds: dict[int, int]
+
+
+@dataclass(slots=True)
+class Paths(Request[str]):
+    """Ask how each task is stepped."""
+
+
+@dataclass(slots=True)
+class Save(Request[bytes]):
+    """Ask for each task's checkpoint: a pickled tree of data that says where it is."""
+
+
+class SavedTask(NamedTuple):
+    """All that brings a newly built task to where another was."""
+
+    #: The answer to `Save`, or None for a task that is as it was built.
+    checkpoint: bytes | None
+    #: The lasting changes from before `episode`.
+    changes: list[Operation]
+    #: The requests of the current episode, if the task has no state of its own.
+    episode: Sequence[Request[Any]]
+    #: False if the episode has had more steps than are on record.
+    complete: bool = True
+
+    @property
+    def all_changes(self) -> list[Operation]:
+        return self.changes + lasting_changes(self.episode)
+
+
+class Mismatch(NamedTuple):
+    """Why a task did not come back exactly."""
+
+    reason: str
+    #: Whether the saved task was of another kind, or had other options.
+    other_task: bool = False
+
+
+@dataclass(slots=True)
+class Stage(Request[Mismatch]):
+    """Get saved tasks ready beside the present ones. This is the first phase of a load."""
+
+    saved: dict[int, SavedTask]
+    #: The tasks that may be overwritten rather than built anew, with the lasting changes that they lack.
+    in_place: dict[int, list[Operation]]
+    #: Whether the worker's present tasks are new, and serve as the staged ones.
+    use_present: bool = False
+
+    builds = True
+
+
+@dataclass(slots=True)
+class Commit(Request[None]):
+    """Put the staged tasks that are ``accepted`` in the place of the present ones, and drop the others."""
+
+    accepted: dict[int, bool]
+
+    changes_states = True
+    repeatable = False
+
+
+@dataclass(slots=True)
+class Resume(Request[Mismatch]):
+    """Bring newly built tasks to their checkpoints, and then through the requests that followed."""
+
+    saved: dict[int, SavedTask]
+    log: Sequence[Request[Any]]
+    #: The setting when the log begins.
+    autoreset: bool
+    #: What each task must arrive at: its state, and the checksum of its rewards since the checkpoint.
+    expected: dict[int, tuple[Any, int]]
+
+    changes_states = True
+
+
+@dataclass(slots=True)
+class Play(Request["Trajectory"]):
+    """Play a rollout with all tasks of one worker. The trajectory is the value of the first."""
+
+    policy: "PackedPolicy"
+    steps: int
+    seed: int
+    #: None for a plain policy.
+    actor: "ActorStart | None"
+    #: Whether the tasks give action masks in their infos.
+    masked: bool
+    #: The keys that the episode log needs of an episode's last info, and those wanted of every info.
+    keywords: Sequence[str]
+    info_keys: Sequence[str]
+    #: Where in the transport's shared memory the states go. With None, they go into the reply.
+    slot: Slot | None
+    #: A number that no other rollout has.
+    ticket: int
+
+    moves = changes_states = True
+    repeatable = False
+
+
+@dataclass(slots=True)
+class Act(Request[Any]):
+    """Call a policy with each of these arguments, and answer with its last output. ``play`` loads it anew."""
+
+    play: Play | None
+    calls: Sequence[tuple[Any, ...]]
+
+    repeatable = False
+
+
+def lasting_changes(requests: Sequence[Request[Any]]) -> list[Operation]:
+    return [each.operation for each in requests if isinstance(each, Access) and each.operation.lasting]
+
+
+def requests_among(requests: Sequence[Request[Any]], tasks: set[int]) -> list[Request[Any]]:
+    """What concerns ``tasks`` in these requests."""
+    parts = (each if tasks.issuperset(each.tasks) else each.among(tasks) for each in requests)
+    return [part for part in parts if part.tasks]

@@ -1,0 +1,138 @@
+"""A policy on its way to the workers.
+
+It is pickled in two parts. The *weights* are the contents of all its arrays and tensors. They are copied
+once, to where the workers can read them. The *code* is the rest, and is sent again only if it has changed.
+A worker puts the two together anew for each rollout, so no rollout depends on what an earlier one did to the
+policy.
+"""
+
+import io
+import pickle
+import random
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.protocol.pickling import CodePickler
+from deeprl_tasks.pool.protocol.rollout.torch_pickling import reduce_torch
+
+# Vector code may add in another order if its arrays are aligned differently. This is torch's own alignment.
+_ALIGNMENT = 64
+_KINDS: dict[type, str] = {
+    np.random.Generator: "numpy",
+    np.random.RandomState: "legacy",
+    random.Random: "python",
+}
+_MAKERS: dict[str, Callable[[int], Any]] = {
+    "numpy": np.random.default_rng,
+    "legacy": np.random.RandomState,
+    "python": random.Random,
+}
+
+
+class PackedPolicy(NamedTuple):
+    """A policy as it was at one moment."""
+
+    #: Empty if the worker has it from its last rollout.
+    code: bytes
+    #: The size of each array in `weights`.
+    sizes: tuple[int, ...]
+    #: The bytes, or their place in the transport's shared memory.
+    weights: NDArray[np.uint8] | range
+
+
+class PickledPolicy:
+    """A policy's code, and views of its arrays, which are still the policy's own until ``pack``."""
+
+    def __init__(self, policy: Any) -> None:
+        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        try:
+            _Pickler(stream, pickle.HIGHEST_PROTOCOL, buffers.append).dump(policy)
+        except Exception as error:
+            raise TypeError(
+                f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled."
+            ) from error
+        self._code, self._arrays = stream.getvalue(), [buffer.raw() for buffer in buffers]
+        self._sizes = tuple(map(len, self._arrays))
+        #: The bytes that the weights need.
+        self.size = _offsets(self._sizes)[-1]
+
+    def pack(self, shared: tuple[range, Any] | None) -> PackedPolicy:
+        """Copy the weights to this place in this shared memory, or else to a new array."""
+        weights: Any = shared[0] if shared else np.empty(self.size, np.uint8)
+        with memoryview(shared[1] if shared else weights) as memory:
+            for array, offset in zip(self._arrays, _offsets(self._sizes), strict=False):
+                start = offset + (weights.start if shared else 0)
+                memory[start : start + len(array)] = array
+        return PackedPolicy(self._code, self._sizes, weights)
+
+
+def unpack_policy(packed: PackedPolicy, seed: int, open_weights: Callable[[range], Any] | None) -> Any:
+    """A copy of the policy, with generators of its own that start from ``seed``."""
+    if isinstance(packed.weights, range) and open_weights:
+        memory = open_weights(packed.weights)
+    else:
+        memory = _aligned_copy(np.asarray(packed.weights))
+    arrays = [memory[at : at + size] for at, size in zip(_offsets(packed.sizes), packed.sizes, strict=False)]
+    return _Unpickler(packed.code, arrays, seed).load()
+
+
+class _Pickler(CodePickler):
+    """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
+
+    def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
+        kind = type(value)
+        if kind not in _KINDS and kind is not getattr(sys.modules.get("torch"), "Generator", None):
+            return None
+        # `from random import choice` binds the global generator, and means that of whichever process.
+        for name, shared in _global_generators().items():
+            if value is shared:
+                return name, 0, ""
+        return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.forc and not value.dtype.hasobject:
+            return np.asarray, (np.ascontiguousarray(value),)  # or numpy would put it into the code
+        torch = sys.modules.get("torch")
+        return (torch and reduce_torch(torch, value)) or super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, code: bytes, arrays: Sequence[Any], seed: int) -> None:
+        super().__init__(io.BytesIO(code), buffers=arrays)
+        self._seeds = random.Random(seed)
+        self._made: dict[int, Any] = {}
+
+    def persistent_load(self, name: tuple[str, int, str]) -> Any:
+        kind, key, device = name
+        if not key:
+            return _global_generators()[kind]
+        if key not in self._made:
+            seed = self._seeds.getrandbits(32)
+            self._made[key] = (
+                import_module("torch").Generator(device).manual_seed(seed)
+                if kind == "torch"
+                else _MAKERS[kind](seed)
+            )
+        return self._made[key]
+
+
+def _global_generators() -> dict[str, Any]:
+    return {"global random": random.random.__self__, "global numpy": np.random.random.__self__}  # type: ignore[attr-defined]
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each array starts, and where the last one ends."""
+    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+
+
+def _aligned_copy(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    memory = np.empty(len(weights) + _ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _ALIGNMENT :][: len(weights)]
+    copy[:] = weights
+    return copy

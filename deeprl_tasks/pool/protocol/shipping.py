@@ -1,0 +1,214 @@
+"""Gets the caller's task functions and registered env ids into a clean interpreter."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+
+from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.pool.protocol import captured, pickling
+from deeprl_tasks.pool.protocol.captured import Packed, Packer
+from deeprl_tasks.pool.protocol.memory import anonymous_file
+from deeprl_tasks.pool.protocol.output import OutputSettings
+from deeprl_tasks.pool.protocol.program import Program
+from deeprl_tasks.tasks.gym.envs import signature_of
+from deeprl_tasks.tasks.gym.ids import old_gym_ids
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskRecipe:
+    """All that a worker needs to build any task of the pool."""
+
+    #: Names and callables; or each of them packed, for a worker that does not share the caller's memory.
+    task_fns: Sequence[Any]
+    log_dir: LogDir
+    kernels: bool
+    check_finite: bool
+    #: Called once in each worker. It is packed if the task functions are.
+    initializer: Any = None
+    global_state: bool = False
+    #: The env ids that the caller registered, with Gymnasium and with old Gym.
+    registrations: Any = None
+    #: The large arrays that the packed functions left out, unless the transport has them in a file.
+    arrays: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    #: None for the worker in the caller's own process.
+    program: Program | None = None
+    output: OutputSettings | None = None
+
+
+class CannotShip(TypeError):
+    """Something that a task needs cannot be had in a clean interpreter. A forked worker would have it."""
+
+
+def for_fork(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
+    """``recipe`` with the program's present settings, for every worker that the pool will start."""
+    program = Program.of_this_process(same_machine)
+    return dataclasses.replace(recipe, program=program, output=OutputSettings.of_this_process())
+
+
+def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
+    """``for_fork``, with the user's code pickled."""
+    packer = Packer(same_machine)
+    distinct = {id(task_fn): task_fn for task_fn in recipe.task_fns}
+    packed = {key: _pack_function("task_fn", task_fn, packer) for key, task_fn in distinct.items()}
+    return dataclasses.replace(
+        for_fork(recipe, same_machine),
+        task_fns=[packed[id(task_fn)] for task_fn in recipe.task_fns],
+        initializer=recipe.initializer and _pack_function("initializer", recipe.initializer, packer),
+        registrations=(
+            _pack_specs(gymnasium.registry, "gymnasium", packer),
+            _pack_specs(old_gym_ids(), "gym", packer),
+        ),
+        arrays=packer.arrays,
+    )
+
+
+def _pack_function(name: str, function: Any, packer: Packer) -> Packed:
+    try:
+        return packer.pack(_from_script(function))
+    except Exception as error:
+        culprit = next((each for each, value in _captured(function) if not _picklable(value)), None)
+        what = f"{name} captures {culprit!r}, which" if culprit else name
+        raise CannotShip(f"{what} cannot be pickled ({error})") from error
+
+
+class Unpacker:
+    """A worker's view of a recipe, packed or not. It loads only the functions that it is asked for.
+
+    ``array_file`` has the recipe's large arrays, if the transport has taken them out.
+    """
+
+    def __init__(self, recipe: TaskRecipe, array_file: int = -1) -> None:
+        self._task_fns, self._initializer = recipe.task_fns, recipe.initializer
+        self._array_file = array_file
+        if recipe.arrays:
+            self._array_file = anonymous_file()
+            captured.write_arrays(self._array_file, recipe.arrays)
+        registrations: list[dict[str, bytes]] = recipe.registrations or [{}, {}]
+        self._specs, self._old_specs = registrations
+
+    def initialize(self) -> None:
+        """Register the caller's env ids and call the initializer, unless that has been done."""
+        _register(self._specs, gymnasium.registry)
+        self._specs = {}
+        if isinstance(self._initializer, Packed):
+            self._initializer = _load("initializer", self._initializer, self._array_file)
+        if self._initializer is not None:
+            self._initializer()
+            self._initializer = None
+
+    def get(self, task: int) -> Any:
+        """The task's function. If it was packed, this is a new copy, with all that it captures."""
+        task_fn = self._task_fns[task % len(self._task_fns)]
+        if isinstance(task_fn, Packed):
+            captured.forget_classes(captured.script_env_classes())
+            task_fn = _load("task_fn", task_fn, self._array_file)
+            if self._old_specs and self._needs_old_gym(task_fn):
+                __import__("gym")
+                _register(self._old_specs, old_gym_ids())
+                self._old_specs = {}
+        return task_fn
+
+    def _needs_old_gym(self, task_fn: Any) -> bool:
+        function = getattr(task_fn, "__wrapped__", task_fn)
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        return (
+            "gym" in sys.modules
+            or "gym" in names
+            or (isinstance(task_fn, str) and task_fn in self._old_specs)
+        )
+
+
+class _DeferredEntryPoint:
+    """Unpickles an env's class when the env is made, so that a worker imports nothing for other ids."""
+
+    def __init__(self, env_id: str, entry_point: Any, packer: Packer) -> None:
+        self._what = f"The env registered as {env_id}"
+        self._packed = Packed(b"")
+        with suppress(Exception):
+            # With its arrays, because an env's spec may go on to a process that lacks their file.
+            self._packed = packer.pack(entry_point, leave_out_arrays=False)
+        self._loaded: Any = None
+
+    def __call__(self, **kwargs: Any) -> Any:
+        entry_point = self._loaded or _load(self._what, self._packed)
+        if len(self._packed.pickled) > 16 * captured.LARGE_BYTES:
+            self._loaded = entry_point  # a copy for each task would multiply its arrays
+        return entry_point(**kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaded": None}
+
+
+def _from_script(value: Any) -> Any:
+    """A worker never runs the user's script, so what a name points to in there travels by value."""
+    module, _, name = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return getattr(sys.modules["__main__"], name, value) if module == "__main__" else value
+
+
+def _pack_specs(registry: dict[str, Any], library: str, packer: Packer) -> dict[str, bytes]:
+    packed = {}
+    placeholders = [
+        *filter(inspect.isfunction, getattr(sys.modules.get(f"{library}.envs"), "__dict__", {}).values())
+    ]
+    for env_id, spec in registry.items():
+        entry_point = _from_script(getattr(spec, "entry_point", None))
+        if callable(entry_point):
+            if entry_point in placeholders:
+                continue  # the library's own placeholder for a retired id
+            entry_point = _DeferredEntryPoint(env_id, entry_point, packer)
+        shipped = copy.copy(spec)
+        shipped.entry_point = entry_point
+        if not _picklable(shipped):
+            shipped.entry_point, shipped.kwargs = _DeferredEntryPoint(env_id, spec, packer), {}
+        with suppress(Exception):
+            packed[env_id] = pickling.dump_code(shipped)
+    return packed
+
+
+def _register(specs: dict[str, bytes], registry: dict[str, Any]) -> None:
+    if specs:
+        # A module that registers its ids on import will find them here already.
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for env_id, pickled in specs.items():
+        with suppress(Exception):  # an id that this pool may never use must not stop it
+            registry[env_id] = pickling.load(pickled)
+
+
+def _load(what: str, packed: Packed, array_file: int = -1) -> Any:
+    if not packed.pickled:
+        raise CannotShip(f"{what} cannot be pickled")
+    try:
+        return captured.unpack(packed, array_file)
+    except (ImportError, AttributeError) as error:
+        raise CannotShip(f"{what} cannot be loaded in a new interpreter ({error})") from error
+
+
+def _captured(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield from function.keywords.items()
+        yield from ((f"argument {position}", value) for position, value in enumerate(function.args))
+        yield from _captured(function.func)
+    elif inspect.ismethod(function):
+        yield from _captured(function.__self__)
+    elif inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        yield from {**variables.nonlocals, **variables.globals}.items()
+        yield from ((name, each.default) for name, each in signature_of(function).parameters.items())
+    else:
+        yield from getattr(function, "__dict__", {}).items()
+
+
+def _picklable(value: Any) -> bool:
+    try:
+        pickling.dump_code(value)
+    except Exception:
+        return False
+    return True

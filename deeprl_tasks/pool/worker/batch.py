@@ -1,0 +1,95 @@
+"""Some tasks with their engine, and the requests that act on them. A worker and a replay both use it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from deeprl_tasks.common.layers import innermost
+from deeprl_tasks.kernels import accelerate, has_kernel
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Reseed, Reset
+from deeprl_tasks.pool.protocol.progress import Progress, running
+from deeprl_tasks.pool.worker.family import FamilyEngine, shared_engine
+from deeprl_tasks.pool.worker.loop import TaskLoop
+from deeprl_tasks.pool.worker.outputs import BatchOutputs
+from deeprl_tasks.pool.worker.pooled_task import PooledTask
+
+_METHODS = {"call": "call", "get": "get_attr", "set": "set_attr", "apply": "apply"}
+
+
+class Batch:
+    """``tasks`` with one row each of ``buffers``. Answers and failures go into ``out.reply``."""
+
+    def __init__(
+        self,
+        tasks: Sequence[PooledTask],
+        buffers: Buffers,
+        progress: Progress,
+        autoreset: bool,
+        kernels: bool = False,
+        check_finite: bool = False,
+    ) -> None:
+        self.tasks, self.buffers, self.progress = tasks, buffers, progress
+        self.row_of = {pooled.index: row for row, pooled in enumerate(tasks)}
+        for pooled in tasks if kernels else ():
+            if pooled.task.env is not None:
+                accelerate(pooled.task.env)
+                pooled.inspect()
+        self.out = BatchOutputs(buffers, tasks, autoreset)
+        self.loop = TaskLoop(tasks, self.out, progress, check_finite)
+        self.engine: TaskLoop | FamilyEngine = self.loop
+        if kernels and not check_finite and (build := shared_engine(tasks)):
+            self.engine = FamilyEngine(build, tasks, self.out, progress, self.loop)
+
+    def path(self, task: int) -> str:
+        by_engine = isinstance(self.engine, FamilyEngine) and self.engine.active
+        core = innermost(self.tasks[self.row_of[task]].task)
+        return "kernel" if by_engine or has_kernel(core) else "plain"
+
+    def rows(self, tasks: Sequence[int]) -> list[int]:
+        return [self.row_of[task] for task in tasks]
+
+    @contextmanager
+    def opened(self, tasks: Sequence[int]) -> Iterator[list[tuple[int, PooledTask]]]:
+        """Gives each task with its row. In this block the tasks are up to date, and may be changed."""
+        rows = self.rows(tasks)
+        self.engine.save(rows)
+        try:
+            yield [(row, self.tasks[row]) for row in rows]
+        finally:
+            self.engine.restore(rows)
+
+    def reset(self, request: Reset) -> None:
+        with self.opened(request.tasks) as opened:
+            for row, pooled in opened:
+                with running(self.progress, self.out.reply, pooled.index, "reset"):
+                    pooled.options = pickling.load_options(request.options[pooled.index])
+                    # A first reset may create parts. A later one changes no more than an automatic one does.
+                    pooled.had_reset_info, pooled.skips_inspection = True, pooled.started
+                    self.loop.reset(row, request.seeds[pooled.index], request.new_game)
+
+    def access(self, request: Access) -> None:
+        operation, reply = request.operation, self.out.reply
+        activity = f"{_METHODS[operation.kind]}({operation.name!r})"
+        with self.opened(request.tasks) as opened:
+            for row, pooled in opened:
+                with running(self.progress, reply, pooled.index, activity):
+                    result = pooled.operate(operation)
+                    if operation[:2] == ("call", "reset") and not pooled.task.game_continues:
+                        # The pool did not see this episode begin, so it cannot replay it.
+                        self.loop.begin_episode(row)
+                        pooled.origin = None
+                    reply.values[pooled.index] = pickling.dump_code(result)
+
+    def reseed(self, request: Reseed) -> None:
+        with self.opened(request.tasks) as opened:
+            for _, pooled in opened:
+                with running(self.progress, self.out.reply, pooled.index, "seed"):
+                    pooled.state.reseed(request.seeds[pooled.index])
+
+    def configure(self, request: Configure) -> None:
+        self.out.autoreset = request.autoreset
+        with self.opened(list(request.options)) as opened:
+            for _, pooled in opened:
+                with running(self.progress, self.out.reply, pooled.index, "set_options"):
+                    pooled.options = pickling.load_options(request.options[pooled.index])

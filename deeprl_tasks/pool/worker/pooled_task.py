@@ -1,0 +1,136 @@
+"""One task inside a worker: how it is built, what the worker knows of it, and its monitors' episodes."""
+
+from typing import Any
+
+from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
+from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.pool.caller.task_table import TaskSpecs
+from deeprl_tasks.pool.protocol import captured, pickling
+from deeprl_tasks.pool.protocol.messages import Operation
+from deeprl_tasks.pool.worker.agents import Packer
+from deeprl_tasks.pool.worker.reward_parts import RewardParts
+from deeprl_tasks.tasks.agents import MultiAgentTask
+from deeprl_tasks.tasks.attributes import attributes_of
+from deeprl_tasks.tasks.base import BaseTask, Options
+from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.registry import call_task_fn, is_inside, make, takes_log_dir
+from deeprl_tasks.tasks.rewards import reward_parts
+from deeprl_tasks.tasks.state.identity import identity_of
+from deeprl_tasks.tasks.state.multi import state_keeper
+
+
+class PooledTask:
+    """Builds task number ``index`` of a pool, and keeps what the worker must remember about it."""
+
+    #: Set by a command that has changed only the task's state, which spares the slow `inspect` after it.
+    skips_inspection = False
+
+    def __init__(self, index: int, task_fn: Any, log_dir: LogDir, global_state: bool = False) -> None:
+        self.index = index
+        self.options: Options = None
+        #: Whether it has ever been reset, and whether its episode is still going on.
+        self.started = self.in_episode = False
+        #: Whether the caller may hold a reset info of this task that is not empty.
+        self.had_reset_info = True
+        #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
+        self.origin: dict[str, Any] | None = None
+
+        with pooled_recorders() as self.recorders:
+            self.task = make(task_fn) if isinstance(task_fn, str) else call_task_fn(task_fn, log_dir, index)
+        self._classes = captured.script_env_classes()
+        try:
+            #: None if the reward is one number.
+            self.parts = _parts_of(self.task, global_state)
+            self.inspect()
+        except TypeError:
+            self.task.close()
+            raise
+        self._attributes = attributes_of(self.task)
+        # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
+        self.identity = identity_of(self.task) | ({"global_state": True} if global_state else {})
+        name, layers = safe_name(self.task.name), envs.layers(self.task.env)
+        # A function that gets `log_dir` may log to a folder inside it. Logging elsewhere does not count.
+        folders = [recorder.folder for recorder in self.recorders if recorder.folder]
+        passed = callable(task_fn) and takes_log_dir(task_fn)
+        used = passed and (not folders or any(is_inside(folder, log_dir) for folder in folders))
+        self._places = log_places(name, self.recorders, layers, log_dir, used)
+        self.agents = self.parts.agents if isinstance(self.parts, Packer) else None
+        if self.agents:
+            # These monitors count single agents' games. The pool logs the episodes of all agents together.
+            for recorder in self.recorders:
+                recorder.keep_to_itself()
+            self.recorders = []
+        for part in (self.task, *envs.layers(self.task.env)):
+            envs.speed_up_attributes(part)
+
+    def specs(self, conflict: str) -> TaskSpecs:
+        task, packer = self.task, self.parts if isinstance(self.parts, Packer) else None
+        return TaskSpecs(
+            safe_name(task.name),
+            task.state_dim,
+            task.action_dim,
+            packer.space if packer else gymnasium_space(task.observation_space),
+            packer.agents.actions.space if packer else gymnasium_space(task.action_space),
+            self._places,
+            self.identity,
+            task.waits,
+            self.hooks.engine is not None and self.hooks.engine_is_cheap,
+            conflict,
+            task.seed_notice,
+            self.parts.keys if self.parts else (),
+            self.agents,
+        )
+
+    def inspect(self) -> None:
+        """Look up how to step and save the task. Needed again after anything that may have changed it."""
+        hooks = self.task.pool_hooks()
+        self.hooks = self.parts.around(hooks) if self.parts else hooks
+        self.state = state_keeper(self.task)
+
+    def origin_now(self, seed: int | None, autoreset: bool) -> dict[str, Any]:
+        """The ``origin`` of the episode that a reset with ``seed`` is about to start."""
+        return {
+            "seed": seed,
+            "options": self.options,
+            "autoreset": autoreset,
+            "carried": self.state.get_origin(),
+        }
+
+    def operate(self, operation: Operation) -> Any:
+        """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
+        captured.use_classes(self._classes)
+        payload = pickling.load(operation.payload)
+        if operation.kind == "apply":
+            return payload(self.task)
+        if operation.kind == "set":
+            return self._attributes.set(operation.name, payload)
+        name = operation.name
+        found = getattr(self.task, name) if operation.is_filming else self._attributes.get(name)
+        if operation.kind == "get":
+            return found
+        args, kwargs = payload
+        return found(*args, **kwargs) if callable(found) or args or kwargs else found
+
+    def claim_episodes(self) -> list[tuple[float, int]]:
+        """The episodes that the task's monitor finished outside a step's result, such as inside a reset."""
+        episodes = self.recorders[-1].unclaimed[:]
+        for recorder in self.recorders:
+            recorder.unclaimed.clear()
+        return [(episode["r"], episode["l"]) for episode in episodes]
+
+    def claim_latest_episode(self) -> tuple[float, int] | None:
+        # With monitors around monitors, the outermost one counts.
+        unclaimed = self.recorders[-1].unclaimed
+        return reported_episode({"episode": unclaimed.pop()}) if unclaimed else None
+
+
+def _parts_of(task: BaseTask, global_state: bool) -> RewardParts | None:
+    if global_state and not (isinstance(task, MultiAgentTask) and hasattr(task.env, "state")):
+        raise TypeError(
+            f"global_state=True is for PettingZoo envs that have a state(), but {task.name} is none. Drop it."
+        )
+    if isinstance(task, MultiAgentTask):
+        return Packer(task, global_state)
+    return RewardParts(range(count)) if (count := reward_parts(task)) else None

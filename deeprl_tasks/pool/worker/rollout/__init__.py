@@ -1,0 +1,1 @@
+"""The worker's side of rollouts: a policy and some tasks take turns."""

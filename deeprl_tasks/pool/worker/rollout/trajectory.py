@@ -1,0 +1,144 @@
+"""The one loop of a rollout, in which a policy and some tasks take turns, and what it records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.protocol import compiled
+from deeprl_tasks.pool.protocol.actions import Actions, action_checker
+from deeprl_tasks.pool.protocol.agents.layout import Agents
+from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, batch_of
+from deeprl_tasks.pool.protocol.infos import Endings, Infos
+from deeprl_tasks.pool.protocol.messages import Play, Reply
+from deeprl_tasks.pool.protocol.rollout.memory import Leaves
+from deeprl_tasks.pool.protocol.rollout.policies import PolicyOutput
+from deeprl_tasks.pool.worker.rollout.agents import AgentsDriver
+from deeprl_tasks.pool.worker.rollout.driver import Carry, Driver
+from deeprl_tasks.pool.worker.rollout.info_arrays import InfoArrays
+from deeprl_tasks.tasks.base import Info
+
+
+@dataclass
+class Trajectory:
+    """What one worker's tasks did. Arrays are time-major."""
+
+    states: Columns
+    rewards: NDArray[np.float64]
+    ends: NDArray[np.uint8]
+    #: An actor's memory before the first step.
+    memory: Leaves
+    actions: Any = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
+    #: The values of those `info_keys` that some info had.
+    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    #: The rows of `Buffers.end_arrays` for each end, in the order of `ends.nonzero()`.
+    endings: Columns = field(default_factory=list)
+    #: For each end, what the episode log needs of its info. Empty if it needs nothing.
+    last_infos: list[Info] = field(default_factory=list)
+    #: None unless the rewards have several parts, of which `rewards` has the sums.
+    part_rewards: NDArray[np.float64] | None = None
+    #: What follows the last step.
+    carry: Carry = field(init=False)
+
+    def add_extras(self, extras: Any) -> None:
+        if self.actions and extras.keys() != self.extras.keys():
+            raise ValueError(
+                f"Expected the extras {list(self.extras)} again, but found {list(extras) or 'none'}."
+            )
+        count = self.rewards.shape[1]
+        for key, value in extras.items():
+            array = np.array(value)
+            if array.shape[:1] != (count,):
+                raise ValueError(f"Expected extras[{key!r}] to have {count} rows, but found {array.shape}.")
+            self.extras.setdefault(key, []).append(array)
+
+
+def play(
+    request: Play,
+    driver: Driver,
+    action_space: Any,
+    agents: Agents | None,
+    take_step: Callable[[Actions], Reply[Any]],
+    buffers: Buffers,
+    seen: Columns,
+    states: Columns | None = None,
+) -> Trajectory:
+    """Play the tasks of ``request``, which have the rows of ``buffers``.
+
+    ``take_step`` leaves its results in ``buffers`` and in its reply, and the states for the policy in
+    ``seen``. These are recorded in ``states``, or else in new arrays.
+    """
+    steps, layout, count = request.steps, buffers.layout, len(request.tasks)
+    module = compiled.extension() or compiled
+    of_agents = agents and AgentsDriver(driver, agents)
+    act, check = (of_agents.act, of_agents.check) if of_agents else (driver.act, action_checker(action_space))
+    part_rewards: list[NDArray[np.float64]] = []
+    if layout.reward_parts:
+        take_step = partial(_keeping_parts, take_step, buffers, part_rewards)
+    copy_rows, read_ends = module.copy_rows, module.read_ends
+    states = states or [np.empty((steps, *column.shape), column.dtype) for column in seen]
+    trajectory = Trajectory(
+        states, np.empty((steps, count)), np.zeros((steps, count), np.uint8), driver.memory
+    )
+    pairs, endings = list(zip(states, seen, strict=True)), [copy_rows(buffers.end_arrays, [])]
+    chosen_infos = InfoArrays(request, buffers)
+
+    def infos() -> Infos:
+        """Of the step that has just been taken."""
+        ended = None if done is None else Endings(done + request.tasks[0], endings[-1], layout, 0, True, None)
+        return Infos(
+            request.tasks, (buffers.info_ids, buffers.info_numbers), buffers.info_forms, reply, ended
+        )
+
+    for step in range(steps):
+        for kept, column in pairs:
+            kept[step] = column
+        copies = copy_rows(seen, None)  # the policy may scale its input in place
+        output = act(copies[0] if layout.flat else batch_of(layout, copies))
+        if type(output) is PolicyOutput:
+            output, extras = output
+            trajectory.add_extras(extras)
+        elif trajectory.extras:
+            trajectory.add_extras({})
+        actions = check(output, count)
+        trajectory.actions.append(actions)
+        reply = take_step(actions)
+        trajectory.rewards[step] = buffers.rewards
+        dones, done = read_ends(buffers.ends, None)
+        if done is not None:
+            trajectory.ends[step] = buffers.ends
+            endings.append(copy_rows(buffers.end_arrays, done))
+            for info in infos()[dones] if request.keywords else ():
+                trajectory.last_infos.append({key: info[key] for key in request.keywords if key in info})
+        if request.info_keys:
+            chosen_infos.add(step, reply)
+        if driver.is_actor:
+            driver.observe(buffers.shown_rewards(), dones, infos() if request.masked else None)
+    trajectory.carry = Carry.after(
+        buffers.shown_rewards(), dones, infos() if request.masked else None, driver.memory
+    )
+    if buffers.shown_rewards() is buffers.part_rewards:
+        trajectory.part_rewards = np.array(part_rewards)
+    trajectory.infos = chosen_infos.arrays
+    # The steps' small arrays would be slow to pickle one by one.
+    trajectory.endings = [np.concatenate(parts) for parts in zip(*endings, strict=True)]
+    # Actions of several precisions stay apart, since a replay needs each in its own.
+    if (
+        isinstance(trajectory.actions[0], np.ndarray)
+        and len({each.dtype for each in trajectory.actions}) == 1
+    ):
+        trajectory.actions = np.array(trajectory.actions)
+    trajectory.extras = {key: np.array(arrays) for key, arrays in trajectory.extras.items()}
+    return trajectory
+
+
+def _keeping_parts(
+    take_step: Callable[[Actions], Reply[Any]], buffers: Buffers, kept: list[Any], actions: Actions
+) -> Reply[Any]:
+    reply = take_step(actions)
+    kept.append(buffers.part_rewards.copy())
+    return reply

@@ -1,0 +1,322 @@
+"""The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gymnasium import spaces
+
+from deeprl_tasks.common.notices import holding_notices
+from deeprl_tasks.pool.protocol import messages, pickling, shipping
+from deeprl_tasks.pool.protocol.actions import Actions
+from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
+from deeprl_tasks.pool.protocol.layout import Layout, space_like
+from deeprl_tasks.pool.protocol.messages import QUIET, Command, Reply, Request, Step
+from deeprl_tasks.pool.protocol.output import Output, Send
+from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, running
+from deeprl_tasks.pool.protocol.seeds import seed_global_generators
+from deeprl_tasks.pool.worker.batch import Batch
+from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
+from deeprl_tasks.pool.worker.pooled_task import PooledTask
+from deeprl_tasks.pool.worker.replayer import Replayer
+from deeprl_tasks.pool.worker.rollout.player import Player
+from deeprl_tasks.pool.worker.sharing import SharingWatch
+from deeprl_tasks.pool.worker.staging import Staging
+from deeprl_tasks.pool.worker.waiting import WaitingWatch
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a transport provides to a worker."""
+
+    progress: Progress
+    #: Gives the buffers of all the pool's tasks, from their layout and their number.
+    open_buffers: Callable[[Layout, int], Buffers]
+    #: Gives that many bytes of shared memory for a rollout's states.
+    open_rollout: Callable[[int], Any] | None = None
+    #: Gives a copy, which is free until it is written to, of a policy's weights in shared memory.
+    open_weights: Callable[[range], Any] | None = None
+    #: False in the caller's process, where the worker leaves the global generators alone.
+    own_process: bool = True
+    #: False if the caller cannot see the buffers, so that replies must carry the rows.
+    shares_memory: bool = True
+    #: Takes a log record or a print to the caller, which looks for them when it gets a reply.
+    send_output: Send = lambda output: None
+    #: The descriptor of the file with the recipe's large arrays, if there is one.
+    array_file: int = -1
+
+
+class ProcessWrapper:
+    """One worker of a pool. ``STEP``, ``RESET``, ``EXIT`` and ``SPECS`` are its main commands."""
+
+    STEP = Command.STEP
+    RESET = Command.RESET
+    EXIT = Command.EXIT
+    SPECS = Command.SPECS
+
+    _batch: Batch
+    _step: Callable[[Sequence[int] | None, Actions], None]
+
+    def __init__(self, surroundings: Surroundings, recipe: shipping.TaskRecipe | None = None) -> None:
+        self._surroundings = surroundings
+        self._progress = surroundings.progress
+        self._tasks: dict[int, PooledTask] = {}
+        self._autoreset = True
+        #: The buffers of the whole pool, or None before `Attach`.
+        self._pool_buffers: Buffers | None = None
+        #: This worker's rows. Before `Attach`, these are private arrays that take states of any form.
+        self._buffers = Buffers(Layout(spaces.Space()), 0)
+        self._sends_rows = False
+        self._has_batch = self._watched = False
+        #: Holds the tasks of a load, from `Stage` to `Commit`.
+        self._staging: Staging | None = None
+        self._player = Player(surroundings.own_process, surroundings.open_rollout, surroundings.open_weights)
+        self._reply: Reply[Any] = Reply()
+        self._sharing = SharingWatch()
+        #: A recipe that has yet to be adopted.
+        self._new_recipe = recipe
+
+    def handle(self, request: Request[Any]) -> Reply[Any]:
+        """Carry out one request."""
+        self._progress[TICK] += 1
+        reply = self._take_step(request) if type(request) is Step else self._take_command(request)
+        self._progress[RUNNING] = IDLE
+        return reply
+
+    def _take_step(self, step: Step) -> Reply[None]:
+        batch = self._batch
+        rows = None if type(step.tasks) is range else batch.rows(step.tasks)
+        self._step(rows, step.actions)
+        if self._sends_rows:
+            self._send_rows(batch.out.reply, batch.out.tasks if rows is None else step.tasks, after_step=True)
+        return QUIET if batch.out.unsent is None else batch.out.take_reply()
+
+    def _take_command(self, request: Request[Any]) -> Reply[Any]:
+        # In the caller's process, notices can go straight to its log.
+        holding: AbstractContextManager[list[str]]
+        holding = holding_notices() if self._surroundings.own_process else nullcontext([])
+        if self._has_batch:
+            self._batch.out.unsent = None  # an interrupt may have left part of a step's reply
+        with holding as notices:
+            reply = self._reply = Reply(notices=notices)
+            self._carry_out(request)
+        if self._has_batch:
+            reply.add(self._batch.out.take_reply())
+            if self._sends_rows and request.changes_states:
+                self._send_rows(reply, [task for task in request.tasks if self._tasks[task].started])
+        return reply
+
+    def _carry_out(self, request: Request[Any]) -> None:
+        match request:
+            case messages.Specs():
+                self._build(request)
+            case messages.Attach():
+                self._attach(request)
+            case messages.Reset():
+                self._reset(request)
+            case messages.Access():
+                self._batch.access(request)
+            case messages.Reapply():
+                for task, changes in request.changes.items():
+                    for change in changes:
+                        self._batch.access(messages.Access([task], change))
+            case messages.Configure():
+                self._configure(request)
+            case messages.Reseed():
+                self._batch.reseed(request)
+            case messages.Paths():
+                self._reply.values = {task: self._batch.path(task) for task in request.tasks}
+            case messages.Save():
+                self._save(request)
+            case messages.Stage():
+                self._stage(request)
+            case messages.Commit():
+                self._commit([task for task in request.tasks if request.accepted[task]])
+            case messages.Resume():
+                self._resume(request)
+            case messages.Play():
+                self._player.play(self._batch, request, self._pool_buffers or self._buffers)
+            case messages.Act():
+                self._player.act(self._batch, request)
+            case messages.Exit():
+                self._exit()
+
+    def _adopt(self, recipe: shipping.TaskRecipe, first_task: int) -> None:
+        self._task_fns = shipping.Unpacker(recipe, self._surroundings.array_file)
+        self._recipe = replace(recipe, arrays={})
+        if recipe.program and recipe.output:
+            recipe.output.apply(self._send_output, forked=recipe.registrations is None)
+            recipe.program.apply(first_task)
+
+    def _send_output(self, output: Output) -> None:
+        self._surroundings.send_output(output)
+        if self._has_batch and threading.current_thread() is threading.main_thread():
+            _ = self._batch.out.reply  # so that a step under way is answered with a message
+
+    def _build(self, request: messages.Specs) -> None:
+        self._end_batch()
+        self._new_recipe = request.recipe or self._new_recipe
+        for task in request.tasks:
+            self._discard(self._tasks.pop(task, None))
+            with self._running(task, "the worker's initializer"):
+                if self._new_recipe is not None:
+                    self._adopt(self._new_recipe, task)
+                    self._new_recipe = None
+                self._task_fns.initialize()
+            if not self._reply.failures:
+                with self._running(task, "its constructor"):
+                    self._construct(task, request.global_seeds.get(task))
+            if self._reply.failures:
+                return
+        if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
+            self._buffers = Buffers(self._buffers.layout, len(self._tasks))
+        self._start_batch()
+
+    def _construct(self, task: int, global_seed: int | None) -> None:
+        with self._sharing.constructor():
+            task_fn = self._task_fns.get(task)
+            self._seed_globals(global_seed)  # now, since loading `task_fn` may import torch
+            pooled = PooledTask(task, task_fn, self._recipe.log_dir, self._recipe.global_state)
+        self._sharing.refuse_same_env(task, pooled.task, self._tasks)
+        self._tasks[task] = pooled
+        self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
+
+    def _attach(self, request: messages.Attach) -> None:
+        self._end_batch()
+        first, private, surroundings = request.tasks[0], self._buffers, self._surroundings
+        with self._running(first, "starting its batch"):
+            layout = pickling.load(request.layout)
+            self._pool_buffers = surroundings.open_buffers(layout, request.count)
+            self._buffers = self._pool_buffers.view(range(first, request.tasks[-1] + 1))
+            has_loose = surroundings.own_process and any(leaf.loose for leaf in layout.leaves)
+            self._sends_rows = has_loose or not surroundings.shares_memory
+            self._autoreset = request.autoreset
+        if not self._reply.failures:
+            self._copy_positions(private, request.tasks, request.tasks)
+            self._start_batch()
+
+    def _reset(self, request: messages.Reset) -> None:
+        self._seed_globals(next(iter(request.global_seeds.values()), None))
+        self._batch.reset(request)
+        if self._pool_buffers is None:
+            for task in request.without(self._batch.out.reply.not_done).tasks[:1]:
+                state = state_of(self._buffers.layout, self._buffers.states, self._batch.row_of[task])
+                self._reply.values[task] = space_like(state)
+
+    def _configure(self, request: messages.Configure) -> None:
+        self._autoreset = request.autoreset
+        # This request follows every interrupt, which may have dropped the reply that announced a form.
+        self._reply.info_forms += self._buffers.info_forms.values()
+        if self._has_batch:
+            self._batch.configure(request)
+
+    def _save(self, request: messages.Save) -> None:
+        rows = self._batch.rows(request.tasks)
+        self._batch.engine.save(rows)
+        for task, row in zip(request.tasks, rows, strict=True):
+            with self._running(task, "saving its state"):
+                self._reply.values[task] = checkpoint_of(self._tasks[task], self._buffers, row)
+
+    def _stage(self, request: messages.Stage) -> None:
+        self._commit([])
+        self._staging = Staging(self._batch, request, self._new_task)
+
+    def _commit(self, accepted: Sequence[int]) -> None:
+        staging, self._staging = self._staging, None
+        if staging is None:
+            return
+        staging.overwrite(accepted)
+        order, wanted = [pooled.index for pooled in staging.new_tasks], set(accepted)
+        replaced = [task for task in order if task in wanted]
+        if replaced:
+            self._end_batch()
+        for new in staging.new_tasks:
+            if new is not (present := self._tasks[new.index]):
+                self._tasks[new.index], unused = (new, present) if new.index in wanted else (present, new)
+                self._discard(unused)
+        if replaced and staging.replayer:
+            self._copy_positions(staging.replayer.buffers, order, replaced)
+            self._start_batch()
+
+    def _new_task(self, task: int) -> PooledTask:
+        return PooledTask(task, self._task_fns.get(task), self._recipe.log_dir, self._recipe.global_state)
+
+    def _resume(self, request: messages.Resume) -> None:
+        with self._batch.opened(request.tasks) as opened:
+            replayer = Replayer([pooled for _, pooled in opened], self._buffers.layout, self._progress)
+            replayer.restore(request.saved)
+            replayer.catch_up(request, self._recipe.kernels and not self._recipe.check_finite)
+            self._reply.values = replayer.mismatches
+            self._copy_positions(replayer.buffers, request.tasks, request.without(replayer.mismatches).tasks)
+
+    def _exit(self) -> None:
+        self._commit([])
+        self._has_batch = False
+        # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
+        for name in ("_batch", "_step"):
+            vars(self).pop(name, None)
+        while self._tasks:
+            task = next(iter(self._tasks))
+            with self._running(task, "close"):
+                self._tasks.pop(task).task.close()
+
+    def _start_batch(self) -> None:
+        """Give the tasks, which have changed, a new engine."""
+        tasks, recipe = [self._tasks[task] for task in sorted(self._tasks)], self._recipe
+        attached = self._pool_buffers is not None
+        if len(tasks) != len(self._buffers.rewards) or not tasks:
+            return  # an earlier constructor failed, and the caller has yet to ask for that task again
+        with self._running(tasks[0].index, "starting its batch"):
+            batch = self._batch = Batch(
+                tasks,
+                self._buffers,
+                self._progress,
+                self._autoreset,
+                recipe.kernels and attached,
+                recipe.check_finite,
+            )
+            batch.out.read_each_step = self._surroundings.shares_memory
+            self._has_batch, self._step = True, batch.engine.step
+            if attached and not self._watched and len(tasks) > 1 and batch.engine is batch.loop:
+                self._step = WaitingWatch(batch, self._stop_watching).step
+
+    def _stop_watching(self) -> None:
+        self._watched, self._step = True, self._batch.engine.step
+
+    def _end_batch(self) -> None:
+        if self._has_batch:
+            self._batch.engine.save(range(len(self._batch.tasks)))
+            self._reply.add(self._batch.out.take_reply())
+            self._has_batch = False
+
+    def _copy_positions(self, source: Buffers, order: Sequence[int], tasks: Iterable[int]) -> None:
+        """Bring the rows of ``tasks`` over from ``source``, whose rows are for the tasks in ``order``."""
+        first, source_rows = min(self._tasks), {task: row for row, task in enumerate(order)}
+        for task in tasks:
+            if self._tasks[task].started:
+                with self._running(task, "reset"):
+                    self._tasks[task].had_reset_info = True
+                    self._buffers.copy_position(task - first, source, source_rows[task])
+
+    def _send_rows(self, reply: Reply[Any], tasks: Sequence[int], after_step: bool = False) -> None:
+        if self._pool_buffers is not None:
+            self._pool_buffers.learn(self._buffers.info_forms.values())
+            reply.rows = self._pool_buffers.get_rows(
+                list(tasks), after_step, self._surroundings.shares_memory
+            )
+
+    def _running(self, task: int, activity: str) -> AbstractContextManager[None]:
+        return running(self._progress, self._reply, task, activity)
+
+    def _discard(self, pooled: PooledTask | None) -> None:
+        if pooled is not None:
+            self._progress[RUNNING] = pooled.index
+            self._progress[TICK] += 1
+            with suppress(Exception):  # the caller wants to hear about the task that replaces it
+                pooled.task.close()
+
+    def _seed_globals(self, seed: int | None) -> None:
+        if seed is not None and self._surroundings.own_process:
+            seed_global_generators(seed)
