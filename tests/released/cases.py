@@ -207,7 +207,7 @@ def described(value):
     """``value`` as JSON data that shows its types. Arrays are hashed, and an episode's time is left out."""
     if isinstance(value, Mapping):
         return {key: described(part) for key, part in value.items() if key != "t"}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
         return [described(part) for part in value]
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
