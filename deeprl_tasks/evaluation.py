@@ -24,7 +24,7 @@ from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.protocol.batches import stacked, with_rows
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
-from deeprl_tasks.pool.worker.agents import Packer
+from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, reset_task
@@ -210,7 +210,7 @@ class _AgentsPoolOfOne(_PoolOfOne):
 
     def __init__(self, task: Any, episodes: int) -> None:
         super().__init__(task, episodes)
-        self._packer = Packer(task, global_state=False)
+        self._packer = AgentPacker(task, global_state=False)
         # The public methods, so that the task goes on counting and logging its own episodes.
         hooks = replace(task.pool_hooks(), step=task.step, reset=partial(reset_task, task))
         self._hooks, agents = self._packer.around(hooks), self._packer.agents

@@ -8,7 +8,7 @@ import numpy as np
 
 from deeprl_tasks.monitor.recorder import as_reward
 from deeprl_tasks.pool.protocol.agents.layout import ACTING, FLAGS, PRESENT, Agents, has
-from deeprl_tasks.pool.worker.agents import Packer
+from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.tasks.agents import ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
 from deeprl_tasks.tasks.gym.spaces import copy_of, gymnasium_space
@@ -74,12 +74,12 @@ class Subject:
 
 
 class AgentsSubject:
-    """A task with several agents. The pool's own ``Packer`` joins their states, rewards and masks."""
+    """A task with several agents. The pool's own ``AgentPacker`` joins their states, rewards and masks."""
 
     def __init__(self, task: MultiAgentTask) -> None:
         self._task = task
         self.watcher = Watcher(task)
-        packer = Packer(task, global_state=False)
+        packer = AgentPacker(task, global_state=False)
         hooks = replace(task.pool_hooks(), step=self._step_agents, reset=self._reset_agents)
         self._hooks = packer.around(hooks)
         self.agents = packer.agents

@@ -240,7 +240,7 @@ def test_leaving_stops_an_endless_rollout_and_keeps_the_workers(make_pool, trans
         time.sleep(pause)
         return zeros(states)
 
-    monkeypatch.setattr("deeprl_tasks.pool.transports.base._SETTLE_SECONDS", 60.0)
+    monkeypatch.setattr("deeprl_tasks.pool.transports.base._ABANDON_SECONDS", 60.0)
     pool = make_pool(Counter, 2)
     pool.reset()
     pids, threads, opened = pool.pids, set(threading.enumerate()), []

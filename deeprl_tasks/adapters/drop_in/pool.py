@@ -44,7 +44,7 @@ class DropInPool(ParallelizedTask):
         task_fns = [builders[id(each)] for each in functions]
         super().__init__(task_fns, len(task_fns), autoreset=autoreset, **keywords)
         if keywords.get("seed") is None:
-            self._table.seeds.owed.clear()
+            self._table.seeds.unused.clear()
         self.action_space = self.each_action_space[0]
         self._action_shape = getattr(self.action_space, "shape", None)
         self._sampler = ActionSampler(self.action_space, len(self))

@@ -69,8 +69,8 @@ class EpisodeLog:
         all_lengths += lengths.tobytes()
         all_times += _float_bytes(now) * len(tasks)
 
-    def record_strays(self, episodes: Sequence[tuple[int, float, int]]) -> None:
-        """Log episodes that ended outside a step's result, as ``Reply.stray_episodes`` lists them."""
+    def record_extra(self, episodes: Sequence[tuple[int, float, int]]) -> None:
+        """Log episodes that ended outside a step's result, as ``Reply.extra_episodes`` lists them."""
         tasks, returns, lengths = map(np.array, zip(*episodes, strict=True), _DTYPES)
         self.record(tasks, returns, lengths, self.elapsed, ())
 

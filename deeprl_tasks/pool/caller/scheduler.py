@@ -213,16 +213,16 @@ class Scheduler:
                 self.set_status(done_tasks.tolist(), Status.FINISHED)
         if reply is not None:
             carries.infos.update(reply.infos)
-            if reply.stray_episodes:
-                self.log.record_strays(reply.stray_episodes)
+            if reply.extra_episodes:
+                self.log.record_extra(reply.extra_episodes)
         return states, rewards, dones, infos
 
     # Other requests. These run within a call.
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
         reply = self.recovery.ask(request, started)
-        if reply.stray_episodes:
-            self.log.record_strays(reply.stray_episodes)
+        if reply.extra_episodes:
+            self.log.record_extra(reply.extra_episodes)
         return reply
 
     def reset(self, reset: messages.Reset) -> None:

@@ -105,8 +105,8 @@ class Builder:
             self._unprepared.add(share)
             self.transport.replace(share)
         if share not in self._unprepared:
-            return self.transport.ask(messages.Specs(tasks, {})).failures
-        failures = self.transport.ask(self._specs(share)).failures or self._attach(share)
+            return self.transport.ask(messages.Build(tasks, {})).failures
+        failures = self.transport.ask(self._build_request(share)).failures or self._attach(share)
         if not failures:
             self._unprepared.remove(share)
         return failures
@@ -131,7 +131,7 @@ class Builder:
         return self.transport.ask(messages.Reapply(tasks, changes)).failures
 
     def _build(self, tasks: Sequence[int]) -> None:
-        reply = self.transport.ask(self._specs(tasks))
+        reply = self.transport.ask(self._build_request(tasks))
         if reply.failures:
             self._raise_for(min(reply.failures, key=lambda failure: failure.index))
         # Most tasks are alike, and spaces are slow to load and to compare.
@@ -175,11 +175,11 @@ class Builder:
         transport.arrange(
             [part for each in transport.shares for part in (parts if each == share else [each])]
         )
-        return not transport.ask(self._specs([task])).failures
+        return not transport.ask(self._build_request([task])).failures
 
-    def _specs(self, tasks: Sequence[int]) -> messages.Specs:
+    def _build_request(self, tasks: Sequence[int]) -> messages.Build:
         firsts = {share.start for share in self.transport.shares}.intersection(tasks)
-        return messages.Specs(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
+        return messages.Build(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
 
     def _attach(self, tasks: range) -> list[Failure]:
         table, buffers = self._table, self.transport.buffers

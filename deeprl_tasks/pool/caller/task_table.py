@@ -58,7 +58,7 @@ class TaskTable:
     def reset_request(
         self, tasks: Sequence[int], seeds: dict[int, int | None], options: dict[int, bytes], new_game: bool
     ) -> Reset:
-        """A reset in which a task without a seed gets the one that it is owed, and keeps its options."""
+        """A reset in which a task without a seed gets its unused one, if any, and keeps its options."""
         return Reset(
             tasks,
             {task: self.seeds.for_reset(task, seeds.get(task)) for task in tasks},

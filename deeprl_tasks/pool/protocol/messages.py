@@ -44,7 +44,7 @@ class Reply(Generic[T]):
     #: The pickled info of each reset, unless it is empty and the one before was too.
     reset_infos: dict[int, bytes] = field(default_factory=dict)
     #: The task, return and length of each episode that ended outside a step's result, as inside a reset.
-    stray_episodes: list[tuple[int, float, int]] = field(default_factory=list)
+    extra_episodes: list[tuple[int, float, int]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     #: The tasks that have not carried out the request.
     not_done: set[int] = field(default_factory=set)
@@ -66,7 +66,7 @@ class Reply(Generic[T]):
         self.values.update(other.values)
         self.infos.update(other.infos)
         self.reset_infos.update(other.reset_infos)
-        self.stray_episodes += other.stray_episodes
+        self.extra_episodes += other.extra_episodes
         self.failures += other.failures
         self.not_done |= other.not_done
         self.notices += other.notices
@@ -74,12 +74,12 @@ class Reply(Generic[T]):
 
     def extract(self, tasks: Collection[int]) -> "Reply[T]":
         """Remove the infos and episodes of these tasks, and return them."""
-        strays = [episode for episode in self.stray_episodes if episode[0] in tasks]
-        self.stray_episodes = [episode for episode in self.stray_episodes if episode[0] not in tasks]
+        extra = [episode for episode in self.extra_episodes if episode[0] in tasks]
+        self.extra_episodes = [episode for episode in self.extra_episodes if episode[0] not in tasks]
         return Reply(
             infos={task: self.infos.pop(task) for task in tasks if task in self.infos},
             reset_infos={task: self.reset_infos.pop(task) for task in tasks if task in self.reset_infos},
-            stray_episodes=strays,
+            extra_episodes=extra,
         )
 
 
@@ -183,7 +183,7 @@ class Exit(Request[None]):
 
 
 @dataclass(slots=True)
-class Specs(Request[bytes]):
+class Build(Request[bytes]):
     """Build the tasks, in place of any that there were. Each answers with its pickled ``TaskSpecs``."""
 
     global_seeds: dict[int, int]

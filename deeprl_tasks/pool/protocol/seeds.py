@@ -32,26 +32,26 @@ def _derive(*key: int) -> int:
 
 
 class Seeds:
-    """Each task's latest seed, and the one that its next reset is still owed."""
+    """Each task's latest seed, and those of these that no reset has used yet."""
 
     def __init__(self, seed: Any, count: int) -> None:
         fresh = task_seeds(random.SystemRandom().getrandbits(128), range(count))
         given = task_seeds(seed, range(count))
         self.latest = [(other or 0) if one is None else one for one, other in zip(given, fresh, strict=True)]
-        self.owed: dict[int, int] = dict(enumerate(self.latest))
+        self.unused: dict[int, int] = dict(enumerate(self.latest))
 
     def for_reset(self, task: int, given: int | None) -> int | None:
-        """The seed to reset ``task`` with. It stays owed until ``used``."""
+        """The seed to reset ``task`` with. It is given again until ``used`` is called."""
         if given is not None:
-            self.owed[task] = self.latest[task] = given
-        return self.owed.get(task)
+            self.unused[task] = self.latest[task] = given
+        return self.unused.get(task)
 
     def used(self, task: int) -> None:
-        self.owed.pop(task, None)
+        self.unused.pop(task, None)
 
     def renew(self, task: int) -> None:
-        """Owe a rebuilt task a seed that it has not played, and that the same run would give again."""
-        self.owed[task] = self.latest[task] = _derive(_REBUILD, self.latest[task])
+        """Give a rebuilt task a seed that it has not played, and that the same run would give again."""
+        self.unused[task] = self.latest[task] = _derive(_REBUILD, self.latest[task])
 
     def for_globals(self, first_task: int) -> int:
         return _derive(_GLOBALS, self.latest[first_task], first_task)

@@ -22,7 +22,7 @@ from deeprl_tasks.pool.worker.waiting import HINT
 
 CLOSED = "The pool is closed. Make a new ParallelizedTask."
 # How long a worker may take to finish a request whose result nobody wants any more.
-_SETTLE_SECONDS = 3.0
+_ABANDON_SECONDS = 3.0
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request[Any])
@@ -212,10 +212,10 @@ class Transport(ABC):
             self._dismiss(list(self._set_aside.values()))
             self._set_aside.clear()
 
-    def settle(self) -> None:
+    def abandon_requests(self) -> None:
         """Drop all that is under way. A worker that cannot be brought back in step is killed."""
         self.dismiss_set_aside()
-        self._drain(list(self._connections.values()), _SETTLE_SECONDS)
+        self._drain(list(self._connections.values()), _ABANDON_SECONDS)
 
     def dismiss(self, shares: Iterable[range]) -> list[Failure]:
         """Have these workers close their tasks and exit, in bounded time. Returns what went wrong."""

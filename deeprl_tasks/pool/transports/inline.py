@@ -62,7 +62,7 @@ class InlineTransport(Transport):
     def is_busy(self, tasks: Sequence[int]) -> bool:
         return bool(self.in_flight)
 
-    def settle(self) -> None:
+    def abandon_requests(self) -> None:
         self.in_flight = []
 
     def _launch(self, share: range) -> Connection:

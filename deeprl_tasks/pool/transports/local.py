@@ -112,10 +112,10 @@ class LocalTransport(Transport):
             super().dismiss_set_aside()
             self._list_slots()
 
-    def settle(self) -> None:
+    def abandon_requests(self) -> None:
         self._divide_broadcast()
         self.in_flight = []
-        super().settle()
+        super().abandon_requests()
         self._list_slots()
 
     def dismiss(self, shares: Iterable[range]) -> list[Failure]:

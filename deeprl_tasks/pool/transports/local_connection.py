@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
 from deeprl_tasks.pool.protocol.memory import SharedMemory, anonymous_file
-from deeprl_tasks.pool.protocol.messages import QUIET, Play, Reply, Request, Specs, Step
+from deeprl_tasks.pool.protocol.messages import QUIET, Build, Play, Reply, Request, Step
 from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
@@ -85,7 +85,7 @@ class LocalConnection(Connection):
         self.polls &= not isinstance(request, Play)  # it would only take time from a worker
         if self.slot and type(request) is Step and self.slot.post(request.tasks, request.actions):
             return
-        if isinstance(request, Specs) and self._unsent_recipe:
+        if isinstance(request, Build) and self._unsent_recipe:
             request = dataclasses.replace(request, recipe=self._unsent_recipe)
         self.torn = True
         message = wire.encode_request(request)
@@ -95,7 +95,7 @@ class LocalConnection(Connection):
             self.channel.send(message, partial(self._is_well, sending=True))
         except OSError:
             self._died()
-        if isinstance(request, Specs):
+        if isinstance(request, Build):
             self._unsent_recipe = None
         self.torn = False
 

@@ -32,7 +32,7 @@ from deeprl_tasks.tasks.multi import MultiTask
 AGENTS = "agents"
 
 
-class Packer(RewardParts):
+class AgentPacker(RewardParts):
     """Turns the task's dicts by agent into a packed state, a reward for each agent, and one info."""
 
     def __init__(self, task: MultiAgentTask, global_state: bool) -> None:

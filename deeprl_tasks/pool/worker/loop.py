@@ -86,7 +86,7 @@ class TaskLoop(Engine):
             self._out.set_reset_info(row, reset_info or {}, automatic)
             pooled.had_reset_info = bool(reset_info)
         if pooled.recorders and (episodes := pooled.claim_episodes()):
-            self._out.reply.stray_episodes += [(pooled.index, *episode) for episode in episodes]
+            self._out.reply.extra_episodes += [(pooled.index, *episode) for episode in episodes]
         self.write(buffers.states, row, state)
 
     def begin_episode(self, row: int) -> None:
@@ -114,9 +114,9 @@ class TaskLoop(Engine):
             except BaseException as error:
                 return out.fail(row, error, "reset")
             # After a lost life, the game may end in the steps that the reset takes.
-            strays = out.unsent.stray_episodes if episode is None and out.unsent else []
-            if strays and strays[-1][0] == pooled.index:
-                episode = strays.pop()[1:]
+            extra = out.unsent.extra_episodes if episode is None and out.unsent else []
+            if extra and extra[-1][0] == pooled.index:
+                episode = extra.pop()[1:]
         out.ends[row] = (_TRUNCATED if truncated else _TERMINATED) | (_NONE if episode else _LOST_LIFE)
         out.final_returns[row], out.final_lengths[row] = episode or (0.0, 0)
 

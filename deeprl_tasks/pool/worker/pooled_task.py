@@ -8,7 +8,7 @@ from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.pool.caller.task_table import TaskSpecs
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import Operation
-from deeprl_tasks.pool.worker.agents import Packer
+from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.pool.worker.reward_parts import RewardParts
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.attributes import attributes_of
@@ -56,7 +56,7 @@ class PooledTask:
         passed = callable(task_fn) and takes_log_dir(task_fn)
         used = passed and (not folders or any(is_inside(folder, log_dir) for folder in folders))
         self._places = log_places(name, self.recorders, layers, log_dir, used)
-        self.agents = self.parts.agents if isinstance(self.parts, Packer) else None
+        self.agents = self.parts.agents if isinstance(self.parts, AgentPacker) else None
         if self.agents:
             # These monitors count single agents' games. The pool logs the episodes of all agents together.
             for recorder in self.recorders:
@@ -66,7 +66,7 @@ class PooledTask:
             envs.speed_up_attributes(part)
 
     def specs(self, conflict: str) -> TaskSpecs:
-        task, packer = self.task, self.parts if isinstance(self.parts, Packer) else None
+        task, packer = self.task, self.parts if isinstance(self.parts, AgentPacker) else None
         return TaskSpecs(
             safe_name(task.name),
             task.state_dim,
@@ -132,5 +132,5 @@ def _parts_of(task: BaseTask, global_state: bool) -> RewardParts | None:
             f"global_state=True is for PettingZoo envs that have a state(), but {task.name} is none. Drop it."
         )
     if isinstance(task, MultiAgentTask):
-        return Packer(task, global_state)
+        return AgentPacker(task, global_state)
     return RewardParts(range(count)) if (count := reward_parts(task)) else None

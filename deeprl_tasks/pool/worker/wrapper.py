@@ -110,7 +110,7 @@ class ProcessWrapper:
 
     def _carry_out(self, request: Request[Any]) -> None:
         match request:
-            case messages.Specs():
+            case messages.Build():
                 self._build(request)
             case messages.Attach():
                 self._attach(request)
@@ -155,7 +155,7 @@ class ProcessWrapper:
         if self._has_batch and threading.current_thread() is threading.main_thread():
             _ = self._batch.out.reply  # so that a step under way is answered with a message
 
-    def _build(self, request: messages.Specs) -> None:
+    def _build(self, request: messages.Build) -> None:
         self._end_batch()
         self._new_recipe = request.recipe or self._new_recipe
         for task in request.tasks:

@@ -94,7 +94,7 @@ class Recovery:
         reply = self._step_replies
         if reply is not None and len(tasks) < len(self._all_tasks):
             part = reply.extract(set(tasks))
-            self._step_replies = reply if reply.infos or reply.reset_infos or reply.stray_episodes else None
+            self._step_replies = reply if reply.infos or reply.reset_infos or reply.extra_episodes else None
             return part
         self._step_replies = None
         return reply
@@ -188,7 +188,7 @@ class Recovery:
         self._forget_results(table.tasks)
         self.unreviewed = ()
         self.played.clear()
-        transport.settle()
+        transport.abandon_requests()
         for share in transport.shares:
             if transport.is_alive(share):
                 # The worker may have missed a change of autoreset. This also finds one that died unnoticed.
@@ -241,7 +241,7 @@ class Recovery:
             self._until_review -= len(done.actions)
         if done.tasks:
             self._record(done, reply)
-        success = Reply(reply.values, reply.infos, reply.reset_infos, reply.stray_episodes)
+        success = Reply(reply.values, reply.infos, reply.reset_infos, reply.extra_episodes)
         if isinstance(request, Step):
             self._hold(success)
         elif isinstance(request, messages.Play):

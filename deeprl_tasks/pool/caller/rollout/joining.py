@@ -29,7 +29,7 @@ class Part(NamedTuple):
     request: Play
     trajectory: Trajectory
     next_states: Columns
-    stray_episodes: list[tuple[int, float, int]]
+    extra_episodes: list[tuple[int, float, int]]
 
 
 class Undelivered(NamedTuple):
@@ -38,13 +38,13 @@ class Undelivered(NamedTuple):
     rollout: Rollout
     #: For each of its episodes, what the log needs of the last info. Empty if it needs nothing.
     last_infos: list[Info]
-    stray_episodes: list[tuple[int, float, int]]
+    extra_episodes: list[tuple[int, float, int]]
     #: What the collector's filters noted when the rollout was ordered.
     notes: list[Any]
 
     def log(self, log: EpisodeLog) -> None:
-        if self.stray_episodes:
-            log.record_strays(self.stray_episodes)
+        if self.extra_episodes:
+            log.record_extra(self.extra_episodes)
         if episodes := self.rollout.episodes:
             now = log.elapsed
             tasks, returns, lengths = (
@@ -60,7 +60,12 @@ class Undelivered(NamedTuple):
             "memory": map_memory(np.asarray, self.rollout.memory, plain=True),
             "episodes": list(map(_plain_values, self.rollout.episodes)),
         }
-        return self._asdict() | {"rollout": rollout, "last_infos": list(map(_plain_values, self.last_infos))}
+        return {
+            "rollout": rollout,
+            "last_infos": list(map(_plain_values, self.last_infos)),
+            "stray_episodes": self.extra_episodes,
+            "notes": self.notes,
+        }
 
     @classmethod
     def loaded(cls, saved: Mapping[str, Any]) -> Self:
@@ -110,7 +115,7 @@ def join(
     )
     if specs.agents:
         rollout = unpacked(rollout, specs.agents)
-    return Undelivered(rollout, last_infos, [each for part in parts for each in part.stray_episodes], notes)
+    return Undelivered(rollout, last_infos, [each for part in parts for each in part.extra_episodes], notes)
 
 
 def _episodes(columns: Columns, last_infos: Sequence[Info], log: EpisodeLog) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
         recovery.note_ends(done + share.start, buffers.final_lengths[done])
         reply.reset_infos.update(scheduler.buffers.take_reset_infos(done + share.start))
         table.reset_infos.update(reply.reset_infos)
-        answer.stray_episodes += reply.stray_episodes
+        answer.extra_episodes += reply.extra_episodes
         return reply
 
     def method_masks() -> list[Any]:

@@ -205,7 +205,7 @@ class Stream:
         scheduler.recovery.note_ends(ended, trajectory.endings[2])
         scheduler.carries.note_rollout(share, trajectory.carry, ended.tolist())
         next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
-        order.parts[share] = Part(request, trajectory, next_states, reply.stray_episodes)
+        order.parts[share] = Part(request, trajectory, next_states, reply.extra_episodes)
 
     def _finish_oldest(self) -> None:
         scheduler, order = self._scheduler, self._orders[0]

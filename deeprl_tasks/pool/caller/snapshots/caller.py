@@ -36,7 +36,7 @@ def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
         "tasks": encoded,
         "reset_infos": reset_infos,
         "finished": [task for task in table.tasks if scheduler.status(task) is Status.FINISHED],
-        "seeds": {"latest": table.seeds.latest, "owed": table.seeds.owed},
+        "seeds": {"latest": table.seeds.latest, "owed": table.seeds.unused},
         "rollouts": table.rollouts,
         "sampler": sampler.generator,
         "log": scheduler.log.position(),
@@ -141,7 +141,7 @@ def _adopt(
 ) -> None:
     """Take over the snapshot's records, and start the tasks anew that did not come back."""
     table = scheduler.table
-    table.seeds.latest, table.seeds.owed = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
+    table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
     table.rollouts = snapshot["rollouts"]
     table.restores += 1
     table.reset_infos = dict(enumerate(map(pickling.dump_data, snapshot["reset_infos"])))

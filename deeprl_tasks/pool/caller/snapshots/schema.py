@@ -22,14 +22,14 @@ def check_pool(snapshot: Any) -> None:
     def is_task(value: Any) -> bool:
         return _is_count(value) and value < count
 
-    def is_owed(seeds: Any) -> bool:
+    def are_seeds(seeds: Any) -> bool:
         return type(seeds) is dict and all(is_task(task) and _is_count(seed) for task, seed in seeds.items())
 
     layout = {
         "names": [str],
         "reset_infos": [dict],
         "finished": [is_task],
-        "seeds": {"latest": [_is_count], "owed": is_owed},
+        "seeds": {"latest": [_is_count], "owed": are_seeds},
         "rollouts": _is_count,
         "sampler": np.random.Generator,
         "log": {
@@ -85,8 +85,8 @@ def check_rollout(record: Any, count: int, where: str) -> None:
         "infos": dict,
         "episodes": [{"r": float, "l": _is_count, "task": is_task}],
     }
-    strays = [(is_task, lambda total: isinstance(total, int | float), _is_count)]
-    _check(record, {"rollout": rollout, "last_infos": [dict], "stray_episodes": strays, "notes": list}, where)
+    extra = [(is_task, lambda total: isinstance(total, int | float), _is_count)]
+    _check(record, {"rollout": rollout, "last_infos": [dict], "stray_episodes": extra, "notes": list}, where)
     if len(record["last_infos"]) not in (0, len(record["rollout"]["episodes"])):
         raise WrongLayout(f"{where} does not have an info for each episode")
 

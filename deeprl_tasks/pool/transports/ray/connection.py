@@ -10,7 +10,7 @@ from ray.exceptions import OutOfMemoryError, RayError
 
 from deeprl_tasks.errors import TaskError, TaskTimeout, WorkerDied
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.messages import Play, Reply, Request, Specs
+from deeprl_tasks.pool.protocol.messages import Build, Play, Reply, Request
 from deeprl_tasks.pool.protocol.progress import IDLE
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
@@ -91,7 +91,7 @@ class RayConnection(Connection):
         if isinstance(request, Play) and len(request.policy.weights) >= _STORED_BYTES:
             stored = self._transport.stored(request.policy.weights)
             request = dataclasses.replace(request, policy=request.policy._replace(weights=range(0)))
-        elif isinstance(request, Specs) and not self._has_recipe:
+        elif isinstance(request, Build) and not self._has_recipe:
             stored, self._has_recipe = self._transport.recipe, True
         else:
             return self._actor.handle.remote(wire.encode_request(request))

@@ -12,7 +12,7 @@ import ray
 from deeprl_tasks.common.guardian import guard_this_process
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
-from deeprl_tasks.pool.protocol.messages import Exit, Play, Specs
+from deeprl_tasks.pool.protocol.messages import Build, Exit, Play
 from deeprl_tasks.pool.protocol.output import Output
 from deeprl_tasks.pool.protocol.progress import LOADING, TICK
 from deeprl_tasks.pool.transports import wire
@@ -56,7 +56,7 @@ class Host:
         ``stored`` is the request's recipe or its policy's weights, which came through Ray's object store.
         """
         request = wire.decode_request(message)
-        if stored is not None and isinstance(request, Specs):
+        if stored is not None and isinstance(request, Build):
             request.recipe = pickling.load(stored)
         elif stored is not None and isinstance(request, Play):
             request.policy = request.policy._replace(weights=stored)
