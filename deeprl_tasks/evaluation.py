@@ -15,7 +15,6 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.monitor.recorder import EpisodeCounter, as_reward, is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.caller.episode_log import keyword_columns
-from deeprl_tasks.pool.caller.settings import checked_keywords
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
 from deeprl_tasks.pool.protocol.actions import Actions, action_checker, one_per_task, take
 from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
@@ -24,6 +23,7 @@ from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.protocol.batches import stacked, with_rows
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
+from deeprl_tasks.pool.settings import checked_keywords
 from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.agents import MultiAgentTask

@@ -12,10 +12,10 @@ from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
+from deeprl_tasks.pool.protocol.agents.layout import AGENTS
 from deeprl_tasks.pool.protocol.infos import Infos
 from deeprl_tasks.pool.protocol.rollout.memory import map_memory
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
-from deeprl_tasks.pool.worker.agents import AGENTS
 
 if TYPE_CHECKING:
     torch: Any

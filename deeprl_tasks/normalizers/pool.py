@@ -18,9 +18,9 @@ from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.caller.snapshots import files
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
+from deeprl_tasks.pool.protocol.agents.layout import AGENTS
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
-from deeprl_tasks.pool.worker.agents import AGENTS
 from deeprl_tasks.tasks.base import Options
 
 _LAST = "terminal_observation"

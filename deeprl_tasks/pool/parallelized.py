@@ -24,7 +24,6 @@ from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, Status, StepResult
-from deeprl_tasks.pool.caller.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.pool.caller.snapshots import caller as snapshots
 from deeprl_tasks.pool.caller.snapshots import captures, files
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
@@ -34,6 +33,7 @@ from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Pa
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
 
 TaskFn: TypeAlias = str | Callable[..., Any]

@@ -18,9 +18,9 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
-from deeprl_tasks.pool.caller.settings import checked_task_fns
 from deeprl_tasks.pool.parallelized import TaskFn
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
+from deeprl_tasks.pool.settings import checked_task_fns
 from deeprl_tasks.testing import runners
 from deeprl_tasks.testing.actions import Chooser, PolicyChooser, RandomChooser
 from deeprl_tasks.testing.inspections import KINDS, Finding

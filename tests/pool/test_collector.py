@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from deeprl_tasks import Actor, NotReady, PolicyOutput, SnapshotError, TaskError, load_results
 from deeprl_tasks.pool.caller.snapshots import codec, files
-from deeprl_tasks.pool.protocol import memory
+from deeprl_tasks.pool.protocol import shared_memory as memory
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Sampler, Scripted, Walk
 from tests.pool.reliability.watching import wait_until

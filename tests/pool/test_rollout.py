@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import NotReady, PolicyOutput, TaskError, load_results
-from deeprl_tasks.pool.protocol import memory
+from deeprl_tasks.pool.protocol import shared_memory as memory
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, EpisodicLife, Lives, Sampler, Walk
 from tests.pool.oracle import assert_same, batched, row

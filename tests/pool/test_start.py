@@ -130,7 +130,7 @@ def test_an_unpicklable_closure_works_by_fork_with_one_notice(open_pool, caplog)
 
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_where_it_cannot_fork_the_error_names_the_variable(open_pool, monkeypatch, can_fork):
-    monkeypatch.setattr(process, "CAN_FORK", can_fork)
+    monkeypatch.setattr("deeprl_tasks.pool.caller.startup.CAN_FORK", can_fork)
     length, guard = 3, threading.Lock()
     for task_fn in (lambda: guard and Counter(length), partial(lambda guard: Counter(), guard=guard)):
         with pytest.raises(TypeError, match="'guard'"):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
-from deeprl_tasks.pool.caller.task_table import TaskSpecs
+from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
 # The task, the return, the length and the time of an end. All take 8 bytes.

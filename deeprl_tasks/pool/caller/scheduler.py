@@ -35,7 +35,6 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog
 from deeprl_tasks.pool.caller.recovery.modes import recovery_for
 from deeprl_tasks.pool.caller.rollout.carries import CarryTable
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.caller.startup import Builder
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages
@@ -43,6 +42,7 @@ from deeprl_tasks.pool.protocol.actions import action_checker
 from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos
 from deeprl_tasks.pool.protocol.messages import Reply, Request, Step
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import CLOSED
 from deeprl_tasks.tasks.gym.spaces import Space
 

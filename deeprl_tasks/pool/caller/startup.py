@@ -15,13 +15,13 @@ from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
-from deeprl_tasks.pool.caller.settings import Settings
-from deeprl_tasks.pool.caller.task_table import TaskSpecs, TaskTable
+from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages, pickling, shipping
 from deeprl_tasks.pool.protocol.agents.layout import GLOBAL
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.transports import process
+from deeprl_tasks.pool.protocol.specs import TaskSpecs
+from deeprl_tasks.pool.settings import CAN_FORK, Settings
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.inline import InlineTransport
 from deeprl_tasks.pool.transports.local import LocalTransport
@@ -202,7 +202,7 @@ def start_workers(settings: Settings, table: TaskTable, clean_up: ExitStack) -> 
         if not isinstance(reason, shipping.CannotShip):
             raise
     clean_up.close()
-    can_fork = process.CAN_FORK and settings.backend != "ray"
+    can_fork = CAN_FORK and settings.backend != "ray"
     if settings.start_method is not None or not can_fork:
         forking = ', or use start_method="fork"' if can_fork else ""
         raise TypeError(

@@ -5,20 +5,17 @@ import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from deeprl_tasks.pool.protocol.actions import Actions, take
 from deeprl_tasks.pool.protocol.buffers import Rows, Slot
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.info_columns import InfoForm
 from deeprl_tasks.pool.protocol.output import Output
+from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy
+from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Trajectory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
-
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy
-    from deeprl_tasks.pool.worker.rollout.driver import ActorStart
-    from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory  # noqa: F401 (named in a string below)
 
 T = TypeVar("T")
 
@@ -329,14 +326,14 @@ class Resume(Request[Mismatch]):
 
 
 @dataclass(slots=True)
-class Play(Request["Trajectory"]):
+class Play(Request[Trajectory]):
     """Play a rollout with all tasks of one worker. The trajectory is the value of the first."""
 
-    policy: "PackedPolicy"
+    policy: PackedPolicy
     steps: int
     seed: int
     #: None for a plain policy.
-    actor: "ActorStart | None"
+    actor: ActorStart | None
     #: Whether the tasks give action masks in their infos.
     masked: bool
     #: The keys that the episode log needs of an episode's last info, and those wanted of every info.

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from deeprl_tasks.pool.protocol.failures import Failure
-
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.protocol.messages import Reply
+from deeprl_tasks.pool.protocol.messages import Reply
 
 #: A buffer of 64-bit integers. `RUNNING` is the task that is running, or `IDLE`. `TICK` changes whenever
 #: the same task starts on something new. The caller sets `STOPPED` to the ticket of a rollout that it drops.
@@ -19,7 +17,7 @@ LOADING = 0
 
 
 @contextmanager
-def running(progress: Progress, reply: "Reply[Any]", task: int, activity: str) -> Iterator[None]:
+def running(progress: Progress, reply: Reply[Any], task: int, activity: str) -> Iterator[None]:
     """Tell the caller which task runs, and put its exception, if any, into ``reply``."""
     progress[RUNNING] = task
     progress[TICK] += 1

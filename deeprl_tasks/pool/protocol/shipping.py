@@ -15,9 +15,9 @@ import gymnasium
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.captured import Packed, Packer
-from deeprl_tasks.pool.protocol.memory import anonymous_file
 from deeprl_tasks.pool.protocol.output import OutputSettings
 from deeprl_tasks.pool.protocol.program import Program
+from deeprl_tasks.pool.protocol.shared_memory import anonymous_file
 from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.gym.ids import old_gym_ids
 

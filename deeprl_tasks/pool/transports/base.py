@@ -11,12 +11,12 @@ from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, TaskTimeout
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Play, Reply, Request
 from deeprl_tasks.pool.protocol.output import deliver
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.connection import Connection
 from deeprl_tasks.pool.worker.waiting import HINT
 

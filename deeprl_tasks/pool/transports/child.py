@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, NoReturn
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.memory import SharedMemory
 from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Step
 from deeprl_tasks.pool.protocol.progress import Progress
+from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.spool import SpoolWriter

@@ -17,15 +17,15 @@ from typing import Any
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.errors import TaskTimeout
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot, rollout_states
 from deeprl_tasks.pool.protocol.captured import write_arrays
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.memory import SharedMemory
 from deeprl_tasks.pool.protocol.messages import QUIET, Request, Step
+from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports import child
 from deeprl_tasks.pool.transports.base import Finished, Transport
 from deeprl_tasks.pool.transports.channel import wait_for_any

@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from deeprl_tasks.errors import WorkerDied
-from deeprl_tasks.pool.protocol.memory import SharedMemory, anonymous_file
 from deeprl_tasks.pool.protocol.messages import QUIET, Build, Play, Reply, Request, Step
 from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
+from deeprl_tasks.pool.protocol.shared_memory import SharedMemory, anonymous_file
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock

@@ -18,8 +18,6 @@ from deeprl_tasks.common.processes import blocking, inheriting, own_group, searc
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, child
 
-CAN_FORK = hasattr(os, "fork")
-
 _DYING_SECONDS = 1.0
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")

@@ -11,8 +11,8 @@ import pickle
 import threading
 from contextlib import suppress
 
-from deeprl_tasks.pool.protocol.memory import SharedMemory
 from deeprl_tasks.pool.protocol.output import Output, deliver
+from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 
 # The file starts with three counts of bytes: those written, those read, and those that have been overwritten.
 _WRITTEN, _READ, _DROPPED = range(3)

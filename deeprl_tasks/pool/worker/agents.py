@@ -12,6 +12,7 @@ from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.pool.protocol.actions import one_per_task
 from deeprl_tasks.pool.protocol.agents.layout import (
     ACTING,
+    AGENTS,
     CUT_SHORT,
     FLAGS,
     GLOBAL,
@@ -27,9 +28,6 @@ from deeprl_tasks.tasks.base import TRUNCATED, Info, Options, PoolHooks
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 from deeprl_tasks.tasks.multi import MultiTask
-
-#: The key under which an info has the agents' own infos.
-AGENTS = "agents"
 
 
 class AgentPacker(RewardParts):

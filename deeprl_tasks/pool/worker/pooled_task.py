@@ -5,9 +5,9 @@ from typing import Any
 from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.pool.caller.task_table import TaskSpecs
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import Operation
+from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.pool.worker.reward_parts import RewardParts
 from deeprl_tasks.tasks.agents import MultiAgentTask

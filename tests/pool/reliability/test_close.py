@@ -15,7 +15,7 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import NotReady, ParallelizedTask, TaskError
-from deeprl_tasks.pool.protocol import memory
+from deeprl_tasks.pool.protocol import shared_memory as memory
 from tests.pool.reliability.conftest import WORKERS, on_workers
 from tests.pool.reliability.family import Prolific, children_of_tasks
 from tests.pool.reliability.faulty import TIME, Walk

@@ -5,9 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol.agents.layout import CUT_SHORT, ENDED, GLOBAL, STATES, TERMINATED, Agents, has
+from deeprl_tasks.pool.protocol.agents.layout import (
+    AGENTS,
+    CUT_SHORT,
+    ENDED,
+    GLOBAL,
+    STATES,
+    TERMINATED,
+    Agents,
+    has,
+)
 from deeprl_tasks.pool.protocol.infos import UNSET, Infos
-from deeprl_tasks.pool.worker.agents import AGENTS
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import copy_of
 

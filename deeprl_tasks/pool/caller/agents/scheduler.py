@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.agents.infos import AgentsInfos
 from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.caller.startup import Builder
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
@@ -27,6 +26,7 @@ from deeprl_tasks.pool.protocol.batches import with_rows
 from deeprl_tasks.pool.protocol.buffers import batch_of, state_of
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import Step
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.tasks.engine import End
 from deeprl_tasks.tasks.gym.spaces import copy_of
 

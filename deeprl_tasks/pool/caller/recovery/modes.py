@@ -5,9 +5,9 @@ from collections.abc import Callable
 from deeprl_tasks.pool.caller.recovery.base import Recovery
 from deeprl_tasks.pool.caller.recovery.restart import Restarting
 from deeprl_tasks.pool.caller.recovery.resume import Resuming
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.caller.startup import Builder
 from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.settings import Settings
 
 
 def recovery_for(

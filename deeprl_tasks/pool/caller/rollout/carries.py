@@ -15,7 +15,7 @@ from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
-from deeprl_tasks.pool.worker.rollout.driver import Carry
+from deeprl_tasks.pool.protocol.rollout.trajectory import Carry
 from deeprl_tasks.tasks.gym import masks
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.rollout.result import Rollout
@@ -11,9 +11,6 @@ from deeprl_tasks.pool.protocol.rollout.packing import PickledPolicy
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import uncompiled
 from deeprl_tasks.pool.worker.rollout.driver import first_memory
-
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.parallelized import ParallelizedTask
 
 
 class _Filter(NamedTuple):
@@ -26,8 +23,9 @@ class _Filter(NamedTuple):
 class Collector:
     """An endless iterator of rollouts, which ``collect`` returns. Leaving its ``with`` block closes it."""
 
-    def __init__(self, pool: "ParallelizedTask", stream: Stream, policy: Policy) -> None:
+    def __init__(self, pool: Any, stream: Stream, policy: Policy) -> None:
         check_policy(policy)
+        # The pool may be a view with spaces of its own. Holding it also keeps it from being collected.
         self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
         self._filters: list[_Filter] = []
         self._finalizer = weakref.finalize(self, stream.close)

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool.caller.agents.rollout import unpacked
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog, keyword_value
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.snapshots import codec
-from deeprl_tasks.pool.caller.task_table import TaskSpecs
 from deeprl_tasks.pool.protocol.actions import ActionChecker
 from deeprl_tasks.pool.protocol.buffers import MIXED_REWARDS, Columns, batch_of
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import Play
 from deeprl_tasks.pool.protocol.rollout.memory import map_memory
-from deeprl_tasks.pool.worker.rollout.agents import unpacked
-from deeprl_tasks.pool.worker.rollout.info_arrays import joined_infos
-from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory
+from deeprl_tasks.pool.protocol.rollout.trajectory import Trajectory
+from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.engine import End
 
@@ -111,7 +110,7 @@ def join(
         terminal_observations=batch_of(layout, terminal_states),
         episodes=_episodes([each[episodes] for each in (returns, lengths, *ends.nonzero())], last_infos, log),
         memory=request.actor and request.actor.first_memory.nest(memory),
-        infos=joined_infos(request.info_keys, [each.infos for each in trajectories], shares, request.steps),
+        infos=_joined_infos(request.info_keys, [each.infos for each in trajectories], shares, request.steps),
     )
     if specs.agents:
         rollout = unpacked(rollout, specs.agents)
@@ -141,6 +140,25 @@ def _joined_states(shares: Sequence[range], parts: Sequence[Trajectory], history
         for leaf, column in enumerate(part.states):
             history[leaf][:, share.start : share.stop] = column
     return history
+
+
+def _joined_infos(
+    keys: Sequence[str], parts: Sequence[Mapping[str, NDArray[Any]]], shares: Sequence[range], steps: int
+) -> dict[str, NDArray[np.float64]]:
+    """The arrays of ``info_keys`` from all workers, side by side."""
+    joined: dict[str, NDArray[np.float64]] = {}
+    for key in keys:
+        found = {share: part[key] for share, part in zip(shares, parts, strict=True) if key in part}
+        shapes = {array.shape[2:] for array in found.values()} or {()}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"Expected info[{key!r}] to have one shape in all tasks, but found {sorted(shapes)}. "
+                "Leave it out of info_keys."
+            )
+        joined[key] = np.full((steps, shares[-1].stop, *shapes.pop()), np.nan)
+        for share, array in found.items():
+            joined[key][:, share.start : share.stop] = array
+    return joined
 
 
 def _joined_rewards(trajectories: Sequence[Trajectory]) -> NDArray[np.float64]:

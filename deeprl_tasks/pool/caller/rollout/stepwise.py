@@ -9,10 +9,11 @@ from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.messages import Access, Act, Operation, Play, Reply, Step
+from deeprl_tasks.pool.protocol.rollout.trajectory import Trajectory
 from deeprl_tasks.pool.transports.connection import Connection
 from deeprl_tasks.pool.worker.rollout.driver import Driver, mask_from_method
+from deeprl_tasks.pool.worker.rollout.loop import play
 from deeprl_tasks.pool.worker.rollout.player import failure_of
-from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory, play
 from deeprl_tasks.tasks.gym import masks
 
 

@@ -32,8 +32,7 @@ from deeprl_tasks.pool.protocol.buffers import Slot
 from deeprl_tasks.pool.protocol.messages import Play, Reply
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, leaves_of
 from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, PickledPolicy
-from deeprl_tasks.pool.worker.rollout.driver import ActorStart
-from deeprl_tasks.pool.worker.rollout.trajectory import Trajectory
+from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Trajectory
 
 # How often the thread looks for workers that have finished.
 _POLL_SECONDS = 0.003

@@ -14,6 +14,8 @@ STATES, FLAGS, GLOBAL = "states", "flags", "global"
 # An agent that is in the game is PRESENT. One that has left it in this step is TERMINATED or CUT_SHORT.
 PRESENT, ACTING, TERMINATED, CUT_SHORT = 1, 2, 4, 8
 ENDED = TERMINATED | CUT_SHORT
+#: The key under which an info has the agents' own infos.
+AGENTS = "agents"
 
 
 class Agents(NamedTuple):

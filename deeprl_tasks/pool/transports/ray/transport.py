@@ -15,10 +15,10 @@ import ray
 from deeprl_tasks.common.cores import PROCESSES_VARIABLE, usable_cores
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import NotReady, WorkerDied
-from deeprl_tasks.pool.caller.settings import Settings
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.messages import Exit
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.ray.actor import ActorFactory

@@ -2,49 +2,31 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool.protocol.actions import Actions
+from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
+from deeprl_tasks.pool.protocol.agents.layout import (
+    ACTING,
+    FLAGS,
+    PRESENT,
+    Agents,
+    has,
+)
 from deeprl_tasks.pool.protocol.rollout.actors import Actor, Seen
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, PolicyOutput, asker, check_policy, on_arrays
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import uncompiled
+from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Carry
 from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask, Info
 from deeprl_tasks.tasks.gym import masks
 
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.parallelized import ParallelizedTask
-
 #: Gives `mask_from_method` of each task.
 MethodMasks: TypeAlias = Callable[[], Sequence[Any]]
-
-
-class Carry(NamedTuple):
-    """What is carried from one step to the next for an actor, with a row per task."""
-
-    starts: NDArray[np.bool_]
-    rewards: NDArray[np.float64]
-    #: The action mask in each task's latest info. None if the infos have no masks.
-    masks: list[Any] | None
-    memory: Leaves
-
-    @classmethod
-    def after(cls, rewards: Any, dones: Any, infos: Sequence[Info] | None, memory: Leaves) -> Self:
-        """What follows a step with these results. ``infos`` is None unless they have the masks."""
-        starts, rewards = np.array(dones, bool), np.array(rewards, np.float64)
-        rewards[starts] = 0
-        found = None if infos is None else [masks.mask_in(info.get("reset_info", info)) for info in infos]
-        return cls(starts, rewards, found, memory)
-
-
-class ActorStart(NamedTuple):
-    """Where an actor begins to play some tasks."""
-
-    first_memory: FirstMemory
-    carry: Carry
 
 
 class Driver:
@@ -85,8 +67,8 @@ class Driver:
         return cls(asker(policy), range(count), actor, method_masks)
 
     @classmethod
-    def for_pool(cls, policy: Policy, pool: "ParallelizedTask") -> Self:
-        """``after_reset`` for all tasks of a pool."""
+    def for_pool(cls, policy: Policy, pool: Any) -> Self:
+        """``after_reset`` for all tasks of a pool, or of a view of one."""
         method_masks = partial(pool.apply, mask_from_method)
         spaces, shape = (
             (pool.observation_space, pool.action_space),
@@ -169,6 +151,24 @@ class Driver:
             if any(mask is not None for mask in found.values()):
                 return {agent: None if mask is None else _as_bools(mask) for agent, mask in found.items()}
         return self._carry.masks and _stacked(self._carry.masks)
+
+
+class AgentsDriver:
+    """Shows a driver's policy the agents' states, and checks its actions against who had to act."""
+
+    _flags: NDArray[np.uint8]
+
+    def __init__(self, driver: Driver, agents: Agents) -> None:
+        self._driver, self._agents, self._check = driver, agents, AgentsActionChecker(agents.actions)
+
+    def act(self, packed: Any) -> Any:
+        self._flags = packed[FLAGS]
+        return self._driver.act(
+            self._agents.states_in(packed), has(self._flags, ACTING), has(self._flags, PRESENT)
+        )
+
+    def check(self, actions: Any, count: int) -> Actions:
+        return self._check(actions, self._flags & ACTING)
 
 
 def first_memory(policy: Policy, observation_space: Any, action_space: Any) -> FirstMemory | None:

@@ -1,6 +1,5 @@
 """The infos that a rollout was asked to carry, as arrays of floats with NaN where an info lacks the key."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,22 +57,3 @@ class InfoArrays:
                 (request.steps, len(request.tasks), *numbers.shape[1:]), np.nan
             )
         array[step, rows] = numbers
-
-
-def joined_infos(
-    keys: Sequence[str], parts: Sequence[Mapping[str, NDArray[Any]]], shares: Sequence[range], steps: int
-) -> dict[str, NDArray[np.float64]]:
-    """The ``arrays`` of all workers, side by side."""
-    joined: dict[str, NDArray[np.float64]] = {}
-    for key in keys:
-        found = {share: part[key] for share, part in zip(shares, parts, strict=True) if key in part}
-        shapes = {array.shape[2:] for array in found.values()} or {()}
-        if len(shapes) > 1:
-            raise ValueError(
-                f"Expected info[{key!r}] to have one shape in all tasks, but found {sorted(shapes)}. "
-                "Leave it out of info_keys."
-            )
-        joined[key] = np.full((steps, shares[-1].stop, *shapes.pop()), np.nan)
-        for share, array in found.items():
-            joined[key][:, share.start : share.stop] = array
-    return joined

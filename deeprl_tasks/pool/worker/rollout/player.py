@@ -14,9 +14,9 @@ from deeprl_tasks.pool.protocol.progress import LOADING, RUNNING, STOPPED, TICK,
 from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, unpack_policy
 from deeprl_tasks.pool.protocol.rollout.policies import asker
 from deeprl_tasks.pool.worker.batch import Batch
-from deeprl_tasks.pool.worker.rollout import trajectory
 from deeprl_tasks.pool.worker.rollout.driver import Driver, mask_from_method
 from deeprl_tasks.pool.worker.rollout.info_arrays import UnfitInfo
+from deeprl_tasks.pool.worker.rollout.loop import play
 from deeprl_tasks.pool.worker.rollout.seeding import with_seeded_globals
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
@@ -78,7 +78,7 @@ class Player:
         try:
             with self._loaded(batch, request, request.policy._replace(code=self._code)) as ask:
                 driver = Driver(ask, request.tasks, request.actor, method_masks)
-                played = trajectory.play(
+                played = play(
                     request, driver, space, batch.tasks[0].agents, take_step, buffers, buffers.states, shared
                 )
             played.states = [] if shared else played.states

@@ -8,10 +8,10 @@ from typing import Any
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
-from deeprl_tasks.pool.transports.process import CAN_FORK
 from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.registry import task_keywords
 
+CAN_FORK = hasattr(os, "fork")
 #: "forkserver" means "spawn": both give a worker that inherits nothing from the caller.
 START_METHODS = (None, "spawn", "forkserver", "fork") if CAN_FORK else (None, "spawn", "forkserver")
 

@@ -1,4 +1,4 @@
-"""Rollouts of multi-agent tasks: what the policy gets of a packed state, and what the caller gets."""
+"""Rollouts of multi-agent tasks: what the caller gets of their packed states."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.pool.caller.rollout.result import Rollout
-from deeprl_tasks.pool.protocol.actions import Actions
-from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.protocol.agents.layout import (
     ACTING,
     CUT_SHORT,
@@ -23,25 +21,6 @@ from deeprl_tasks.pool.protocol.agents.layout import (
     has,
 )
 from deeprl_tasks.pool.protocol.batches import stacked
-from deeprl_tasks.pool.worker.rollout.driver import Driver
-
-
-class AgentsDriver:
-    """Shows a driver's policy the agents' states, and checks its actions against who had to act."""
-
-    _flags: NDArray[np.uint8]
-
-    def __init__(self, driver: Driver, agents: Agents) -> None:
-        self._driver, self._agents, self._check = driver, agents, AgentsActionChecker(agents.actions)
-
-    def act(self, packed: Any) -> Any:
-        self._flags = packed[FLAGS]
-        return self._driver.act(
-            self._agents.states_in(packed), has(self._flags, ACTING), has(self._flags, PRESENT)
-        )
-
-    def check(self, actions: Any, count: int) -> Actions:
-        return self._check(actions, self._flags & ACTING)
 
 
 def unpacked(rollout: Rollout, agents: Agents) -> Rollout:

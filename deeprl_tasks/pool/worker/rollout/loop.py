@@ -1,7 +1,6 @@
 """The one loop of a rollout, in which a policy and some tasks take turns, and what it records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,47 +13,10 @@ from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, batch_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos
 from deeprl_tasks.pool.protocol.messages import Play, Reply
-from deeprl_tasks.pool.protocol.rollout.memory import Leaves
 from deeprl_tasks.pool.protocol.rollout.policies import PolicyOutput
-from deeprl_tasks.pool.worker.rollout.agents import AgentsDriver
-from deeprl_tasks.pool.worker.rollout.driver import Carry, Driver
+from deeprl_tasks.pool.protocol.rollout.trajectory import Carry, Trajectory
+from deeprl_tasks.pool.worker.rollout.driver import AgentsDriver, Driver
 from deeprl_tasks.pool.worker.rollout.info_arrays import InfoArrays
-from deeprl_tasks.tasks.base import Info
-
-
-@dataclass
-class Trajectory:
-    """What one worker's tasks did. Arrays are time-major."""
-
-    states: Columns
-    rewards: NDArray[np.float64]
-    ends: NDArray[np.uint8]
-    #: An actor's memory before the first step.
-    memory: Leaves
-    actions: Any = field(default_factory=list)
-    extras: dict[str, Any] = field(default_factory=dict)
-    #: The values of those `info_keys` that some info had.
-    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
-    #: The rows of `Buffers.end_arrays` for each end, in the order of `ends.nonzero()`.
-    endings: Columns = field(default_factory=list)
-    #: For each end, what the episode log needs of its info. Empty if it needs nothing.
-    last_infos: list[Info] = field(default_factory=list)
-    #: None unless the rewards have several parts, of which `rewards` has the sums.
-    part_rewards: NDArray[np.float64] | None = None
-    #: What follows the last step.
-    carry: Carry = field(init=False)
-
-    def add_extras(self, extras: Any) -> None:
-        if self.actions and extras.keys() != self.extras.keys():
-            raise ValueError(
-                f"Expected the extras {list(self.extras)} again, but found {list(extras) or 'none'}."
-            )
-        count = self.rewards.shape[1]
-        for key, value in extras.items():
-            array = np.array(value)
-            if array.shape[:1] != (count,):
-                raise ValueError(f"Expected extras[{key!r}] to have {count} rows, but found {array.shape}.")
-            self.extras.setdefault(key, []).append(array)
 
 
 def play(
