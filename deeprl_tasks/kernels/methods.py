@@ -22,7 +22,7 @@ def build(layer: Any, kernel: Kernel) -> dict[str, Any]:
     methods = {}
     for name in _METHODS:
         if builder := getattr(kernel, name):
-            originals = {each: _original(layer, each) for each in (name, *kernel.replaces)}
+            originals = {each: original_method(layer, each) for each in (name, *kernel.replaces)}
             methods[name] = FastMethod(layer, name, builder(layer), originals)
     return methods
 
@@ -53,7 +53,7 @@ def _state_without_kernel(layer: Any) -> Any:
     }
 
 
-def _original(layer: Any, name: str) -> Any:
+def original_method(layer: Any, name: str) -> Any:
     """The method or property of the layer's class, or None if it has none. It must be the library's own."""
     kind: type = type(layer)
     method = getattr(kind, name, None)

@@ -16,7 +16,26 @@ KERNELS: dict[str, str] = {
     # Atari and Procgen, and wrappers for images
     # ...
     # Other wrappers
-    # ...
+    "gymnasium.wrappers.TimeLimit": "wrappers.episodes:TIME_LIMIT",
+    "gymnasium.wrappers.OrderEnforcing": "wrappers.episodes:ORDER_ENFORCING",
+    "gymnasium.wrappers.PassiveEnvChecker": "wrappers.episodes:PASSIVE_ENV_CHECKER",
+    "gymnasium.wrappers.RecordEpisodeStatistics": "wrappers.episodes:EPISODE_STATISTICS",
+    "gymnasium.wrappers.TransformAction": "wrappers.transforms:TRANSFORM_ACTION",
+    "gymnasium.wrappers.ClipAction": "wrappers.transforms:CLIP_ACTION",
+    "gymnasium.wrappers.RescaleAction": "wrappers.transforms:RESCALE_ACTION",
+    "gymnasium.wrappers.TransformObservation": "wrappers.transforms:TRANSFORM_OBSERVATION",
+    "gymnasium.wrappers.FlattenObservation": "wrappers.transforms:FLATTEN_OBSERVATION",
+    "gymnasium.wrappers.FilterObservation": "wrappers.transforms:FILTER_OBSERVATION",
+    "gymnasium.wrappers.ReshapeObservation": "wrappers.transforms:RESHAPE_OBSERVATION",
+    "gymnasium.wrappers.RescaleObservation": "wrappers.transforms:RESCALE_OBSERVATION",
+    "gymnasium.wrappers.DtypeObservation": "wrappers.transforms:DTYPE_OBSERVATION",
+    "gymnasium.wrappers.NormalizeObservation": "wrappers.transforms:NORMALIZE_OBSERVATION",
+    "gymnasium.wrappers.TransformReward": "wrappers.transforms:TRANSFORM_REWARD",
+    "gymnasium.wrappers.ClipReward": "wrappers.transforms:CLIP_REWARD",
+    "gymnasium.wrappers.NormalizeReward": "wrappers.transforms:NORMALIZE_REWARD",
+    "stable_baselines3.common.atari_wrappers.ClipRewardEnv": "wrappers.transforms:SB3_CLIP_REWARD",
+    "stable_baselines3.common.monitor.Monitor": "wrappers.episodes:SB3_MONITOR",
+    "deeprl_tasks.monitor.wrapper.Monitor": "wrappers.episodes:MONITOR",
 }
 
 

@@ -26,7 +26,10 @@ class _Recording:
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
+        return self.record(self.env.step(action))
+
+    def record(self, result: Any) -> Any:
+        """Count a step's result, and return it. The info of an episode's last step gains ``episode``."""
         self.recorder.add(result[1])
         # The flags come last but for the info: one of four values, and two of five or six.
         if (result[-2] or (len(result) > 4 and result[-3])) and not (

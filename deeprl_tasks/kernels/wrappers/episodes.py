@@ -1,0 +1,67 @@
+"""Kernels for the wrappers that ``gymnasium.make`` adds, and for those that count episodes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from deeprl_tasks.kernels.kernel import Builder, Kernel, bound
+from deeprl_tasks.kernels.methods import original_method
+from deeprl_tasks.kernels.wrappers import _compiled  # type: ignore[attr-defined]
+from deeprl_tasks.kernels.wrappers.examples import pendulum, wrapper_kernel
+from deeprl_tasks.monitor.recorder import EpisodeCounter
+
+
+def _passing(function: Callable[..., Any], *flags: str) -> Builder:
+    """For a method that only calls the env's, once the flags are set. Older versions have fewer flags."""
+    return lambda layer: partial(function, layer, tuple(flag for flag in flags if hasattr(layer, flag)))
+
+
+def _finish_statistics(layer: Any, info: dict[str, Any]) -> None:
+    key, total, length = layer._stats_key, layer.episode_returns, layer.episode_lengths
+    # Gymnasium raises the same type.
+    assert key not in info, f"The info has {key!r} already. Give RecordEpisodeStatistics another stats_key."
+    seconds = round(time.perf_counter() - layer.episode_start_time, 6)
+    info[key] = {"r": total, "l": length, "t": seconds}
+    layer.time_queue.append(seconds)
+    layer.return_queue.append(total)
+    layer.length_queue.append(length)
+    layer.episode_count += 1
+    layer.episode_start_time = time.perf_counter()
+
+
+def _finish_sb3_episode(layer: Any, info: dict[str, Any]) -> None:
+    layer.needs_reset = True
+    total, length, seconds = sum(layer.rewards), len(layer.rewards), time.time() - layer.t_start
+    logged = {keyword: info[keyword] for keyword in layer.info_keywords}
+    row = {"r": round(total, 6), "l": length, "t": round(seconds, 6), **logged, **layer.current_reset_info}
+    layer.episode_returns.append(total)
+    layer.episode_lengths.append(length)
+    layer.episode_times.append(seconds)
+    if layer.results_writer:
+        layer.results_writer.write_row(row)
+    info["episode"] = row
+
+
+def _monitor_examples(layer: Any) -> list[Callable[[], Any]]:
+    return [lambda: type(layer)(pendulum(), EpisodeCounter())]
+
+
+TIME_LIMIT = wrapper_kernel(bound(_compiled.limited_step), 3, reset=bound(_compiled.limited_reset))
+ORDER_ENFORCING = wrapper_kernel(
+    _passing(_compiled.passing_step, "_has_reset"), reset=_passing(_compiled.passing_reset, "_has_reset")
+)
+PASSIVE_ENV_CHECKER = wrapper_kernel(
+    _passing(_compiled.passing_step, "checked_step", "checked_data_reuse"),
+    reset=_passing(_compiled.passing_reset, "checked_reset"),
+)
+EPISODE_STATISTICS = wrapper_kernel(
+    lambda layer: partial(_compiled.statistics_step, layer, _finish_statistics)
+)
+SB3_MONITOR = wrapper_kernel(lambda layer: partial(_compiled.sb3_monitor_step, layer, _finish_sb3_episode))
+MONITOR = Kernel(
+    lambda layer: partial(_compiled.monitor_step, layer, original_method(EpisodeCounter(), "add")),
+    _monitor_examples,
+    replaces=("record",),
+    trial_steps=12,
+)

@@ -1,0 +1,192 @@
+/* The steps and resets of wrappers. Each function takes the layer, then what its builder has bound to it, and
+   last the action, or the seed and the options. What happens once in an episode is left to Python. */
+#define IMPORTS_NUMPY
+#include "wrappers.h"
+
+static PyObject *call_below(PyObject *layer, PyObject *action) {
+    PyObject *env = PyObject_GetAttr(layer, NAME(env));
+    if (env) Py_SETREF(env, PyObject_CallMethodOneArg(env, NAME(step), action));
+    return env;
+}
+
+/* Releases `result`, and returns it as a tuple of that length, as Python would unpack it. */
+static PyObject *unpacked(PyObject *result, Py_ssize_t length) {
+    if (result && !PyTuple_CheckExact(result)) Py_SETREF(result, PySequence_Tuple(result));
+    if (!result || PyTuple_GET_SIZE(result) == length) return result;
+    PyErr_Format(PyExc_ValueError, "Expected %zd values from the env, as in Gymnasium, but found %zd.", length,
+                 PyTuple_GET_SIZE(result));
+    Py_DECREF(result);
+    return NULL;
+}
+
+static PyObject *step_below(PyObject *layer, PyObject *action) { return unpacked(call_below(layer, action), 5); }
+
+static PyObject *reset_below(PyObject *layer, PyObject *seed, PyObject *options) {
+    static PyObject *keywords;
+    if (!keywords && !(keywords = PyTuple_Pack(2, NAME(seed), NAME(options)))) return NULL;
+    PyObject *env = PyObject_GetAttr(layer, NAME(env));
+    if (env) Py_SETREF(env, PyObject_VectorcallMethod(NAME(reset), (PyObject *[]){env, seed, options}, 1, keywords));
+    return env;
+}
+
+/* Releases `result` and `value`, which is NULL after an error. Returns a copy with the value in that place. */
+static PyObject *with_value(PyObject *result, Py_ssize_t place, PyObject *value) {
+    PyObject *copy = value ? PyTuple_New(PyTuple_GET_SIZE(result)) : NULL;
+    for (Py_ssize_t each = 0; copy && each < PyTuple_GET_SIZE(result); each++)
+        PyTuple_SET_ITEM(copy, each, Py_NewRef(each == place ? value : PyTuple_GET_ITEM(result, each)));
+    Py_XDECREF(value);
+    Py_DECREF(result);
+    return copy;
+}
+
+/* `owner.name += amount`, or `+= 1` if that is NULL. Returns whether it worked. */
+static int add_to(PyObject *owner, PyObject *name, PyObject *amount) {
+    static PyObject *one;
+    if (!one && !(one = PyLong_FromLong(1))) return 0;
+    PyObject *value = PyObject_GetAttr(owner, name);
+    if (value) Py_SETREF(value, PyNumber_InPlaceAdd(value, amount ? amount : one));
+    return store(owner, name, value);
+}
+
+/* Wrappers that only pass calls on, once the attributes named in a tuple are all True. */
+
+static int is_ready(PyObject *layer, PyObject *flags) {
+    int ready = PyTuple_Check(flags);
+    for (Py_ssize_t place = 0; ready && place < PyTuple_GET_SIZE(flags); place++)
+        ready = attribute_is(layer, PyTuple_GET_ITEM(flags, place), Py_True);
+    return ready;
+}
+
+static PyObject *passing_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 3)) return NULL;
+    return is_ready(args[0], args[1]) ? call_below(args[0], args[2]) : Py_NewRef(Py_NotImplemented);
+}
+
+static PyObject *passing_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 4)) return NULL;
+    return is_ready(args[0], args[1]) ? reset_below(args[0], args[2], args[3]) : Py_NewRef(Py_NotImplemented);
+}
+
+/* TimeLimit */
+
+static PyObject *limited_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 2) ? step_below(args[0], args[1]) : NULL;
+    if (!result) return NULL;
+    PyObject *layer = args[0], *elapsed = NULL, *limit = NULL;
+    if (add_to(layer, NAME(_elapsed_steps), NULL)) elapsed = PyObject_GetAttr(layer, NAME(_elapsed_steps));
+    if (elapsed) limit = PyObject_GetAttr(layer, NAME(_max_episode_steps));
+    int is_over = limit ? PyObject_RichCompareBool(elapsed, limit, Py_GE) : -1;
+    Py_XDECREF(elapsed);
+    Py_XDECREF(limit);
+    return is_over ? with_value(result, 3, is_over < 0 ? NULL : Py_NewRef(Py_True)) : result;
+}
+
+static PyObject *limited_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 3) || !store(args[0], NAME(_elapsed_steps), PyLong_FromLong(0))) return NULL;
+    return reset_below(args[0], args[1], args[2]);
+}
+
+/* Wrappers that count episodes. The first two are bound to `finish(layer, info)`. */
+
+/* Calls `finish` if the step ended an episode. Returns whether all went well. */
+static int finish_if_ended(PyObject *layer, PyObject *finish, PyObject *result) {
+    int ended = PyObject_IsTrue(TERMINATED(result));
+    if (!ended) ended = PyObject_IsTrue(TRUNCATED(result));
+    if (ended <= 0) return !ended;
+    PyObject *none = PyObject_CallFunctionObjArgs(finish, layer, PyTuple_GET_ITEM(result, 4), NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+static PyObject *statistics_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 3) ? step_below(args[0], args[2]) : NULL;
+    if (!result) return NULL;
+    PyObject *layer = args[0];
+    int added = add_to(layer, NAME(episode_returns), REWARD(result)) && add_to(layer, NAME(episode_lengths), NULL);
+    if (!added || !finish_if_ended(layer, args[1], result)) Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *sb3_monitor_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 3)) return NULL;
+    PyObject *layer = args[0];
+    if (!attribute_is(layer, NAME(needs_reset), Py_False)) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *result = step_below(layer, args[2]);
+    PyObject *rewards = result ? PyObject_GetAttr(layer, NAME(rewards)) : NULL;
+    PyObject *reward = rewards ? PyNumber_Float(REWARD(result)) : NULL;
+    PyObject *none = reward ? PyObject_CallMethodOneArg(rewards, NAME(append), reward) : NULL;
+    if (!none || !finish_if_ended(layer, args[1], result) || !add_to(layer, NAME(total_steps), NULL)) Py_CLEAR(result);
+    Py_XDECREF(rewards);
+    Py_XDECREF(reward);
+    Py_XDECREF(none);
+    return result;
+}
+
+/* Our own Monitor. It is bound to the recorder's `add`, whose work it does for a float within an episode. */
+static PyObject *monitor_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 3) ? call_below(args[0], args[2]) : NULL;
+    if (!result) return NULL;
+    int is_usual = PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 && is_double(REWARD(result)) &&
+                   is_false(TERMINATED(result)) && is_false(TRUNCATED(result));
+    PyObject *recorder = attribute(args[0], NAME(recorder));
+    if (is_usual && has_method(recorder, NAME(add), args[1])) {
+        PyObject *reward = PyNumber_Float(REWARD(result));
+        if (!reward || !add_to(recorder, NAME(total), reward) || !add_to(recorder, NAME(length), NULL))
+            Py_CLEAR(result);
+        Py_XDECREF(reward);
+    } else {
+        Py_SETREF(result, PyObject_CallMethodOneArg(args[0], NAME(record), result));
+    }
+    Py_XDECREF(recorder);
+    return result;
+}
+
+/* Wrappers that change one value. They are bound to the name of the layer's function for that, and to None or
+   `shortcut(layer, value)`, which gives the same result sooner or else NotImplemented. */
+
+static PyObject *changed(PyObject *const *args, PyObject *value) {
+    PyObject *layer = args[0], *name = args[1], *shortcut = args[2];
+    if (shortcut != Py_None) {
+        PyObject *result = PyObject_Vectorcall(shortcut, (PyObject *[]){layer, value}, 2, NULL);
+        if (result != Py_NotImplemented) return result;
+        Py_DECREF(result);
+    }
+    return PyObject_CallMethodOneArg(layer, name, value);
+}
+
+static PyObject *action_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *action = has_arguments(nargs, 4) ? changed(args, args[3]) : NULL;
+    if (action) Py_SETREF(action, call_below(args[0], action));
+    return action;
+}
+
+static PyObject *observation_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 4) ? step_below(args[0], args[3]) : NULL;
+    return result ? with_value(result, 0, changed(args, PyTuple_GET_ITEM(result, 0))) : NULL;
+}
+
+static PyObject *observation_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 5) ? unpacked(reset_below(args[0], args[3], args[4]), 2) : NULL;
+    return result ? with_value(result, 0, changed(args, PyTuple_GET_ITEM(result, 0))) : NULL;
+}
+
+static PyObject *reward_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 4) ? step_below(args[0], args[3]) : NULL;
+    return result ? with_value(result, 1, changed(args, REWARD(result))) : NULL;
+}
+
+/* NormalizeReward. It is bound to two functions of the layer, the reward and `terminated`: one for the usual
+   case, which may return NotImplemented, and one for all others. */
+static PyObject *normalizing_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    PyObject *result = has_arguments(nargs, 4) ? step_below(args[0], args[3]) : NULL;
+    if (!result) return NULL;
+    PyObject *values[] = {args[0], REWARD(result), TERMINATED(result)};
+    PyObject *reward = PyObject_Vectorcall(args[1], values, 3, NULL);
+    if (reward == Py_NotImplemented) Py_SETREF(reward, PyObject_Vectorcall(args[2], values, 3, NULL));
+    return with_value(result, 1, reward);
+}
+
+KERNEL_MODULE(FUNCTION(passing_step), FUNCTION(passing_reset), FUNCTION(limited_step), FUNCTION(limited_reset),
+              FUNCTION(statistics_step), FUNCTION(sb3_monitor_step), FUNCTION(monitor_step), FUNCTION(action_step),
+              FUNCTION(observation_step), FUNCTION(observation_reset), FUNCTION(reward_step),
+              FUNCTION(normalizing_step), FUNCTION(normalized_observation), FUNCTION(normalized_reward))
