@@ -7,7 +7,7 @@ from typing import Any
 
 from deeprl_tasks.kernels.kernel import Builder, Kernel, bound
 from deeprl_tasks.kernels.methods import original_method
-from deeprl_tasks.kernels.wrappers import _compiled  # type: ignore[attr-defined]
+from deeprl_tasks.kernels.wrappers import compiled
 from deeprl_tasks.kernels.wrappers.examples import pendulum, wrapper_kernel
 from deeprl_tasks.monitor.recorder import EpisodeCounter
 
@@ -47,20 +47,20 @@ def _monitor_examples(layer: Any) -> list[Callable[[], Any]]:
     return [lambda: type(layer)(pendulum(), EpisodeCounter())]
 
 
-TIME_LIMIT = wrapper_kernel(bound(_compiled.limited_step), 3, reset=bound(_compiled.limited_reset))
+TIME_LIMIT = wrapper_kernel(bound(compiled.limited_step), 3, reset=bound(compiled.limited_reset))
 ORDER_ENFORCING = wrapper_kernel(
-    _passing(_compiled.passing_step, "_has_reset"), reset=_passing(_compiled.passing_reset, "_has_reset")
+    _passing(compiled.passing_step, "_has_reset"), reset=_passing(compiled.passing_reset, "_has_reset")
 )
 PASSIVE_ENV_CHECKER = wrapper_kernel(
-    _passing(_compiled.passing_step, "checked_step", "checked_data_reuse"),
-    reset=_passing(_compiled.passing_reset, "checked_reset"),
+    _passing(compiled.passing_step, "checked_step", "checked_data_reuse"),
+    reset=_passing(compiled.passing_reset, "checked_reset"),
 )
 EPISODE_STATISTICS = wrapper_kernel(
-    lambda layer: partial(_compiled.statistics_step, layer, _finish_statistics)
+    lambda layer: partial(compiled.statistics_step, layer, _finish_statistics)
 )
-SB3_MONITOR = wrapper_kernel(lambda layer: partial(_compiled.sb3_monitor_step, layer, _finish_sb3_episode))
+SB3_MONITOR = wrapper_kernel(lambda layer: partial(compiled.sb3_monitor_step, layer, _finish_sb3_episode))
 MONITOR = Kernel(
-    lambda layer: partial(_compiled.monitor_step, layer, original_method(EpisodeCounter(), "add")),
+    lambda layer: partial(compiled.monitor_step, layer, original_method(EpisodeCounter(), "add")),
     _monitor_examples,
     replaces=("record",),
     trial_steps=12,

@@ -17,7 +17,7 @@ from numpy._core.umath import clip  # type: ignore[attr-defined]
 
 from deeprl_tasks.kernels.kernel import Builder, Kernel, Unsupported
 from deeprl_tasks.kernels.methods import original_method
-from deeprl_tasks.kernels.wrappers import _compiled  # type: ignore[attr-defined]
+from deeprl_tasks.kernels.wrappers import compiled
 from deeprl_tasks.kernels.wrappers.examples import pendulum, wrapper_kernel
 
 Shortcut: TypeAlias = Callable[[Any, Any], Any]
@@ -35,7 +35,7 @@ def _transform(
         func, faster = layer.func, None
         if shortcut and getattr(func, "__code__", None) in type(layer).__init__.__code__.co_consts:
             faster = shortcut(func, **inspect.getclosurevars(func).nonlocals)
-        return partial(getattr(_compiled, f"{value}_step"), layer, "func", faster)
+        return partial(getattr(compiled, f"{value}_step"), layer, "func", faster)
 
     return wrapper_kernel(build, *arguments, replaces=(value,), **options)
 
@@ -88,13 +88,13 @@ def _bound_to_updates(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _normalize_observation(function: Callable[..., Any]) -> Builder:
     return lambda layer: partial(
-        function, layer, "observation", _bound_to_updates(_compiled.normalized_observation)
+        function, layer, "observation", _bound_to_updates(compiled.normalized_observation)
     )
 
 
 def _normalize_reward(layer: Any) -> Callable[..., Any]:
-    usual = _bound_to_updates(_compiled.normalized_reward)
-    return partial(_compiled.normalizing_step, layer, usual, _normalized_unusual_reward)
+    usual = _bound_to_updates(compiled.normalized_reward)
+    return partial(compiled.normalizing_step, layer, usual, _normalized_unusual_reward)
 
 
 def _normalized_unusual_reward(layer: Any, reward: Any, terminated: Any) -> Any:
@@ -121,8 +121,8 @@ RESHAPE_OBSERVATION = _transform("observation", (3, 1))
 RESCALE_OBSERVATION = _transform("observation", np.float32(0), np.float32(1))
 DTYPE_OBSERVATION = _transform("observation", np.float64)
 NORMALIZE_OBSERVATION = wrapper_kernel(
-    _normalize_observation(_compiled.observation_step),
-    reset=_normalize_observation(_compiled.observation_reset),
+    _normalize_observation(compiled.observation_step),
+    reset=_normalize_observation(compiled.observation_reset),
     replaces=("observation",),
     envs=(pendulum, lambda: DtypeObservation(pendulum(), np.float64)),
 )
@@ -130,4 +130,4 @@ NORMALIZE_OBSERVATION = wrapper_kernel(
 TRANSFORM_REWARD = _transform("reward", abs)
 CLIP_REWARD = _transform("reward", -4, -1.5, shortcut=_clip_reward)
 NORMALIZE_REWARD = wrapper_kernel(_normalize_reward)
-SB3_CLIP_REWARD = wrapper_kernel(lambda layer: partial(_compiled.reward_step, layer, "reward", None))
+SB3_CLIP_REWARD = wrapper_kernel(lambda layer: partial(compiled.reward_step, layer, "reward", None))
