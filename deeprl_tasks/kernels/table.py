@@ -12,7 +12,23 @@ KERNELS: dict[str, str] = {
     # Box2D
     # ...
     # MuJoCo
-    # ...
+    **{
+        f"gymnasium.envs.mujoco.{module}_v{version}.{name}": f"mujoco.{place}"
+        for module, name, place in (
+            ("ant", "AntEnv", "spatial:ANT"),
+            ("half_cheetah", "HalfCheetahEnv", "planar:HALF_CHEETAH"),
+            ("hopper", "HopperEnv", "planar:HOPPER"),
+            ("humanoid", "HumanoidEnv", "spatial:HUMANOID"),
+            ("humanoidstandup", "HumanoidStandupEnv", "spatial:HUMANOID_STANDUP"),
+            ("inverted_double_pendulum", "InvertedDoublePendulumEnv", "mounted:INVERTED_DOUBLE_PENDULUM"),
+            ("inverted_pendulum", "InvertedPendulumEnv", "mounted:INVERTED_PENDULUM"),
+            ("reacher", "ReacherEnv", "mounted:REACHER"),
+            ("swimmer", "SwimmerEnv", "planar:SWIMMER"),
+            ("walker2d", "Walker2dEnv", "planar:WALKER2D"),
+        )
+        for version in (4, 5)
+    },
+    "gymnasium.envs.mujoco.pusher_v5.PusherEnv": "mujoco.mounted:PUSHER",
     # Atari and Procgen, and wrappers for images
     # ...
     # Other wrappers

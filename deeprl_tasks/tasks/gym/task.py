@@ -1,10 +1,9 @@
 """Any Gymnasium or old Gym env as a task."""
 
-from dataclasses import replace
 from typing import Any
 
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks.base import BaseTask, PoolHooks
+from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import make_env
 from deeprl_tasks.tasks.state.formats import saved_as
@@ -21,9 +20,6 @@ _BATCHED = (
 @saved_as("GymTask", arguments=["make_kwargs"])
 class GymTask(BaseTask):
     """A task over an env, or over the env that ``gymnasium.make(env_or_id, **make_kwargs)`` builds."""
-
-    #: The engine to offer a pool, for a built-in family that has no class of its own.
-    _engine: Any = None
 
     def __init__(self, env_or_id: Any, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__()
@@ -44,11 +40,6 @@ class GymTask(BaseTask):
             name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
         self.name = safe_name(name)
         self.env = self.set_monitor(env, log_dir)
-
-    def pool_hooks(self) -> PoolHooks:
-        hooks = super().pool_hooks()
-        # A subclass may change anything, so it does not inherit the engine.
-        return replace(hooks, engine=self._engine) if self._engine and type(self) is GymTask else hooks
 
 
 def _refuse_batch(env: Any) -> None:

@@ -1,6 +1,10 @@
-"""A pool on the engine beside one that steps Gymnasium's envs themselves."""
+"""A pool on the kernels beside one that steps Gymnasium's envs themselves."""
 
+import inspect
+
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from deeprl_tasks import ParallelizedTask
 
@@ -21,6 +25,34 @@ def bits(value):
         return list(map(bits, value))
     array = np.asarray(value)
     return type(value), array.dtype, array.shape, array.tobytes()
+
+
+def random_options(name, shared_seed, own_seed):
+    """Arguments for the env. Those that decide the state's shape depend on the first seed alone."""
+    shared, own = np.random.default_rng(shared_seed), np.random.default_rng([shared_seed, own_seed])
+    options = {"max_episode_steps": int(own.integers(10, 60))}
+    for key, parameter in inspect.signature(
+        load_env_creator(gymnasium.spec(name).entry_point)
+    ).parameters.items():
+        usual = parameter.default
+        if isinstance(usual, bool):
+            options[key] = bool((own if key.startswith("terminate") else shared).integers(2))
+        elif key == "frame_skip":
+            options[key] = int(own.integers(1, 5))
+        elif key == "main_body":
+            options[key] = ["torso", 2][own.integers(2)]
+        elif key.endswith(("_weight", "_reward")):
+            kind = (float, int, np.float32, np.float64)[own.integers(4)]
+            options[key] = kind(usual * own.uniform(0, 3))
+        elif key == "healthy_state_range":
+            options[key] = (-own.uniform(3, 30), own.uniform(3, 30))
+        elif key.endswith("cost_range"):
+            options[key] = (own.uniform(0, 0.01), own.uniform(0.01, 0.2))
+        elif key.endswith("_range"):
+            options[key] = tuple(bound * own.uniform(0.7, 1.2) for bound in usual)
+        elif key == "reset_noise_scale":
+            options[key] = usual * own.uniform(0, 2)
+    return options
 
 
 class Twins:

@@ -1,6 +1,5 @@
-"""The MuJoCo engine inside a pool, where nothing but speed may give it away."""
+"""The MuJoCo kernels inside a pool, where nothing but speed may give them away."""
 
-import inspect
 import os
 import signal
 from functools import partial
@@ -12,12 +11,10 @@ import mujoco
 import numpy as np
 import pytest
 from gymnasium.envs.mujoco import hopper_v5, mujoco_env
-from gymnasium.envs.registration import load_env_creator
 
-from deeprl_tasks import GymTask, ParallelizedTask, TaskError, load_results, make
-from deeprl_tasks.tasks import trial
-from deeprl_tasks.tasks.families.mujoco import known, planar
-from tests.tasks.mujoco.comparing import COUNT, NAMES, Twins, bits
+from deeprl_tasks import GymTask, ParallelizedTask, TaskError, TaskTimeout, load_results, make
+from tests.needs import headless_gl
+from tests.tasks.mujoco.comparing import COUNT, NAMES, Twins, bits, random_options
 
 KERNEL, PLAIN = ["kernel"] * COUNT, ["plain"] * COUNT
 hopper = partial(make, "Hopper-v5", max_episode_steps=15)
@@ -27,34 +24,6 @@ hopper = partial(make, "Hopper-v5", max_episode_steps=15)
 def _elsewhere(tmp_path, monkeypatch):
     """MuJoCo writes its warnings to a file in the working directory."""
     monkeypatch.chdir(tmp_path)
-
-
-def random_options(name, shared_seed, own_seed):
-    """Arguments for the env. Those that decide the state's shape depend on the first seed alone."""
-    shared, own = np.random.default_rng(shared_seed), np.random.default_rng([shared_seed, own_seed])
-    options = {"max_episode_steps": int(own.integers(10, 60))}
-    for key, parameter in inspect.signature(
-        load_env_creator(gymnasium.spec(name).entry_point)
-    ).parameters.items():
-        usual = parameter.default
-        if isinstance(usual, bool):
-            options[key] = bool((own if key.startswith("terminate") else shared).integers(2))
-        elif key == "frame_skip":
-            options[key] = int(own.integers(1, 5))
-        elif key == "main_body":
-            options[key] = ["torso", 2][own.integers(2)]
-        elif key.endswith(("_weight", "_reward")):
-            kind = (float, int, np.float32, np.float64)[own.integers(4)]
-            options[key] = kind(usual * own.uniform(0, 3))
-        elif key == "healthy_state_range":
-            options[key] = (-own.uniform(3, 30), own.uniform(3, 30))
-        elif key.endswith("cost_range"):
-            options[key] = (own.uniform(0, 0.01), own.uniform(0.01, 0.2))
-        elif key.endswith("_range"):
-            options[key] = tuple(bound * own.uniform(0.7, 1.2) for bound in usual)
-        elif key == "reset_noise_scale":
-            options[key] = usual * own.uniform(0, 2)
-    return options
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -143,7 +112,7 @@ def test_each_task_may_have_its_own_xml_file(tmp_path):
         assert twins.fast.paths == KERNEL
 
 
-def test_commands_find_the_contact_forces_that_a_step_did_not_need():
+def test_commands_find_the_contact_forces_that_the_rules_do_not_read():
     with Twins(partial(hopper, max_episode_steps=30)) as twins:
         forces = []
         for _ in range(40):
@@ -197,7 +166,7 @@ def test_a_rollout_equals_the_plain_one():
         twins.play(3)
 
 
-def test_a_killed_worker_resumes_on_the_engine():
+def test_a_killed_worker_resumes_on_the_kernel():
     with Twins(hopper, processes=1, on_failure="resume") as twins:
         twins.both(lambda pool: pool.set_attr("model.opt.timestep", 0.003, [1]))
         twins.play(25)
@@ -213,13 +182,14 @@ def test_on_ray(ray_cluster):
         assert twins.fast.paths == KERNEL and twins.ends
 
 
-def test_a_video_has_the_same_frames_and_takes_the_plain_path_meanwhile(tmp_path, monkeypatch):
-    for variable in ("MUJOCO_GL", "PYOPENGL_PLATFORM"):
-        monkeypatch.setenv(variable, "osmesa")
+@pytest.mark.needs("OSMesa or EGL")
+def test_a_video_has_the_same_frames(tmp_path, monkeypatch):
+    for variable, library in headless_gl().items():
+        monkeypatch.setenv(variable, library)
     with Twins(partial(hopper, width=48, height=48), processes=1) as twins:
         twins.fast.record_video(tmp_path, ids=[0])
         twins.play(5)
-        assert twins.fast.paths == PLAIN
+        assert twins.fast.paths == KERNEL
         twins.fast.stop_recording()
         assert twins.fast.video_paths()
         twins.play(5)
@@ -256,34 +226,19 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_that_the_engine_cannot_follow_takes_the_plain_path(change):
+def test_a_change_counts_and_costs_the_kernel_only_if_it_replaces_the_envs_code(change):
     with Twins(hopper) as twins:
         twins.play(5)
         twins.both(lambda pool: pool.apply(CHANGES[change], [1]))
         twins.play(20)
-        assert twins.fast.paths == PLAIN
+        path = "plain" if change in ("env's subclass", "method") else "kernel"
+        assert twins.fast.paths == ["kernel", path, "kernel"]
 
 
 def test_a_patched_property_takes_the_plain_path(monkeypatch):
     monkeypatch.setattr(hopper_v5.HopperEnv, "is_healthy", property(lambda env: True))
     with Twins(hopper) as twins:
         assert twins.fast.paths == PLAIN
-
-
-def test_a_callback_is_called_no_more_often_than_on_the_plain_path(monkeypatch):
-    monkeypatch.setattr(trial, "_faults", {})
-    counts = []
-    for kernels in (True, False):
-        with ParallelizedTask(hopper, 1, processes=0, seed=0, kernels=kernels) as pool:
-            calls = []
-            mujoco.set_mjcb_control(lambda model, data, calls=calls: calls.append(1))
-            try:
-                pool.reset()
-                pool.step(np.zeros((1, 3)))
-            finally:
-                mujoco.set_mjcb_control(None)
-            counts.append(len(calls))
-    assert counts[0] == counts[1] > 0
 
 
 def test_a_failure_in_the_simulation_names_its_task(monkeypatch):
@@ -306,38 +261,10 @@ def test_a_failure_in_the_simulation_names_its_task(monkeypatch):
         assert pool.paths == KERNEL
 
 
-def test_mujocos_timers_stop_only_during_the_engines_steps():
-    with ParallelizedTask(hopper, 1, processes=0) as pool:
+def test_a_hang_in_the_simulation_names_its_task():
+    with ParallelizedTask("HalfCheetah-v5", 4, seed=0, processes=1, timeout=2) as pool:
         pool.reset()
-        pool.step(np.zeros((1, 3)))
-
-        def timed_steps(task):
-            env = task.env.unwrapped
-            timer = env.data.timer[mujoco.mjtTimer.mjTIMER_STEP]
-            before = timer.duration
-            mujoco.mj_step(env.model, env.data)
-            return before, timer.duration
-
-        ((on_the_engine, afterwards),) = pool.apply(timed_steps)
-        assert on_the_engine == 0 < afterwards
-
-
-def ignoring_a_weight(sim):
-    """Right with the usual options, so only a trial with others finds it out."""
-    sim.env._forward_reward_weight = 1.0
-    return planar.hopper(sim)
-
-
-@pytest.mark.parametrize("rules", [planar.walker, ignoring_a_weight])
-def test_an_engine_that_fails_its_trial_stands_aside_and_is_tried_once(rules, monkeypatch, caplog):
-    built = []
-    monkeypatch.setattr(trial, "_faults", {})
-    entry = (lambda sim: built.append(sim.env) or rules(sim), 5)
-    monkeypatch.setitem(known._KNOWN, "gymnasium.envs.mujoco.hopper_v5.HopperEnv", entry)
-    with Twins(hopper) as twins:
-        twins.play(20)
-        twins.both(lambda pool: pool.reset())
-        assert twins.fast.paths == PLAIN
-    assert len(set(built)) <= COUNT + 2
-    (message,) = caplog.messages
-    assert "Hopper-v5 runs without its kernel" in message and "computes something else" in message
+        pool.set_attr("frame_skip", 10**8, ids=[3])
+        with pytest.raises(TaskTimeout) as caught:
+            pool.step(pool.sample_actions())
+        assert caught.value.index == 3
