@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -33,6 +34,10 @@ class Kernel:
     replaces: tuple[str, ...] = ()
     #: How long the trial plays each example.
     trial_steps: int = 40
+
+
+#: For a layer whose own step has nothing left to save, so that it is not reported as slow.
+OWN_STEP = Kernel(attrgetter("step"), examples=lambda layer: ())
 
 
 def bound(function: Callable[..., Any]) -> Builder:

@@ -30,7 +30,20 @@ KERNELS: dict[str, str] = {
     },
     "gymnasium.envs.mujoco.pusher_v5.PusherEnv": "mujoco.mounted:PUSHER",
     # Atari and Procgen, and wrappers for images
-    # ...
+    "ale_py.env.AtariEnv": "atari.screens:ENV",
+    "deeprl_tasks.tasks.families.atari.env.AtariEnv": "kernel:OWN_STEP",
+    "deeprl_tasks.tasks.families.procgen.env.ProcgenEnv": "kernel:OWN_STEP",
+    "gymnasium.wrappers.AtariPreprocessing": "atari.wrappers:PREPROCESSING",
+    "gymnasium.wrappers.FrameStackObservation": "atari.wrappers:FRAME_STACK",
+    "gymnasium.wrappers.GrayscaleObservation": "atari.wrappers:GRAYSCALE",
+    "gymnasium.wrappers.ResizeObservation": "atari.wrappers:RESIZE",
+    "stable_baselines3.common.atari_wrappers.MaxAndSkipEnv": "atari.wrappers:MAX_AND_SKIP",
+    "stable_baselines3.common.atari_wrappers.WarpFrame": "atari.wrappers:WARP_FRAME",
+    "stable_baselines3.common.atari_wrappers.AtariWrapper": "kernel:OWN_STEP",
+    "stable_baselines3.common.atari_wrappers.EpisodicLifeEnv": "kernel:OWN_STEP",
+    "stable_baselines3.common.atari_wrappers.FireResetEnv": "kernel:OWN_STEP",
+    "stable_baselines3.common.atari_wrappers.NoopResetEnv": "kernel:OWN_STEP",
+    "stable_baselines3.common.atari_wrappers.StickyActionEnv": "kernel:OWN_STEP",
     # Other wrappers
     "gymnasium.wrappers.TimeLimit": "wrappers.episodes:TIME_LIMIT",
     "gymnasium.wrappers.OrderEnforcing": "wrappers.episodes:ORDER_ENFORCING",

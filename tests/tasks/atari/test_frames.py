@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -7,6 +6,7 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import PixelAtari, RamAtari
+from deeprl_tasks.kernels.atari import shrinking
 from tests.tasks.atari.playing import plain_env, play_to_done, random_actions
 
 
@@ -89,22 +89,20 @@ def test_ram_is_128_bytes_and_renders():
     assert np.array_equal(RamAtari("Pong", seed=1, scale_states=True).reset(), state.astype(np.float32) / 255)
 
 
-def run_pong(**variables):
+def test_nothing_reaches_the_terminal():
     script = "from deeprl_tasks import PixelAtari; print(PixelAtari('Pong').reset().sum())"
-    environment = {**os.environ, **variables}
-    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-
-
-def test_the_kernel_is_cached_and_nothing_reaches_the_terminal(tmp_path):
-    result = run_pong(NUMBA_CACHE_DIR=str(tmp_path))
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == (f"{PixelAtari('Pong').reset().sum()}\n", "")
-    assert list(tmp_path.rglob("*update_frame*.nbc"))
 
 
-def test_the_kernel_runs_with_nowhere_to_cache(tmp_path):
-    (tmp_path / "file").touch()
-    result = run_pong(
-        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
-        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
-    )
-    assert (result.stdout, result.stderr) == (f"{PixelAtari('Pong').reset().sum()}\n", "")
+@pytest.mark.parametrize(
+    ("game", "size"), [("Riverraid", 84), ("AirRaid", (110, 80)), ("Pong", (13, 159)), ("Qbert", 1)]
+)
+def test_numpy_gives_the_frames_of_the_compiled_code(game, size, monkeypatch):
+    def states():
+        task = PixelAtari(game, frame_size=size)
+        return [task.reset(), *(task.step(action)[0] for action in random_actions(task, 60))]
+
+    compiled = states()
+    monkeypatch.setattr(shrinking, "shrink", None)
+    assert np.array_equal(states(), compiled)

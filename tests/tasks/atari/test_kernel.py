@@ -1,83 +1,68 @@
-"""The Atari kernel, beside the plain path, and its shorter way to start a game, beside ALE's reset."""
-
-import logging
+"""The Atari tasks in pools with and without kernels, and their shorter way to start a game."""
 
 import numpy as np
 import pytest
 
 from deeprl_tasks import PixelAtari, RamAtari
-from deeprl_tasks.tasks.families.atari import starts
-from deeprl_tasks.tasks.families.atari.emulator import Emulator
-from deeprl_tasks.tasks.families.atari.starts import FORGETFUL_ROMS, Starts
+from deeprl_tasks.tasks.families.atari import emulator
+from deeprl_tasks.tasks.families.atari.emulator import FORGETFUL_ROMS, Emulator
 from tests.tasks.twins import Twins
 
 
-@pytest.fixture
-def real_resets(monkeypatch):
-    """Gets an entry whenever `Starts` falls back on ALE's reset."""
-    calls, real = [], starts._real_reset
-    monkeypatch.setattr(starts, "_real_reset", lambda ale: calls.append(ale) or real(ale))
-    return calls
+def consoles(monkeypatch, rom, *switches):
+    """One that restores each start, and one that leaves it to ALE."""
+    for roms in {rom}, set():
+        monkeypatch.setattr(emulator, "FORGETFUL_ROMS", roms)
+        yield Emulator(rom, 0.0, None, *switches)
 
 
-def consoles(rom):
-    quick, real = (Emulator(rom, 0.0, None, None, None) for _ in range(2))
-    quick.starts = Starts(rom)
-    return quick, real
+def chips(ale):
+    """The saved state, without the count of frames and the generator that only a reset draws from."""
+    saved = ale.cloneState().serialize()
+    return saved[:8], ale.getEpisodeFrameNumber(), saved[saved.index(b"M6502") :]
 
 
-def play_alike(pair, generator, games):
+def play_alike(pair, games):
     """Games that end anywhere, every other one with random RAM. Every frame and state must be the same."""
+    generator = np.random.default_rng(0)
     for game in range(games):
         ram = generator.integers(256, size=128 * (game % 2)).tolist()
         actions = generator.integers(18, size=generator.integers(2, 60)).tolist()
         traces = []
-        for emulator in pair:
+        for console in pair:
             for address, byte in enumerate(ram):
-                emulator.ale.setRAM(address, byte)
-            emulator.new_game()
-            trace = [emulator.ale.cloneState().serialize(), emulator.latest.tobytes()]
+                console.ale.setRAM(address, byte)
+            console.new_game()
+            trace = [chips(console.ale), console.latest.tobytes()]
             for action in actions:
-                trace += [
-                    emulator.play(action, 1),
-                    emulator.latest.tobytes(),
-                    emulator.ale.getRAM().tobytes(),
-                ]
-            traces.append(
-                [*trace, emulator.ale.cloneState().serialize(), emulator.ale.getScreenRGB().tobytes()]
-            )
-        assert traces[0] == traces[1], f"game {game}"
+                trace += [console.play(action, 1), console.latest.tobytes(), console.ale.getRAM().tobytes()]
+            traces.append([*trace, chips(console.ale), console.ale.getScreenRGB().tobytes()])
+        if traces[0] != traces[1]:
+            return False
+    return True
 
 
 @pytest.mark.parametrize("rom", sorted(FORGETFUL_ROMS))
-def test_a_restored_start_is_ales_own_in_every_mode(rom, real_resets):
-    pair, generator = consoles(rom), np.random.default_rng(0)
-    play_alike(pair, generator, 60)
-    assert len(real_resets) == 4
-    modes, difficulties = pair[0].ale.getAvailableModes(), pair[0].ale.getAvailableDifficulties()
-    for position, mode in enumerate(modes[1:]):
-        for emulator in pair:
-            emulator.ale.setMode(mode)
-            emulator.ale.setDifficulty(difficulties[position % len(difficulties)])
-        play_alike(pair, generator, 7)
-    assert len(real_resets) == 4 * len(modes)
+def test_a_restored_start_is_ales_own(rom, monkeypatch):
+    quick, real = pair = list(consoles(monkeypatch, rom, None, None))
+    assert play_alike(pair, 60)
+    assert quick.ale.getFrameNumber() < real.ale.getFrameNumber() / 10
+    for console in pair:
+        console.ale.setMode(console.ale.getAvailableModes()[-1])
+    assert play_alike(pair, 4)
 
 
-def test_starts_stay_exact_when_the_generator_renews_its_words(real_resets):
-    pair, generator = consoles("breakout"), np.random.default_rng(0)
-    play_alike(pair, generator, 5)
-    quick, real = pair
-    while int(starts._LAYOUT.fullmatch(quick.ale.cloneState().serialize())["position"]) < 621:
-        quick.new_game()
-    real.ale.restoreState(quick.ale.cloneState())
-    play_alike(pair, generator, 15)
-    assert len(real_resets) == 5
+@pytest.mark.slow
+@pytest.mark.parametrize("rom", sorted(FORGETFUL_ROMS))
+def test_a_restored_start_is_ales_own_in_every_mode(rom, monkeypatch):
+    ale = Emulator(rom, 0.0, None, None, None).ale
+    for mode in ale.getAvailableModes():
+        for difficulty in ale.getAvailableDifficulties():
+            assert play_alike(list(consoles(monkeypatch, rom, mode, difficulty)), 30), (mode, difficulty)
 
 
-def test_a_game_that_fails_the_trial_is_reset_by_ale(real_resets, caplog):
-    with caplog.at_level(logging.WARNING):
-        play_alike(consoles("qbert"), np.random.default_rng(0), 8)
-    assert len(real_resets) == 8 and caplog.text.count("plays through each start of qbert") == 1
+def test_other_games_remember_the_last_one(monkeypatch):
+    assert not play_alike(list(consoles(monkeypatch, "qbert", None, None)), 8)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +81,3 @@ def test_games_with_various_options(task_fn):
         assert twins.ends > 6
         twins.both("render")
         twins.both("apply", lambda task: task.get_state()["game"])
-
-
-def test_a_pool_leaves_out_breakouts_resets_only_on_the_kernel():
-    with Twins("Breakout", 1) as twins:
-        has_starts = lambda task: task.env.emulator.starts is not None  # noqa: E731
-        assert (twins.fast.apply(has_starts), twins.plain.apply(has_starts)) == ([True], [False])

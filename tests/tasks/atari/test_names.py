@@ -104,7 +104,7 @@ import sys
 sys.modules["ale_py"] = None
 from deeprl_tasks import make
 from deeprl_tasks.tasks.families.atari import FAMILY
-assert FAMILY.claims("PongNoFrameskip-v4") and "Pong" in FAMILY.names() and "numba" not in sys.modules
+assert FAMILY.claims("PongNoFrameskip-v4") and "Pong" in FAMILY.names()
 make("PongNoFrameskip-v4")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

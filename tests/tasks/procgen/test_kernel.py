@@ -1,12 +1,10 @@
-"""The Procgen kernel, beside the plain path."""
-
-import logging
+"""Procgen in pools with and without kernels."""
 
 import numpy as np
 import pytest
 
 from deeprl_tasks import Procgen
-from deeprl_tasks.tasks.families.procgen import env, kernel
+from deeprl_tasks.tasks.families.procgen import env
 from deeprl_tasks.tasks.families.procgen.engine import with_time_limit
 from deeprl_tasks.tasks.families.procgen.games import GAMES, Settings
 from tests.pool.oracle import assert_same
@@ -68,16 +66,7 @@ def test_a_seed_given_in_mid_episode_starts_the_next():
             twins.step()
 
 
-def test_large_pictures_in_the_info_take_the_plain_path():
+def test_large_pictures_in_the_info():
     with Twins(lambda: Procgen("coinrun", render_human=True), 2) as twins:
         assert "rgb" in twins.step()[3][0]
-        twins.expect("plain")
-
-
-def test_a_kernel_that_fails_its_trial_stands_aside(monkeypatch, caplog):
-    monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
-    monkeypatch.setattr(kernel, "_faster_step", lambda task: lambda action: task._advance(0))
-    with caplog.at_level(logging.WARNING), Twins("procgen:coinrun", 2) as twins:
-        twins.play(5)
-        twins.expect("plain")
-    assert caplog.text.count("Procgen runs without its kernel") == 1
+        twins.expect("kernel")

@@ -2,7 +2,7 @@
 
 tasks -> env -> emulator -> ALE
           |
-          +---> frames -> kernel
+          +---> frames
 """
 
 from typing import Any

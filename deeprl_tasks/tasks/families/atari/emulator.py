@@ -17,9 +17,12 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.extras import require
-from deeprl_tasks.tasks.families.atari.starts import Starts
 
 NOOP, FIRE = 0, 1
+
+#: Cartridges that clear the RAM as they start, so that a game never depends on the last one. Their start is
+#: restored, not played for 68 or more frames. A game belongs here only if the tests pass with it.
+FORGETFUL_ROMS = frozenset({"breakout"})
 
 # A checkpoint takes a third of a frame's time.
 _FRAMES_PER_CHECKPOINT = 200
@@ -47,9 +50,6 @@ class Emulator:
             one_of("difficulty", whole_number("difficulty", difficulty), ale.getAvailableDifficulties())
             ale.setDifficulty(int(difficulty))
 
-        self.rom = rom
-        #: A pool's kernel may set this, to start games more quickly.
-        self.starts: Starts | None = None
         #: The last two screens, as palette indices.
         self.previous: NDArray[np.uint8] = ale.getScreen()
         self.latest: NDArray[np.uint8] = ale.getScreen()
@@ -64,6 +64,8 @@ class Emulator:
         self._switched_on = ale.cloneState()
         self.mode: int = self._switched_on.getCurrentMode()
         self.difficulty: int = self._switched_on.getDifficulty()
+        self._is_forgetful = rom in FORGETFUL_ROMS
+        self._start: tuple[Any, NDArray[np.uint8]] | None = None
         self._before_game: Any = None
         self._played = bytearray()
         self._checkpoints: deque[tuple[int, Any]] = deque(maxlen=2)
@@ -81,12 +83,15 @@ class Emulator:
         self._twister.seed(seed)
 
     def new_game(self) -> None:
-        self._before_game = self.ale.cloneState()
-        if self.starts is None:
+        self._before_game = before = self.ale.cloneState()
+        switches = before.getCurrentMode(), before.getDifficulty()
+        if self._is_forgetful and switches == (self.mode, self.difficulty):
+            self._start = self._start or self._played_start(self._switched_on)
+            self.ale.restoreState(self._start[0])
+            self._before_game, self.latest[...] = self._switched_on, self._start[1]
+        else:
             self.ale.reset_game()
             self.ale.getScreen(self.latest)
-        else:
-            self.latest[...] = self.starts.reset(self.ale, self._before_game)
         self.previous[...] = self.latest
         self._held = NOOP
         self._played.clear()
@@ -133,8 +138,7 @@ class Emulator:
             self.ale.restoreState(checkpoint)
             self._replay(played[frame:])
         if not checkpoints or self._checksum() != state["checksum"]:
-            self.ale.restoreState(before_game)
-            self.new_game()
+            self.previous[...] = self.latest[...] = self._played_start(before_game)[1]
             self._replay(played)
         if self._checksum() != state["checksum"]:
             raise ValueError(
@@ -146,6 +150,12 @@ class Emulator:
         self._held = played[-1] if played else NOOP
         self._checkpoints = deque(checkpoints, maxlen=2)
         self._next_checkpoint = (checkpoints[-1][0] if checkpoints else 0) + _FRAMES_PER_CHECKPOINT
+
+    def _played_start(self, before: Any) -> tuple[Any, NDArray[np.uint8]]:
+        """Reset the console from the state ``before``. Returns the new state and the screen."""
+        self.ale.restoreState(before)
+        self.ale.reset_game()
+        return self.ale.cloneState(), self.ale.getScreen()
 
     def _replay(self, actions: bytes) -> None:
         for action in actions:

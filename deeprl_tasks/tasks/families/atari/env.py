@@ -105,7 +105,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
                     self._resume(info)
             if not self._over:
                 state = self._view.first(self._blend and (bool(self._opening) or not new_game))
-                return self._scaled(state).copy(), {"lives": self._lives, **info}
+                return self._scaled(state), {"lives": self._lives, **info}
             new_game = True
         raise RuntimeError(
             f"{_MAX_FALSE_STARTS} games in a row ended before the agent's first step. "
@@ -113,11 +113,6 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         )
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        state, reward, terminated, truncated, info = self.step_in_place(action)
-        return state.copy(), reward, terminated, truncated, info
-
-    def step_in_place(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        """``step``, but the next step or reset may overwrite the state."""
         if not self._started:
             raise ResetNeeded("Call reset before the first step.")
         info: Info = {}

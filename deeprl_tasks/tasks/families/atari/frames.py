@@ -1,11 +1,11 @@
 """What the agent sees of the emulator: a stack of small grey frames, or the RAM."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.kernels.atari.shrinking import Shrinker
 from deeprl_tasks.tasks.families.atari.emulator import Emulator
 
 
@@ -32,10 +32,7 @@ class Ram:
 
 
 class FrameStack:
-    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens.
-
-    ``first`` and ``next`` return the stack itself, which the next call changes.
-    """
+    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens."""
 
     def __init__(
         self,
@@ -45,8 +42,6 @@ class FrameStack:
         length: int,
         channels_last: bool,
     ) -> None:
-        from deeprl_tasks.tasks.families.atari.shrinking import update_frame  # loads numba
-
         (height, width), (screen_height, screen_width) = size, emulator.latest.shape
         if height > screen_height or width > screen_width:
             raise ValueError(
@@ -54,18 +49,7 @@ class FrameStack:
             )
         self.shape: tuple[int, ...] = (*size, length) if channels_last else (length, *size)
         self._emulator = emulator
-        self._update_frame = update_frame
-
-        # Only what changed is redone. Zeros describe two black screens, so they are a valid start.
-        self._frame = np.zeros(size, np.uint8)
-        self._tables_and_work = (
-            _grey_table(palette),
-            *_area_taps(screen_width, width),
-            *_area_taps(screen_height, height),
-            np.zeros((2, screen_height * screen_width // 8), np.uint64),
-            np.zeros((screen_height, width), np.float32),
-            self._frame,
-        )
+        self._shrinker = Shrinker(emulator.latest.shape, size, _grey_table(palette))
 
         self._stack = np.zeros(self.shape, np.uint8)
         self._frames = np.moveaxis(self._stack, -1, 0) if channels_last else self._stack
@@ -76,15 +60,15 @@ class FrameStack:
 
     def first(self, blend: bool) -> NDArray[np.uint8]:
         self.next(blend)
-        self._frames[:] = self._frame
-        return self._stack
+        self._frames[:] = self._shrinker.frame
+        return self._stack.copy()
 
     def next(self, blend: bool) -> NDArray[np.uint8]:
         latest = self._emulator.latest
-        self._update_frame(self._emulator.previous if blend else latest, latest, *self._tables_and_work)
+        self._shrinker.blend(self._emulator.previous if blend else latest, latest)
         self._older[:] = self._newer
-        self._newest[...] = self._frame
-        return self._stack
+        self._newest[...] = self._shrinker.frame
+        return self._stack.copy()
 
     def get_state(self) -> NDArray[np.uint8]:
         return self._stack.copy()
@@ -125,14 +109,3 @@ def _grey_table(palette: NDArray[np.uint8]) -> NDArray[np.uint8]:
     red, green, blue = (np.maximum.outer(channel, channel) for channel in palette.T.astype(np.int32))
     greys: NDArray[np.uint8] = ((9798 * red + 19235 * green + 3735 * blue + 2**14) >> 15).astype(np.uint8)
     return greys
-
-
-def _area_taps(size: int, new_size: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """The pixels that each new pixel covers and their shares, both indexed by [tap, new pixel]."""
-    # In units of 1 / new_size of a pixel, all edges are whole numbers.
-    starts = np.arange(new_size) * size
-    sources = starts // new_size + np.arange(math.ceil(size / new_size) + 1)[:, None]
-    covered = np.minimum((sources + 1) * new_size, starts + size) - np.maximum(sources * new_size, starts)
-    used = (covered > 0).any(axis=1)
-    weights = np.maximum(covered[used], 0) / size
-    return np.minimum(sources[used], size - 1).astype(np.uint8), weights.astype(np.float32)

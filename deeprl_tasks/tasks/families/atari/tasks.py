@@ -12,8 +12,8 @@ import numpy as np
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks.base import BaseTask, PoolHooks
-from deeprl_tasks.tasks.families.atari import kernel, names
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.families.atari import names
 from deeprl_tasks.tasks.families.atari.emulator import Emulator
 from deeprl_tasks.tasks.families.atari.env import AtariEnv, Rules
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
@@ -102,11 +102,6 @@ class _Atari(BaseTask):
         if log_dir is not None:
             self._game.other_recorders.append(EpisodeRecorder(self.name, log_dir))
         return env
-
-    def pool_hooks(self) -> PoolHooks:
-        # A subclass may change anything, so it does not inherit the kernel.
-        fits = type(self) in (PixelAtari, RamAtari) and kernel.can_play(self)
-        return replace(super().pool_hooks(), engine=kernel.build_kernel if fits else None)
 
     def get_state(self) -> dict[str, Any]:
         """The game as it is now, as plain data."""

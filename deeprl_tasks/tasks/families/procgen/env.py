@@ -67,32 +67,31 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
         return self.frame, self._with_picture({"level_seed": engine.level_seed[0]})
 
     def step(self, action: Any) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
-        engine = self._open_engine()
+        # A game's step pushes the interpreter out of the processor's caches, so each call from here costs
+        # several times its usual price. An ordinary step makes as few as it can.
+        engine, recorder = self.engine or self._open_engine(), self.recorder
         if not self.playing:
             raise ResetNeeded("No episode is under way. Call reset() before step().")
-        at_limit = self.level_steps + 1 >= self.time_limit
-        last_frame = self._frame_if_cut_short(engine, action) if at_limit else None
-        engine.step(action)
-        return self.finish_step(last_frame)
-
-    def finish_step(self, last_frame: Frame | None) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
-        """The rest of a step that the engine has taken. ``last_frame`` is given if time ran out."""
-        engine = self._open_engine()
+        steps = self.level_steps + 1
+        last_frame = self._frame_if_cut_short(engine, action) if steps >= self.time_limit else None
+        engine.action[0] = action
+        engine.act()
         reward, won = engine.reward[0], engine.prev_level_complete[0]
-        self.recorder.add(reward)
+        recorder.total += reward
+        recorder.length += 1
         info = {
             "level_seed": engine.level_seed[0],
             "prev_level_seed": engine.prev_level_seed[0],
             "prev_level_complete": won,
         }
-        self.level_steps = 0 if won else self.level_steps + 1
+        self.level_steps = 0 if won else steps
         if not engine.first[0]:
             self.frame = engine.frame.copy()
-            return self.frame, reward, False, False, self._with_picture(info)
+            return self.frame, reward, False, False, self._with_picture(info) if self.render_human else info
         self.playing = False
         truncated = last_frame is not None and not won
         self.frame = (self.frame if last_frame is None else last_frame).copy()
-        return self.frame, reward, not truncated, truncated, self._with_picture(self.recorder.finish(info))
+        return self.frame, reward, not truncated, truncated, self._with_picture(recorder.finish(info))
 
     def render(self) -> Any:
         engine = self._open_engine()

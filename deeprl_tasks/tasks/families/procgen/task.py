@@ -1,7 +1,6 @@
 """The Procgen task."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from numpy.typing import ArrayLike
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import BaseTask, PoolHooks
-from deeprl_tasks.tasks.families.procgen import install, kernel
+from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.families.procgen import install
 from deeprl_tasks.tasks.families.procgen.env import ProcgenEnv
 from deeprl_tasks.tasks.families.procgen.games import COMBOS, GAMES, Settings, game_named, switch
 from deeprl_tasks.tasks.family import Family
@@ -53,11 +52,6 @@ class Procgen(BaseTask):
         self.env = self._game = ProcgenEnv(settings, render_human, EpisodeRecorder(self.name, log_dir))
         if seed is not None:
             self.seed(seed)
-
-    def pool_hooks(self) -> PoolHooks:
-        # A subclass may change anything, so it does not inherit the kernel.
-        fits = type(self) is Procgen and kernel.can_play(self)
-        return replace(super().pool_hooks(), engine=kernel.tried_kernel if fits else None)
 
     def get_state(self) -> dict[str, Any]:
         """The game as it is now, as plain data."""

@@ -1,0 +1,161 @@
+"""Kernels for the wrappers that skip, shrink, grey and stack frames. They work on any env's images."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from deeprl_tasks.kernels.atari._compiled import to_grey
+from deeprl_tasks.kernels.atari.noise import on_noise
+from deeprl_tasks.kernels.atari.screens import read_screen
+from deeprl_tasks.kernels.atari.shrinking import MAX_SIDE, Shrinker
+from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound
+
+#: A faster ``observation``, which returns None for a state that it leaves to the layer's own.
+Converter: TypeAlias = Callable[[Any], Any]
+
+
+def _observing(converter_for: Callable[[Any], Converter], *examples: dict[str, Any]) -> Kernel:
+    """The kernel of an ``ObservationWrapper``."""
+
+    def build_step(layer: Any) -> Callable[..., Any]:
+        convert = converter_for(layer)
+
+        def step(action: Any) -> Any:
+            state, reward, terminated, truncated, info = layer.env.step(action)
+            if (converted := convert(state)) is None:
+                converted = layer.observation(state)
+            return converted, reward, terminated, truncated, info
+
+        return step
+
+    return Kernel(build_step, on_noise(*examples), replaces=("observation",))
+
+
+def _shrinker(shape: Any, new_shape: tuple[int, ...]) -> Shrinker:
+    """One that gives the bits of OpenCV's area resize, which has other rules for all other sizes."""
+    if shape is None or len(shape) < 2 or shape[2:] not in ((), (3,)):
+        raise Unsupported("its states are neither grey nor RGB images")
+    sides = list(zip(shape[:2], new_shape[:2], strict=True))
+    if not all(new <= old <= MAX_SIDE for old, new in sides) or not any(old % new for old, new in sides):
+        raise Unsupported(f"resizing {shape[:2]} to {new_shape[:2]} is left to OpenCV")
+    return Shrinker(shape, new_shape)
+
+
+def _own_func(layer: Any) -> Any:
+    """The function that the constructor of the layer's class gave it."""
+    code = getattr(layer.func, "__code__", None)
+    if code is None or code not in type(layer).__init__.__code__.co_consts:
+        raise Unsupported("its func has been replaced")
+    return layer.func
+
+
+def _resizer(layer: Any) -> Converter:
+    func, size, shape = _own_func(layer), layer.cv2_shape, layer.env.observation_space.shape
+    shrunk = _shrinker(shape, (*size[::-1], *shape[2:])).shrunk
+    return lambda state: shrunk(state) if layer.func is func and layer.cv2_shape is size else None
+
+
+def _greyer(layer: Any) -> Converter:
+    func, keeps_axis = _own_func(layer), layer.keep_dim
+
+    def convert(state: Any) -> Any:
+        grey = to_grey(state) if layer.func is func else None
+        return grey[:, :, None] if keeps_axis and grey is not None else grey
+
+    return convert
+
+
+def _warper(layer: Any) -> Converter:
+    size, shape = (layer.height, layer.width), layer.env.observation_space.shape
+    if shape[2:] != (3,):
+        raise Unsupported("its states are not RGB images")
+    shrunk = _shrinker(shape, size).shrunk
+
+    def convert(state: Any) -> Any:
+        frame = shrunk(state) if (layer.height, layer.width) == size else None
+        return None if frame is None else frame[:, :, None]
+
+    return convert
+
+
+def _max_and_skip(layer: Any, action: Any) -> Any:
+    if layer._skip < 1 or layer._obs_buffer.dtype != np.uint8 or layer._obs_buffer.ndim < 2:
+        return NotImplemented
+    total = 0.0
+    for place in range(2 - layer._skip, 2):
+        state, reward, terminated, truncated, info = layer.env.step(action)
+        if place >= 0:
+            layer._obs_buffer[place] = state
+        total += float(reward)
+        if terminated or truncated:
+            break
+    return np.maximum(layer._obs_buffer[0], layer._obs_buffer[1]), total, terminated, truncated, info
+
+
+def _build_frame_stack(layer: Any) -> Callable[..., Any]:
+    if type(layer.env.observation_space) is not spaces.Box:
+        raise Unsupported("its states are not in a Box")
+
+    def step(action: Any) -> Any:
+        state, reward, terminated, truncated, info = layer.env.step(action)
+        layer.obs_queue.append(state)
+        stack, kept = np.array(layer.obs_queue), layer.stacked_obs
+        if stack.shape == kept.shape and stack.dtype == kept.dtype:
+            kept[...] = stack
+        else:
+            stack = np.stack(layer.obs_queue, out=kept).copy()
+        return stack, reward, terminated, truncated, info
+
+    return step
+
+
+def _build_preprocessing(layer: Any) -> Callable[..., Any]:
+    size, shape = layer.screen_size, layer.obs_buffer[0].shape
+    shrunk = _shrinker(shape, (*size[::-1], *shape[2:])).shrunk
+
+    def step(action: Any) -> Any:
+        if layer.frame_skip < 1 or layer.screen_size is not size:
+            return NotImplemented
+        total = 0.0
+        for frames_left in reversed(range(layer.frame_skip)):
+            _, reward, terminated, truncated, info = layer.env.step(action)
+            total += reward
+            if layer.terminal_on_life_loss:
+                lives = layer.ale.lives()
+                terminated, layer.lives = terminated or lives < layer.lives, lives
+            layer.game_over = terminated
+            if terminated or truncated:
+                break
+            if frames_left < 2:
+                read_screen(layer.ale, layer.grayscale_obs, layer.obs_buffer[frames_left])
+        screen, previous = layer.obs_buffer
+        if layer.frame_skip > 1:
+            np.maximum(screen, previous, out=screen)
+        if (state := shrunk(screen)) is None:
+            return layer._get_obs(), total, terminated, truncated, info
+        if layer.scale_obs:
+            state = state.astype(np.float32) / 255.0
+        if layer.grayscale_obs and layer.grayscale_newaxis:
+            state = state[:, :, None]
+        return state, total, terminated, truncated, info
+
+    return step
+
+
+# The examples shrink by the same ratios as from an Atari screen to 84 x 84.
+RESIZE = _observing(_resizer, {"shape": (20, 21)})
+GRAYSCALE = _observing(_greyer, {}, {"keep_dim": True})
+WARP_FRAME = _observing(_warper, {"height": 20, "width": 21})
+MAX_AND_SKIP = Kernel(bound(_max_and_skip), on_noise({}), trial_steps=12)
+FRAME_STACK = Kernel(_build_frame_stack, on_noise({"stack_size": 3}), trial_steps=12)
+PREPROCESSING = Kernel(
+    _build_preprocessing,
+    on_noise(
+        {"screen_size": (21, 20), "terminal_on_life_loss": True, "grayscale_newaxis": True},
+        {"screen_size": (21, 20), "grayscale_obs": False, "scale_obs": True, "frame_skip": 1},
+    ),
+    replaces=("_get_obs",),
+    trial_steps=20,
+)
