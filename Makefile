@@ -19,7 +19,7 @@ ON_TWO_CORES = -n 2 --dist worksteal
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
 
 # These train agents or race other libraries, in pytest's own process.
-PEER_TESTS = tests/test_examples.py tests/cli/test_bench.py
+PEER_TESTS = tests/test_examples.py tests/test_benchmarks.py tests/cli/test_bench.py
 OTHER_TESTS = $(addprefix --ignore=,$(GRPC_TESTS) $(PEER_TESTS))
 LOCAL = not ray and not containers
 
@@ -37,6 +37,7 @@ demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
 
 bench: .venv/.peers-ready system-packages procgen
+	$(BIN)/python benchmarks/scripts.py
 	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
 
 test: lint docs test-local

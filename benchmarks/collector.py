@@ -73,11 +73,11 @@ def contender(name, take, ahead=0):
         time.sleep(1.5 * ahead * elapsed / calls)  # or its workers would still be playing in the next turn
         return steps / elapsed
 
-    return Contender(name, window, "")
+    return Contender(name, window)
 
 
 def report(title, contenders, rounds):
-    race(contenders, WINDOW_SECONDS, rounds, lambda *_: None)
+    race(contenders, WINDOW_SECONDS, rounds)
     print(f"\n{title}")
     for each in contenders:
         spread = ratio(contenders[0], each)
@@ -120,7 +120,7 @@ def overlap(name, backend, rounds):
 
         blocking = contender("rollout", lambda: learn(pool.rollout(network, steps)))
         title = f"{name} x {len(pool)}, {steps} steps, with a learner that sleeps {pause * 1e3:.0f} ms"
-        report(title, [Contender("collect, ahead=1", collecting, ""), blocking], rounds)
+        report(title, [Contender("collect, ahead=1", collecting), blocking], rounds)
 
 
 class Loaded(Joints):
@@ -212,7 +212,7 @@ def torchrl_contender(stack, kind, name, network):
         return rate
 
     stack.callback(signal_all, workers, signal.SIGCONT)
-    return Contender(f"TorchRL, {kind}", window, "")
+    return Contender(f"TorchRL, {kind}", window)
 
 
 def signal_all(processes, number):

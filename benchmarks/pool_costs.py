@@ -6,8 +6,7 @@ from statistics import median
 
 import psutil
 
-from deeprl_tasks import ClassicalControl, ParallelizedTask, make
-from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks import BaseTask, ClassicalControl, ParallelizedTask, make
 
 NAME = "CartPole-v1"
 

@@ -1,22 +1,21 @@
 """Races the pool against every peer on each row of the performance table, and draws the README's chart.
 
-    python benchmarks/table.py [--only TEXT] [--rounds N] [--window SECONDS] [--chart FILE]
+    python benchmarks/table.py [--only TEXT...] [--rounds N] [--window SECONDS] [--chart FILE]
 
 `make bench` runs this. It prints the table as reStructuredText. Each row is one `deeprl-tasks bench`.
 """
 
-import argparse
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from rows import TIMES, chosen, print_table, ratio_text, row_parser, speed_text
 
 # A name, the number of tasks, and whether the pool must step plain Python envs.
-ROWS = [
+WORK = [
     ("CartPole-v1", 8, False),
     ("CartPole-v1", 1024, False),
     ("HalfCheetah-v5", 8, False),
@@ -53,12 +52,14 @@ CHARTED = {
     "SubprocVecEnv": ("SB3 SubprocVecEnv", "v"),
     "Other peer": ("ale-py, SuperSuit or Gymnasium's numpy CartPole", "D"),
 }
-TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def label(name, count, plain):
     short = name.removeprefix("procgen:").removeprefix("mpe2.").removesuffix(":parallel_env")
     return f"{short} {TIMES} {count:,}{', no kernel' * plain}"
+
+
+ROWS = {label(*work): work for work in WORK}
 
 
 def measure(name, count, plain, options):
@@ -78,22 +79,11 @@ def ratio(result, column):
     return next((ratios[peer]["median"] for peer in COLUMNS[column] if peer in ratios), None)
 
 
-def ratio_text(value):
-    return "" if value is None else f"{value:.2f}" if value < 10 else f"{value:.1f}"
-
-
-def table(results):
-    rows = [["Work", "Path", "Steps/s", *COLUMNS]]
+def table_rows(results):
     for work, result in results.items():
         pool = result["contenders"]["pool"]
-        speed = float(f"{pool['steps_per_second']['median']:.2g}")
-        rows.append(
-            [work, pool["path"], f"{speed:,.0f}", *(ratio_text(ratio(result, each)) for each in COLUMNS)]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["=" * width for width in widths]
-    lines = [rule, rows[0], rule, *rows[1:], rule]
-    return "\n".join(" ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        ratios = (ratio_text(ratio(result, column)) for column in COLUMNS)
+        yield [work, pool["path"], speed_text(pool["steps_per_second"]["median"]), *ratios]
 
 
 def draw(results, path):
@@ -129,22 +119,12 @@ def draw(results, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose labels contain this")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--window", type=float, default=0.1, metavar="SECONDS")
+    parser = row_parser(__doc__, rounds=9, window=0.1)
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart into this picture")
     options = parser.parse_args()
-    rows = [row for row in ROWS if options.only.lower() in label(*row).lower()]
-    if not rows:
-        parser.error(f"no row contains {options.only!r}; they are {'; '.join(label(*row) for row in ROWS)}")
-
-    results, start = {}, time.monotonic()
-    for row in rows:
-        print(f"{time.monotonic() - start:4.0f} s  {label(*row)}", file=sys.stderr)
-        if result := measure(*row, options):
-            results[label(*row)] = result
-    print(table(results))
+    rows = {row: measure(*ROWS[row], options) for row in chosen(parser, options, ROWS)}
+    results = {row: result for row, result in rows.items() if result}
+    print_table(["Work", "Path", "Steps/s", *COLUMNS], list(table_rows(results)))
     absences = {(peer, reason) for result in results.values() for peer, reason in result["absent"].items()}
     for peer, reason in sorted(absences):
         print(f"Some rows are without {peer}: {reason}.", file=sys.stderr)

@@ -8,12 +8,11 @@ import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
-from docutils import nodes
-from docutils.core import publish_doctree
 
+from benchmarks.table_peers import engines, puffer
 from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
-from deeprl_tasks.cli.bench import engines, loops, puffer, race
+from deeprl_tasks.cli.bench import loops, peers, race
 from deeprl_tasks.cli.bench.work import Work
 from tests.pool.agents.envs import KAZ
 
@@ -39,8 +38,8 @@ def bench_here(*arguments):
 def test_cartpole_meets_every_peer_that_can_play_it():
     report = results("CartPole-v1", "max_steps=50", "-n", 3, "--processes", "0,2")
     contenders = report["contenders"]
-    peers = {"limit", "gymnasium", "sb3", "pufferlib", "loop", "numpy", "envpool"}
-    assert set(contenders) == {"pool(0)", "pool(2)", *peers}
+    expected = {"limit", "gymnasium", "sb3", "pufferlib", "loop", "numpy", "envpool"}
+    assert set(contenders) == {"pool(0)", "pool(2)", *expected}
     assert set(report["absent"]) == {"bare", "ale", "supersuit"}
     assert [(contenders[pool]["path"], contenders[pool]["processes"]) for pool in report["ratios"]] == [
         ("kernel", 0),
@@ -185,21 +184,22 @@ def test_a_peer_that_was_asked_for_must_run(monkeypatch):
         ["CartPole-v1", "--on-failure", "ignore"],
         ["CartPole-v1", "--timeout", "5"],
         ["CartPole-v1", "--window", "nan"],
+        ["CartPole-v1", "--window", "0"],
     ],
 )
 def test_wrong_usage(arguments):
     assert bench_here(*arguments).exit_code == 2
 
 
-def test_make_bench_prints_a_table_and_draws_a_chart(tmp_path):
-    script, chart = Path(__file__).parents[2] / "benchmarks" / "table.py", tmp_path / "speed.png"
-    command = [sys.executable, script, "--only", "Hopper", *BRIEF, "--chart", chart]
-    printed = subprocess.check_output(command, text=True)
-    (table,) = publish_doctree(printed, settings_overrides={"halt_level": 2}).children
-    heading, row = ([entry.astext() for entry in each] for each in table.findall(nodes.row))
-    cells = dict(zip(heading, row, strict=True))
-    assert cells["Path"] == "kernel" and float(cells["EnvPool"]) > 0 and not cells["Bare"]
-    assert chart.read_bytes().startswith(b"\x89PNG")
+def test_an_installed_package_finds_the_peers_of_the_tables_only_in_a_clone(monkeypatch, tmp_path):
+    monkeypatch.setattr(peers, "__file__", str(tmp_path / "deeprl_tasks/cli/bench/peers.py"))
+    arguments = ["CartPole-v1", "--processes", 0, "--against", "numpy"]
+    monkeypatch.chdir(Path(__file__).parents[2])
+    assert bench_here(*arguments).exit_code == 0
+    monkeypatch.chdir(tmp_path)
+    result = bench_here(*arguments)
+    assert result.exit_code == 1
+    assert "root of a clone" in result.output
 
 
 def test_ratios_are_taken_within_rounds():
@@ -216,11 +216,14 @@ def test_a_window_counts_the_steps_of_all_tasks(monkeypatch):
     assert "".join(taken) == "abcabc"
 
 
-def test_the_limit_shares_out_every_task_once():
-    for count, cores in ((7, 3), (2, 4)):
-        shares = [range(count)[share] for share in Work.of("CartPole-v1", {}, count, cores).shares()]
-        assert len(shares) == min(count, cores)
-        assert sorted(task for share in shares for task in share) == list(range(count))
+@pytest.mark.parametrize(("count", "cores"), [(7, 3), (2, 4)])
+def test_the_limit_shares_out_every_task_once(count, cores, monkeypatch):
+    shares = []
+    monkeypatch.setattr(loops, "_loop_over", lambda _, tasks: shares.append(range(count)[tasks]))
+    monkeypatch.setattr(loops, "side_by_side", lambda *_: None)
+    loops.limit(Work.of("CartPole-v1", {}, count, cores), None)
+    assert len(shares) == min(count, cores)
+    assert sorted(task for share in shares for task in share) == list(range(count))
 
 
 def test_the_limit_leaves_no_process_behind(monkeypatch):

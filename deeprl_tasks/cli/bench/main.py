@@ -1,6 +1,5 @@
 """The command: reads the arguments, starts the contenders, races them and reports."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import product
@@ -83,7 +82,7 @@ def _process_count(text: str) -> int | None:
 )
 @click.option(
     "--window",
-    type=click.FloatRange(0, min_open=True),
+    callback=time_limit,
     default=0.2,
     show_default=True,
     metavar="SECONDS",
@@ -112,11 +111,9 @@ def command(
 
     \b
       deeprl-tasks bench Pong -n 8
-      deeprl-tasks bench CartPole-v1 --against envpool --processes 0,1,2
+      deeprl-tasks bench CartPole-v1 --against gymnasium --processes 0,1,2
     """
     name, options = one_task(arguments)
-    if not math.isfinite(window):
-        raise click.BadParameter(f"Expected a number of seconds, but found {window}.", param_hint="--window")
     if "none" in against and len(against) > 1:
         raise click.BadParameter("Expected either peers or none, but found both.", param_hint="--against")
     if timeout is not None and modes == ["raise"]:

@@ -1,20 +1,21 @@
-"""The table of peers, and those that are other libraries' vector envs."""
+"""The table of peers, and the vector envs that a pool usually replaces."""
 
+import multiprocessing
+import os
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 
-from deeprl_tasks.cli.bench import agents, engines, loops, puffer
+from deeprl_tasks.cli.bench import loops
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.tasks.families.atari import PixelAtari
-from deeprl_tasks.tasks.families.procgen import Procgen
-from deeprl_tasks.tasks.gym import envs
-from deeprl_tasks.tasks.gym import ids as gym_ids
 
 #: Past this many tasks, a peer that starts a process for each runs only when it is asked for.
 MOST_PROCESSES = 64
@@ -38,7 +39,7 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    env_fn = partial(loops.ending_with_parent, work.env_fn)
+    env_fn = partial(ending_with_parent, work.env_fn)
     vec_env = library("stable_baselines3.common.vec_env", "stable-baselines3")
     vector = vec_env.SubprocVecEnv([env_fn] * work.count, start_method=loops.START_METHOD)
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
@@ -54,71 +55,40 @@ def _terminate(processes: list[Any]) -> None:
         process.join()
 
 
-def _numpy_cartpole(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    spec = gym_ids.find_spec(work.name)
-    if spec is None or spec.name != "CartPole":
-        raise CannotRun("it plays only CartPole")
-    vector = gymnasium.make_vec(spec, work.count, "vector_entry_point", **_time_limit(work))
-    stack.callback(vector.close)
-    vector.reset(seed=0)
-    return windows_of(vector.step, work.batches, work.count), "in the caller"
+def ending_with_parent(env_fn: Callable[[], Any]) -> Any:
+    """Build an env for a peer whose workers would otherwise outlive a killed parent."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    if (parent := multiprocessing.parent_process()) is not None:
+        threading.Thread(target=watch, args=(parent,), daemon=True).start()
+    return env_fn()
 
 
-def _envpool(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    spec = gym_ids.find_spec(work.name)
-    if isinstance(work.sample, PixelAtari):
-        task_id, settings = engines.envpool_atari(work)
-    elif isinstance(work.sample, Procgen):
-        task_id, settings = engines.envpool_procgen(work)
-    elif spec is not None and gym_ids.package_of(spec.id):
-        task_id, settings = spec.id, _time_limit(work)
-    else:
-        raise CannotRun(f"it has no {work.name}")
-    envpool = library("envpool", "envpool")
-    if task_id not in envpool.list_all_envs():
-        raise CannotRun(f"it has no {task_id}")
-    vector = envpool.make_gymnasium(task_id, num_envs=work.count, num_threads=work.busy_cores, **settings)
-    stack.callback(vector.close)
-    return _native_windows(vector, work)
-
-
-def _atari_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    arguments = engines.ale_arguments(work)
-    vector_env = library("ale_py.vector_env", "ale-py")
-    vector = vector_env.AtariVectorEnv(num_envs=work.count, num_threads=work.busy_cores, **arguments)
-    stack.callback(vector.close)
-    return _native_windows(vector, work)
-
-
-def _native_windows(vector: Any, work: Work) -> tuple[Window, str]:
-    states, _ = vector.reset()
-    ours, theirs = work.sample.observation_space.shape, np.shape(states)[1:]
-    if ours is not None and np.prod(ours) != np.prod(theirs):
-        raise CannotRun(f"its states have the shape {theirs}, not {ours}")
-    # The C++ side takes int32, and would otherwise convert every batch.
-    batches = [batch.astype(np.int32) if batch.dtype.kind == "i" else batch for batch in work.batches]
-    return windows_of(vector.step, batches, work.count), counted(work.busy_cores, "thread", "threads")
-
-
-def _time_limit(work: Work) -> dict[str, Any]:
-    """The one task option that a port of a Gymnasium env is sure to share."""
-    others = sorted(set(work.options) - {"max_steps", "max_episode_steps"})
-    if others:
-        raise CannotRun(f"it does not take our option {others[0]}")
-    limit = envs.time_limit(work.sample.env)
-    return {} if limit is None else {"max_episode_steps": limit}
+def _from_clone(key: str, work: Work, stack: ExitStack) -> tuple[Window, str]:
+    """A peer of the manual's tables. Its code is in a clone of the project, and not in the package."""
+    folders = (root / "benchmarks" for root in (Path(__file__).parents[3], Path.cwd()))
+    folder = next((str(folder) for folder in folders if (folder / "table_peers").is_dir()), None)
+    if folder is None:
+        raise CannotRun("its code is in the project's benchmarks/, so run this in the root of a clone")
+    if folder not in sys.path:
+        sys.path.append(folder)
+    started: tuple[Window, str] = import_module("table_peers").STARTS[key](work, stack)
+    return started
 
 
 # In the order of starting: those that fork come before those with threads.
 PEERS = {
     "limit": Peer("limit", loops.limit),
-    "bare": Peer("bare engine", engines.bare),
+    "bare": Peer("bare engine", partial(_from_clone, "bare")),
     "gymnasium": Peer("Gymnasium AsyncVectorEnv", _async_vector_env, process_per_task=True),
     "sb3": Peer("SB3 SubprocVecEnv", _subproc_vec_env, process_per_task=True),
-    "pufferlib": Peer("PufferLib", puffer.best_layout),
-    "supersuit": Peer("SuperSuit", agents.supersuit),
+    "pufferlib": Peer("PufferLib", partial(_from_clone, "pufferlib")),
+    "supersuit": Peer("SuperSuit", partial(_from_clone, "supersuit")),
     "loop": Peer("plain loop", loops.plain_loop),
-    "numpy": Peer("Gymnasium numpy CartPole", _numpy_cartpole),
-    "envpool": Peer("EnvPool", _envpool),
-    "ale": Peer("ale-py AtariVectorEnv", _atari_vector_env),
+    "numpy": Peer("Gymnasium numpy CartPole", partial(_from_clone, "numpy")),
+    "envpool": Peer("EnvPool", partial(_from_clone, "envpool")),
+    "ale": Peer("ale-py AtariVectorEnv", partial(_from_clone, "ale")),
 }

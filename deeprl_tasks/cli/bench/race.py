@@ -17,8 +17,6 @@ Window: TypeAlias = Callable[[float], float]
 # Long enough for the last contender's polling workers and spinning threads to go to sleep.
 _PAUSE = 0.01
 _WARM_UP_SHARE = 0.1
-_TRIAL_SECONDS = 0.04
-_TRIAL_ROUNDS = 5
 
 
 class CannotRun(Exception):
@@ -32,7 +30,7 @@ class Contender:
     name: str
     window: Window
     #: How it was set up, in a few words.
-    setup: str
+    setup: str = ""
     #: For a pool: its back end, path, number of processes and what follows a failure.
     layout: dict[str, Any] | None = None
     #: Steps per second in each round.
@@ -78,7 +76,12 @@ def windows_of(step: Callable[[Any], object], batches: Iterable[Any], steps_per_
     return window
 
 
-def race(contenders: Sequence[Contender], seconds: float, rounds: int, update: Callable[..., None]) -> None:
+def race(
+    contenders: Sequence[Contender],
+    seconds: float,
+    rounds: int,
+    update: Callable[..., None] = lambda *_: None,
+) -> None:
     """Fill in each contender's ``rates``. The order changes, so that none always follows the same one."""
     shuffler = random.Random(0)
     for finished in range(rounds):
@@ -87,13 +90,6 @@ def race(contenders: Sequence[Contender], seconds: float, rounds: int, update: C
             time.sleep(_PAUSE)
             contender.window(seconds * _WARM_UP_SHARE)
             contender.rates.append(contender.window(seconds))
-
-
-def fastest(layouts: Sequence[Contender]) -> tuple[Window, str]:
-    """The windows and the set-up of the layout of a peer that wins a short race."""
-    race(layouts, _TRIAL_SECONDS, _TRIAL_ROUNDS, lambda *_: None)
-    best = max(layouts, key=lambda layout: Spread.of(layout.rates).median)
-    return best.window, f"{best.setup}, the fastest of {counted(len(layouts), 'layout', 'layouts')}"
 
 
 def ratio(contender: Contender, other: Contender) -> Spread:

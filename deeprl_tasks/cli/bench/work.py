@@ -15,7 +15,6 @@ from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask
-from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 from deeprl_tasks.tasks.registry import make
 
@@ -74,24 +73,6 @@ class Work:
             raise CannotRun("it plays only envs with one agent")
         return partial(_as_env, self.task_fn)
 
-    @property
-    def parallel_env_fn(self) -> Callable[[], Any]:
-        """Builds one of the tasks' PettingZoo envs, for a peer that gives each agent a row."""
-        if not isinstance(self.sample, PettingZooTask) or self.sample.turn_based:
-            raise CannotRun("it has rows only for the agents of PettingZoo's parallel envs")
-        first, *others = self.sample.observation_spaces.values()
-        if not (self.agents and self.agents.has_axis) or any(other != first for other in others):
-            raise CannotRun("it needs all agents to have the same spaces")
-        return partial(_env_of, self.task_fn)
-
-    def batches_by_row(self) -> list[Any]:
-        """The batches, with a row for each agent of each task."""
-        if self.agents and not isinstance(self.batches[0], np.ndarray):
-            raise CannotRun("it takes only arrays as the agents' actions")
-        return (
-            [batch.reshape(-1, *batch.shape[2:]) for batch in self.batches] if self.agents else self.batches
-        )
-
     def action_lists(self, tasks: slice = slice(None)) -> list[list[Any]]:
         """The batches as lists with an action for each of ``tasks``. Discrete ones are Python ints."""
         if isinstance(self.action_space, gymnasium.spaces.Discrete):
@@ -102,18 +83,10 @@ class Work:
             [[_by_agent(self.agents, each) for each in listed] for listed in lists] if self.agents else lists
         )
 
-    def shares(self) -> list[slice]:
-        """The tasks, dealt out evenly among the cores."""
-        return [slice(core, self.count, self.busy_cores) for core in range(self.busy_cores)]
-
 
 def _by_agent(agents: JoinedSpace, action: Any) -> dict[Any, Any]:
     parts = {agent: agents.part_of(action, index) for index, agent in enumerate(agents.agents)}
     return {agent: int(part) if isinstance(part, np.integer) else part for agent, part in parts.items()}
-
-
-def _env_of(task_fn: Callable[[], BaseTask]) -> Any:
-    return task_fn().env
 
 
 def _as_env(task_fn: Callable[[], BaseTask]) -> Any:

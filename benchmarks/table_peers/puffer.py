@@ -9,9 +9,12 @@ from typing import Any
 
 import psutil
 
-from deeprl_tasks.cli.bench.loops import ending_with_parent
-from deeprl_tasks.cli.bench.race import Contender, Window, counted, fastest, library, windows_of
+from deeprl_tasks.cli.bench.peers import ending_with_parent
+from deeprl_tasks.cli.bench.race import Contender, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+
+from .agents import batches_by_row, parallel_env_fn
+from .layouts import fastest
 
 
 def best_layout(work: Work, stack: ExitStack) -> tuple[Window, str]:
@@ -29,7 +32,7 @@ def worker_counts(tasks: int, cores: int) -> list[int]:
 def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Contender:
     settings = {"backend": "Multiprocessing", "num_workers": workers, "overwork": True} if workers else {}
     if work.agents:
-        env_fn = partial(_puffer_env, "PettingZooPufferEnv", work.parallel_env_fn)
+        env_fn = partial(_puffer_env, "PettingZooPufferEnv", parallel_env_fn(work))
     else:
         env_fn = partial(_puffer_env, "GymnasiumPufferEnv", work.env_fn)
     vector = pufferlib.vector.make(env_fn, num_envs=work.count, **(settings or {"backend": "Serial"}))
@@ -41,7 +44,7 @@ def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Conten
             # The system hangs up on a paused process when its parent dies, if it has a group of its own.
             os.setpgid(process.pid, process.pid)
     # The first batch is checked against the space that PufferLib derives, which has its own dtype.
-    batches = [batch.astype(vector.action_space.dtype) for batch in work.batches_by_row()]
+    batches = [batch.astype(vector.action_space.dtype) for batch in batches_by_row(work)]
     vector.reset(seed=0)
     window = _paused_between(windows_of(vector.step, batches, work.count), processes)
     window(0)

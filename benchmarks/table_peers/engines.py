@@ -6,14 +6,12 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from deeprl_tasks import PixelAtari, Procgen, RamAtari, make
 from deeprl_tasks.cli.bench.loops import side_by_side
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
+from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.common.extras import require
-from deeprl_tasks.tasks.families.atari import PixelAtari, RamAtari, names
-from deeprl_tasks.tasks.families.procgen import Procgen
+from deeprl_tasks.tasks.families.atari import names
 from deeprl_tasks.tasks.families.procgen.engine import Engine
-from deeprl_tasks.tasks.registry import make
 
 _NO_FRAME_LIMIT = 2**31 - 1
 
@@ -34,14 +32,14 @@ def bare(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 
 def _emulator_loop(settings: dict[str, Any], actions: list[int], seed: int, stack: ExitStack) -> Window:
-    ale_py = require("ale_py", "atari")
+    ale_py = library("ale_py", "ale-py")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", seed)
     ale.setInt("frame_skip", settings["frame_skip"])
     ale.setInt("max_num_frames_per_episode", _frame_limit(settings))
     ale.setFloat("repeat_action_probability", settings["sticky_actions"])
-    ale.loadROM(require("ale_py.roms", "atari").get_rom_path(names.parse(settings["game"]).rom))
+    ale.loadROM(library("ale_py.roms", "ale-py").get_rom_path(names.parse(settings["game"]).rom))
     ale.setMode(settings["mode"])
     ale.setDifficulty(settings["difficulty"])
     ale.reset_game()
