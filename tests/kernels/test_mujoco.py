@@ -178,8 +178,13 @@ def test_a_method_that_is_replaced_later_is_called(method):
 
 def test_a_replaced_centre_of_mass_is_used(monkeypatch):
     pair = Pair("Humanoid-v5")
+    pair.play(1)
     monkeypatch.setattr(humanoid_v5, "mass_center", lambda model, data: data.qpos[1:3].copy())
-    pair.play(3)
+    pair.play(1)
+    pair.both(lambda env: env.data.qpos.put(1, 0.5))
+    pair.play(1)
+    monkeypatch.undo()
+    pair.play(1)
 
 
 def test_an_env_with_a_window_draws_each_step_and_reset():
@@ -250,10 +255,10 @@ def test_a_copy_plays_on_its_own(duplicate):
 def test_the_trial_leaves_the_env_as_it_was(name, monkeypatch):
     monkeypatch.setattr(trial, "_faults", {})
     pair = Pair(name)
-    pair.fast = bare(name)
+    pair.plain, pair.fast = bare(name), bare(name)
     pair.both(lambda env: env.reset(seed=3))
     trial._faults.clear()
-    accelerate(pair.fast)
+    assert has_kernel(accelerate(pair.fast))
     pair.both(lambda env: (env.init_qpos, env.reset()))
 
 

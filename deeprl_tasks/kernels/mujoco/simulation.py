@@ -47,7 +47,7 @@ class Simulation:
 
     #: The env's methods and properties whose work the rules do, apart from those in `kernel`.
     replaces: ClassVar[tuple[str, ...]] = ()
-    #: Whether the robot can fall. Only then are resets so frequent that they need a kernel.
+    #: Whether an untrained robot falls within a few dozen steps. Only then does a kernel for `reset` pay.
     falls: ClassVar[bool] = False
 
     def __init__(self, env: Any) -> None:

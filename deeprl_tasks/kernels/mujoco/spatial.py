@@ -68,12 +68,15 @@ class _Humanoid(_HumanoidBody):
     replaces = _COSTS_AND_HEALTH
     falls = True
 
+    def make_views(self, data: Any) -> None:
+        super().make_views(data)
+        self.module = vars(sys.modules[type(self.env).__module__])
+        self.masses, self.places = self.env.model.body_mass, data.xipos
+        self.weighed: Any = None
+
     def play(self, action: Any) -> Result:
         env, xy = self.env, self.xy
-        # Gymnasium's own function, since its versions add up the masses in different orders.
-        mass_center = sys.modules[type(env).__module__].mass_center
-        before, dt = mass_center(self.model, self.data), self.advance()
-        after = mass_center(self.model, self.data)
+        before, dt, after = self.centre_of_mass(), self.advance(), self.centre_of_mass()
         motion = motion_info(after if self.is_v4 else xy, before, after, dt)
         lowest, highest = env._healthy_z_range
         survival, terminated = self.survival(lowest < self.qpos[2] < highest)
@@ -93,6 +96,18 @@ class _Humanoid(_HumanoidBody):
 
     def observe(self) -> Any:
         return self.state(self.env._exclude_current_positions_from_observation)
+
+    def centre_of_mass(self) -> Any:
+        """By Gymnasium's function, since its versions add in different orders. It is slow, so a step reuses
+        the result of the last one if no body has moved or changed its mass since.
+        """
+        function = self.module["mass_center"]
+        # Someone else's function may depend on anything.
+        is_own = getattr(function, "__globals__", None) is self.module
+        inputs = (self.masses.tobytes(), self.places.tobytes()) if is_own else None
+        if inputs is None or inputs != self.weighed:
+            self.weighed, self.centre = inputs, function(self.model, self.data)
+        return self.centre
 
 
 class _HumanoidStandup(_HumanoidBody):
