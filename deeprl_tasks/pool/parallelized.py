@@ -19,11 +19,12 @@ from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.caller.agents.attributes import AgentAttributes
 from deeprl_tasks.pool.caller.agents.scheduler import scheduler_for
+from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, Status, StepResult
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, StepResult
 from deeprl_tasks.pool.caller.snapshots import caller as snapshots
 from deeprl_tasks.pool.caller.snapshots import captures, files
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers

@@ -9,8 +9,9 @@ import numpy as np
 
 from deeprl_tasks.adapters.drop_in.task import AS_GIVEN, KEYWORDS, EnvBuilder
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import Purpose, Status, StepResult
+from deeprl_tasks.pool.caller.scheduler import Purpose, StepResult
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.actions import Actions
@@ -79,7 +80,7 @@ class DropInPool(ParallelizedTask):
         """``recv``. Waiting for all workers at once beforehand is quicker than its look at each."""
         scheduler = self._scheduler
         if scheduler.transport.in_flight:
-            scheduler.call(scheduler.recovery.wait, self._all_tasks, (), Purpose.INSPECT)
+            scheduler.call(scheduler.dispatcher.wait, self._all_tasks, (), Purpose.INSPECT)
         return scheduler.recv(None)[1]
 
     def take_step(self, actions: Actions) -> StepResult:
@@ -93,7 +94,7 @@ class DropInPool(ParallelizedTask):
 
     def step_past_ends(self) -> None:
         """Let the tasks whose episodes have ended step on without a reset."""
-        self._scheduler.set_status(self.finished, Status.READY)
+        self._scheduler.health.set_status(self.finished, Status.READY)
 
     def start_reset(self, tasks: Sequence[int], keywords: Sequence[dict[str, Any]] = ()) -> Reset:
         """Start ``env.reset(**each)`` with each of ``keywords``, or without them a plain ``env.reset()``."""
@@ -109,7 +110,7 @@ class DropInPool(ParallelizedTask):
     def finish_reset(self, request: Reset) -> None:
         def finish(request: Reset) -> None:
             self._scheduler.ask(request, started=True)
-            self._scheduler.set_status(request.tasks, Status.READY)
+            self._scheduler.health.set_status(request.tasks, Status.READY)
             self._scheduler.states(request.tasks)
 
         self._scheduler.call(finish, request, (), Purpose.INSPECT)
@@ -118,7 +119,7 @@ class DropInPool(ParallelizedTask):
 
     def start_call(self, name: str, args: Any, kwargs: Any, ids: Ids = None) -> Access:
         request = self._access_request("call", name, (args, kwargs), ids, lasting=False)
-        self._scheduler.call(self._scheduler.recovery.start, request, request.tasks, Purpose.INSPECT)
+        self._scheduler.call(self._scheduler.dispatcher.start, request, request.tasks, Purpose.INSPECT)
         return request
 
     def finish_call(self, request: Access) -> list[Any]:
@@ -133,7 +134,7 @@ class DropInPool(ParallelizedTask):
 
         def wait(deadline: float) -> bool:
             while True:
-                scheduler.recovery.collect(False)
+                scheduler.dispatcher.collect(False)
                 busy = scheduler.transport.is_busy(self._all_tasks)
                 if not busy or time.monotonic() >= deadline:
                     return not busy
@@ -151,7 +152,7 @@ class DropInPool(ParallelizedTask):
     def _start_reset(self, request: Reset) -> None:
         # A reset is the first call after a failure, and rebuilt tasks are owed new seeds only by now.
         request.seeds = {task: self._table.seeds.for_reset(task, None) for task in request.tasks}
-        self._scheduler.recovery.start(request)
+        self._scheduler.dispatcher.start(request)
 
 
 def keeps_methods(envs: object, kind: type, *names: str) -> bool:

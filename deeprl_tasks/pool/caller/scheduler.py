@@ -1,8 +1,8 @@
-"""The scheduler: it submits steps, waits for them and delivers their results, and owns each task's status.
+"""The scheduler: it submits steps, waits for them and delivers their results. It guards every call.
 
     ParallelizedTask.step      checks the actions
       Scheduler.step           submit, wait, deliver
-        Recovery               records what is done; raises, restarts or resumes after a failure
+        Dispatcher             records what is done; after a failure, Recovery raises, restarts or resumes
           Transport  -- Step -->  ProcessWrapper.handle     in each worker
                      <- Reply --    Engine.step             steps its tasks
       Scheduler._deliver  <======  Buffers                  states, rewards, ends and numeric infos
@@ -22,20 +22,24 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.builder import Builder
+from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog
-from deeprl_tasks.pool.caller.recovery.modes import recovery_for
+from deeprl_tasks.pool.caller.health import Health, Status
+from deeprl_tasks.pool.caller.recovery import Recovery
 from deeprl_tasks.pool.caller.rollout.carries import CarryTable
-from deeprl_tasks.pool.caller.startup import Builder
+from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages
 from deeprl_tasks.pool.protocol.actions import action_checker
@@ -46,25 +50,8 @@ from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import CLOSED
 from deeprl_tasks.tasks.gym.spaces import Space
 
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.caller.rollout.joining import Undelivered
-    from deeprl_tasks.pool.caller.rollout.stream import Stream
-
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
 T = TypeVar("T")
-
-
-class Status(Enum):
-    """Whether a task can step."""
-
-    READY = auto()
-    #: It was sent an action, and the caller has not received the result.
-    PENDING = auto()
-    NEVER_RESET = auto()
-    FINISHED = auto()
-    UNKNOWN = auto()
-    #: It was loaded from a snapshot, and has played rollouts that the caller has yet to get.
-    AHEAD = auto()
 
 
 class Purpose(Enum):
@@ -100,12 +87,16 @@ _REFUSALS = {
     _Phase.STREAMING: "The pool's collector is open, and only state_dict() and save() reach the tasks "
     "meanwhile. Leave its `with` block, or close() it.",
 }
-NEEDS_RESET = {
-    Status.NEVER_RESET: "has not been reset yet",
-    Status.FINISHED: "has finished its episode while autoreset was off",
-    Status.UNKNOWN: "is in an unknown state after a failure, an interrupt or dropped rollouts",
-    Status.AHEAD: "has played rollouts that its snapshot stored, and that only collect() delivers",
-}
+
+
+class OpenStream(Protocol):
+    """What the rest of the pool needs of a collector's ``Stream``."""
+
+    single: bool
+
+    def at_rest(self) -> AbstractContextManager[None]: ...
+
+    def close(self) -> None: ...
 
 
 class Scheduler:
@@ -118,8 +109,7 @@ class Scheduler:
         self.table, self.builder, self.transport = table, builder, builder.transport
         self._all_tasks = table.tasks
         self._phase = _IDLE
-        #: The tasks that are not READY. It is empty in most steps, which then need no look at it.
-        self._status = dict.fromkeys(table.tasks, Status.NEVER_RESET)
+        self.health = Health(table.tasks)
         self._check_actions = action_checker(table.specs[0].action_space)
         module = compiled.extension() or compiled
         self._copy_rows = self._copy_results = module.copy_rows
@@ -128,10 +118,11 @@ class Scheduler:
             self._copy_results = compiled.view_rows
             self._read_ends = partial(compiled.read_ends_into, np.zeros(len(table.tasks), bool))
         self.log = EpisodeLog(table.specs, settings.info_keywords)
-        self.recovery = recovery_for(settings, table, builder, self._is_playing)
+        self.dispatcher = Dispatcher(self.transport, table, self.health)
+        self.recovery = Recovery(builder, table, self.health, self.dispatcher)
         self.carries = CarryTable(table)
         #: The open collector's stream, and the rollouts that have been played but not delivered.
-        self.stream: Stream | None = None
+        self.stream: OpenStream | None = None
         self.undelivered: deque[Undelivered] = deque()
         _schedulers.add(self)
         if (space := table.specs[0].observation_space) is not None:
@@ -143,7 +134,7 @@ class Scheduler:
         finally:
             if self.transport.buffers is not None:
                 self.buffers = self.transport.buffers
-                self.recovery.attached()
+                self.dispatcher.follow(self.buffers)
 
     # The step. `step` runs within a `call`, and `send` and `recv` make their own.
 
@@ -151,20 +142,20 @@ class Scheduler:
         return Step(tasks, self._check_actions(actions, len(tasks)))
 
     def step(self, step: Step) -> StepResult:
-        self.recovery.submit(step)
-        self.recovery.wait(step.tasks)
+        self.dispatcher.submit(step)
+        self.dispatcher.wait(step.tasks)
         return self._deliver(step.tasks)
 
     def send(self, step: Step) -> None:
         def submit(step: Step) -> None:
-            self.set_status(step.tasks, Status.PENDING)
-            self.recovery.submit(step)
+            self.health.set_status(step.tasks, Status.PENDING)
+            self.dispatcher.submit(step)
 
         self.call(submit, step, step.tasks, _TO_STEP)
 
     def recv(self, min_ready: int | None) -> tuple[Sequence[int], StepResult]:
         self._check_phase()
-        pending = {task for task, status in self._status.items() if status is Status.PENDING}
+        pending = set(self.health.having(Status.PENDING))
         if not pending:
             dropped = " A failure or an interrupt dropped what was sent; call reset()."
             raise NotReady(
@@ -172,11 +163,11 @@ class Scheduler:
             )
 
         def receive(wanted: int) -> tuple[Sequence[int], StepResult]:
-            self.recovery.collect(wanted == len(pending))
+            self.dispatcher.collect(wanted == len(pending))
             while len(ready := pending - self.transport.stepping()) < wanted:
-                self.recovery.collect(True)
+                self.dispatcher.collect(True)
             tasks = self._all_tasks if len(ready) == len(self._all_tasks) else sorted(ready)
-            self.set_status(tasks, Status.READY)
+            self.health.set_status(tasks, Status.READY)
             return tasks, self._deliver(tasks)
 
         return self.call(receive, min(min_ready or len(pending), len(pending)), (), Purpose.INSPECT)
@@ -190,7 +181,7 @@ class Scheduler:
         states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
         info_numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
         dones, done_tasks = self._read_ends(buffers.ends, rows)
-        reply, carries = self.recovery.deliver(tasks), self.carries
+        reply, carries = self.dispatcher.deliver(tasks), self.carries
         if carries.unstepped:
             carries.note_step(tasks)
         if done_tasks is None:
@@ -199,7 +190,7 @@ class Scheduler:
             log, autoreset, now = self.log, self.table.autoreset, time.monotonic() - self.log.started
             ends = self._copy_rows(buffers.end_arrays, done_tasks)
             returns, lengths = ends[1], ends[2]
-            self.recovery.note_ends(done_tasks, lengths)
+            self.health.note_ends(done_tasks, lengths)
             if carries.memories:
                 carries.note_ends(done_tasks.tolist())
             if np.count_nonzero(buffers.reset_info_sizes):
@@ -210,7 +201,7 @@ class Scheduler:
             infos = Infos(tasks, info_numbers, buffers.info_forms, reply, endings)
             log.record(done_tasks, returns, lengths, now, infos[dones] if log.keywords else ())
             if not autoreset:
-                self.set_status(done_tasks.tolist(), Status.FINISHED)
+                self.health.set_status(done_tasks.tolist(), Status.FINISHED)
         if reply is not None:
             carries.infos.update(reply.infos)
             if reply.extra_episodes:
@@ -220,7 +211,7 @@ class Scheduler:
     # Other requests. These run within a call.
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
-        reply = self.recovery.ask(request, started)
+        reply = self.dispatcher.ask(request, started)
         if reply.extra_episodes:
             self.log.record_extra(reply.extra_episodes)
         return reply
@@ -232,22 +223,23 @@ class Scheduler:
         self.drop_undelivered()
         spaces = self.ask(reset).values
         self.carries.note_reset(reset.tasks)
-        self.set_status(reset.tasks, Status.READY)
+        self.health.set_status(reset.tasks, Status.READY)
         if self.transport.buffers is None and spaces:
             self.attach(spaces[min(spaces)])
 
     def configure(self, request: messages.Configure) -> None:
-        table, restarted = self.table, self.recovery.restarted
+        table = self.table
         table.raise_first(self.ask(request).failures)
         table.autoreset = request.autoreset
         for task, options in request.options.items():
             table.options[task] = options
-        if request.autoreset != request.autoreset_before and restarted:
-            self.recovery.renew_restart_results(sorted(restarted))
+        if request.autoreset != request.autoreset_before:
+            self.recovery.renew_restart_results()
 
     def show(self, tasks: Sequence[int]) -> None:
         """Note that the caller gets the states which these tasks have now."""
-        self.recovery.show(tasks)
+        if self.dispatcher.shown:
+            self.dispatcher.shown.update(tasks)
 
     def states(self, tasks: Sequence[int]) -> Any:
         """Deliver the states of tasks that have been reset or loaded."""
@@ -261,16 +253,16 @@ class Scheduler:
 
     def latest_states(self) -> Any:
         self._check_phase()
-        self._check_statuses(self._all_tasks, Purpose.INSPECT)
+        self.health.check(self._all_tasks, to_step=False)
         return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
 
     # A collector's stream, which has the pool to itself
 
-    def begin_stream(self, stream: "Stream") -> None:
+    def begin_stream(self, stream: OpenStream) -> None:
         self._check_phase()
         if self.undelivered:
-            self.set_status(self._all_tasks, Status.READY)
-        self._check_statuses(self._all_tasks, _TO_STEP)
+            self.health.set_status(self._all_tasks, Status.READY)
+        self.health.check(self._all_tasks, to_step=True)
         self.stream, self._phase = stream, _Phase.STREAMING
 
     def admit_stream(self) -> None:
@@ -289,7 +281,7 @@ class Scheduler:
         """If the stream ``drops`` rollouts, the pool is as after an interrupt."""
         if self._phase in (_Phase.STREAMING, _IDLE):
             self.log.commit()
-            self.set_status(self._all_tasks if self.undelivered else (), Status.AHEAD)
+            self.health.set_status(self._all_tasks if self.undelivered else (), Status.AHEAD)
             self._phase = _BROKEN if drops else _IDLE
         if self._phase is not _IDLE:
             self.undelivered.clear()
@@ -300,8 +292,7 @@ class Scheduler:
         if self.undelivered:
             logger.warning("The %d rollouts that the snapshot stored are dropped.", len(self.undelivered))
             self.undelivered.clear()
-            ahead = [task for task, status in self._status.items() if status is Status.AHEAD]
-            self.set_status(ahead, Status.READY)
+            self.health.set_status(self.health.having(Status.AHEAD), Status.READY)
 
     @property
     def is_forked(self) -> bool:
@@ -310,35 +301,28 @@ class Scheduler:
     # Statuses, and the guard around every call
 
     def status(self, task: int) -> Status:
-        return Status.UNKNOWN if self._phase is _BROKEN else self._status.get(task, Status.READY)
+        return Status.UNKNOWN if self._phase is _BROKEN else self.health.statuses.get(task, Status.READY)
 
     def finished(self) -> list[int]:
-        if not self._status or self._phase is _BROKEN:
-            return []
-        return sorted(task for task, status in self._status.items() if status is Status.FINISHED)
-
-    def set_status(self, tasks: Iterable[int], status: Status) -> None:
-        if status is not Status.READY:
-            self._status.update(dict.fromkeys(tasks, status))
-        elif self._status:
-            for task in tasks:
-                self._status.pop(task, None)
+        return (
+            self.health.having(Status.FINISHED) if self.health.statuses and self._phase is not _BROKEN else []
+        )
 
     def call(self, work: Callable[[Any], T], argument: Any, tasks: Sequence[int], purpose: Purpose) -> T:
         """Return ``work(argument)``. Any exception from it leaves all tasks in need of a reset."""
         phase = self._phase
-        if phase is not _IDLE or self._status:
+        if phase is not _IDLE or self.health.statuses:
             self._check_phase()
-            self._check_statuses(tasks, purpose)
+            self.health.check(tasks, purpose is _TO_STEP)
         if self.log.uncommitted:
             self.log.commit()
         try:
             self._phase = _IN_CALL
             if phase is _BROKEN:
-                self.recovery.settle(mend=purpose is Purpose.RESET)
+                self.recovery.clean_up(may_rebuild=purpose is Purpose.RESET)
             result = work(argument)
-            if self.recovery.unreviewed:
-                self.recovery.review(self.recovery.unreviewed)
+            if self.dispatcher.commanded:
+                self.dispatcher.compact_if_due(self.dispatcher.commanded)
             if self._phase is not _IN_CALL:  # a signal handler has closed the pool
                 raise NotReady(CLOSED)
             self._phase = _IDLE
@@ -355,7 +339,7 @@ class Scheduler:
             if self.stream:
                 self.stream.close()
             self._phase = _Phase.CLOSED
-            self.recovery.release()
+            self.dispatcher.follow(None)
             self.table.raise_first(self.transport.close())
 
     def disown(self) -> None:
@@ -366,22 +350,9 @@ class Scheduler:
         if self._phase in _REFUSALS:
             raise NotReady(_REFUSALS[self._phase])
         if self._phase is _BROKEN:
-            self.set_status(self._all_tasks, Status.UNKNOWN)
+            self.health.set_status(self._all_tasks, Status.UNKNOWN)
             self.undelivered.clear()
             self.log.roll_back()  # a second interrupt may have cut the first attempt short
-
-    def _check_statuses(self, tasks: Sequence[int], purpose: Purpose) -> None:
-        statuses = self._status
-        found = [task for task in tasks if task in statuses]
-        if pending := [task for task in found if statuses[task] is Status.PENDING]:
-            raise NotReady(f"Task {min(pending)} is pending. Call recv() for its result first.")
-        if found and purpose is _TO_STEP:
-            raise NotReady(
-                f"Task {found[0]} {NEEDS_RESET[statuses[found[0]]]}. Call reset() before it steps."
-            )
-
-    def _is_playing(self, task: int) -> bool:
-        return self._status.get(task) not in NEEDS_RESET
 
 
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()

@@ -15,18 +15,17 @@ from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.task_table import TaskTable
-from deeprl_tasks.pool.protocol import compiled, messages, pickling, shipping
-from deeprl_tasks.pool.protocol.agents.layout import GLOBAL
+from deeprl_tasks.pool.protocol import compiled, pickling, shipping
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.settings import CAN_FORK, Settings
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.inline import InlineTransport
 from deeprl_tasks.pool.transports.local import LocalTransport
 from deeprl_tasks.pool.worker.sharing import SameEnv
-from deeprl_tasks.tasks.gym.spaces import Space, equal_spaces
+from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
 # A kernel steps about this many tasks in the time that one more process costs the caller.
 _KERNEL_TASKS_PER_PROCESS = 2048
@@ -36,14 +35,11 @@ class _NeedsProcess(Exception):
     """The tasks need a process each. The message says why, as in "because ..."."""
 
 
-class Builder:
-    """Builds the tasks in their workers, at the start and again after a failure."""
+class _Placement:
+    """Finds out, by building them, how the tasks are to be divided among processes."""
 
-    def __init__(self, transport: Transport, table: TaskTable) -> None:
-        self.transport = transport
-        self._table = table
-        #: The shares whose worker is a replacement that has yet to build its tasks and open the buffers.
-        self._unprepared: set[range] = set()
+    def __init__(self, builder: Builder, table: TaskTable) -> None:
+        self._builder, self.transport, self._table = builder, builder.transport, table
 
     def start(self, settings: Settings) -> None:
         """Build every task, in a process each if they turn out to need that."""
@@ -91,47 +87,8 @@ class Builder:
                 settings.processes,
             )
 
-    def attach(self, space: Space) -> None:
-        """Make the buffers for states of ``space``, and have every worker write to them."""
-        specs = self._table.specs[0]
-        if specs.agents and specs.observation_space is None:  # a reset has shown the global state's form
-            space = specs.agents.packed_space(space[GLOBAL])  # type: ignore[index]
-        self.transport.allocate(Layout(space, len(specs.part_keys)))
-        self._table.raise_first(self._attach(self._table.tasks))
-
-    def rebuild(self, share: range, tasks: Sequence[int]) -> list[Failure]:
-        """Construct ``tasks`` anew; all of ``share`` if its worker is gone or was never wholly set up."""
-        if not self.transport.is_alive(share):
-            self._unprepared.add(share)
-            self.transport.replace(share)
-        if share not in self._unprepared:
-            return self.transport.ask(messages.Build(tasks, {})).failures
-        failures = self.transport.ask(self._build_request(share)).failures or self._attach(share)
-        if not failures:
-            self._unprepared.remove(share)
-        return failures
-
-    def build_beside(self, share: range) -> list[Failure]:
-        """Build ``share`` in a new worker. The present one waits until ``put_back`` or its dismissal."""
-        self._unprepared.add(share)
-        self.transport.set_aside(share)
-        return self.rebuild(share, share)
-
-    def put_back(self, share: range) -> None:
-        self.transport.put_back(share)
-        self._unprepared.discard(share)
-
-    def reapply(self, changes: dict[int, list[messages.Operation]]) -> list[Failure]:
-        """Give rebuilt tasks these changes, and go on with their videos."""
-        filming = self._table.filming
-        changes = {
-            task: each + ([filming[task]] if task in filming else []) for task, each in changes.items()
-        }
-        tasks = [task for task, each in changes.items() if each]
-        return self.transport.ask(messages.Reapply(tasks, changes)).failures
-
     def _build(self, tasks: Sequence[int]) -> None:
-        reply = self.transport.ask(self._build_request(tasks))
+        reply = self._builder.build(tasks)
         if reply.failures:
             self._raise_for(min(reply.failures, key=lambda failure: failure.index))
         # Most tasks are alike, and spaces are slow to load and to compare.
@@ -175,18 +132,7 @@ class Builder:
         transport.arrange(
             [part for each in transport.shares for part in (parts if each == share else [each])]
         )
-        return not transport.ask(self._build_request([task])).failures
-
-    def _build_request(self, tasks: Sequence[int]) -> messages.Build:
-        firsts = {share.start for share in self.transport.shares}.intersection(tasks)
-        return messages.Build(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
-
-    def _attach(self, tasks: range) -> list[Failure]:
-        table, buffers = self._table, self.transport.buffers
-        if buffers is None:
-            return []
-        layout = pickling.dump_code(buffers.layout)
-        return self.transport.ask(messages.Attach(tasks, layout, len(table.tasks), table.autoreset)).failures
+        return not self._builder.build([task]).failures
 
 
 def start_workers(settings: Settings, table: TaskTable, clean_up: ExitStack) -> Builder:
@@ -237,7 +183,9 @@ def _start_on(
         transport = open_transport()
         clean_up.callback(transport.close)
     builder = Builder(transport, table)
-    builder.start(settings)
+    _Placement(builder, table).start(settings)
+    for share in transport.shares:
+        transport.connection(share).is_set_up = True
     return builder
 
 

@@ -21,6 +21,8 @@ class Connection(ABC):
     pid: int
     #: False once the worker has been killed, or found dead.
     alive = True
+    #: Whether the worker has built all its tasks, and has opened the buffers if there are any yet.
+    is_set_up = False
     #: Whether a reply is due.
     busy = False
     #: Whether an interrupt may have cut a message in two, so that nothing more can be trusted.

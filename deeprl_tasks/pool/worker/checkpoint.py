@@ -38,9 +38,5 @@ def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
     return pickling.dump_data(tree)
 
 
-def unsaved_checkpoint(reason: str) -> bytes:
-    return pickling.dump_data({"unsaved": reason})
-
-
 def episode_so_far(pooled: PooledTask, buffers: Buffers, row: int) -> tuple[float, int]:
     return (buffers.returns.item(row), buffers.lengths.item(row)) if pooled.in_episode else (0.0, 0)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.agents.infos import AgentsInfos
+from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
-from deeprl_tasks.pool.caller.startup import Builder
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
 from deeprl_tasks.pool.protocol.agents.layout import (

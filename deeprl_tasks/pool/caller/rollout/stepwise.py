@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deeprl_tasks.errors import NotReady, TaskError
-from deeprl_tasks.pool.caller.recovery.base import ATTEMPTS
+from deeprl_tasks.pool.caller.recovery import ATTEMPTS
 from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.actions import Actions
@@ -19,15 +19,15 @@ from deeprl_tasks.tasks.gym import masks
 
 def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Trajectory]:
     """The reply that the worker of ``share`` would have given. Nothing is logged."""
-    table, recovery, answer = scheduler.table, scheduler.recovery, Reply[Trajectory]()
+    table, dispatcher, answer = scheduler.table, scheduler.dispatcher, Reply[Trajectory]()
     buffers = scheduler.buffers.view(share)
     buffers.info_forms = scheduler.buffers.info_forms
 
     def take_step(actions: Actions) -> Reply[Any]:
-        recovery.submit(Step(share, actions))
-        recovery.wait(share)
-        reply, (done,) = recovery.deliver(share) or Reply(), buffers.ends.nonzero()
-        recovery.note_ends(done + share.start, buffers.final_lengths[done])
+        dispatcher.submit(Step(share, actions))
+        dispatcher.wait(share)
+        reply, (done,) = dispatcher.deliver(share) or Reply(), buffers.ends.nonzero()
+        scheduler.health.note_ends(done + share.start, buffers.final_lengths[done])
         reply.reset_infos.update(scheduler.buffers.take_reset_infos(done + share.start))
         table.reset_infos.update(reply.reset_infos)
         answer.extra_episodes += reply.extra_episodes
@@ -35,13 +35,14 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
 
     def method_masks() -> list[Any]:
         operation = Operation("apply", masks.METHOD, pickling.dump_code(mask_from_method))
-        reply = recovery.ask(Access(share, operation))
+        reply = dispatcher.ask(Access(share, operation))
         table.raise_first(reply.failures)
-        recovery.review(share)
+        dispatcher.compact_if_due(share)
         return [pickling.load(reply.values[task]) for task in share]
 
     driver = Driver(_remote_policy(scheduler, request, share), share, request.actor, method_masks)
-    seen = [column[share.start : share.stop] for column in recovery.last_seen()]
+    shown = dispatcher.shown.columns if dispatcher.shown else scheduler.buffers.states
+    seen = [column[share.start : share.stop] for column in shown]
     try:
         answer.values[share.start] = play(
             request, driver, table.specs[0].action_space, table.specs[0].agents, take_step, buffers, seen
@@ -66,7 +67,7 @@ def _remote_policy(scheduler: Scheduler, request: Play, share: range) -> Callabl
         for _ in range(ATTEMPTS):
             # A new worker repeats the earlier calls, which brings back the policy's generators and fields.
             earlier, host = host, scheduler.transport.connection(share)
-            reply = scheduler.recovery.ask(
+            reply = scheduler.dispatcher.ask(
                 Act(share, None, [arguments]) if host is earlier else Act(share, request, calls)
             )
             if not any(failure.lost for failure in reply.failures):

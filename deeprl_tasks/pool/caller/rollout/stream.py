@@ -6,7 +6,7 @@
 So which policy plays a rollout never depends on timing. Nor does anything else that the caller can see. A
 rollout's episodes are logged when it is delivered, and a failure in it is dealt with only when it is due.
 
-A worker has one request in flight, as always, because the recovery must record each rollout, and may take a
+A worker has one request in flight, as always, because the dispatcher must record each rollout, and may take a
 checkpoint, before the next begins. With ``ahead=1`` that is enough: when ``next`` returns, each worker has
 the only rollout that is left. With more, somebody must hand out the others while the caller is away. A thread
 does that, and on Ray also fetches the replies. It is stopped whenever the caller comes back, so the two never
@@ -153,17 +153,17 @@ class Stream:
         """Take in the parts that have come, and give each idle worker its next one."""
         if self._thread_error is not None:
             raise self._thread_error
-        recovery = self._scheduler.recovery
-        if not recovery.played:
-            recovery.collect(block)
-        while recovery.played:
-            share, reply = recovery.played.popitem()
+        dispatcher = self._scheduler.dispatcher
+        if not dispatcher.played:
+            dispatcher.collect(block)
+        while dispatcher.played:
+            share, reply = dispatcher.played.popitem()
             if reply.not_done:
                 self._stuck[share] = reply
             else:
                 self._take(share, reply)
         if idle := self._idle_workers():
-            recovery.review([task for share in idle for task in share])
+            dispatcher.compact_if_due([task for share in idle for task in share])
             for share, order in idle.items():
                 self._send(share, order)
 
@@ -190,7 +190,7 @@ class Stream:
         )
         self._playing[share] = request, order
         # A restarted task has its first step's result waiting in the caller.
-        if any(task in share for task in scheduler.recovery.restarted):
+        if any(task in share for task in scheduler.health.restarted):
             self._stuck[share] = None
         else:
             scheduler.transport.submit(request)
@@ -201,7 +201,7 @@ class Stream:
         request, order = self._playing.pop(share)
         ended = trajectory.ends.nonzero()[1] + share.start
         scheduler.show(share)
-        scheduler.recovery.note_ends(ended, trajectory.endings[2])
+        scheduler.health.note_ends(ended, trajectory.endings[2])
         scheduler.carries.note_rollout(share, trajectory.carry, ended.tolist())
         next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
         order.parts[share] = Part(request, trajectory, next_states, reply.extra_episodes)

@@ -7,9 +7,10 @@ from typing import Any
 
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, SnapshotError, TaskError
+from deeprl_tasks.pool.caller.health import NEEDS_RESET, Status
 from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import NEEDS_RESET, Purpose, Scheduler, Status
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
 from deeprl_tasks.pool.caller.snapshots import codec, format, loading
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
@@ -29,7 +30,7 @@ def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     table = scheduler.table
     encoded = [encoded_task(table, *each) for each in enumerate(task_trees(scheduler, table.tasks))]
     reset_infos = [plain_items(table.reset_infos.get(task)) for task in table.tasks]
-    for task in scheduler.recovery.restarted:  # no step of the loading pool will say so
+    for task in scheduler.health.restarted:  # no step of the loading pool will say so
         reset_infos[task]["restarted"] = True
     return {
         "names": [table.specs[task].name for task in table.tasks],
@@ -50,13 +51,13 @@ def task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any
         raise NotReady(
             f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
         )
-    reply = scheduler.call(scheduler.recovery.save, tasks, tasks, Purpose.INSPECT)
+    reply = scheduler.call(scheduler.dispatcher.save, tasks, tasks, Purpose.INSPECT)
     table.raise_first(reply.failures)
     trees = [format.tree_of(reply.values[task]) for task in tasks]
     for task, tree in zip(tasks, trees, strict=True):
         tree["options"] = pickling.load_options(table.options[task])
         if "state" in tree:
-            restarted = task in scheduler.recovery.restarted
+            restarted = task in scheduler.health.restarted
             tree["carry"] = scheduler.carries.saved(task, scheduler.buffers, restarted)
     return trees
 
@@ -145,9 +146,11 @@ def _adopt(
     table.rollouts = snapshot["rollouts"]
     table.restores += 1
     table.reset_infos = dict(enumerate(map(pickling.dump_data, snapshot["reset_infos"])))
-    scheduler.set_status(table.tasks, Status.READY)
-    scheduler.set_status([task for task in table.tasks if "state" not in trees[task]], Status.NEVER_RESET)
-    scheduler.set_status(snapshot["finished"], Status.FINISHED)
+    scheduler.health.set_status(table.tasks, Status.READY)
+    scheduler.health.set_status(
+        [task for task in table.tasks if "state" not in trees[task]], Status.NEVER_RESET
+    )
+    scheduler.health.set_status(snapshot["finished"], Status.FINISHED)
     # A task of another kind keeps its own changes and options.
     saved = {
         task: each for task, each in saved.items() if not (task in mismatches and mismatches[task].other_task)
@@ -159,12 +162,12 @@ def _adopt(
     scheduler.undelivered = deque(
         Undelivered.loaded(codec.decode(each)) for each in snapshot.get("undelivered", ())
     )
-    scheduler.set_status(table.tasks if scheduler.undelivered else (), Status.AHEAD)
-    scheduler.recovery.adopt(saved)
+    scheduler.health.set_status(table.tasks if scheduler.undelivered else (), Status.AHEAD)
+    scheduler.dispatcher.adopt(saved)
     scheduler.log.resume(snapshot["log"])
-    table.raise_first(scheduler.builder.reapply({task: [] for task in table.tasks if task not in mismatches}))
+    table.raise_first(scheduler.builder.reapply(table.tasks - mismatches.keys()))
     if anew := sorted(mismatches):
-        scheduler.recovery.rebuild(anew)
+        scheduler.recovery.rebuild(anew, scheduler.transport.shares)
         scheduler.reset(table.reset_request(anew, {}, {}, new_game=True))
     for task in anew:
         logger.warning("Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason)

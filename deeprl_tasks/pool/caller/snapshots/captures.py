@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from deeprl_tasks.errors import NotReady, SnapshotError, TaskError
-from deeprl_tasks.pool.caller.scheduler import NEEDS_RESET, Purpose, Scheduler, Status
+from deeprl_tasks.pool.caller.health import NEEDS_RESET, Status
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
 from deeprl_tasks.pool.caller.snapshots import caller, files, format, loading
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.layout import space_like
@@ -39,8 +40,8 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
     def replace(_: None) -> Any:
         if scheduler.transport.buffers is None:
             scheduler.attach(space_like(trees[tasks[0]]["state"]))
-        present = scheduler.recovery.lasting_changes(tasks)
-        missing = {task: _missing_changes(present[task], saved[task].all_changes) for task in tasks}
+        present = scheduler.dispatcher.history.up_to_now(dict.fromkeys(tasks, b""), None)
+        missing = {task: _missing_changes(present[task].changes, saved[task].all_changes) for task in tasks}
         in_place = {task: changes for task, changes in missing.items() if changes is not None}
         if refusal := loading.replace_tasks(scheduler, Stage(tasks, saved, in_place), True, ""):
             return refusal
@@ -50,11 +51,11 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
             table.options[task] = pickling.dump_options(tree["options"])
             table.reset_infos[task] = pickling.dump_data(tree["reset_info"])
             table.seeds.used(task)  # or its next reset would part from the original's
-            scheduler.set_status([task], Status.FINISHED if tree["finished"] else Status.READY)
+            scheduler.health.set_status([task], Status.FINISHED if tree["finished"] else Status.READY)
         table.restores += 1
-        scheduler.recovery.adopt(saved)
+        scheduler.dispatcher.adopt(saved)
         # Starting a video again also ends the one of the abandoned episode.
-        table.raise_first(scheduler.builder.reapply({task: [] for task in tasks if task in table.filming}))
+        table.raise_first(scheduler.builder.reapply(tasks))
         if seeds:
             table.raise_first(scheduler.ask(Reseed(list(seeds), seeds)).failures)
         return scheduler.states(tasks)

@@ -20,9 +20,9 @@ def replace_tasks(
 ) -> dict[int, Mismatch] | TaskError:
     """Within a call: returns the tasks that did not come back, or the error that refuses it all.
 
-    Unless it is refused, the caller must go on to ``Recovery.adopt``.
+    Unless it is refused, the caller must go on to ``Dispatcher.adopt``.
     """
-    table, transport, recovery = scheduler.table, scheduler.transport, scheduler.recovery
+    table, transport, damaged = scheduler.table, scheduler.transport, scheduler.health.damaged
     staged = scheduler.ask(stage)
     # A constructor may have failed because its simulator can be open only once in a process.
     failed = [failure.index for failure in staged.failures if not failure.lost]
@@ -30,16 +30,16 @@ def replace_tasks(
     retried = [share for share in retried if all(task in stage.saved for task in share)]
     for share in retried:
         staged.failures = [failure for failure in staged.failures if failure.index not in share]
-        recovery.distrust(share)
+        damaged.update(share)
         staged.add(_stage_in_new_worker(scheduler, stage.only(share), share))
 
     refused = bool(staged.failures or (strict and staged.values))
     if refused:
         for share in retried:
-            scheduler.builder.put_back(share)
-            recovery.trust(share)
+            transport.put_back(share)
+            damaged.difference_update(share)
     else:
-        recovery.distrust(stage.tasks)
+        damaged.update(stage.tasks)
     accepted = {task: not refused and task not in staged.values for task in stage.tasks}
     table.raise_first(scheduler.ask(Commit(stage.tasks, accepted)).failures)
     transport.dismiss_set_aside()
@@ -57,7 +57,8 @@ def refusal_of(table: TaskTable, mismatches: dict[int, Mismatch], advice: str) -
 
 
 def _stage_in_new_worker(scheduler: Scheduler, stage: Stage, share: range) -> Reply[Mismatch]:
-    if failures := scheduler.builder.build_beside(share):
+    scheduler.transport.set_aside(share)
+    if failures := scheduler.builder.rebuild(share, share):
         return Reply(failures=failures)
     return scheduler.transport.ask(Stage(share, stage.saved, {}, use_present=True))
 

@@ -1,7 +1,7 @@
 """The one record of what the tasks have carried out. Snapshots, restarts and resuming all read it.
 
 Requests are first appended to the log of their worker, which costs a step almost nothing. Now and then a
-log is folded into its tasks' records, which keep only what is needed to rebuild them: the lasting changes,
+log is compacted into its tasks' records, which keep only what is needed to rebuild them: the lasting changes,
 and for a task without a state of its own, the requests of its current episode.
 """
 
@@ -35,7 +35,7 @@ _REQUEST_BYTES = 64
 
 @dataclass
 class _TaskRecord:
-    """One task's past, up to the last fold."""
+    """One task's past, up to the last compaction."""
 
     #: The lasting changes from before `episode`.
     changes: list[Operation] = field(default_factory=list)
@@ -94,79 +94,89 @@ class ActionHistory:
         self.full_steps: list[Actions] = []
         self._logs: dict[range, list[Request[Any]]] = {share: [] for share in shares}
         self._log_bytes = dict.fromkeys(shares, 0)
+        self._share_of = [share for share in shares for _ in share]
+        #: The shares of the workers whose logs are to be compacted before their next step.
+        self.due: set[range] = set()
         self._records = [_TaskRecord() for _ in self._tasks]
         self._fits_a_byte = isinstance(action_space, spaces.Discrete) and (
             -128 <= int(action_space.start) <= 128 - int(action_space.n)
         )
 
-    def add(self, share: range, request: Request[Any]) -> None:
+    def add(self, request: Request[Any]) -> None:
         """Note a request that some tasks of one worker have carried out."""
+        share = self._share_of[request.tasks[0]]
         self.log_of(share).append(request)
         self._log_bytes[share] += _size(request)
 
     def log_of(self, share: range) -> list[Request[Any]]:
-        """A worker's requests since the last fold."""
+        """A worker's requests since the last compaction."""
         if self.full_steps:
             runs = groupby(self.full_steps, _form)
             blocks = [Steps(self._tasks, self._block(list(run))) for _, run in runs]
             self.full_steps.clear()
             for each in self._logs:
                 for block in blocks:
-                    self.add(each, block.only(each))
+                    self.add(block.only(each))
         return self._logs[share]
 
     def log_bytes(self, shares: Sequence[range]) -> int:
         self.log_of(shares[0])
         return sum(self._log_bytes[share] for share in shares)
 
-    def fold(self, shares: Sequence[range], buffers: Buffers | None) -> None:
+    def compact(self, shares: Sequence[range], buffers: Buffers | None) -> None:
         """Empty the logs of these workers, which must be idle, into their tasks' records."""
         if len(shares) == len(self._logs) and not (buffers and buffers.replayed.any()):
             self.full_steps.clear()
         for share in shares:
-            self._fold(self.log_of(share), {task: self._records[task] for task in share}, buffers)
+            self._move(self.log_of(share), {task: self._records[task] for task in share}, buffers)
             self._logs[share], self._log_bytes[share] = [], 0
 
-    def at_last_fold(self, task: int, checkpoint: bytes | None) -> SavedTask:
+    def at_last_compaction(self, task: int, checkpoint: bytes | None) -> SavedTask:
         record = self._records[task]
         return SavedTask(checkpoint, record.changes, record.episode, record.complete)
 
-    def up_to_now(
-        self, share: range, checkpoints: dict[int, bytes], buffers: Buffers | None
-    ) -> dict[int, SavedTask]:
-        """Complete the checkpoints that some tasks of one worker have just given. The log stays as it is."""
-        records = {}
-        for task in checkpoints:
-            kept = self._records[task]
-            records[task] = _TaskRecord(kept.changes[:], kept.episode[:], kept.steps, kept.size)
-        self._fold(self.log_of(share), records, buffers)
-        return {
-            task: SavedTask(checkpoints[task], record.changes, record.episode, record.complete)
-            for task, record in records.items()
-        }
+    def up_to_now(self, checkpoints: dict[int, bytes], buffers: Buffers | None) -> dict[int, SavedTask]:
+        """Complete the checkpoints that tasks have just given. The logs stay as they are."""
+        saved = {}
+        for share, records in self._records_by_share(checkpoints).items():
+            copies = {
+                task: _TaskRecord(kept.changes[:], kept.episode[:], kept.steps, kept.size)
+                for task, kept in records.items()
+            }
+            self._move(self.log_of(share), copies, buffers)
+            for task, record in copies.items():
+                saved[task] = SavedTask(checkpoints[task], record.changes, record.episode, record.complete)
+        return saved
 
-    def start_over(self, share: range, tasks: Collection[int]) -> dict[int, list[Operation]]:
+    def start_over(self, tasks: Collection[int]) -> dict[int, list[Operation]]:
         """Forget all but the lasting changes of tasks that are built anew. Returns these changes."""
-        log = self.log_of(share)
-        self._fold(log, {task: self._records[task] for task in tasks}, None)
-        self._logs[share] = requests_among(log, set(share).difference(tasks))
+        for share, records in self._records_by_share(tasks).items():
+            self._move(self.log_of(share), records, None)
+            self._logs[share] = requests_among(self._logs[share], set(share).difference(tasks))
         return {task: self._records[task].changes for task in tasks}
 
-    def replace(self, share: range, saved: dict[int, SavedTask]) -> None:
-        """Give some tasks of one worker another past, as a load does."""
-        self.start_over(share, saved)
+    def replace(self, saved: dict[int, SavedTask]) -> None:
+        """Give some tasks another past, as a load does."""
+        self.start_over(saved)
         for task, each in saved.items():
             self._records[task] = _TaskRecord(list(each.changes))
             self._records[task].extend(each.episode)
+
+    def _records_by_share(self, tasks: Iterable[int]) -> dict[range, dict[int, _TaskRecord]]:
+        by_share: dict[range, dict[int, _TaskRecord]] = {}
+        for task in tasks:
+            by_share.setdefault(self._share_of[task], {})[task] = self._records[task]
+        return by_share
 
     def _block(self, steps: list[Actions]) -> Actions:
         return (
             steps if isinstance(steps[0], list) else np.array(steps, np.int8 if self._fits_a_byte else None)
         )
 
-    def _fold(
+    def _move(
         self, log: Sequence[Request[Any]], records: dict[int, _TaskRecord], buffers: Buffers | None
     ) -> None:
+        """Add to the ``records`` what they need of ``log``. Without ``buffers``, that is the changes."""
         replayed = {task for task in records if buffers.replayed[task]} if buffers else set()
         pieces: dict[int, list[Any]] = {task: [] for task in records}
         for request in log:

@@ -1,0 +1,61 @@
+"""Builds tasks in their workers, at the start and again after a failure, and gives the workers buffers."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.agents.layout import GLOBAL
+from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.messages import Attach, Build, Operation, Reapply, Reply
+from deeprl_tasks.pool.transports.base import Transport
+from deeprl_tasks.tasks.gym.spaces import Space
+
+
+class Builder:
+    """Its requests go straight to the transport. They are not recorded, and their failures are returned."""
+
+    def __init__(self, transport: Transport, table: TaskTable) -> None:
+        self.transport, self._table = transport, table
+
+    def build(self, tasks: Sequence[int]) -> Reply[bytes]:
+        """Construct tasks in new workers. A worker's first task also seeds its global generators."""
+        firsts = {share.start for share in self.transport.shares}.intersection(tasks)
+        return self.transport.ask(
+            Build(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
+        )
+
+    def attach(self, space: Space) -> None:
+        """Make the buffers for states of ``space``, and have every worker write to them."""
+        specs = self._table.specs[0]
+        if specs.agents and specs.observation_space is None:  # a reset has shown the global state's form
+            space = specs.agents.packed_space(space[GLOBAL])  # type: ignore[index]
+        self.transport.allocate(Layout(space, len(specs.part_keys)))
+        self._table.raise_first(self._attach(self._table.tasks))
+
+    def rebuild(self, share: range, tasks: Sequence[int]) -> list[Failure]:
+        """Construct ``tasks`` anew; all of ``share`` if its worker is gone or was never wholly set up."""
+        if not self.transport.is_alive(share):
+            self.transport.replace(share)
+        connection = self.transport.connection(share)
+        if connection.is_set_up:
+            return self.transport.ask(Build(tasks, {})).failures
+        failures = self.build(share).failures or self._attach(share)
+        connection.is_set_up = not failures
+        return failures
+
+    def reapply(
+        self, tasks: Collection[int], changes: Mapping[int, list[Operation]] | None = None
+    ) -> list[Failure]:
+        """Give rebuilt tasks their lasting ``changes``, and go on with their videos."""
+        needed = {task: list(changes[task]) if changes else [] for task in sorted(tasks)}
+        for task in needed.keys() & self._table.filming.keys():
+            needed[task].append(self._table.filming[task])
+        return self.transport.ask(Reapply([task for task in needed if needed[task]], needed)).failures
+
+    def _attach(self, tasks: range) -> list[Failure]:
+        table, buffers = self._table, self.transport.buffers
+        if buffers is None:
+            return []
+        layout = pickling.dump_code(buffers.layout)
+        return self.transport.ask(Attach(tasks, layout, len(table.tasks), table.autoreset)).failures

@@ -1,0 +1,193 @@
+"""Between the scheduler and the transport: sends each request, and records what the tasks have carried out.
+
+Above it, a request either succeeds or raises. A reply with tasks that have not carried out their request goes
+to the recovery, which raises, or mends the tasks and sends the request again.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from deeprl_tasks.pool.caller.checkpoints import Checkpoints, StateCopy
+from deeprl_tasks.pool.caller.health import Health
+from deeprl_tasks.pool.caller.history import ActionHistory
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import messages
+from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, SavedTask, Step
+from deeprl_tasks.pool.transports.base import Transport
+
+_REQUESTS_BETWEEN_COMPACTIONS = 256
+
+T = TypeVar("T")
+
+
+class Dispatcher:
+    """Carries out the requests of one pool, and keeps the replies to steps until they are delivered."""
+
+    #: `Recovery.retry`, which needs this object in turn.
+    retry: Callable[[Request[Any], Reply[Any]], None]
+
+    def __init__(self, transport: Transport, table: TaskTable, health: Health) -> None:
+        self._transport, self._table, self._health = transport, table, health
+        self._all_tasks = table.tasks
+        self.history = ActionHistory(transport.shares, table.specs[0].action_space)
+        mode = transport.settings.on_failure
+        self.checkpoints = Checkpoints(transport, self.history, table.tasks) if mode == "resume" else None
+        #: The states that the caller got last, with which a restarted task's episode ends.
+        self.shown = None if mode == "raise" else StateCopy(table.tasks)
+        #: The replies to steps that have not been delivered, and to the command that is under way.
+        self._step_replies: Reply[Any] | None = None
+        self.answer: Reply[Any] = Reply()
+        #: Each worker's reply to its rollout, until it is taken from here. Its failures await `retry`.
+        self.played: dict[range, Reply[Any]] = {}
+        self._until_compaction = _REQUESTS_BETWEEN_COMPACTIONS
+        #: The tasks of the latest command, for `compact_if_due`. That may restart them, so the scheduler
+        #: calls it only when it has noted what the command changed.
+        self.commanded: Sequence[int] = ()
+
+    def follow(self, buffers: Buffers | None) -> None:
+        """Called when the pool gets its buffers, and with None when it lets go of them."""
+        for follower in filter(None, (self.shown, self.checkpoints)):
+            follower.follow(buffers)
+
+    # Steps
+
+    def submit(self, step: Step) -> None:
+        self._until_compaction -= 1
+        if self._until_compaction <= 0 or self.history.due:
+            self.compact_if_due(step.tasks)
+        restarted = self._health.restarted
+        self._transport.submit(step.without(restarted) if restarted else step)
+
+    def wait(self, tasks: Sequence[int]) -> None:
+        """Take in replies until the workers of these tasks are idle."""
+        transport = self._transport
+        while transport.in_flight and (tasks is self._all_tasks or transport.is_busy(tasks)):
+            self.collect(True)
+
+    def collect(self, block: bool) -> None:
+        """Take in the replies that have come; with ``block``, wait for at least one."""
+        finished = self._transport.collect(block)
+        for request, reply in finished:
+            if reply is QUIET:
+                self.record(request, reply)
+            else:
+                self.accept(request, reply)
+        # Only now, so that a task which is resumed has all its finished steps on record.
+        for request, reply in finished:
+            if reply.not_done and type(request) is not messages.Play:
+                self.retry(request, reply)
+
+    def deliver(self, tasks: Sequence[int]) -> Reply[Any] | None:
+        """Note that the caller gets the results of these tasks' step, and return its reply if it has one."""
+        if self.shown:
+            self.shown.update(tasks)
+        reply = self._step_replies
+        if reply is not None and len(tasks) < len(self._all_tasks):
+            part = reply.extract(set(tasks))
+            self._step_replies = reply if reply.infos or reply.reset_infos or reply.extra_episodes else None
+            return part
+        self._step_replies = None
+        return reply
+
+    # Other requests
+
+    def start(self, request: Request[Any]) -> None:
+        """Send a command and return. The next command must be ``ask(request, started=True)``."""
+        self.answer = Reply()
+        self._transport.submit(request)
+
+    def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
+        """Carry out a command. The reply has the failures that leave the pool as it is."""
+        if not started:
+            self.wait(request.tasks)
+            self.answer = Reply()
+        answer = self.answer
+        try:
+            if not started:
+                self._transport.submit(request)
+            self.wait(request.tasks)
+        except BaseException:
+            if isinstance(request, messages.Access) and request.operation.lasting:
+                # The history cannot tell whether the others have made the change.
+                self._health.damaged.update(set(request.tasks) - answer.values.keys())
+            raise
+        if isinstance(request, messages.Reset | messages.Access | messages.Configure):
+            self._until_compaction -= 1
+            self.commanded = request.tasks
+        return answer
+
+    def save(self, tasks: Sequence[int]) -> Reply[SavedTask]:
+        """All that brings these tasks back to where they are."""
+        reply = self.ask(messages.Save(tasks))
+        return Reply(self.history.up_to_now(reply.values, self._transport.buffers), failures=reply.failures)
+
+    # The record
+
+    def accept(self, request: Request[Any], reply: Reply[Any]) -> None:
+        """Take in the part of one worker's reply that succeeded."""
+        reply.extract(reply.not_done)
+        done = request.without(reply.not_done)
+        if isinstance(request, messages.Play):
+            done = messages.Steps(done.tasks, reply.values[done.tasks[0]].actions if done.tasks else [])
+            self._until_compaction -= len(done.actions)
+        if done.tasks:
+            self.record(done, reply)
+        success = Reply(reply.values, reply.infos, reply.reset_infos, reply.extra_episodes)
+        if isinstance(request, Step):
+            self.hold(success)
+        elif isinstance(request, messages.Play):
+            self.played[self._transport.share_of(request.tasks[0])] = reply
+        else:
+            self.answer.add(success)
+
+    def record(self, request: Request[Any], reply: Reply[Any]) -> None:
+        """Note a request that all its tasks have carried out."""
+        if reply is not QUIET:
+            self._table.reset_infos.update(reply.reset_infos)
+        if self.checkpoints:
+            self.checkpoints.note(request, reply)
+        if type(request) is Step and request.tasks is self._all_tasks:
+            return self.history.full_steps.append(request.actions)
+        if isinstance(request, messages.Reset):
+            self._table.note_reset(request)
+            self._health.suspect.difference_update(request.tasks)
+            self.drop_results(request.tasks)
+        if isinstance(request, messages.Access) and request.operation.is_filming:
+            self._table.filming.update(dict.fromkeys(request.tasks, request.operation))
+        elif request.is_history:
+            self.history.add(request)
+
+    def hold(self, reply: Reply[Any]) -> None:
+        """Keep ``reply`` for the delivery of its tasks' step."""
+        if self._step_replies is None:
+            self._step_replies = reply
+        else:
+            self._step_replies.add(reply)
+
+    def drop_results(self, tasks: Collection[int]) -> None:
+        """Forget these tasks' results that have not been delivered."""
+        self._health.restarted.difference_update(tasks)
+        if self._step_replies is not None:
+            self._step_replies.extract(set(tasks))
+
+    def adopt(self, saved: dict[int, SavedTask]) -> None:
+        """Take ``saved`` as the past of these tasks, which a load has just replaced."""
+        self.history.replace(saved)
+        if self.checkpoints:
+            self.checkpoints.adopt(saved)
+        self.drop_results(saved)
+        self._health.note_load(saved)
+
+    def compact_if_due(self, tasks: Sequence[int]) -> None:
+        """Shorten the logs of these tasks' workers, if it is time. To resume, that takes checkpoints."""
+        self.commanded, history = (), self.history
+        if self._until_compaction <= 0:
+            self._until_compaction, history.due = _REQUESTS_BETWEEN_COMPACTIONS, set(self._transport.shares)
+        if due := [share for share in self._transport.shares_of(tasks) if share in history.due]:
+            history.due.difference_update(due)
+            self.wait([share[0] for share in due])
+            if not self.checkpoints:
+                return history.compact(due, self._transport.buffers)
+            for loss in self.checkpoints.take(due):
+                self.retry(messages.Save([loss.index]), Reply(failures=[loss]))
