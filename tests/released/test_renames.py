@@ -7,6 +7,8 @@ import sys
 import tokenize
 from pathlib import Path
 
+import pytest
+
 import deeprl_tasks
 
 RENAMED = {"AtariEnv", "ProcgenEnv", "_CleanWorld", "_Statistics", "_next_seed", "reward_scale"}
@@ -34,6 +36,7 @@ def rename_in(path):
     return found
 
 
+@pytest.mark.needs("glib")
 def test_released_snapshots_load_into_a_renamed_copy_of_the_package(tmp_path):
     shutil.copytree(Path(deeprl_tasks.__file__).parent, tmp_path / "deeprl_tasks")
     (tmp_path / "tests").symlink_to(Path(__file__).parents[1])
