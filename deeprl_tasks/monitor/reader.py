@@ -104,7 +104,7 @@ def read_log(path: Path) -> Log:
     returns, lengths, times = (columns.pop(name) for name in CORE)
     # Stable-Baselines3 writes "None" for an env that has no id.
     game = UNKNOWN_GAME if header.get("env_id") in (None, "None", "") else str(header["env_id"])
-    # A pool writes the file of Stable-Baselines3's monitor in our format, but under that monitor's name.
+    # Pools once wrote the file of Stable-Baselines3's monitor in our format, under that monitor's name.
     foreign = "format" not in header or bool(_SB3_NAME.fullmatch(path.name))
     marks = header.get("evaluation") is True, str(header.get("beside", "")), foreign
     return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns, *marks)

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +23,17 @@ EPISODE_SUMS = "episode_sums"
 POOLED: ContextVar[list["EpisodeRecorder"] | None] = ContextVar("pooled_recorders", default=None)
 
 _NUMBERS = (float, int, np.floating, np.integer)
+
+
+@contextmanager
+def pooled_recorders() -> Iterator[list["EpisodeRecorder"]]:
+    """Collect the recorders made in this block, and keep them from writing files."""
+    recorders: list[EpisodeRecorder] = []
+    token = POOLED.set(recorders)
+    try:
+        yield recorders
+    finally:
+        POOLED.reset(token)
 
 
 def as_reward(reward: Any, what: str = "reward") -> float:

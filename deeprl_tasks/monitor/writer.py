@@ -38,7 +38,7 @@ class FileEnd(NamedTuple):
 
 
 class EpisodeFile:
-    """One new episode file, with a random name unless it is given a ``name``.
+    """One new episode file, with a random name.
 
     Rows reach the operating system before ``write`` returns, so they outlive a killed process.
     No descriptor stays open between writes, so there can be any number of these.
@@ -51,7 +51,6 @@ class EpisodeFile:
         keywords: Sequence[str] = (),
         resumes: Mapping[str, Any] | None = None,
         *,
-        name: str = "",
         beside: "EpisodeFile | None" = None,
     ) -> None:
         self.t_start: float = beside.t_start if beside else time.time()
@@ -62,16 +61,11 @@ class EpisodeFile:
             header["resumes"] = resumes
         if beside:
             header.update(evaluation=True, beside=beside.path.name)
-        name = name or f"{safe_name(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}{SUFFIX}"
+        name = f"{safe_name(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}{SUFFIX}"
         self.path: Path = Path(folder).expanduser().absolute() / name
         self._header = json.dumps(header)
-        self.end = FileEnd(0, len(self._head))
-        #: False while an earlier run's file has the name. That one stays until the first row, since a
-        #: snapshot that continues it may yet be loaded.
-        self.created = False
         self._may_be_torn = False
-        if not os.path.exists(self.path):
-            self._create()
+        self._create()
 
     @property
     def rows(self) -> int:
@@ -89,7 +83,10 @@ class EpisodeFile:
     def add_columns(self, keywords: Sequence[str]) -> None:
         """Add the columns that the first episode shows to be needed. A file with rows keeps those it has."""
         if not self.rows and (new := [keyword for keyword in keywords if keyword not in self.keywords]):
-            self.keywords, self.created = [*self.keywords, *new], False  # the next write replaces the file
+            self.keywords, self._has_header = (
+                [*self.keywords, *new],
+                False,
+            )  # the next write replaces the file
 
     @functools.cached_property
     def for_evaluation(self) -> "EpisodeFile":
@@ -108,7 +105,7 @@ class EpisodeFile:
             )
         else:
             text = "".join(map(f"%.6f,%d,{now}\n".__mod__, zip(returns, lengths, strict=True)))
-        if not self.created:
+        if not self._has_header:
             self._create()
         data, before = text.encode(errors="backslashreplace"), self.end
         try:
@@ -129,7 +126,7 @@ class EpisodeFile:
             self._trim()
 
     def _trim(self) -> None:
-        if self.created and os.path.getsize(self.path) > self.end.size:
+        if self._has_header and os.path.getsize(self.path) > self.end.size:
             os.truncate(self.path, self.end.size)
 
     def _append(self, data: bytes) -> None:
@@ -150,7 +147,7 @@ class EpisodeFile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(self._head)
             draft.replace(self.path)
-            self.end, self.created = FileEnd(0, len(self._head)), True
+            self.end, self._has_header = FileEnd(0, len(self._head)), True
         except OSError as error:
             problem = f"Cannot write episode files to {self.path.parent} ({error.strerror})"
             raise OSError(error.errno, f"{problem}. Give log_dir a folder that you can write to.") from error

@@ -185,10 +185,14 @@ class _MethodHooks:
         return wrapper
 
 
+def all_layers(task: "BaseTask") -> list[Any]:
+    """The layers of the task's env, and of the envs of the tasks that it holds."""
+    return [*envs.layers(task.env), *(layer for each in task._inner_tasks() for layer in all_layers(each))]
+
+
 def normalizing_layers(task: "BaseTask") -> list[Any]:
-    """The layers of the task's env that keep running statistics: ours and Gymnasium's."""
-    own = [layer for layer in envs.layers(task.env) if hasattr(type(layer), "update_running_mean")]
-    return own + [layer for each in task._inner_tasks() for layer in normalizing_layers(each)]
+    """Those that keep running statistics: ours and Gymnasium's."""
+    return [layer for layer in all_layers(task) if hasattr(type(layer), "update_running_mean")]
 
 
 def recorders_of(task: "BaseTask") -> Iterator[EpisodeRecorder]:

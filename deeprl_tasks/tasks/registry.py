@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +12,7 @@ import gymnasium
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import UnknownTask
-from deeprl_tasks.monitor.recorder import POOLED
+from deeprl_tasks.monitor.recorder import POOLED, EpisodeRecorder
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks import families as built_in
 from deeprl_tasks.tasks.base import BaseTask
@@ -102,8 +102,8 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **k
     if isinstance(task_fn, str):
         return make(task_fn, log_dir, **kwargs)
     passed = takes_log_dir(task_fn)
-    task = _call(task_fn, {"log_dir": log_dir, **kwargs} if passed else kwargs)
-    if log_dir is None or (passed and _logs_to(task, log_dir)):
+    task = as_task(task_fn(log_dir=log_dir, **kwargs) if passed else task_fn(**kwargs))
+    if log_dir is None or (passed and logs_to(task, log_dir, recorders_of(task))):
         return task
     if task.env is not None:
         task.env = task.set_monitor(task.env, log_dir)
@@ -114,51 +114,37 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **k
 
 def call_task_fn(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> BaseTask:
     """Build task number ``rank`` of a pool."""
-    return _call(task_fn, task_keywords(task_fn, log_dir, rank))
-
-
-def takes_log_dir(task_fn: Callable[..., Any]) -> bool:
-    # `gymnasium.make` takes any keyword, but only to hand it to the env.
-    if isinstance(task_fn, partial) and task_fn.func is gymnasium.make:
-        return False
-    return envs.accepts(task_fn, "log_dir") and not _is_bound(task_fn, "log_dir")
+    return as_task(task_fn(**task_keywords(task_fn, log_dir, rank)))
 
 
 def task_keywords(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> dict[str, Any]:
     """The keywords that a pool passes to ``task_fn``: ``log_dir`` and ``rank``, if it takes them."""
-    keywords: dict[str, Any] = {"log_dir": log_dir} if takes_log_dir(task_fn) else {}
-    takes_rank = envs.accepts(task_fn, "rank", by_name=True) and not _is_bound(task_fn, "rank")
-    return {**keywords, "rank": rank} if takes_rank else keywords
+    return {
+        name: value for name, value in {"log_dir": log_dir, "rank": rank}.items() if _takes(task_fn, name)
+    }
 
 
-def is_inside(folder: str, log_dir: LogDir) -> bool:
-    """Whether ``folder`` is ``log_dir``, or lies in it."""
-    return log_dir is not None and Path(folder).resolve().is_relative_to(Path(log_dir).expanduser().resolve())
+def takes_log_dir(task_fn: Callable[..., Any]) -> bool:
+    return _takes(task_fn, "log_dir")
+
+
+def _takes(task_fn: Callable[..., Any], name: str) -> bool:
+    """Whether the function has a free parameter of this name. Its ``**kwargs`` may be meant for an env."""
+    return envs.accepts(task_fn, name, by_name=True) and not _is_bound(task_fn, name)
 
 
 def _is_bound(task_fn: Any, name: str) -> bool:
     return isinstance(task_fn, partial) and (name in task_fn.keywords or _is_bound(task_fn.func, name))
 
 
-def _call(task_fn: Callable[..., Any], keywords: dict[str, Any]) -> BaseTask:
-    """Only a try tells whether a function with ``**kwargs`` wants ``log_dir``, or forwards it to an env."""
-    try:
-        built = task_fn(**keywords)
-    except Exception as error:
-        guessed = "log_dir" in keywords and not envs.accepts(task_fn, "log_dir", by_name=True)
-        if not (guessed and (isinstance(error, TypeError | AssertionError) or "log_dir" in str(error))):
-            raise
-        try:
-            built = task_fn(**{name: value for name, value in keywords.items() if name != "log_dir"})
-        except Exception as second:
-            raise (error if "log_dir" in str(second) else second) from None
-    return as_task(built)
-
-
-def _logs_to(task: BaseTask, log_dir: LogDir) -> bool:
+def logs_to(task: BaseTask, log_dir: LogDir, recorders: Iterable[EpisodeRecorder]) -> bool:
+    """Whether one of the task's ``recorders`` logs in or below ``log_dir``, or another library logs it."""
     # The monitors of Baselines and Stable-Baselines3 have a `results_writer`.
-    foreign = any(getattr(layer, "__dict__", {}).get("results_writer") for layer in envs.layers(task.env))
-    return foreign or any(each.folder and is_inside(each.folder, log_dir) for each in recorders_of(task))
+    if any(getattr(layer, "__dict__", {}).get("results_writer") for layer in envs.layers(task.env)):
+        return True
+    folders = (Path(each.folder).resolve() for each in recorders if each.folder)
+    root = None if log_dir is None else Path(log_dir).expanduser().resolve()
+    return root is not None and any(folder.is_relative_to(root) for folder in folders)
 
 
 def as_task(built: Any) -> BaseTask:

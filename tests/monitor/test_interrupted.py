@@ -11,8 +11,7 @@ import pytest
 
 from deeprl_tasks import GymTask, ParallelizedTask, load_results
 from deeprl_tasks.monitor import pool_files, writer
-from deeprl_tasks.monitor.pool_files import PoolFiles
-from deeprl_tasks.monitor.pooled import Place
+from deeprl_tasks.monitor.pool_files import Place, PoolFiles
 from deeprl_tasks.monitor.writer import EpisodeFile
 from tests.adapters.envs import Counter
 

@@ -1,6 +1,8 @@
 """Tasks that log through Stable-Baselines3's ``Monitor``, in a pool."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,10 +11,14 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+from stable_baselines3.common import monitor as sb3_monitor
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.monitor import load_results as sb3_results
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from deeprl_tasks import ParallelizedTask, SnapshotError, evaluate, load_results, load_runs
+from deeprl_tasks import MultiTask, ParallelizedTask, SnapshotError, evaluate, load_results
+from deeprl_tasks.adapters import SubprocVecEnv
 
 
 def lake(log_dir, rank, **options):
@@ -39,8 +45,9 @@ def kill(tasks):
 
 def load(tasks):
     snapshot = tasks.state_dict()
-    play(tasks, 30)
+    lengths = play(tasks, 30)
     tasks.load_state_dict(snapshot)
+    return lengths
 
 
 def refused_load(tasks):
@@ -51,19 +58,127 @@ def refused_load(tasks):
 
 
 @pytest.mark.parametrize("event", [kill, load, refused_load])
-@pytest.mark.parametrize("path", ["from log_dir", "fixed", "fixed inside log_dir"])
-def test_every_episode_is_there_once_and_nothing_is_overwritten(tmp_path, event, path):
-    task_fn = lake if path == "from log_dir" else partial(lake_at, tmp_path)
-    options = {"seed": 0, "processes": 1, "start_method": "fork", "on_failure": "resume"}
-    with ParallelizedTask(task_fn, 2, None if path == "fixed" else tmp_path, **options) as tasks:
+@pytest.mark.parametrize("path", ["from log_dir", "fixed", "fixed inside log_dir", "shared"])
+def test_every_episode_is_there_once_and_nothing_is_overwritten(tmp_path, caplog, event, path):
+    task_fn = {"from log_dir": lake, "shared": partial(lake_at, tmp_path, rank=0)}.get(path)
+    log_dir = None if path == "fixed" else tmp_path
+    options = {"seed": 0, "processes": 2, "start_method": "fork", "on_failure": "resume"}
+    with ParallelizedTask(task_fn or partial(lake_at, tmp_path), 2, log_dir, **options) as tasks:
         tasks.reset()
         lengths = play(tasks, 100)
         before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-        event(tasks)
-        lengths += play(tasks, 100)
-    assert sorted(file.name for file in before) == ["0.monitor.csv", "1.monitor.csv"]
+        lengths += (event(tasks) or []) + play(tasks, 100)
+    assert {file.name for file in tmp_path.iterdir()} == {
+        "0.monitor.csv",
+        f"{int(path != 'shared')}.monitor.csv",
+    }
     assert all(file.read_bytes().startswith(data) for file, data in before.items())
-    assert logged(tmp_path) == sorted(lengths)
+    assert logged(tmp_path) == sorted(lengths) == sorted(sb3_results(str(tmp_path)).l)
+    assert path == "shared" or "backwards" not in caplog.text
+
+
+class FailsOnce(gymnasium.Wrapper):
+    """Fails in its third step, unless the file ``marker`` says that it has done so before."""
+
+    def __init__(self, env, marker, crashes):
+        super().__init__(env)
+        self.marker, self.crashes, self.steps = marker, crashes, 0
+
+    def step(self, action):
+        result, self.steps = self.env.step(action), self.steps + 1
+        if self.steps == 3 and not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL) if self.crashes else 1 / 0
+        return result
+
+
+@pytest.mark.parametrize("on_failure", ["resume", "restart"])
+@pytest.mark.parametrize("crashes", [True, False])
+@pytest.mark.parametrize("in_rollout", [True, False])
+def test_a_request_that_fails_and_is_sent_again_doubles_no_row(tmp_path, on_failure, crashes, in_rollout):
+    def task_fn(rank):
+        env = Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), str(tmp_path / str(rank)))
+        return FailsOnce(env, tmp_path / "failed", crashes) if rank else env
+
+    with ParallelizedTask(task_fn, 2, processes=1, start_method="fork", on_failure=on_failure) as tasks:
+        tasks.reset()
+        tasks.rollout(lambda states: [0] * len(states), 6) if in_rollout else play(tasks, 6)
+        delivered = len(tasks.episode_results())
+    assert (tmp_path / "failed").exists() and len(logged(tmp_path)) == delivered > 9
+
+
+def test_the_replay_of_a_finished_episode_writes_no_row(tmp_path):
+    with ParallelizedTask(lake, 1, tmp_path, autoreset=False, processes=0) as tasks:
+        tasks.reset()
+        while not tasks.step([1])[2][0]:
+            pass
+        tasks.load_state_dict(tasks.state_dict())
+        tasks.reset()
+    assert len(logged(tmp_path)) == 1
+
+
+def test_a_monitor_with_a_new_file_for_each_build_writes_its_header(tmp_path):
+    with ParallelizedTask(lambda: lake(tmp_path, os.urandom(4).hex()), 1, processes=0) as tasks:
+        tasks.reset()
+        lengths = load(tasks) + play(tasks, 30)
+    assert sorted(sb3_results(str(tmp_path)).l) == sorted(lengths)
+    assert sb3_monitor.ResultsWriter.__name__ == "ResultsWriter"
+
+
+def test_the_monitors_of_a_multi_task_keep_their_files_too(tmp_path):
+    games = {rank: partial(lake_at, tmp_path, rank) for rank in "ab"}
+    with ParallelizedTask(partial(MultiTask, games), 1, seed=0, processes=0) as tasks:
+        tasks.reset()
+        play(tasks, 50)
+        before = logged(tmp_path)
+        tasks.load_state_dict(tasks.state_dict())
+    assert logged(tmp_path) == before != []
+
+
+class Tagged(gymnasium.Wrapper):
+    def step(self, action):
+        return *self.env.step(action)[:4], {"note": "1.25", "formula": "=1", "gap": None, "path": [1, 2]}
+
+
+def without_times(path):
+    header, rows = path.read_bytes().split(b"\n", 1)
+    return json.loads(header[1:]) | {"t_start": 0}, re.sub(rb"(?m)^([\d.]+,\d+),[\d.e-]+", rb"\1", rows)
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_the_files_have_the_bytes_that_they_have_without_a_pool(tmp_path, appends):
+    def build(folder, rank, override):
+        env = Tagged(gymnasium.make("CartPole-v1", max_episode_steps=3))
+        keywords = ("note", "formula", "gap", "path")
+        env = Monitor(env, f"{folder}/inner/{rank}", info_keywords=keywords, override_existing=override)
+        # This limit ends episodes that the inner monitor never sees end.
+        env = gymnasium.wrappers.TimeLimit(gymnasium.wrappers.TransformReward(env, lambda r: r / 3), 2 + rank)
+        return Monitor(env, f"{folder}/outer/{rank}", override_existing=override)
+
+    def files_from(vec_env_class, folder):
+        for override in (True, not appends):
+            envs = vec_env_class([partial(build, folder, rank, override) for rank in range(2)])
+            envs.reset()
+            for _ in range(7):
+                envs.step(np.zeros(2, int))
+            files = {path.relative_to(folder): without_times(path) for path in folder.glob("*/*")}
+            envs.close()
+        return files
+
+    ours = files_from(partial(SubprocVecEnv, processes=0), tmp_path / "ours")
+    assert ours == files_from(DummyVecEnv, tmp_path / "theirs") and len(ours) == 4
+    assert set(sb3_results(str(tmp_path / "ours" / "inner")).note) == {1.25}
+
+
+def test_a_new_run_shows_none_of_the_earlier_runs_episodes(tmp_path):
+    keywords = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"processes": 1, "start_method": "fork"}}
+    for steps, episodes in ((200, 2), (100, 0)):
+        envs = make_vec_env("Pendulum-v1", 2, monitor_dir=str(tmp_path), **keywords)
+        envs.reset()
+        for _ in range(steps):
+            envs.step(np.zeros((2, 1)))
+        assert len(sb3_results(str(tmp_path))) == episodes
+        envs.close()
 
 
 def test_the_file_has_what_the_monitor_would_have_written(tmp_path):
@@ -83,7 +198,7 @@ def test_the_file_has_what_the_monitor_would_have_written(tmp_path):
     assert set(load_results(tmp_path / "pool").games) == {"FrozenLake-v1"}
 
 
-def test_a_new_pool_goes_on_from_a_snapshot_in_the_same_folder(tmp_path):
+def test_a_new_pool_goes_on_from_a_snapshot_in_the_same_folder(tmp_path, caplog):
     lengths, snapshot = [], None
     for _ in range(3):
         with ParallelizedTask(lake, 2, tmp_path, seed=0, processes=0) as tasks:
@@ -91,47 +206,40 @@ def test_a_new_pool_goes_on_from_a_snapshot_in_the_same_folder(tmp_path):
             lengths += play(tasks, 50)
             snapshot = tasks.state_dict()
             last = play(tasks, 50)
-    assert logged(tmp_path) == sorted(lengths + last)
+    assert logged(tmp_path) == sorted(lengths + last) == sorted(sb3_results(str(tmp_path)).l)
+    assert "backwards" not in caplog.text
 
 
-@pytest.mark.parametrize("override", [True, False])
-def test_a_second_run_replaces_the_first_only_if_the_monitor_says_so(tmp_path, override):
-    runs = []
-    for seed in range(2):
-        task_fn = partial(lake, override_existing=override)
-        with ParallelizedTask(task_fn, 2, tmp_path, seed=seed, processes=0) as tasks:
-            tasks.reset()
-            runs.append(play(tasks, 50))
-            if not seed:
-                load(tasks)
-                runs[0] += play(tasks, 50)
-    assert logged(tmp_path) == sorted(runs[1] if override else runs[0] + runs[1])
-
-
-def test_evaluation_stays_out_of_the_monitors_file(tmp_path):
-    with ParallelizedTask(lake, 2, tmp_path, seed=0, processes=0) as tasks:
+def test_a_snapshot_puts_no_rows_into_another_folder(tmp_path):
+    with ParallelizedTask(lake, 2, tmp_path / "first", processes=0) as tasks:
         tasks.reset()
-        lengths = play(tasks, 50)
-        evaluate(tasks, lambda states: [1, 1], 4)
-    [run] = load_runs(tmp_path)
-    assert (sorted(run.results.lengths), len(load_results(tmp_path))) == (lengths, len(lengths) + 4)
+        play(tasks, 50)
+        snapshot = tasks.state_dict()
+    with ParallelizedTask(lake, 2, tmp_path / "second", processes=0) as tasks:
+        tasks.load_state_dict(snapshot)
+    assert logged(tmp_path / "second") == []
+
+
+def test_the_monitor_logs_the_episodes_of_evaluate_too(tmp_path):
+    with ParallelizedTask(lake, 2, tmp_path, seed=0, processes=0) as tasks:
+        results = evaluate(tasks, lambda states: [1, 1], 4)
+    assert logged(tmp_path) == sorted(results.lengths)
 
 
 def test_a_function_that_imports_the_monitor_itself(tmp_path):
     script = """
-import sys, gymnasium
+import sys, gymnasium, psutil
 from deeprl_tasks import ParallelizedTask, load_results
 
 def task_fn(log_dir):
     from stable_baselines3.common.monitor import Monitor
     return Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), log_dir)
 
-with ParallelizedTask(task_fn, 1, sys.argv[1], processes=0) as tasks:
+with ParallelizedTask(task_fn, 1, sys.argv[1], processes=1, on_failure="resume") as tasks:
     tasks.reset()
     tasks.step([0])
-    tasks.load_state_dict(tasks.state_dict())
+    psutil.Process(tasks.pids[0]).kill()
     tasks.step([0])
 print(len(load_results(sys.argv[1])))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "2\n"
-    assert (tmp_path / "monitor.csv").read_text().count("\n") == 3

@@ -8,6 +8,7 @@ import pytest
 
 import deeprl_tasks
 from deeprl_tasks import ParallelizedTask, load_results, make
+from deeprl_tasks.tasks.registry import build_task
 from tests.pool.oracle import assert_same
 
 
@@ -163,3 +164,18 @@ def test_a_modules_own_missing_import_is_not_hidden(module):
     module("import not_installed_anywhere\n")
     with pytest.raises(ModuleNotFoundError, match="not_installed_anywhere"):
         make("my_games:factory")
+
+
+def test_a_function_is_called_once_and_gets_log_dir_only_by_name(tmp_path):
+    calls = []
+
+    def forwarding(**kwargs):
+        calls.append(kwargs)
+        return gymnasium.make("CartPole-v1", **kwargs)
+
+    with build_task(forwarding, tmp_path, max_episode_steps=1) as task:
+        task.reset()
+        task.step(0)
+    with pytest.raises(TypeError, match="gravitty"):
+        build_task(forwarding, tmp_path, gravitty=1)
+    assert calls == [{"max_episode_steps": 1}, {"gravitty": 1}] and len(load_results(tmp_path)) == 1

@@ -18,12 +18,11 @@ class Builder:
     def __init__(self, transport: Transport, table: TaskTable) -> None:
         self.transport, self._table = transport, table
 
-    def build(self, tasks: Sequence[int]) -> Reply[bytes]:
+    def build(self, tasks: Sequence[int], appends: bool = False) -> Reply[bytes]:
         """Construct tasks in new workers. A worker's first task also seeds its global generators."""
         firsts = {share.start for share in self.transport.shares}.intersection(tasks)
-        return self.transport.ask(
-            Build(tasks, {task: self._table.seeds.for_globals(task) for task in firsts})
-        )
+        seeds = {task: self._table.seeds.for_globals(task) for task in firsts}
+        return self.transport.ask(Build(tasks, seeds, appends=appends))
 
     def attach(self, space: Space) -> None:
         """Make the buffers for states of ``space``, and have every worker write to them."""
@@ -38,9 +37,10 @@ class Builder:
         if not self.transport.is_alive(share):
             self.transport.replace(share)
         connection = self.transport.connection(share)
+        appends = any(self._table.specs[task].monitor_files for task in share)
         if connection.is_set_up:
-            return self.transport.ask(Build(tasks, {})).failures
-        failures = self.build(share).failures or self._attach(share)
+            return self.transport.ask(Build(tasks, {}, appends=appends)).failures
+        failures = self.build(share, appends).failures or self._attach(share)
         connection.is_set_up = not failures
         return failures
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
@@ -32,6 +33,7 @@ class EpisodeLog:
         self.games = self._names if len(set(self._names)) > 1 else None
         self.files = PoolFiles([specs[task].places for task in sorted(specs)], keywords, specs[0].part_keys)
         self._has_files = bool(self.files)
+        self._monitor_files = {path for each in specs.values() for path in each.monitor_files}
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys
         self.info_keywords, self.part_keys = tuple(keywords), specs[0].part_keys
@@ -107,6 +109,7 @@ class EpisodeLog:
         return {
             "elapsed": self.elapsed,
             "files": self.files.position(),
+            "monitor_files": sb3.texts_of(sorted(self._monitor_files)),
             "tasks": tasks,
             "ends": ends,
             "times": times,
@@ -122,7 +125,9 @@ class EpisodeLog:
             [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
-        self.files.resume(position["files"])
+        # An entry with "monitor" is of a file that only the monitor writes by now.
+        self.files.resume([entry for entry in position["files"] if "monitor" not in entry])
+        sb3.put_back(position.get("monitor_files", {}), self._monitor_files)
 
     def _write(
         self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info]

@@ -186,6 +186,8 @@ class Build(Request[bytes]):
     global_seeds: dict[int, int]
     #: The connection adds this for a worker that does not have it yet.
     recipe: TaskRecipe | None = None
+    #: Whether the tasks were built before, with files of Stable-Baselines3's `Monitor` that must stay.
+    appends: bool = False
 
     command = Command.SPECS
     builds = True

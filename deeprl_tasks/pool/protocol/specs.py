@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from deeprl_tasks.monitor.pooled import Place
+from deeprl_tasks.monitor.pool_files import Place
 from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.tasks.gym.spaces import Space
 
@@ -29,3 +29,5 @@ class TaskSpecs(NamedTuple):
     part_keys: tuple[str, ...] = ()
     #: For a multi-agent task, whose `observation_space` is then that of its packed state.
     agents: Agents | None = None
+    #: The paths of the files that Stable-Baselines3's `Monitor` writes for it.
+    monitor_files: tuple[str, ...] = ()

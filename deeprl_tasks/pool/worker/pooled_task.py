@@ -1,10 +1,13 @@
 """One task inside a worker: how it is built, what the worker knows of it, and its monitors' episodes."""
 
+import os
+from collections.abc import Callable
 from typing import Any
 
-from deeprl_tasks.monitor.pooled import log_places, pooled_recorders
-from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.monitor.writer import LogDir, safe_name
+from deeprl_tasks.monitor import sb3
+from deeprl_tasks.monitor.pool_files import Place
+from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
+from deeprl_tasks.monitor.writer import LogDir, log_folder, safe_name
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import Operation
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
@@ -15,7 +18,8 @@ from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask, Options
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.registry import call_task_fn, is_inside, make, takes_log_dir
+from deeprl_tasks.tasks.recording import all_layers
+from deeprl_tasks.tasks.registry import call_task_fn, logs_to, make, takes_log_dir
 from deeprl_tasks.tasks.rewards import reward_parts
 from deeprl_tasks.tasks.state.identity import identity_of
 from deeprl_tasks.tasks.state.multi import state_keeper
@@ -50,12 +54,13 @@ class PooledTask:
         self._attributes = attributes_of(self.task)
         # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task) | ({"global_state": True} if global_state else {})
-        name, layers = safe_name(self.task.name), envs.layers(self.task.env)
-        # A function that gets `log_dir` may log to a folder inside it. Logging elsewhere does not count.
-        folders = [recorder.folder for recorder in self.recorders if recorder.folder]
-        passed = callable(task_fn) and takes_log_dir(task_fn)
-        used = passed and (not folders or any(is_inside(folder, log_dir) for folder in folders))
-        self._places = log_places(name, self.recorders, layers, log_dir, used)
+        self.monitor_files: tuple[str, ...] = ()
+        # A function that gets `log_dir` may log to a folder inside it.
+        used = callable(task_fn) and takes_log_dir(task_fn) and logs_to(self.task, log_dir, self.recorders)
+        self._folders = [
+            *(recorder.folder for recorder in self.recorders),
+            None if used else log_folder(log_dir),
+        ]
         self.agents = self.parts.agents if isinstance(self.parts, AgentPacker) else None
         if self.agents:
             # These monitors count single agents' games. The pool logs the episodes of all agents together.
@@ -65,6 +70,10 @@ class PooledTask:
         for part in (self.task, *envs.layers(self.task.env)):
             envs.speed_up_attributes(part)
 
+    def hold_rows(self, hold: Callable[[Callable[[], None]], None]) -> None:
+        """Have Stable-Baselines3's monitors give ``hold`` a function that writes each of their rows."""
+        self.monitor_files = sb3.hold_rows(all_layers(self.task), hold)
+
     def specs(self, conflict: str) -> TaskSpecs:
         task, packer = self.task, self.parts if isinstance(self.parts, AgentPacker) else None
         return TaskSpecs(
@@ -73,7 +82,7 @@ class PooledTask:
             task.action_dim,
             packer.space if packer else gymnasium_space(task.observation_space),
             packer.agents.actions.space if packer else gymnasium_space(task.action_space),
-            self._places,
+            self._places(),
             self.identity,
             task.waits,
             self.hooks.engine is not None and self.hooks.engine_is_cheap,
@@ -81,7 +90,15 @@ class PooledTask:
             task.seed_notice,
             self.parts.keys if self.parts else (),
             self.agents,
+            self.monitor_files,
         )
+
+    def _places(self) -> tuple[Place, ...]:
+        """One in each folder that the task logs to, unless Stable-Baselines3's monitor logs it there."""
+        folders = {os.path.realpath(folder): folder for folder in self._folders if folder}
+        for path in self.monitor_files:
+            folders.pop(os.path.dirname(path), None)
+        return tuple(Place(folder, safe_name(self.task.name)) for folder in folders.values())
 
     def inspect(self) -> None:
         """Look up how to step and save the task. Needed again after anything that may have changed it."""

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium import spaces
 
 from deeprl_tasks.common.notices import holding_notices
+from deeprl_tasks.monitor import sb3
 from deeprl_tasks.pool.protocol import messages, pickling, shipping
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
@@ -75,6 +76,8 @@ class ProcessWrapper:
         self._player = Player(surroundings.own_process, surroundings.open_rollout, surroundings.open_weights)
         self._reply: Reply[Any] = Reply()
         self._sharing = SharingWatch()
+        #: This request's rows for Stable-Baselines3's monitors: each one's task, and what writes it.
+        self._monitor_rows: list[tuple[int, Callable[[], None]]] = []
         #: A recipe that has yet to be adopted.
         self._new_recipe = recipe
 
@@ -82,7 +85,19 @@ class ProcessWrapper:
         """Carry out one request."""
         self._progress[TICK] += 1
         reply = self._take_step(request) if type(request) is Step else self._take_command(request)
+        if self._monitor_rows:
+            reply = self._write_monitor_rows(request, reply)
         self._progress[RUNNING] = IDLE
+        return reply
+
+    def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
+        """Leave out the rows of a replay, and those of the tasks that have not carried out ``request``."""
+        rows, self._monitor_rows = self._monitor_rows, []
+        reply = Reply() if reply is QUIET else reply
+        for task, write in () if isinstance(request, messages.Stage | messages.Resume) else rows:
+            if task not in reply.not_done:
+                with running(self._progress, reply, task, "writing its Monitor's file"):
+                    write()
         return reply
 
     def _take_step(self, step: Step) -> Reply[None]:
@@ -167,18 +182,18 @@ class ProcessWrapper:
                 self._task_fns.initialize()
             if not self._reply.failures:
                 with self._running(task, "its constructor"):
-                    self._construct(task, request.global_seeds.get(task))
+                    self._construct(task, request.global_seeds.get(task), request.appends)
             if self._reply.failures:
                 return
         if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
             self._buffers = Buffers(self._buffers.layout, len(self._tasks))
         self._start_batch()
 
-    def _construct(self, task: int, global_seed: int | None) -> None:
+    def _construct(self, task: int, global_seed: int | None, appends: bool) -> None:
         with self._sharing.constructor():
             task_fn = self._task_fns.get(task)
             self._seed_globals(global_seed)  # now, since loading `task_fn` may import torch
-            pooled = PooledTask(task, task_fn, self._recipe.log_dir, self._recipe.global_state)
+            pooled = self._pooled(task, task_fn, appends)
         self._sharing.refuse_same_env(task, pooled.task, self._tasks)
         self._tasks[task] = pooled
         self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
@@ -241,7 +256,13 @@ class ProcessWrapper:
             self._start_batch()
 
     def _new_task(self, task: int) -> PooledTask:
-        return PooledTask(task, self._task_fns.get(task), self._recipe.log_dir, self._recipe.global_state)
+        return self._pooled(task, self._task_fns.get(task), bool(self._tasks[task].monitor_files))
+
+    def _pooled(self, task: int, task_fn: Any, appends: bool) -> PooledTask:
+        with sb3.appending() if appends else nullcontext():
+            pooled = PooledTask(task, task_fn, self._recipe.log_dir, self._recipe.global_state)
+        pooled.hold_rows(lambda write: self._monitor_rows.append((task, write)))
+        return pooled
 
     def _resume(self, request: messages.Resume) -> None:
         with self._batch.opened(request.tasks) as opened:

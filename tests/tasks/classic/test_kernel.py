@@ -10,7 +10,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv, acrobot
 
 from deeprl_tasks import ClassicalControl, GymTask, make
-from deeprl_tasks.monitor.pooled import pooled_recorders
+from deeprl_tasks.monitor.recorder import pooled_recorders
 from deeprl_tasks.tasks.engine import End, PlainOutputs
 from deeprl_tasks.tasks.families.classic import stepper
 from tests.tasks.classic.oracle import (

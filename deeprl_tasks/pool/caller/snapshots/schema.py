@@ -43,6 +43,8 @@ def check_pool(snapshot: Any) -> None:
     _check(snapshot, layout, "")
     _check(snapshot.get("normalizers", []), [[dict]], "normalizers")
     _check(snapshot.get("undelivered", []), [bytes], "undelivered")
+    _check(texts := snapshot["log"].get("monitor_files", {}), dict, "log.monitor_files")
+    _check(list(texts.values()), [bytes], "log.monitor_files")
     _check(keywords := snapshot["log"].get("keywords", {}), dict, "log.keywords")
     _check(list(keywords.values()), [[lambda cell: type(cell) in (float, str)]], "log.keywords")
     if {len(snapshot["names"]), len(snapshot["reset_infos"]), len(snapshot["seeds"]["latest"])} != {count}:
