@@ -12,7 +12,7 @@
 #define DIM(array, axis) PyArray_DIM(ARRAY(array), axis)
 #define NDIM(array) PyArray_NDIM(ARRAY(array))
 
-/* From `start` up to, and without, `stop`. */
+/* The places from `start` to `stop - 1`. */
 typedef struct {
     int start, stop;
 } Span;
@@ -109,12 +109,13 @@ static Taps taps_of(PyObject *sources, PyObject *weights) {
     return (Taps){DATA(sources), DATA(weights), (int)DIM(sources, 0), (int)DIM(sources, 1)};
 }
 
-static void sum_columns(const float *restrict values, Taps taps, Span span, float *restrict sums) {
-    for (int x = span.start; x < span.stop; x++)
-        sums[x] = values[taps.sources[x]] * taps.weights[x];
-    for (int tap = taps.size; tap < taps.count * taps.size; tap += taps.size)
-        for (int x = span.start; x < span.stop; x++)
-            sums[x] += values[taps.sources[tap + x]] * taps.weights[tap + x];
+static inline void sum_columns(const float *restrict values, Taps taps, int count, Span span, float *restrict sums) {
+    for (int x = span.start; x < span.stop; x++) {
+        float sum = values[taps.sources[x]] * taps.weights[x];
+        for (int tap = 1; tap < count; tap++)
+            sum += values[taps.sources[tap * taps.size + x]] * taps.weights[tap * taps.size + x];
+        sums[x] = sum;
+    }
 }
 
 static void sum_rows(const float *narrowed, const Span *changed, Taps taps, int length, uint8_t *restrict frame) {
@@ -155,7 +156,8 @@ static PyObject *shrink(PyObject *module, PyObject *const *args, Py_ssize_t narg
         if (greys)
             bytes = joined(bytes, take_changes(other_row, seen_row + height * length, length));
         if (bytes.stop == 0) continue;
-        int left = bytes.start * new_width / length, right = (bytes.stop * new_width - 1) / length;
+        Span pixels = depth == 1 ? bytes : (Span){bytes.start / 3, (bytes.stop + 2) / 3};
+        int left = pixels.start * new_width / width, right = (pixels.stop * new_width - 1) / width;
         Span span = changed[y] = (Span){left * new_depth, (right + 1) * new_depth};
         if (repeats_above(row, y, length) && (!greys || repeats_above(other_row, y, length))) {
             memcpy(narrowed, narrowed - columns.size, columns.size * sizeof(float));
@@ -172,7 +174,10 @@ static PyObject *shrink(PyObject *module, PyObject *const *args, Py_ssize_t narg
         else /* OpenCV's grey, in its fixed point */
             for (int x = first; x <= last; x++)
                 values[x] = (9798 * row[3 * x] + 19235 * row[3 * x + 1] + 3735 * row[3 * x + 2] + (1 << 14)) >> 15;
-        sum_columns(values, columns, span, narrowed);
+        if (columns.count == 3) /* as from 160 pixels to 84; with a constant, the compiler unrolls the sum */
+            sum_columns(values, columns, 3, span, narrowed);
+        else
+            sum_columns(values, columns, columns.count, span, narrowed);
     }
     sum_rows(DATA(work), changed, rows, columns.size, DATA(frame));
     Py_RETURN_TRUE;

@@ -9,24 +9,33 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import PassiveEnvChecker
 
 from deeprl_tasks.common.layers import class_at
 from deeprl_tasks.kernels.atari._compiled import paint
 from deeprl_tasks.kernels.atari.shrinking import Image
 from deeprl_tasks.kernels.kernel import Kernel, bound
+from deeprl_tasks.kernels.methods import FastMethod
+
+_SCREENS = ("rgb", "grayscale")
+# The wrappers that pass a state on without a look at it. One that has a kernel is the library's own class.
+_BLIND = frozenset(
+    {"TimeLimit", "OrderEnforcing", "RecordEpisodeStatistics", "Monitor", "NoopResetEnv", "StickyActionEnv"}
+)
 
 
 def read_screen(ale: Any, grey: bool, out: Any = None) -> Any:
     """What ``getScreenGrayscale`` or ``getScreenRGB`` gives, in ``out`` or in a new array."""
-    if type(ale) is not class_at("ale_py.ALEInterface"):
-        read = ale.getScreenGrayscale if grey else ale.getScreenRGB
+    read = ale.getScreenGrayscale if grey else ale.getScreenRGB
+    console: Any = class_at("ale_py.ALEInterface")
+    if type(ale) is not console:
         return read() if out is None else read(out)
     indices, palette = ale.getScreen(), _palette(ale.getString("rom_file"), grey)
     shape = indices.shape if grey else (*indices.shape, 3)
     if out is None:
         out = np.empty(shape, np.uint8)
     if out.shape != shape or not paint(indices, palette, out):
-        (ale.getScreenGrayscale if grey else ale.getScreenRGB)(out)
+        read(out)
         palette[indices, :3] = out.reshape(*indices.shape, -1)
         palette[indices, 3] = True
     return out
@@ -38,17 +47,34 @@ def _palette(rom_file: str, grey: bool) -> Image:
     return np.zeros((256, 4), np.uint8)
 
 
-def _step(env: Any, action: Any) -> Any:
-    obs_type = env._obs_type
-    if obs_type not in ("rgb", "grayscale") or env.sound_obs:
-        return NotImplemented
+def unwatched_game(env: Any) -> Any:
+    """ale-py's env at the bottom of ``env``, if no layer on the way looks at its screens; else None."""
+    while type(step := env.step) is FastMethod and step.__self__ is env and step.applies:
+        kind = type(env)
+        if kind is PassiveEnvChecker:  # which looks at the first two
+            if not getattr(env, "checked_data_reuse", env.checked_step):
+                return None
+        elif kind.__name__ not in _BLIND:
+            return env if kind is class_at("ale_py.env.AtariEnv") and env._obs_type in _SCREENS else None
+        env = env.env
+    return None
+
+
+def without_screen(game: Any, step: Callable[..., Any], *arguments: Any) -> Any:
+    """``step(*arguments)``, with ale-py's env ``game`` set to give its RAM, so that it reads no screen."""
+    obs_type = game._obs_type
     try:
-        # Asked for the RAM, the env's own step does all but read the screen, whatever its other options.
-        env._obs_type = "ram"
-        _, reward, terminated, truncated, info = type(env).step(env, action)
+        game._obs_type = "ram"
+        return step(*arguments)
     finally:
-        env._obs_type = obs_type
-    return read_screen(env.ale, obs_type == "grayscale"), reward, terminated, truncated, info
+        game._obs_type = obs_type
+
+
+def _step(game: Any, action: Any) -> Any:
+    if game._obs_type not in _SCREENS or game.sound_obs:
+        return NotImplemented
+    _, reward, terminated, truncated, info = without_screen(game, type(game).step, game, action)
+    return read_screen(game.ale, game._obs_type == "grayscale"), reward, terminated, truncated, info
 
 
 def _example(like: Any) -> Any:

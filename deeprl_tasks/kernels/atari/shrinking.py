@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.kernels.kernel import Unsupported
+
 try:
     from deeprl_tasks.kernels.atari._compiled import shrink
 except ImportError:
@@ -14,8 +16,8 @@ except ImportError:
 Image: TypeAlias = NDArray[np.uint8]
 Taps: TypeAlias = tuple[NDArray[np.intc], NDArray[np.float32]]
 
-#: The compiled code has room for this many rows and columns.
-MAX_SIDE = 256
+# The compiled code has room for this many rows and columns.
+_MAX_SIDE = 256
 
 
 class Shrinker:
@@ -28,8 +30,8 @@ class Shrinker:
     def __init__(
         self, shape: tuple[int, ...], new_shape: tuple[int, ...], greys: Image | None = None
     ) -> None:
-        if not all(0 < new <= old <= MAX_SIDE for new, old in zip(new_shape[:2], shape[:2], strict=True)):
-            raise ValueError(f"Expected to shrink sides of at most {MAX_SIDE}, not {shape} to {new_shape}.")
+        if not all(0 < new <= old <= _MAX_SIDE for new, old in zip(new_shape[:2], shape[:2], strict=True)):
+            raise Unsupported(f"it enlarges images, or they have a side of over {_MAX_SIDE} pixels")
         depth, new_depth = math.prod(shape[2:]), math.prod(new_shape[2:])
         self.frame: Image = np.zeros(new_shape, np.uint8)
         self._greys = greys

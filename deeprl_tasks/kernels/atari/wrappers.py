@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from deeprl_tasks.kernels.atari._compiled import to_grey
 from deeprl_tasks.kernels.atari.noise import on_noise
-from deeprl_tasks.kernels.atari.screens import read_screen
-from deeprl_tasks.kernels.atari.shrinking import MAX_SIDE, Shrinker
+from deeprl_tasks.kernels.atari.screens import read_screen, unwatched_game, without_screen
+from deeprl_tasks.kernels.atari.shrinking import Shrinker
 from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound
 
 #: A faster ``observation``, which returns None for a state that it leaves to the layer's own.
@@ -30,17 +30,26 @@ def _observing(converter_for: Callable[[Any], Converter], *examples: dict[str, A
 
         return step
 
-    return Kernel(build_step, on_noise(*examples), replaces=("observation",))
+    def build_reset(layer: Any) -> Callable[..., Any]:
+        convert = converter_for(layer)
+
+        def reset(seed: int | None, options: Any) -> Any:
+            state, info = layer.env.reset(seed=seed, options=options)
+            return layer.observation(state) if (converted := convert(state)) is None else converted, info
+
+        return reset
+
+    return Kernel(build_step, on_noise(*examples), build_reset, replaces=("observation",))
 
 
-def _shrinker(shape: Any, new_shape: tuple[int, ...]) -> Shrinker:
-    """One that gives the bits of OpenCV's area resize, which has other rules for all other sizes."""
-    if shape is None or len(shape) < 2 or shape[2:] not in ((), (3,)):
-        raise Unsupported("its states are neither grey nor RGB images")
-    sides = list(zip(shape[:2], new_shape[:2], strict=True))
-    if not all(new <= old <= MAX_SIDE for old, new in sides) or not any(old % new for old, new in sides):
-        raise Unsupported(f"resizing {shape[:2]} to {new_shape[:2]} is left to OpenCV")
-    return Shrinker(shape, new_shape)
+def _shrunk(shape: Any, size: tuple[int, int], greys: bool = False) -> Converter:
+    """OpenCV's area resize to ``(height, width)``; with ``greys``, after its conversion to grey."""
+    if len(shape or ()) < 2 or shape[2:] not in ([(3,)] if greys else [(3,), ()]):
+        raise Unsupported(f"its kernel takes no states of shape {shape}")
+    shrinker = Shrinker(shape, size if greys else (*size, *shape[2:]))
+    if shape[0] % size[0] == shape[1] % size[1] == 0:
+        raise Unsupported("OpenCV has a fast way of its own to shrink by whole factors")
+    return shrinker.shrunk
 
 
 def _own_func(layer: Any) -> Any:
@@ -52,8 +61,8 @@ def _own_func(layer: Any) -> Any:
 
 
 def _resizer(layer: Any) -> Converter:
-    func, size, shape = _own_func(layer), layer.cv2_shape, layer.env.observation_space.shape
-    shrunk = _shrinker(shape, (*size[::-1], *shape[2:])).shrunk
+    func, size = _own_func(layer), layer.cv2_shape
+    shrunk = _shrunk(layer.env.observation_space.shape, size[::-1])
     return lambda state: shrunk(state) if layer.func is func and layer.cv2_shape is size else None
 
 
@@ -68,10 +77,8 @@ def _greyer(layer: Any) -> Converter:
 
 
 def _warper(layer: Any) -> Converter:
-    size, shape = (layer.height, layer.width), layer.env.observation_space.shape
-    if shape[2:] != (3,):
-        raise Unsupported("its states are not RGB images")
-    shrunk = _shrinker(shape, size).shrunk
+    size = layer.height, layer.width
+    shrunk = _shrunk(layer.env.observation_space.shape, size, greys=True)
 
     def convert(state: Any) -> Any:
         frame = shrunk(state) if (layer.height, layer.width) == size else None
@@ -80,13 +87,19 @@ def _warper(layer: Any) -> Converter:
     return convert
 
 
+def _play_frame(env: Any, game: Any, action: Any) -> Any:
+    return env.step(action) if game is None else without_screen(game, env.step, action)
+
+
 def _max_and_skip(layer: Any, action: Any) -> Any:
     if layer._skip < 1 or layer._obs_buffer.dtype != np.uint8 or layer._obs_buffer.ndim < 2:
         return NotImplemented
-    total = 0.0
+    total, game = 0.0, unwatched_game(layer.env)
     for place in range(2 - layer._skip, 2):
-        state, reward, terminated, truncated, info = layer.env.step(action)
-        if place >= 0:
+        state, reward, terminated, truncated, info = _play_frame(layer.env, game, action)
+        if place >= 0 and game is not None:
+            read_screen(game.ale, game._obs_type == "grayscale", layer._obs_buffer[place])
+        elif place >= 0:
             layer._obs_buffer[place] = state
         total += float(reward)
         if terminated or truncated:
@@ -112,15 +125,15 @@ def _build_frame_stack(layer: Any) -> Callable[..., Any]:
 
 
 def _build_preprocessing(layer: Any) -> Callable[..., Any]:
-    size, shape = layer.screen_size, layer.obs_buffer[0].shape
-    shrunk = _shrinker(shape, (*size[::-1], *shape[2:])).shrunk
+    size = layer.screen_size
+    shrunk = _shrunk(layer.obs_buffer[0].shape, size[::-1])
 
     def step(action: Any) -> Any:
         if layer.frame_skip < 1 or layer.screen_size is not size:
             return NotImplemented
-        total = 0.0
+        total, game = 0.0, unwatched_game(layer.env)
         for frames_left in reversed(range(layer.frame_skip)):
-            _, reward, terminated, truncated, info = layer.env.step(action)
+            _, reward, terminated, truncated, info = _play_frame(layer.env, game, action)
             total += reward
             if layer.terminal_on_life_loss:
                 lives = layer.ale.lives()
