@@ -55,6 +55,8 @@ def kill_group(leader: int) -> None:
 
 def describe_status(status: int) -> str:
     """How a process ended, from its ``returncode``."""
-    with suppress(ValueError):
-        return f"was killed by {signal.Signals(-status).name}"
-    return f"exited with status {status}"
+    if status >= 0:
+        return f"exited with code {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else "a signal"
+    causes = {"SIGKILL": ", perhaps for lack of memory", "SIGSEGV": ", a crash in native code"}
+    return f"was killed by {name} (signal {-status}){causes.get(name, '')}"

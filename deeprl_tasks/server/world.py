@@ -8,14 +8,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Pipe
 from typing import Any
 
+from deeprl_tasks.common import orphans
+from deeprl_tasks.common.children import Child, running_main, thread_caps
 from deeprl_tasks.common.guardian import Guardian
-from deeprl_tasks.common.processes import describe_status, inheriting, kill_group, search_path
+from deeprl_tasks.common.processes import describe_status, inheriting, search_path
 from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.protocol import codes, pb
@@ -25,8 +26,7 @@ logger = logging.getLogger("deeprl_tasks.server")
 
 _SECONDS_TO_CLOSE = 2.0
 _STDERR = 2
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from deeprl_tasks.server.host import main; main()"
+_HOST = "deeprl_tasks.server.host"
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,20 @@ class World:
         #: Set once the agent has answered the latest ResetWorld, by a step.
         self._agent_told: threading.Event | None = None
         self._connection, far_end = Pipe()
+        mark = orphans.new_mark()
         with far_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(far_end.fileno()), *search_path()],
+            process = subprocess.Popen(
+                [sys.executable, *running_main(_HOST, str(far_end.fileno()), search_path())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # the server's stdout may be read as JSON
-                env={**_ONE_THREAD, **os.environ},
+                env={**os.environ, **thread_caps(), mark: "1"},
                 start_new_session=True,
                 **inheriting([far_end.fileno()]),
             )
+        self._process = Child(process, mark, guardian)
         self._folder = tempfile.mkdtemp(prefix="deeprl-tasks-world-")
         guardian.add_cleanup(self._folder, partial(shutil.rmtree, self._folder))
-        guardian.watch(self._process.pid)
-        self._watchdog = Watchdog(limits.timeout, self._kill)
+        self._watchdog = Watchdog(limits.timeout, self._process.kill)
 
     def build(self, **arguments: Any) -> None:
         """Have the process build its task. ``arguments`` go to ``ServedTask``."""
@@ -128,7 +129,7 @@ class World:
             self._closed = True
             self._watchdog.stop()
             if not self._busy.acquire(timeout=_SECONDS_TO_CLOSE):
-                self._kill()
+                self._process.kill()
                 self._busy.acquire()
             try:
                 self._connection.close()
@@ -139,21 +140,15 @@ class World:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._guardian.remove_cleanup(self._folder)
 
-    def _kill(self) -> None:
-        kill_group(self._process.pid)
-
     def _reap(self) -> None:
-        if self._process.returncode is None:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_CLOSE)
-            self._kill()  # also whatever the env has started
-            self._process.wait()
-            self._watchdog.stop()
-            self._guardian.unwatch(self._process.pid)
+        self._process.wait(_SECONDS_TO_CLOSE)
+        self._process.kill()  # also whatever the env has started
+        self._watchdog.stop()
 
     def _cause_of_death(self, timeout: float) -> str:
         self._reap()
-        cause = describe_status(self._process.returncode)
+        status = self._process.poll()
+        cause = "closed its pipe" if status is None else describe_status(status)
         if self._watchdog.expired:
             cause = f"took more than the server's limit of {timeout:g} s, and was ended"
         if not self._closed:

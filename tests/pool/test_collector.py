@@ -292,11 +292,11 @@ def test_memory_is_that_of_ahead_plus_one_rollouts_and_policies(make_pool, copy)
             pool.state_dict()  # the rollouts that follow are written now, and must leave this one alone
             np.testing.assert_equal(rollout.states[0], last)
             assert (rollout.extras["w"] == max(0, place - 2)).all()
-            shared = np.frombuffer(transport.rollouts.open(1), np.uint8)
+            shared = np.frombuffer(transport.site.rollouts.open(1), np.uint8)
             assert np.shares_memory(rollout.states, shared) != copy
             last = rollout.next_states
     assert len(shared) == 3 * rollout.states.nbytes
-    assert len(transport.weights.open(1)) <= 3 * weights.nbytes
+    assert len(transport.site.weights.open(1)) <= 3 * weights.nbytes
     assert sum(link.traffic for link in links) - at_start < 2 * weights.nbytes
 
 

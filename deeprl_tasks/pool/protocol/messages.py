@@ -4,7 +4,6 @@ import dataclasses
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from deeprl_tasks.pool.protocol.actions import Actions, take
@@ -18,16 +17,6 @@ from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
 
 T = TypeVar("T")
-
-
-class Command(IntEnum):
-    """The first byte of a request on the pipe."""
-
-    STEP = 0
-    RESET = 1
-    EXIT = 2
-    SPECS = 3
-    OTHER = 4
 
 
 @dataclass(slots=True)
@@ -91,7 +80,6 @@ class Request(Generic[T]):
 
     tasks: Sequence[int]
 
-    command: ClassVar[Command] = Command.OTHER
     #: Whether an exception leaves the task in an unknown state. Otherwise it fails this request alone.
     moves: ClassVar[bool] = False
     #: Whether it can be sent again to a new worker. Other requests need state that died with the old one.
@@ -137,7 +125,6 @@ class Step(Request[None]):
 
     actions: Actions
 
-    command = Command.STEP
     moves = True
 
     def only(self, tasks: Sequence[int]) -> Self:
@@ -168,15 +155,12 @@ class Reset(Request[Space]):
     #: A seed for a worker's global generators, under its first task.
     global_seeds: dict[int, int] = field(default_factory=dict)
 
-    command = Command.RESET
     moves = changes_states = True
 
 
 @dataclass(slots=True)
 class Exit(Request[None]):
     """Close all tasks. The worker then ends."""
-
-    command = Command.EXIT
 
 
 @dataclass(slots=True)
@@ -189,7 +173,6 @@ class Build(Request[bytes]):
     #: Whether the tasks were built before, with files of Stable-Baselines3's `Monitor` that must stay.
     appends: bool = False
 
-    command = Command.SPECS
     builds = True
 
 

@@ -5,33 +5,26 @@ workers in one call and awaited in another, so it costs no Python per worker. On
 worker has more to say than the buffers hold, is it divided and handed to the workers' connections.
 """
 
-import dataclasses
 import mmap
-import os
 import sys
-import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
-from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.common.children import kill_together
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.errors import TaskTimeout
-from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot, rollout_states
-from deeprl_tasks.pool.protocol.captured import write_arrays
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import QUIET, Request, Step
-from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.settings import Settings
-from deeprl_tasks.pool.transports import child
 from deeprl_tasks.pool.transports.base import Finished, Transport
 from deeprl_tasks.pool.transports.channel import wait_for_any
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
-from deeprl_tasks.pool.transports.local_connection import LocalConnection
-from deeprl_tasks.pool.transports.process import Start, kill_together, signals_held
+from deeprl_tasks.pool.transports.local_connection import LocalConnection, Site
+from deeprl_tasks.pool.transports.process import signals_held
 
 _FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
 # Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
@@ -43,45 +36,27 @@ class LocalTransport(Transport):
 
     def __init__(self, settings: Settings, recipe: TaskRecipe, forks: bool) -> None:
         super().__init__(settings)
-        self.recipe, self.forks = dataclasses.replace(recipe, arrays={}), forks
         self.copies_task_fns = not forks
-        self.start = Start.now()
-        self.exchange = compiled.extension()
-        #: Whether the caller polls for replies before it sleeps.
-        self.caller_polls = False
-        #: Every worker that may be alive. An interrupt can keep one from reaching its share.
-        self.launched: list[LocalConnection] = []
         #: The step of all tasks that is in flight, until it is collected or divided.
         self._broadcast: Step | None = None
-        #: For each share, its slot and its number of tasks. Empty if there is no exchange.
-        self._slots: list[Any] = []
+        #: The number of tasks in each share.
         self._sizes: list[int] = []
-        with ExitStack() as on_failure:
-            #: In the order of a worker's `Inheritance`.
-            self.memories: list[SharedMemory] = []
-            for _ in range(5):
-                self.memories.append(SharedMemory())
-                on_failure.callback(self.memories[-1].close)
-            self.states, self.rollouts, self.weights, self.counters, self.arrays = self.memories
-            write_arrays(self.arrays.descriptor, recipe.arrays)
-            self.counters.reserve(child.COUNTERS_BYTES)
-            with signals_held():
-                self.guardian = Guardian()
-                _open_transports.add(self)
-                on_failure.callback(self._free)
-            on_failure.pop_all()
+        self.site = Site(recipe, forks)
+        self._exchange = self.site.exchange
 
     def submit(self, request: Request[Any]) -> None:
         if type(request) is Step and type(request.tasks) is range and len(request.tasks) == self._count:
-            self._broadcast, self.in_flight = request, self._slots
-            if self._slots and self.exchange.post_all(self._slots, self._sizes, request.actions):
+            self._broadcast, self.in_flight = request, self.site.slots
+            if self.site.slots and self._exchange.post_all(self.site.slots, self._sizes, request.actions):
                 return
             self._broadcast, self.in_flight = None, []
         super().submit(request)
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         if (step := self._broadcast) is not None:
-            quiet = self.exchange.wait(self._slots, True, CHECK_SECONDS if block else 0, self.caller_polls)
+            quiet = self._exchange.wait(
+                self.site.slots, True, CHECK_SECONDS if block else 0, self.site.caller_polls
+            )
             if quiet and not self._closed:
                 self._broadcast, self.in_flight = None, []
                 return [(step, QUIET)]
@@ -98,7 +73,7 @@ class LocalTransport(Transport):
     def arrange(self, shares: list[range]) -> None:
         super().arrange(shares)
         # With many more workers than cores, polling would only take the core from them.
-        self.caller_polls = len(shares) <= 2 * self.cores()
+        self.site.caller_polls = len(shares) <= 2 * self.cores()
         self._list_slots()
 
     def replace(self, share: range) -> None:
@@ -123,12 +98,16 @@ class LocalTransport(Transport):
         return super().dismiss(shares)
 
     def allocate(self, layout: Layout) -> None:
-        self.buffers = Buffers(layout, self._count, self.states.reserve(Buffers.size(layout, self._count)))
+        self.buffers = Buffers(
+            layout, self._count, self.site.states.reserve(Buffers.size(layout, self._count))
+        )
 
     def rollout_states(self, steps: int, slot: Slot) -> Columns | None:
         if _SHARES_ROLLOUTS and self.buffers and not any(leaf.loose for leaf in self.buffers.layout.leaves):
             with suppress(MemoryError):
-                return rollout_states(self.buffers.layout, steps, self._count, slot, self.rollouts.reserve)
+                return rollout_states(
+                    self.buffers.layout, steps, self._count, slot, self.site.rollouts.reserve
+                )
         return None
 
     def place_for_weights(self, size: int, in_use: Sequence[range]) -> tuple[range, Any] | None:
@@ -138,18 +117,8 @@ class LocalTransport(Transport):
                 start = other.stop + -other.stop % mmap.PAGESIZE
         if _SHARES_ROLLOUTS and size:
             with suppress(MemoryError):
-                return range(start, start + size), self.weights.reserve(start + size)
+                return range(start, start + size), self.site.weights.reserve(start + size)
         return None
-
-    def let_go(self) -> None:
-        """Close this process's handles, and leave the workers alone."""
-        _open_transports.discard(self)
-        self._slots = []
-        for connection in self.launched:
-            connection.let_go()
-        self.guardian.let_go()
-        for memory in self.memories:
-            memory.close()
 
     def _divide_broadcast(self) -> None:
         if (step := self._broadcast) is not None:
@@ -163,17 +132,17 @@ class LocalTransport(Transport):
 
     def _list_slots(self) -> None:
         slots = [each.slot for each in self._local(map(self.connection, self.shares))]
-        self._slots, self._sizes = slots if all(slots) else [], list(map(len, self.shares))
+        self.site.slots, self._sizes = slots if all(slots) else [], list(map(len, self.shares))
 
     def _launch(self, share: range) -> Connection:
-        earlier = [each for each in self.launched if each.tasks.start == share.start]
+        earlier = [each for each in self.site.launched if each.tasks.start == share.start]
         self._kill([each for each in earlier if each is not self._set_aside.get(share)])
-        self.launched = [each for each in self.launched if each.alive]
+        self.site.launched = [each for each in self.site.launched if each.alive]
         # A fork deadlocks if another thread held a library's lock just then. The next may not.
         for _ in range(_FORK_ATTEMPTS):
             with interrupts_deferred(), signals_held():
-                connection = LocalConnection(self, share)
-            if not self.forks or connection.boots_within(_FORK_SECONDS):
+                connection = LocalConnection(self.site, share)
+            if not self.site.forks or connection.boots_within(_FORK_SECONDS):
                 return connection
             connection.kill()
         raise TaskTimeout(
@@ -186,9 +155,9 @@ class LocalTransport(Transport):
         local = self._local(connections)
         slots = [each.slot for each in local]
         if all(slot and not slot.has_message for slot in slots):
-            self.exchange.wait(slots, False, CHECK_SECONDS, local[0].polls)
+            self._exchange.wait(slots, False, CHECK_SECONDS, local[0].polls)
         else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
-            wait_for_any([each.channel for each in local], 0.001 if self.exchange else CHECK_SECONDS)
+            wait_for_any([each.channel for each in local], 0.001 if self._exchange else CHECK_SECONDS)
 
     def _kill(self, connections: Sequence[Connection]) -> None:
         with interrupts_deferred():
@@ -196,24 +165,9 @@ class LocalTransport(Transport):
             super()._kill(connections)
 
     def _free(self) -> None:
-        self._kill(self.launched)
-        self.guardian.close()
-        self.let_go()
+        self._kill(self.site.launched)
+        self.site.close()
 
     @staticmethod
     def _local(connections: Iterable[Connection]) -> list[LocalConnection]:
         return [each for each in connections if isinstance(each, LocalConnection)]
-
-
-_open_transports: "weakref.WeakSet[LocalTransport]" = weakref.WeakSet()
-
-
-def _let_go_in_child() -> None:
-    """A fork of the parent, such as a DataLoader's worker, must not keep a pool's pipes open."""
-    for transport in list(_open_transports):
-        with suppress(OSError):
-            transport.let_go()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,32 +1,75 @@
-"""The caller's end of one local worker process."""
+"""The caller's end of each local worker process, and what they share."""
 
 import dataclasses
 import os
 import time
-from contextlib import ExitStack
+import weakref
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.common.processes import describe_status
 from deeprl_tasks.errors import WorkerDied
+from deeprl_tasks.pool.protocol import compiled
+from deeprl_tasks.pool.protocol.captured import write_arrays
 from deeprl_tasks.pool.protocol.messages import QUIET, Build, Play, Reply, Request, Step
 from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.protocol.shared_memory import SharedMemory, anonymous_file
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock
-from deeprl_tasks.pool.transports.process import WorkerProcess, describe_exit
+from deeprl_tasks.pool.transports.process import Start, signals_held, start_worker
 from deeprl_tasks.pool.transports.spool import SpoolReader
 
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.transports.local import LocalTransport
+
+class Site:
+    """What the local workers of one pool have in common: how they start, their memory and their guardian."""
+
+    def __init__(self, recipe: TaskRecipe, forks: bool) -> None:
+        self.recipe, self.forks = dataclasses.replace(recipe, arrays={}), forks
+        self.start = Start.now()
+        self.exchange = compiled.extension()
+        #: Whether the caller polls for replies before it sleeps.
+        self.caller_polls = False
+        #: Every worker that may be alive. An interrupt can keep one from reaching its share.
+        self.launched: list[LocalConnection] = []
+        #: The slot of each share's worker. Empty if there is no exchange.
+        self.slots: list[Any] = []
+        with ExitStack() as on_failure:
+            #: In the order of a worker's `Inheritance`.
+            self.memories = [on_failure.enter_context(closing(SharedMemory())) for _ in range(5)]
+            self.states, self.rollouts, self.weights, self.counters, arrays = self.memories
+            write_arrays(arrays.descriptor, recipe.arrays)
+            self.counters.reserve(child.COUNTERS_BYTES)
+            with signals_held():
+                self.guardian = Guardian()
+                _open_sites.add(self)
+                on_failure.callback(self.close)
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self.guardian.close()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Close this process's handles, and leave the workers alone."""
+        _open_sites.discard(self)
+        self.slots = []
+        for connection in self.launched:
+            connection.let_go()
+        self.guardian.let_go()
+        for memory in self.memories:
+            memory.close()
 
 
 class LocalConnection(Connection):
     """Starts a worker process and talks to it: by pipe, and with the compiled exchange also by its slot."""
 
-    def __init__(self, transport: "LocalTransport", tasks: range) -> None:
+    def __init__(self, site: Site, tasks: range) -> None:
         super().__init__(tasks)
-        self._transport = transport
+        self._site = site
         #: How long one task may take over the request in flight.
         self.limit: float | None = None
         self._clock = StallClock()
@@ -34,20 +77,20 @@ class LocalConnection(Connection):
         self.polls = False
         self._loss: Reply[Any] | None = None
         # A clean interpreter gets the recipe along with the first tasks that it builds.
-        self._unsent_recipe = None if transport.forks else transport.recipe
+        self._unsent_recipe = None if site.forks else site.recipe
         with ExitStack() as on_failure, ExitStack() as always:
             self._control = SharedMemory()
             on_failure.callback(self._control.close)
             control = self._control.reserve(child.CONTROL_BYTES)
             self._progress = child.progress_in(control)
             self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
-            self._progress[child.COMPILED] = bool(transport.exchange)
+            self._progress[child.COMPILED] = bool(site.exchange)
             near, far = open_pair()
             always.callback(close_handles, far)
             self.channel = Channel(near)
             on_failure.callback(self.channel.close)
-            counters = transport.counters.open(child.COUNTERS_BYTES)
-            self.slot = transport.exchange and transport.exchange.Slot(
+            counters = site.counters.open(child.COUNTERS_BYTES)
+            self.slot = site.exchange and site.exchange.Slot(
                 counters, control, near[0], tasks.start // len(tasks)
             )
             self._spool = SpoolReader()
@@ -59,17 +102,16 @@ class LocalConnection(Connection):
             on_failure.callback(close_handles, self._spare_readers)
             # Copies, because a forked child closes the handles of every pool, this one's included.
             files = []
-            memories = (*transport.memories, self._control, self._spool.memory)
+            memories = (*site.memories, self._control, self._spool.memory)
             for descriptor in (*(memory.descriptor for memory in memories), self._crash_file):
                 files.append(os.dup(descriptor))
                 always.callback(os.close, files[-1])
-            transport.launched.append(self)
-            on_failure.callback(transport.launched.remove, self)
-            self.process = WorkerProcess(
-                child.Inheritance(far, *files), transport.start, transport.recipe if transport.forks else None
+            site.launched.append(self)
+            on_failure.callback(site.launched.remove, self)
+            self.process = start_worker(
+                child.Inheritance(far, *files), site.start, site.recipe if site.forks else None, site.guardian
             )
             self.pid = self.process.pid
-            transport.guardian.watch(self.pid, self.process.mark)
             on_failure.pop_all()
 
     def boots_within(self, seconds: float) -> bool:
@@ -100,7 +142,7 @@ class LocalConnection(Connection):
         self.torn = False
 
     def expect_reply(self, limit: float | None) -> None:
-        self.limit, self._clock, self.polls = limit, StallClock(), self._transport.caller_polls
+        self.limit, self._clock, self.polls = limit, StallClock(), self._site.caller_polls
         # Without a slot, nothing would tell whether an interrupt came before the request or after it.
         self.torn, self.busy = not self.slot, True
 
@@ -122,7 +164,6 @@ class LocalConnection(Connection):
     def kill(self) -> None:
         if self.alive:
             self.process.kill()
-            self._transport.guardian.unwatch(self.pid)
             try:
                 self._spool.deliver()
             finally:
@@ -148,7 +189,7 @@ class LocalConnection(Connection):
     def _read(self, seconds: float) -> Reply[Any] | None:
         if slot := self.slot:
             if seconds:
-                self._transport.exchange.wait([slot], False, seconds, self.polls)
+                self._site.exchange.wait([slot], False, seconds, self.polls)
             answered = slot.answered  # read first: the worker may answer between this line and the next
             if not slot.has_message:
                 return QUIET if answered else None
@@ -180,7 +221,8 @@ class LocalConnection(Connection):
 
     def _died(self) -> None:
         if self.alive:
-            how = describe_exit(self.process.wait(0.5))
+            status = self.process.wait(0.5)
+            how = "closed its pipe" if status is None else describe_status(status)
             self._loss = self.loss(WorkerDied, self._progress[RUNNING], how, self._crash_report())
             self.kill()
         elif self._loss is None:
@@ -204,3 +246,17 @@ class LocalConnection(Connection):
             return os.pread(self._crash_file, 1 << 16, 0).decode(errors="replace")
         os.lseek(self._crash_file, 0, os.SEEK_SET)
         return os.read(self._crash_file, 1 << 16).decode(errors="replace")
+
+
+_open_sites: "weakref.WeakSet[Site]" = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """A fork of the parent, such as a DataLoader's worker, must not keep a pool's pipes open."""
+    for site in list(_open_sites):
+        with suppress(OSError):
+            site.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,35 +1,21 @@
-"""Starting and ending operating-system processes: clean interpreters and forks."""
+"""Starts a worker's process, as a clean interpreter or as a fork."""
 
 import json
 import multiprocessing.spawn
 import os
-import signal
 import socket
 import subprocess
 import sys
-import time
 import warnings
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 from deeprl_tasks.common import orphans
+from deeprl_tasks.common.children import BLAS, OPENMP, Child, running_main, thread_caps
+from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.processes import blocking, inheriting, own_group, search_path
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, child
-
-_DYING_SECONDS = 1.0
-_OPENMP = "OMP_NUM_THREADS"
-_BLAS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_OTHERS = ("NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from deeprl_tasks.pool.transports.child import main; main()"
-
-
-def thread_caps() -> dict[str, str]:
-    """The variables that hold a worker's libraries to one thread, where the user has set none."""
-    # BLAS libraries follow OMP_NUM_THREADS when their own variable is not set.
-    names = _OTHERS if _OPENMP in os.environ else (_OPENMP, *_BLAS, *_OTHERS)
-    return {name: "1" for name in names if name not in os.environ}
 
 
 class Start(NamedTuple):
@@ -52,80 +38,15 @@ class Start(NamedTuple):
         return self.folder if self.folder and os.path.isdir(self.folder) else None
 
 
-class WorkerProcess:
-    """A worker that leads its own process group, so that all it starts can be ended with it."""
-
-    def __init__(self, inherited: child.Inheritance, start: Start, fork_with: TaskRecipe | None) -> None:
-        #: An environment variable that all its descendants inherit.
-        self.mark = orphans.new_mark()
-        self.ended = False
-        self._status: int | None = None
-        self._popen = None
-        start = start._replace(variables={**start.variables, self.mark: "1"})
-        if fork_with is None:
-            self._popen = _spawn(inherited, start)
-            self.pid = self._popen.pid
-        else:
-            self.pid = _fork(inherited, start, fork_with)
-        self.leader = orphans.Leader(self.pid, orphans.birth_of(self.pid), self.mark)
-        orphans.set_mark(self.pid, self.mark)
-
-    def poll(self) -> int | None:
-        """The exit code, the negated signal, or None while it runs."""
-        if self._popen is not None:
-            return self._popen.poll()
-        if self._status is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-                self._status = os.waitstatus_to_exitcode(status) if pid else None
-            except ChildProcessError:  # the program reaps its children by itself
-                self._status = 0
-        return self._status
-
-    def wait(self, seconds: float) -> int | None:
-        deadline = time.monotonic() + seconds
-        while (status := self.poll()) is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return status
-
-    def send_signal(self, number: int) -> None:
-        if self.poll() is None:
-            with suppress(OSError):
-                os.kill(self.pid, number)
-
-    def kill(self) -> None:
-        """End it now, with everything that it started."""
-        kill_together([self])
-
-
-def kill_together(processes: Sequence[WorkerProcess]) -> None:
-    """End these workers, and all that they started."""
-    processes = [process for process in processes if not process.ended]
-    if sys.platform != "win32":
-        for process in processes:
-            process.send_signal(signal.SIGKILL)
-        _wait_for_all(processes, _DYING_SECONDS)
-    orphans.end_all([process.leader for process in processes])
-    _wait_for_all(processes if sys.platform == "win32" else (), _DYING_SECONDS)
-    for process in processes:
-        process.ended = True
-
-
-def _wait_for_all(processes: Sequence[WorkerProcess], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for process in processes:
-        process.wait(deadline - time.monotonic())
-
-
-def describe_exit(status: int | None) -> str:
-    """Completes "its worker ..."."""
-    if status is None:
-        return "closed its pipe"
-    if status >= 0:
-        return f"exited with code {status}"
-    name = signal.Signals(-status).name if -status in set(signal.Signals) else "a signal"
-    causes = {"SIGKILL": ", perhaps for lack of memory", "SIGSEGV": ", a crash in native code"}
-    return f"was killed by {name} (signal {-status}){causes.get(name, '')}"
+def start_worker(
+    inherited: child.Inheritance, start: Start, fork_with: TaskRecipe | None, guardian: Guardian
+) -> Child:
+    """A fork that has this recipe, or with None a clean interpreter."""
+    mark = orphans.new_mark()
+    start = start._replace(variables={**start.variables, mark: "1"})
+    return Child(
+        _fork(inherited, start, fork_with) if fork_with else _spawn(inherited, start), mark, guardian
+    )
 
 
 def signals_held() -> AbstractContextManager[None]:
@@ -150,7 +71,7 @@ def _spawn(inherited: child.Inheritance, start: Start) -> "subprocess.Popen[byte
     settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, tracker])
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     popen = subprocess.Popen(
-        [executable, *flags, "-u", "-c", _BOOT, settings, *start.path],  # -u, for the prints of C code
+        [executable, *flags, "-u", *running_main(child.__name__, settings, start.path)],  # -u, for C's prints
         stdin=subprocess.PIPE if sys.platform == "win32" else subprocess.DEVNULL,
         env=variables,
         cwd=start.existing_folder(),
@@ -208,10 +129,10 @@ def _become_worker(inherited: child.Inheritance, start: Start, recipe: TaskRecip
 
 def _cap_loaded_libraries(caps: dict[str, str]) -> None:
     """Libraries that the parent had loaded have read their variables already."""
-    if _OPENMP in caps:
+    if OPENMP in caps:
         import threadpoolctl
 
-        threadpoolctl.threadpool_limits(1, user_api=None if caps.keys() >= set(_BLAS) else "openmp")
+        threadpoolctl.threadpool_limits(1, user_api=None if caps.keys() >= set(BLAS) else "openmp")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
     if "OPENCV_FOR_THREADS_NUM" in caps and (cv2 := sys.modules.get("cv2")):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import QUIET, Command, Reply, Request, Step
+from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 
-# A request is its `Command` in one byte, then its pickle. A step with an array of actions is instead: STEP,
+# A request is its pickle, which starts with `_PICKLE`. A step with an array of actions is instead: zeros,
 # the offset of the actions' bytes, a pickle of its tasks and the actions' dtype and shape, and those bytes.
-_STEP_HEADER = struct.Struct("<BxxxI")
+_STEP_HEADER = struct.Struct("<xxxxI")
 _PICKLE = 0x80
 _QUIET = b"\0"
 
@@ -20,13 +20,13 @@ def encode_request(request: Request[Any]) -> bytes:
     if type(request) is Step and isinstance(actions := request.actions, np.ndarray):
         tasks = request.tasks if type(request.tasks) is range else tuple(request.tasks)
         return _step_header(tasks, actions.dtype, actions.shape) + actions.tobytes()
-    return bytes([request.command]) + pickling.dump_code(request)
+    return pickling.dump_code(request)
 
 
 def decode_request(message: bytes | bytearray) -> Request[Any]:
     """A step's actions may be read-only."""
-    if message[1] == _PICKLE:
-        request: Request[Any] = pickling.load(memoryview(message)[1:])
+    if message[0] == _PICKLE:
+        request: Request[Any] = pickling.load(message)
         return request
     start = _STEP_HEADER.unpack_from(message)[1]
     tasks, dtype, shape = _step_form(bytes(message[:start]))
@@ -45,7 +45,7 @@ def decode_reply(message: bytes | bytearray) -> Reply[Any]:
 def _step_header(tasks: range | tuple[int, ...], dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     form = pickling.dump_data((tasks, dtype.str, shape))
     form += bytes(-len(form) % 8)  # keeps the actions aligned
-    return _STEP_HEADER.pack(Command.STEP, _STEP_HEADER.size + len(form)) + form
+    return _STEP_HEADER.pack(_STEP_HEADER.size + len(form)) + form
 
 
 @lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ from deeprl_tasks.pool.protocol import messages, pickling, shipping
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
-from deeprl_tasks.pool.protocol.messages import QUIET, Command, Reply, Request, Step
+from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 from deeprl_tasks.pool.protocol.output import Output, Send
 from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, running
 from deeprl_tasks.pool.protocol.seeds import seed_global_generators
@@ -52,10 +52,7 @@ class Surroundings:
 class ProcessWrapper:
     """One worker of a pool. ``STEP``, ``RESET``, ``EXIT`` and ``SPECS`` are its main commands."""
 
-    STEP = Command.STEP
-    RESET = Command.RESET
-    EXIT = Command.EXIT
-    SPECS = Command.SPECS
+    STEP, RESET, EXIT, SPECS = range(4)
 
     _batch: Batch
     _step: Callable[[Sequence[int] | None, Actions], None]

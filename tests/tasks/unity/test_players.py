@@ -45,7 +45,7 @@ def test_eight_players_start_side_by_side_and_again_at_once(build):
 
 
 def test_a_player_that_exits_is_reported(build):
-    pattern = r"(?s)127\.0\.0\.1:\d+.*after \d+\.\d s.*exited with status 3.*Failed to open a display$"
+    pattern = r"(?s)127\.0\.0\.1:\d+.*after \d+\.\d s.*exited with code 3.*Failed to open a display$"
     with pytest.raises(ConnectionError, match=pattern) as caught:
         Unity(build("--exit-with", "3", "--chatter", "100000").path)
     assert len(str(caught.value)) < 3000

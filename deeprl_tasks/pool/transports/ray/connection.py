@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
@@ -15,10 +15,8 @@ from deeprl_tasks.pool.protocol.progress import IDLE
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.ray.host import Address
-from deeprl_tasks.pool.transports.ray.inspector import SILENCE_SECONDS
-
-if TYPE_CHECKING:
-    from deeprl_tasks.pool.transports.ray.transport import RayTransport
+from deeprl_tasks.pool.transports.ray.inspector import SILENCE_SECONDS, Inspectors
+from deeprl_tasks.pool.transports.ray.session import Session
 
 # For when others take the room that there was, or a node is lost unnoticed. Ray would wait for ever.
 _START_SECONDS = 120.0
@@ -33,18 +31,21 @@ class RayConnection(Connection):
     #: On its node, and 0 until the actor has started.
     pid = 0
 
-    def __init__(self, transport: "RayTransport", tasks: range, actor: Any, cpus: float) -> None:
+    def __init__(
+        self, tasks: range, actor: Any, cpus: float, recipe: Any, session: Session, inspectors: Inspectors
+    ) -> None:
         super().__init__(tasks)
         #: The CPUs that it has reserved.
         self.cpus = cpus
         self.address: Address | None = None
         #: A reference to the answer that is due.
         self.due: Any = None
-        self._transport = transport
+        self._session, self._inspectors = session, inspectors
         self._actor = actor
         self._address_reference = actor.call.remote("address")
         self._launched = time.monotonic()
-        self._has_recipe = False
+        #: A reference to the recipe, until the actor has been sent it.
+        self._recipe = recipe
         self._loss: Reply[Any] | None = None
         self._limit: float | None = None
         self._requests = 0
@@ -55,14 +56,14 @@ class RayConnection(Connection):
     def send(self, request: Request[Any], limit: float | None) -> None:
         self.torn = self.busy = True
         self.due = self._look = None
-        if self.alive and self._transport.session.open:
+        if self.alive and self._session.open:
             self.due = self._call(request)
         self._requests += 1
         self._limit, self._looked = limit, time.monotonic()
         self.torn = False
 
     def receive(self, block: bool) -> Reply[Any] | None:
-        if self.alive and not self._transport.session.open:
+        if self.alive and not self._session.open:
             self._lost(WorkerDied, "ended when Ray was shut down. Close pools before ray.shutdown().")
         if self.alive:
             try:
@@ -78,21 +79,21 @@ class RayConnection(Connection):
 
     def kill(self) -> None:
         if self.alive:
-            if self._transport.session.open:
+            if self._session.open:
                 ray.kill(self._actor)
             self.alive = False
-            self.due = self._look = self._address_reference = self._actor = None
+            self.due = self._look = self._address_reference = self._actor = self._recipe = None
 
     def stop_rollout(self, ticket: int) -> None:
-        if self.address and self._transport.session.open and not (self.due and _is_ready(self.due)):
-            self._transport.inspectors.stop_rollout(self.address, ticket)
+        if self.address and self._session.open and not (self.due and _is_ready(self.due)):
+            self._inspectors.stop_rollout(self.address, ticket)
 
     def _call(self, request: Request[Any]) -> Any:
         if isinstance(request, Play) and len(request.policy.weights) >= _STORED_BYTES:
-            stored = self._transport.stored(request.policy.weights)
+            stored = self._session.stored(request.policy.weights)
             request = dataclasses.replace(request, policy=request.policy._replace(weights=range(0)))
-        elif isinstance(request, Build) and not self._has_recipe:
-            stored, self._has_recipe = self._transport.recipe, True
+        elif isinstance(request, Build) and self._recipe:
+            stored, self._recipe = self._recipe, None
         else:
             return self._actor.handle.remote(wire.encode_request(request))
         return self._actor.call.remote("handle", wire.encode_request(request), stored)
@@ -126,7 +127,7 @@ class RayConnection(Connection):
             return
         elif self._look is None:
             if now - self._looked > limit / _LOOKS_PER_LIMIT:
-                self._look = self._transport.inspectors.look(self.address, self._requests, limit)
+                self._look = self._inspectors.look(self.address, self._requests, limit)
                 self._looked = now
         elif _is_ready(self._look):
             look, self._look = self._look, None
@@ -143,7 +144,7 @@ class RayConnection(Connection):
         if self.address is None:
             advice = "Each node needs deeprl_tasks, and what ray_options ask for."
             self._lost(WorkerDied, f"has no worker, as its Ray actor could not start. {advice}", str(error))
-        elif finding := self._transport.inspectors.examine(self.address):
+        elif finding := self._inspectors.examine(self.address):
             what = _cause_of_death(error, finding.stack)
             self._give_up(self.loss(WorkerDied, finding.running, what, finding.stack or str(error)))
         else:

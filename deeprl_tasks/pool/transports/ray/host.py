@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from deeprl_tasks.common.children import thread_caps
 from deeprl_tasks.common.guardian import guard_this_process
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
@@ -16,7 +17,6 @@ from deeprl_tasks.pool.protocol.messages import Build, Exit, Play
 from deeprl_tasks.pool.protocol.output import Output
 from deeprl_tasks.pool.protocol.progress import LOADING, TICK
 from deeprl_tasks.pool.transports import wire
-from deeprl_tasks.pool.transports.process import thread_caps
 from deeprl_tasks.pool.transports.ray import trace
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 

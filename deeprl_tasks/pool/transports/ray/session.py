@@ -3,8 +3,10 @@
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import ray
 
@@ -22,6 +24,8 @@ class Session:
     """One pool's hold on Ray."""
 
     def __init__(self) -> None:
+        #: References to the weights of the rollouts under way, by the `id` of their array.
+        self._weights: dict[int, Any] = {}
         with _lock:
             starts = not ray.is_initialized()
             if starts:
@@ -36,7 +40,15 @@ class Session:
         """False after ``ray.shutdown()``. Nothing may call Ray then, or it would start itself again."""
         return bool(ray.is_initialized()) and _current_session() == self._identity
 
+    def stored(self, weights: Any) -> Any:
+        """A reference to ``weights``, so that they cross the network once for each node, not each actor."""
+        if id(weights) not in self._weights:
+            weakref.finalize(weights, self._weights.pop, id(weights), None)
+            self._weights[id(weights)] = ray.put(weights)
+        return self._weights[id(weights)]
+
     def close(self) -> None:
+        self._weights.clear()
         with _lock:
             if self in _sharing:
                 _sharing.remove(self)

@@ -54,9 +54,7 @@ class RayTransport(Transport):
         self._owner = os.getpid()
         self._factory = ActorFactory()
         self._workers: list[RayConnection] = []
-        #: References to the weights of the rollouts under way, by the `id` of their array.
-        self._weights: dict[int, Any] = {}
-        self.inspectors = Inspectors(self._factory, self._options.get("runtime_env"))
+        self._inspectors = Inspectors(self._factory, self._options.get("runtime_env"))
         if recipe.log_dir is not None:  # a node may lack the caller's working directory and home
             folder = os.path.abspath(os.path.expanduser(recipe.log_dir))
             recipe = dataclasses.replace(recipe, log_dir=folder)
@@ -64,7 +62,7 @@ class RayTransport(Transport):
         try:
             self._capacity = Capacity(self._options)
             self._cores, self._reservable = self._survey(processes)
-            self.recipe = ray.put(pickling.dump_data(recipe))
+            self._recipe = ray.put(pickling.dump_data(recipe))
         except BaseException:
             self.session.close()
             raise
@@ -88,16 +86,11 @@ class RayTransport(Transport):
             fits = self._has_room_again(earlier)
         options = self._options if fits else self._sharing_options(first_task, earlier)
         actor = self._factory.start(Host, options)
-        worker = RayConnection(self, share, actor, options["num_cpus"])
+        worker = RayConnection(
+            share, actor, options["num_cpus"], self._recipe, self.session, self._inspectors
+        )
         self._workers = [*(each for each in self._workers if each is not earlier), worker]
         return worker
-
-    def stored(self, weights: Any) -> Any:
-        """A reference to ``weights``, so that they cross the network once for each node, not each actor."""
-        if id(weights) not in self._weights:
-            weakref.finalize(weights, self._weights.pop, id(weights), None)
-            self._weights[id(weights)] = ray.put(weights)
-        return self._weights[id(weights)]
 
     def _wait(self, workers: Sequence[Connection]) -> None:
         due = [worker.due for worker in workers if isinstance(worker, RayConnection)]
@@ -121,10 +114,9 @@ class RayTransport(Transport):
         try:
             self._kill(self._workers)
             if self.session.open:
-                self.inspectors.close()
+                self._inspectors.close()
         finally:
-            self.recipe = None
-            self._weights.clear()
+            self._recipe = None
             self.session.close()
 
     def _survey(self, processes: int | None) -> tuple[int, float]:
