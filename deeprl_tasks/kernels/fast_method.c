@@ -6,18 +6,9 @@
 
 #include <structmember.h>
 
-typedef struct {
-    PyObject_HEAD
-    vectorcallfunc call;
-    /* `originals` has the class's own method or property for each name that the kernel stands in for. */
-    PyObject *layer, *name, *function, *originals;
-    /* The version of the class at the latest check of it. Python changes that with any of its attributes. */
-    unsigned int class_version;
-} FastMethod;
-
 static int has_original_class(FastMethod *method) {
     PyTypeObject *type = Py_TYPE(method->layer);
-    if (type->tp_version_tag && type->tp_version_tag == method->class_version) return 1;
+    if (has_checked_class(method)) return 1;
     PyObject *name, *original;
     for (Py_ssize_t place = 0; PyDict_Next(method->originals, &place, &name, &original);) {
         PyObject *found = PyObject_GetAttr((PyObject *)type, name);
@@ -49,12 +40,39 @@ static PyObject *class_method(FastMethod *method, void *unused) {
     return function;
 }
 
+#define MOST_BOUND 6
+
+static PyObject *call_function(FastMethod *method, PyObject *const *args, size_t nargs) {
+    if (!method->code) return PyObject_Vectorcall(method->function, args, nargs, NULL);
+    PyObject *all[MOST_BOUND + 2];
+    Py_ssize_t count = 0;
+    for (; count < PyTuple_GET_SIZE(method->bound); count++) all[count] = PyTuple_GET_ITEM(method->bound, count);
+    for (Py_ssize_t place = 0; place < PyVectorcall_NARGS(nargs); place++) all[count++] = args[place];
+    return method->code(method->module, all, count);
+}
+
+/* Python's way through a `partial` takes as long as a simple wrapper's whole step. */
+static void find_code(FastMethod *method) {
+    if (strcmp(Py_TYPE(method->function)->tp_name, "functools.partial")) return;
+    PyObject *function = PyObject_GetAttr(method->function, NAME(func));
+    PyObject *keywords = function ? PyObject_GetAttr(method->function, NAME(keywords)) : NULL;
+    method->bound = keywords ? PyObject_GetAttr(method->function, NAME(args)) : NULL;
+    if (method->bound && PyTuple_GET_SIZE(method->bound) <= MOST_BOUND && !PyDict_GET_SIZE(keywords) &&
+        PyCFunction_Check(function) && PyCFunction_GET_FLAGS(function) == METH_FASTCALL) {
+        method->code = (CFunction)(void (*)(void))PyCFunction_GET_FUNCTION(function);
+        method->module = PyCFunction_GET_SELF(function);
+    }
+    Py_XDECREF(function);
+    Py_XDECREF(keywords);
+    PyErr_Clear();
+}
+
 /* Tries the kernel with `usual`, if the arguments could be put into that form, and else the class's method. */
 static PyObject *run(FastMethod *method, PyObject *const *usual, size_t count, PyObject *const *args, size_t nargs,
                      PyObject *keywords) {
     if (usual && applies(method)) {
         if (Py_EnterRecursiveCall(" in a kernel")) return NULL;
-        PyObject *result = PyObject_Vectorcall(method->function, usual, count, NULL);
+        PyObject *result = call_function(method, usual, count);
         Py_LeaveRecursiveCall();
         if (result != Py_NotImplemented) return result;
         Py_DECREF(result);
@@ -92,6 +110,7 @@ static PyObject *method_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     method->name = Py_NewRef(name);
     method->function = Py_NewRef(function);
     method->originals = Py_NewRef(originals);
+    find_code(method);
     return (PyObject *)method;
 }
 
@@ -100,6 +119,7 @@ static int method_traverse(FastMethod *method, visitproc visit, void *arg) {
     Py_VISIT(method->layer);
     Py_VISIT(method->function);
     Py_VISIT(method->originals);
+    Py_VISIT(method->bound);
     return 0;
 }
 
@@ -109,6 +129,7 @@ static void method_dealloc(FastMethod *method) {
     Py_XDECREF(method->name);
     Py_XDECREF(method->function);
     Py_XDECREF(method->originals);
+    Py_XDECREF(method->bound);
     Py_TYPE(method)->tp_free(method);
 }
 
@@ -120,7 +141,7 @@ static PyObject *method_reduce(FastMethod *method, PyObject *unused) {
 }
 
 static PyTypeObject FastMethodType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "deeprl_tasks.kernels._compiled.FastMethod",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = FAST_METHOD,
     .tp_basicsize = sizeof(FastMethod),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(FastMethod, call),

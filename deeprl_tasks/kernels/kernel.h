@@ -20,6 +20,27 @@
         interned ? interned : (interned = PyUnicode_InternFromString(#name)); \
     })
 
+typedef PyObject *(*CFunction)(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+
+#define FAST_METHOD "deeprl_tasks.kernels._compiled.FastMethod"
+
+/* See fast_method.c. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc call;
+    /* `originals` has the class's own method or property for each name that the kernel stands in for. */
+    PyObject *layer, *name, *function, *originals;
+    /* If `function` is a `partial` of a `FUNCTION`: its code, module and bound arguments, to call it directly. */
+    CFunction code;
+    PyObject *module, *bound;
+    /* The version of the class at the latest check of it. Python changes that with any of its attributes. */
+    unsigned int class_version;
+} FastMethod;
+
+static inline int has_checked_class(FastMethod *method) {
+    return method->class_version && method->class_version == Py_TYPE(method->layer)->tp_version_tag;
+}
+
 /* Whether `object` is an array of numbers whose bytes can be copied as they are. */
 static inline int is_plain_array(PyObject *object) {
     return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(ARRAY(object)) && PyArray_ISNUMBER(ARRAY(object));
@@ -31,7 +52,7 @@ static inline int has_arguments(Py_ssize_t found, Py_ssize_t expected) {
     return found == expected;
 }
 
-/* An entry for `KERNEL_MODULE`: `name(module, PyObject *const *args, Py_ssize_t nargs)`. */
+/* An entry for `KERNEL_MODULE`: a `CFunction`. */
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
 /* Defines the extension, with these `FUNCTION`s. */

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from types import MethodType
+from types import BuiltinFunctionType, MethodType
 from typing import Any, TypeAlias
 
 #: Takes a layer, and returns the function that stands in for one of its methods. May raise `Unsupported`.
@@ -42,4 +42,4 @@ OWN_STEP = Kernel(attrgetter("step"), examples=lambda layer: ())
 
 def bound(function: Callable[..., Any]) -> Builder:
     """The builder for a function whose first argument is the layer."""
-    return partial(MethodType, function)
+    return partial(partial if isinstance(function, BuiltinFunctionType) else MethodType, function)

@@ -3,10 +3,54 @@
 #define IMPORTS_NUMPY
 #include "wrappers.h"
 
+static PyObject *passing_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+static PyObject *passing_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+
+/* A new reference to an attribute, or NULL with Python's own error. */
+static PyObject *attribute(PyObject *owner, PyObject *attributes, PyObject *name) {
+    PyObject *value = lookup(attributes, name);
+    return value ? Py_NewRef(value) : PyObject_GetAttr(owner, name);
+}
+
+/* Whether the attributes named in a tuple are all True. */
+static int is_ready(PyObject *attributes, PyObject *flags) {
+    int ready = PyTuple_Check(flags);
+    for (Py_ssize_t place = 0; ready && place < PyTuple_GET_SIZE(flags); place++)
+        ready = lookup(attributes, PyTuple_GET_ITEM(flags, place)) == Py_True;
+    return ready;
+}
+
+/* Whether an env's method would do nothing but call that of the env below. */
+static int only_passes(PyObject *found, PyObject *env, PyObject *attributes) {
+    static PyTypeObject *fast_method;
+    if (!fast_method && !strcmp(Py_TYPE(found)->tp_name, FAST_METHOD)) fast_method = Py_TYPE(found);
+    FastMethod *method = (FastMethod *)found;
+    return Py_IS_TYPE(found, fast_method) && (method->code == passing_step || method->code == passing_reset) &&
+           method->layer == env && has_checked_class(method) &&
+           is_ready(attributes, PyTuple_GET_ITEM(method->bound, 1));
+}
+
+/* Calls this method of `layer.env`, skipping `gymnasium.make`'s two checks. `args[0]` is a free place for the env. */
+static PyObject *call_env(PyObject *layer, PyObject *name, PyObject **args, size_t nargs, PyObject *keywords) {
+    PyObject *env = attribute(layer, attributes_of(layer), NAME(env)), *method = NULL;
+    for (int skipped = 0; env; skipped++) {
+        PyObject *attributes = attributes_of(env);
+        method = lookup(attributes, name);
+        if (!method || skipped == 2 || !only_passes(method, env, attributes)) break;
+        Py_SETREF(env, attribute(env, attributes, NAME(env)));
+    }
+    if (!env) return NULL;
+    args[0] = env;
+    Py_XINCREF(method);
+    PyObject *result = method ? PyObject_Vectorcall(method, args + 1, nargs | PY_VECTORCALL_ARGUMENTS_OFFSET, keywords)
+                              : PyObject_VectorcallMethod(name, args, nargs + 1, keywords);
+    Py_XDECREF(method);
+    Py_DECREF(env);
+    return result;
+}
+
 static PyObject *call_below(PyObject *layer, PyObject *action) {
-    PyObject *env = PyObject_GetAttr(layer, NAME(env));
-    if (env) Py_SETREF(env, PyObject_CallMethodOneArg(env, NAME(step), action));
-    return env;
+    return call_env(layer, NAME(step), (PyObject *[]){NULL, action}, 1, NULL);
 }
 
 /* Releases `result`, and returns it as a tuple of that length, as Python would unpack it. */
@@ -24,9 +68,7 @@ static PyObject *step_below(PyObject *layer, PyObject *action) { return unpacked
 static PyObject *reset_below(PyObject *layer, PyObject *seed, PyObject *options) {
     static PyObject *keywords;
     if (!keywords && !(keywords = PyTuple_Pack(2, NAME(seed), NAME(options)))) return NULL;
-    PyObject *env = PyObject_GetAttr(layer, NAME(env));
-    if (env) Py_SETREF(env, PyObject_VectorcallMethod(NAME(reset), (PyObject *[]){env, seed, options}, 1, keywords));
-    return env;
+    return call_env(layer, NAME(reset), (PyObject *[]){NULL, seed, options}, 0, keywords);
 }
 
 /* Releases `result` and `value`, which is NULL after an error. Returns a copy with the value in that place. */
@@ -39,32 +81,40 @@ static PyObject *with_value(PyObject *result, Py_ssize_t place, PyObject *value)
     return copy;
 }
 
-/* `owner.name += amount`, or `+= 1` if that is NULL. Returns whether it worked. */
-static int add_to(PyObject *owner, PyObject *name, PyObject *amount) {
+/* Releases what a call returned, and tells whether that was no error. */
+static int succeeded(PyObject *returned) {
+    Py_XDECREF(returned);
+    return returned != NULL;
+}
+
+/* `owner.name += amount`, or `+= 1` if that is NULL. Returns the sum, or NULL with an error. */
+static PyObject *sum_into(PyObject *owner, PyObject *name, PyObject *amount) {
     static PyObject *one;
-    if (!one && !(one = PyLong_FromLong(1))) return 0;
-    PyObject *value = PyObject_GetAttr(owner, name);
+    if (!one && !(one = PyLong_FromLong(1))) return NULL;
+    PyObject *attributes = PyObject_GenericGetDict(owner, NULL);
+    PyObject *value = attributes ? attribute(owner, attributes, name) : NULL;
     if (value) Py_SETREF(value, PyNumber_InPlaceAdd(value, amount ? amount : one));
-    return store(owner, name, value);
+    if (value && PyDict_SetItem(attributes, name, value) < 0) Py_CLEAR(value);
+    Py_XDECREF(attributes);
+    return value;
 }
 
-/* Wrappers that only pass calls on, once the attributes named in a tuple are all True. */
-
-static int is_ready(PyObject *layer, PyObject *flags) {
-    int ready = PyTuple_Check(flags);
-    for (Py_ssize_t place = 0; ready && place < PyTuple_GET_SIZE(flags); place++)
-        ready = attribute_is(layer, PyTuple_GET_ITEM(flags, place), Py_True);
-    return ready;
+static int add_to(PyObject *owner, PyObject *name, PyObject *amount) {
+    return succeeded(sum_into(owner, name, amount));
 }
+
+/* Wrappers that only pass calls on, once their flags are set. They are bound to a tuple of the flags' names. */
 
 static PyObject *passing_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 3)) return NULL;
-    return is_ready(args[0], args[1]) ? call_below(args[0], args[2]) : Py_NewRef(Py_NotImplemented);
+    if (!is_ready(attributes_of(args[0]), args[1])) Py_RETURN_NOTIMPLEMENTED;
+    return call_below(args[0], args[2]);
 }
 
 static PyObject *passing_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 4)) return NULL;
-    return is_ready(args[0], args[1]) ? reset_below(args[0], args[2], args[3]) : Py_NewRef(Py_NotImplemented);
+    if (!is_ready(attributes_of(args[0]), args[1])) Py_RETURN_NOTIMPLEMENTED;
+    return reset_below(args[0], args[2], args[3]);
 }
 
 /* TimeLimit */
@@ -72,9 +122,8 @@ static PyObject *passing_reset(PyObject *module, PyObject *const *args, Py_ssize
 static PyObject *limited_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     PyObject *result = has_arguments(nargs, 2) ? step_below(args[0], args[1]) : NULL;
     if (!result) return NULL;
-    PyObject *layer = args[0], *elapsed = NULL, *limit = NULL;
-    if (add_to(layer, NAME(_elapsed_steps), NULL)) elapsed = PyObject_GetAttr(layer, NAME(_elapsed_steps));
-    if (elapsed) limit = PyObject_GetAttr(layer, NAME(_max_episode_steps));
+    PyObject *layer = args[0], *elapsed = sum_into(layer, NAME(_elapsed_steps), NULL);
+    PyObject *limit = elapsed ? attribute(layer, attributes_of(layer), NAME(_max_episode_steps)) : NULL;
     int is_over = limit ? PyObject_RichCompareBool(elapsed, limit, Py_GE) : -1;
     Py_XDECREF(elapsed);
     Py_XDECREF(limit);
@@ -82,7 +131,8 @@ static PyObject *limited_step(PyObject *module, PyObject *const *args, Py_ssize_
 }
 
 static PyObject *limited_reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
-    if (!has_arguments(nargs, 3) || !store(args[0], NAME(_elapsed_steps), PyLong_FromLong(0))) return NULL;
+    PyObject *attributes = has_arguments(nargs, 3) ? attributes_of(args[0]) : NULL;
+    if (!attributes || !store(attributes, NAME(_elapsed_steps), PyLong_FromLong(0))) return NULL;
     return reset_below(args[0], args[1], args[2]);
 }
 
@@ -93,9 +143,7 @@ static int finish_if_ended(PyObject *layer, PyObject *finish, PyObject *result) 
     int ended = PyObject_IsTrue(TERMINATED(result));
     if (!ended) ended = PyObject_IsTrue(TRUNCATED(result));
     if (ended <= 0) return !ended;
-    PyObject *none = PyObject_CallFunctionObjArgs(finish, layer, PyTuple_GET_ITEM(result, 4), NULL);
-    Py_XDECREF(none);
-    return none != NULL;
+    return succeeded(PyObject_CallFunctionObjArgs(finish, layer, PyTuple_GET_ITEM(result, 4), NULL));
 }
 
 static PyObject *statistics_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
@@ -110,15 +158,14 @@ static PyObject *statistics_step(PyObject *module, PyObject *const *args, Py_ssi
 static PyObject *sb3_monitor_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 3)) return NULL;
     PyObject *layer = args[0];
-    if (!attribute_is(layer, NAME(needs_reset), Py_False)) Py_RETURN_NOTIMPLEMENTED;
+    if (lookup(attributes_of(layer), NAME(needs_reset)) != Py_False) Py_RETURN_NOTIMPLEMENTED;
     PyObject *result = step_below(layer, args[2]);
-    PyObject *rewards = result ? PyObject_GetAttr(layer, NAME(rewards)) : NULL;
+    PyObject *rewards = result ? attribute(layer, attributes_of(layer), NAME(rewards)) : NULL;
     PyObject *reward = rewards ? PyNumber_Float(REWARD(result)) : NULL;
-    PyObject *none = reward ? PyObject_CallMethodOneArg(rewards, NAME(append), reward) : NULL;
-    if (!none || !finish_if_ended(layer, args[1], result) || !add_to(layer, NAME(total_steps), NULL)) Py_CLEAR(result);
+    int added = reward && succeeded(PyObject_CallMethodOneArg(rewards, NAME(append), reward));
+    if (!added || !finish_if_ended(layer, args[1], result) || !add_to(layer, NAME(total_steps), NULL)) Py_CLEAR(result);
     Py_XDECREF(rewards);
     Py_XDECREF(reward);
-    Py_XDECREF(none);
     return result;
 }
 
@@ -128,7 +175,7 @@ static PyObject *monitor_step(PyObject *module, PyObject *const *args, Py_ssize_
     if (!result) return NULL;
     int is_usual = PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 && is_double(REWARD(result)) &&
                    is_false(TERMINATED(result)) && is_false(TRUNCATED(result));
-    PyObject *recorder = attribute(args[0], NAME(recorder));
+    PyObject *recorder = Py_XNewRef(lookup(attributes_of(args[0]), NAME(recorder)));
     if (is_usual && has_method(recorder, NAME(add), args[1])) {
         PyObject *reward = PyNumber_Float(REWARD(result));
         if (!reward || !add_to(recorder, NAME(total), reward) || !add_to(recorder, NAME(length), NULL))
@@ -189,4 +236,5 @@ static PyObject *normalizing_step(PyObject *module, PyObject *const *args, Py_ss
 KERNEL_MODULE(FUNCTION(passing_step), FUNCTION(passing_reset), FUNCTION(limited_step), FUNCTION(limited_reset),
               FUNCTION(statistics_step), FUNCTION(sb3_monitor_step), FUNCTION(monitor_step), FUNCTION(action_step),
               FUNCTION(observation_step), FUNCTION(observation_reset), FUNCTION(reward_step),
-              FUNCTION(normalizing_step), FUNCTION(normalized_observation), FUNCTION(normalized_reward))
+              FUNCTION(normalizing_step), FUNCTION(normalized_observation), FUNCTION(normalized_reward),
+              FUNCTION(flattened), FUNCTION(clipped_action))

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import Wrapper
 from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import DtypeObservation, TimeAwareObservation, utils
-from numpy._core.umath import clip  # type: ignore[attr-defined]
 
 from deeprl_tasks.kernels.kernel import Builder, Kernel, Unsupported
 from deeprl_tasks.kernels.methods import original_method
@@ -41,27 +41,24 @@ def _transform(
 
 
 def _flatten(func: Any, env: Any) -> Shortcut:
-    def flatten(layer: Any, observation: Any) -> Any:
-        space = env.observation_space if layer.func is func else None
-        if type(space) is Box:
-            return np.asarray(observation, space.dtype).flatten()
-        if type(space) is Dict and set(map(type, space.spaces.values())) == {Box}:
-            parts = [np.asarray(observation[key], part.dtype).ravel() for key, part in space.spaces.items()]
-            return np.concatenate(parts)
-        return NotImplemented
+    def flatten_dict(layer: Any, observation: Any) -> Any:
+        space = env.observation_space
+        if (
+            layer.func is not func
+            or type(space) is not Dict
+            or set(map(type, space.spaces.values())) != {Box}
+        ):
+            return NotImplemented
+        parts = space.spaces.items()
+        return np.concatenate([np.asarray(observation[key], part.dtype).ravel() for key, part in parts])
 
-    return flatten
+    if type(env.observation_space) is Dict:
+        return flatten_dict
+    return partial(compiled.flattened, Box, Wrapper.observation_space, func, env)
 
 
 def _clip_action(func: Any, env: Any) -> Shortcut:
-    def clip_action(layer: Any, action: Any) -> Any:
-        if layer.func is not func or type(action) is not np.ndarray:
-            return NotImplemented
-        space = env.action_space
-        # The ufunc that np.clip calls in the end, after nine tenths of its time.
-        return clip(action, space.low, space.high)
-
-    return clip_action
+    return partial(compiled.clipped_action, Box, Wrapper.action_space, func, env)
 
 
 def _clip_reward(func: Any, min_reward: Any, max_reward: Any) -> Shortcut | None:

@@ -11,34 +11,33 @@ static inline int is_double(PyObject *number) {
     return PyFloat_CheckExact(number) || Py_IS_TYPE(number, &PyDoubleArrType_Type);
 }
 
-/* An attribute, or NULL without an error. The wrapper's own code then runs, and raises it. */
-static inline PyObject *attribute(PyObject *owner, PyObject *name) {
-    PyObject *value = owner ? PyObject_GetAttr(owner, name) : NULL;
-    if (!value) PyErr_Clear();
-    return value;
+/* Borrows the `__dict__` of an object, or is NULL without an error. Most of a wrapper's step is reading and
+   writing attributes, which takes half as long there. */
+static inline PyObject *attributes_of(PyObject *owner) {
+    PyObject *attributes = owner ? PyObject_GenericGetDict(owner, NULL) : NULL;
+    if (!attributes) PyErr_Clear();
+    Py_XDECREF(attributes);
+    return attributes;
 }
 
-static inline int attribute_is(PyObject *owner, PyObject *name, PyObject *expected) {
-    PyObject *value = attribute(owner, name);
-    Py_XDECREF(value);
-    return value == expected;
+/* Borrows an attribute, or is NULL without an error. */
+static inline PyObject *lookup(PyObject *attributes, PyObject *name) {
+    return attributes ? PyDict_GetItemWithError(attributes, name) : NULL;
 }
 
 /* Whether the method of this name is still `function`, in the owner's class and in the owner itself. */
 static inline int has_method(PyObject *owner, PyObject *name, PyObject *function) {
-    PyObject *method = attribute(owner, name);
-    int has = method && PyMethod_Check(method) && PyMethod_GET_FUNCTION(method) == function &&
-              PyMethod_GET_SELF(method) == owner;
-    Py_XDECREF(method);
-    return has;
+    return owner && _PyType_Lookup(Py_TYPE(owner), name) == function && !lookup(attributes_of(owner), name);
 }
 
 /* Sets an attribute and releases `value`, which is NULL after an error. Returns whether that worked. */
-static inline int store(PyObject *owner, PyObject *name, PyObject *value) {
-    int stored = value && PyObject_SetAttr(owner, name, value) == 0;
+static inline int store(PyObject *attributes, PyObject *name, PyObject *value) {
+    int stored = value && PyDict_SetItem(attributes, name, value) == 0;
     Py_XDECREF(value);
     return stored;
 }
 
 PyObject *normalized_observation(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *normalized_reward(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *flattened(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *clipped_action(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
