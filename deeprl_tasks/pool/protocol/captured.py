@@ -4,7 +4,6 @@ A function is pickled once and loaded anew for each task. Its large arrays stay 
 one file in memory, which each task maps copy-on-write, so only the pages that a task changes become its own.
 """
 
-import io
 import mmap
 import os
 import pickle
@@ -12,13 +11,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 
 LARGE_BYTES = 1 << 16
 
@@ -26,69 +25,17 @@ LARGE_BYTES = 1 << 16
 _LOADED_CLASSES: Any = getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})
 
 
-class Packed(NamedTuple):
-    """A pickled value, and the offset and size of each large array that it left out."""
+class CapturesPickler(ArrayPickler):
+    """Also leaves large tensors in the store. With ``same_machine``, a memmap travels as its file's name."""
 
-    pickled: bytes
-    spans: tuple[tuple[int, int], ...] = ()
-
-
-class Packer:
-    """Pickles values for ``unpack``. With ``same_machine``, a memmap travels as its file's name."""
-
-    def __init__(self, same_machine: bool) -> None:
-        self.same_machine = same_machine
-        #: The large arrays of all values so far, by their offset in the file.
-        self.arrays: dict[int, pickle.PickleBuffer] = {}
-        self._size = 0
-        self._spans: dict[tuple[int, int], tuple[int, int]] = {}
-        self._copies: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
-
-    def pack(self, value: Any, leave_out_arrays: bool = True) -> Packed:
-        stream, spans = io.BytesIO(), []
-
-        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            if not leave_out_arrays or buffer.raw().nbytes < LARGE_BYTES:
-                return True
-            spans.append(self._span_of(buffer))
-            return False
-
-        _Pickler(stream, self, stays_in_pickle).dump(value)
-        return Packed(stream.getvalue(), tuple(spans))
-
-    def contiguous(self, array: NDArray[Any]) -> NDArray[Any]:
-        """One copy of ``array``, however many functions capture it."""
-        if id(array) not in self._copies:
-            self._copies[id(array)] = array, np.ascontiguousarray(array)
-        return self._copies[id(array)][1]
-
-    def _span_of(self, buffer: pickle.PickleBuffer) -> tuple[int, int]:
-        size = buffer.raw().nbytes
-        place = np.frombuffer(buffer.raw(), np.uint8).ctypes.data, size
-        if place not in self._spans:
-            self._spans[place], self.arrays[self._size] = (self._size, size), buffer
-            self._size += size + -size % mmap.ALLOCATIONGRANULARITY
-        return self._spans[place]
-
-
-class _Pickler(pickling.CodePickler):
-    """Brings memmaps, and the large arrays that numpy would copy into the pickle, into another form."""
-
-    def __init__(self, stream: io.BytesIO, packer: Packer, buffer_callback: Any) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL, buffer_callback)
-        self._packer = packer
+    def __init__(self, store: ArrayStore, same_machine: bool) -> None:
+        super().__init__(store)
+        self._same_machine = same_machine
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
-            if self._packer.same_machine and (place := _place_in_file(value)):
+            if self._same_machine and (place := _place_in_file(value)):
                 return _open_memmap, place
-            if value.nbytes >= LARGE_BYTES and not value.dtype.hasobject:
-                if type(value) is np.memmap:
-                    return np.asarray, (np.asarray(value),)
-                if not value.flags.forc:
-                    return np.asarray, (self._packer.contiguous(value),)
-                if value.dtype.kind in "mM":
-                    return np.ndarray.view, (value.view(np.int64), value.dtype)
         elif (torch := sys.modules.get("torch")) and type(value) is getattr(torch, "Tensor", None):
             with suppress(TypeError, RuntimeError):  # it is on a GPU, has a gradient, or has no numpy dtype
                 if (array := value.numpy()).nbytes >= LARGE_BYTES and not value.is_shared():
@@ -97,7 +44,7 @@ class _Pickler(pickling.CodePickler):
 
 
 def write_arrays(descriptor: int, arrays: Mapping[int, Any]) -> None:
-    """Write ``Packer.arrays`` to a file."""
+    """Write ``ArrayStore.arrays`` to a file."""
     with open(descriptor, "wb", closefd=False) as file:
         for offset, buffer in arrays.items():
             file.seek(offset)
@@ -111,7 +58,7 @@ def unpack(packed: Packed, array_file: int = -1) -> Any:
     start, stop = min(packed.spans)[0], max(offset + size for offset, size in packed.spans)
     _allow_one_more_file()
     memory = memoryview(mmap.mmap(array_file, stop - start, access=mmap.ACCESS_COPY, offset=start))
-    return pickle.loads(packed.pickled, buffers=[memory[at - start :][:size] for at, size in packed.spans])
+    return pickle.loads(packed.pickled, buffers=packed.arrays_in(memory, start))
 
 
 def script_env_classes() -> dict[str, type]:

@@ -3,11 +3,13 @@
 import io
 import pickle
 from collections.abc import Mapping
+from functools import partial
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
 
 # Numpy pickles a scalar with its whole dtype, which is several times slower. Infos are full of them.
 _SCALARS: dict[type, Any] = {
@@ -37,6 +39,68 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return build, tuple(
             value.co_filename if blank else part for part, blank in zip(parts, blanked, strict=True)
         )
+
+
+class Packed(NamedTuple):
+    """A pickled value, and the offset and size of each array that it left in an ``ArrayStore``."""
+
+    pickled: bytes
+    spans: tuple[tuple[int, int], ...] = ()
+
+    def arrays_in(self, memory: Any, start: int = 0) -> list[Any]:
+        """The ``buffers`` to load it with. ``memory`` has the store's contents from the offset ``start``."""
+        return [memory[at - start : at - start + size] for at, size in self.spans]
+
+
+class ArrayStore:
+    """Gives each array of at least ``smallest`` bytes one aligned place, however many pickles refer to it."""
+
+    def __init__(self, smallest: float, alignment: int = 1) -> None:
+        self.smallest, self._alignment = smallest, alignment
+        #: Views of the arrays, by their offset.
+        self.arrays: dict[int, pickle.PickleBuffer] = {}
+        self.size = 0
+        self._offsets: dict[tuple[int, int], int] = {}
+        self._copies: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
+
+    def contiguous(self, array: NDArray[Any]) -> NDArray[Any]:
+        if id(array) not in self._copies:
+            self._copies[id(array)] = array, np.ascontiguousarray(array)
+        return self._copies[id(array)][1]
+
+    def stays_in_pickle(self, spans: list[tuple[int, int]], buffer: pickle.PickleBuffer) -> bool:
+        """True for a small array. Any other gets a place, which is added to ``spans``."""
+        if (size := buffer.raw().nbytes) < self.smallest:
+            return True
+        place = np.frombuffer(buffer.raw(), np.uint8).ctypes.data, size
+        if place not in self._offsets:
+            self._offsets[place], self.arrays[self.size] = self.size, buffer
+            self.size += max(1, size) + -max(1, size) % self._alignment
+        spans.append((self._offsets[place], size))
+        return False
+
+
+class ArrayPickler(CodePickler):
+    """Pickles one value, and leaves its arrays in ``store``, even those that numpy would copy."""
+
+    def __init__(self, store: ArrayStore) -> None:
+        self._stream, self._store, self._spans = io.BytesIO(), store, list[tuple[int, int]]()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL, partial(store.stays_in_pickle, self._spans))
+
+    def pack(self, value: Any) -> Packed:
+        self.dump(value)
+        return Packed(self._stream.getvalue(), tuple(self._spans))
+
+    def reducer_override(self, value: Any) -> Any:
+        is_array = type(value) in (np.ndarray, np.memmap)
+        if is_array and value.nbytes >= self._store.smallest and not value.dtype.hasobject:
+            if not value.flags.forc:
+                return np.asarray, (self._store.contiguous(value),)
+            if type(value) is np.memmap:
+                return np.asarray, (np.asarray(value),)
+            if value.dtype.kind in "mM":
+                return np.ndarray.view, (value.view(np.int64), value.dtype)
+        return super().reducer_override(value)
 
 
 def _without_annotations(function: Any) -> Any:

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
+import mmap
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +16,9 @@ import gymnasium
 
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.protocol import captured, pickling
-from deeprl_tasks.pool.protocol.captured import Packed, Packer
+from deeprl_tasks.pool.protocol.captured import CapturesPickler
 from deeprl_tasks.pool.protocol.output import OutputSettings
+from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
 from deeprl_tasks.pool.protocol.program import Program
 from deeprl_tasks.pool.protocol.shared_memory import anonymous_file
 from deeprl_tasks.tasks.gym.envs import signature_of
@@ -55,24 +58,25 @@ def for_fork(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
 
 def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
     """``for_fork``, with the user's code pickled."""
-    packer = Packer(same_machine)
+    store = ArrayStore(captured.LARGE_BYTES, mmap.ALLOCATIONGRANULARITY)
+    pack_function = functools.partial(_pack_function, store=store, same_machine=same_machine)
     distinct = {id(task_fn): task_fn for task_fn in recipe.task_fns}
-    packed = {key: _pack_function("task_fn", task_fn, packer) for key, task_fn in distinct.items()}
+    packed = {key: pack_function("task_fn", task_fn) for key, task_fn in distinct.items()}
     return dataclasses.replace(
         for_fork(recipe, same_machine),
         task_fns=[packed[id(task_fn)] for task_fn in recipe.task_fns],
-        initializer=recipe.initializer and _pack_function("initializer", recipe.initializer, packer),
+        initializer=recipe.initializer and pack_function("initializer", recipe.initializer),
         registrations=(
-            _pack_specs(gymnasium.registry, "gymnasium", packer),
-            _pack_specs(old_gym_ids(), "gym", packer),
+            _pack_specs(gymnasium.registry, "gymnasium", same_machine),
+            _pack_specs(old_gym_ids(), "gym", same_machine),
         ),
-        arrays=packer.arrays,
+        arrays=store.arrays,
     )
 
 
-def _pack_function(name: str, function: Any, packer: Packer) -> Packed:
+def _pack_function(name: str, function: Any, store: ArrayStore, same_machine: bool) -> Packed:
     try:
-        return packer.pack(_from_script(function))
+        return CapturesPickler(store, same_machine).pack(_from_script(function))
     except Exception as error:
         culprit = next((each for each, value in _captured(function) if not _picklable(value)), None)
         what = f"{name} captures {culprit!r}, which" if culprit else name
@@ -129,12 +133,12 @@ class Unpacker:
 class _DeferredEntryPoint:
     """Unpickles an env's class when the env is made, so that a worker imports nothing for other ids."""
 
-    def __init__(self, env_id: str, entry_point: Any, packer: Packer) -> None:
+    def __init__(self, env_id: str, entry_point: Any, same_machine: bool) -> None:
         self._what = f"The env registered as {env_id}"
         self._packed = Packed(b"")
         with suppress(Exception):
             # With its arrays, because an env's spec may go on to a process that lacks their file.
-            self._packed = packer.pack(entry_point, leave_out_arrays=False)
+            self._packed = CapturesPickler(ArrayStore(math.inf), same_machine).pack(entry_point)
         self._loaded: Any = None
 
     def __call__(self, **kwargs: Any) -> Any:
@@ -153,7 +157,7 @@ def _from_script(value: Any) -> Any:
     return getattr(sys.modules["__main__"], name, value) if module == "__main__" else value
 
 
-def _pack_specs(registry: dict[str, Any], library: str, packer: Packer) -> dict[str, bytes]:
+def _pack_specs(registry: dict[str, Any], library: str, same_machine: bool) -> dict[str, bytes]:
     packed = {}
     placeholders = [
         *filter(inspect.isfunction, getattr(sys.modules.get(f"{library}.envs"), "__dict__", {}).values())
@@ -163,11 +167,11 @@ def _pack_specs(registry: dict[str, Any], library: str, packer: Packer) -> dict[
         if callable(entry_point):
             if entry_point in placeholders:
                 continue  # the library's own placeholder for a retired id
-            entry_point = _DeferredEntryPoint(env_id, entry_point, packer)
+            entry_point = _DeferredEntryPoint(env_id, entry_point, same_machine)
         shipped = copy.copy(spec)
         shipped.entry_point = entry_point
         if not _picklable(shipped):
-            shipped.entry_point, shipped.kwargs = _DeferredEntryPoint(env_id, spec, packer), {}
+            shipped.entry_point, shipped.kwargs = _DeferredEntryPoint(env_id, spec, same_machine), {}
         with suppress(Exception):
             packed[env_id] = pickling.dump_code(shipped)
     return packed

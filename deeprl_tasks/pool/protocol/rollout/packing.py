@@ -12,13 +12,12 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol.pickling import CodePickler
+from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import reduce_torch
 
 # Vector code may add in another order if its arrays are aligned differently. This is torch's own alignment.
@@ -40,8 +39,8 @@ class PackedPolicy(NamedTuple):
 
     #: Empty if the worker has it from its last rollout.
     code: bytes
-    #: The size of each array in `weights`.
-    sizes: tuple[int, ...]
+    #: The offset and size of each array in `weights`.
+    spans: tuple[tuple[int, int], ...]
     #: The bytes, or their place in the transport's shared memory.
     weights: NDArray[np.uint8] | range
 
@@ -50,26 +49,24 @@ class PickledPolicy:
     """A policy's code, and views of its arrays, which are still the policy's own until ``pack``."""
 
     def __init__(self, policy: Any) -> None:
-        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        self._store = ArrayStore(0, _ALIGNMENT)
         try:
-            _Pickler(stream, pickle.HIGHEST_PROTOCOL, buffers.append).dump(policy)
+            self._packed = _Pickler(self._store).pack(policy)
         except Exception as error:
             raise TypeError(
                 f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled."
             ) from error
-        self._code, self._arrays = stream.getvalue(), [buffer.raw() for buffer in buffers]
-        self._sizes = tuple(map(len, self._arrays))
         #: The bytes that the weights need.
-        self.size = _offsets(self._sizes)[-1]
+        self.size = self._store.size
 
     def pack(self, shared: tuple[range, Any] | None) -> PackedPolicy:
         """Copy the weights to this place in this shared memory, or else to a new array."""
         weights: Any = shared[0] if shared else np.empty(self.size, np.uint8)
         with memoryview(shared[1] if shared else weights) as memory:
-            for array, offset in zip(self._arrays, _offsets(self._sizes), strict=False):
-                start = offset + (weights.start if shared else 0)
+            for offset, buffer in self._store.arrays.items():
+                array, start = buffer.raw(), offset + (weights.start if shared else 0)
                 memory[start : start + len(array)] = array
-        return PackedPolicy(self._code, self._sizes, weights)
+        return PackedPolicy(*self._packed, weights)
 
 
 def unpack_policy(packed: PackedPolicy, seed: int, open_weights: Callable[[range], Any] | None) -> Any:
@@ -78,11 +75,11 @@ def unpack_policy(packed: PackedPolicy, seed: int, open_weights: Callable[[range
         memory = open_weights(packed.weights)
     else:
         memory = _aligned_copy(np.asarray(packed.weights))
-    arrays = [memory[at : at + size] for at, size in zip(_offsets(packed.sizes), packed.sizes, strict=False)]
+    arrays = Packed(packed.code, packed.spans).arrays_in(memory)
     return _Unpickler(packed.code, arrays, seed).load()
 
 
-class _Pickler(CodePickler):
+class _Pickler(ArrayPickler):
     """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
 
     def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
@@ -96,8 +93,6 @@ class _Pickler(CodePickler):
         return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and not value.flags.forc and not value.dtype.hasobject:
-            return np.asarray, (np.ascontiguousarray(value),)  # or numpy would put it into the code
         torch = sys.modules.get("torch")
         return (torch and reduce_torch(torch, value)) or super().reducer_override(value)
 
@@ -124,11 +119,6 @@ class _Unpickler(pickle.Unpickler):
 
 def _global_generators() -> dict[str, Any]:
     return {"global random": random.random.__self__, "global numpy": np.random.random.__self__}  # type: ignore[attr-defined]
-
-
-def _offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each array starts, and where the last one ends."""
-    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
 def _aligned_copy(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
