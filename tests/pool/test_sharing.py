@@ -1,5 +1,6 @@
 """Sharing a process never changes a result, and a task's function gets only what it asked for."""
 
+import importlib
 import os
 import sys
 from functools import partial
@@ -132,11 +133,16 @@ def test_with_explicit_processes_the_cause_is_named(open_pool, caplog):
     assert "SIM_SLOT" in message and "processes=1" in message
 
 
-def test_a_variable_that_is_set_once_or_to_one_value_is_no_conflict(open_pool, caplog):
+def test_a_variable_that_is_set_once_or_to_one_value_is_no_conflict(open_pool, caplog, tmp_path, monkeypatch):
+    (tmp_path / "like_cv2.py").write_text("import os; os.environ['PATH'] += os.pathsep")
+    monkeypatch.syspath_prepend(tmp_path)
+
     def build(rank):
         os.environ["ALWAYS"] = "1"
         if rank == 1:
-            os.environ["PATH"] += os.pathsep  # as importing cv2 does to LD_LIBRARY_PATH
+            importlib.import_module("like_cv2")
+        if rank == 2:
+            os.environ["ONLY_FOR_THE_LAST"] = "1"
         return Counter()
 
     assert len(set(open_pool(build, 3, **FORK).pids)) == 1 and not caplog.messages

@@ -147,22 +147,30 @@ def test_nothing_reaches_the_terminal_but_the_users_own_words():
     assert (result.stdout, result.stderr) == ("out\n", "err\n")
 
 
+LATE_CONNECTION = """
+import pybullet
+from tests.pool.envs import Counter
+
+class Late(Counter):
+    def reset(self, **arguments):
+        pybullet.connect(pybullet.DIRECT)
+        return super().reset(**arguments)
+"""
+
+
 @pytest.mark.parametrize(
-    ("client", "processes"), [("default", 2), ("by id", 1), ("wrapped", 1), ("robot", 1)]
+    ("client", "processes"), [("default", 2), ("at reset", 2), ("wrapped", 1), ("robot", 1), ("none", 1)]
 )
-def test_only_tasks_on_pybullets_default_client_get_a_process_each(monkeypatch, client, processes):
+def test_tasks_on_pybullet_share_a_process_only_if_each_has_its_own_world(monkeypatch, client, processes):
     import pybullet
     from pybullet_utils.bullet_client import BulletClient
 
-    class ById(Counter):
-        def advance(self):
-            pybullet.stepSimulation(physicsClientId=self.client)
+    exec(LATE_CONNECTION, script := {})
 
     def build():
-        env = ById() if client == "by id" else Counter()
-        env.client = (
-            BulletClient(pybullet.DIRECT) if client == "wrapped" else pybullet.connect(pybullet.DIRECT)
-        )
+        env = script["Late"]() if client == "at reset" else Counter()
+        if client in ("default", "wrapped"):
+            env.client = (BulletClient if client == "wrapped" else pybullet.connect)(pybullet.DIRECT)
         return env
 
     monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", "1")

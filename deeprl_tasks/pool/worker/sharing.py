@@ -1,19 +1,23 @@
-"""Notices, as a worker builds its tasks, that they would disturb each other in one process."""
+"""Notices, as a worker builds its tasks, that they would disturb each other in one process.
 
+They would if a constructor overwrites a setting of the process that an earlier task may rely on, or if they
+run on native code with global state and are not known to keep apart. An audit hook could tell who has set
+what, but it can never be removed, and doubles the time of every ``copy.deepcopy`` in the tasks.
+"""
+
+import gc
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType
 from typing import Any
 
+from deeprl_tasks.common.layers import class_at, innermost, layers
 from deeprl_tasks.tasks.base import BaseTask
-from deeprl_tasks.tasks.gym import envs
 
 _FOLDER = "the working directory"
-_BULLET = "they use PyBullet's default client, and so would play in one world"
-# One task is enough to decide, so the first few clients tell all that is needed.
-_BULLET_CLIENTS = 64
+_BULLET = "they may use PyBullet's default client, and so play in one world"
+_BULLET_CLIENTS = 1024
 
 
 class SameEnv(ValueError):
@@ -24,106 +28,70 @@ class SharingWatch:
     """Watches the constructors of one process."""
 
     def __init__(self) -> None:
-        #: The variables that constructors have set, and the working directory if one has changed it.
-        self._set: set[str] = set()
+        #: The settings that constructors have changed.
+        self._changed: set[str] = set()
         self._conflict = ""
-        self._connected = False
+        #: The PyBullet clients that the latest constructor has opened.
+        self._clients: set[int] = set()
         #: The task that has each env, by the env's id.
         self._owners: dict[int, int] = {}
 
     @contextmanager
     def constructor(self) -> Iterator[None]:
         """Build one task in this block."""
-        before, clients = {name: _value_of(name) for name in self._set}, _bullet_clients()
-        folder = _value_of(_FOLDER)
-        with _noting_calls("putenv") as variables, _noting_calls("chdir") as folders:
-            yield
-        changed = sorted(name for name, value in before.items() if _value_of(name) != value)
-        self._conflict = f"their constructors give {changed[0]} different values" if changed else ""
-        self._set.update(name for name in map(os.fsdecode, variables) if name in os.environ)
-        if folders or _value_of(_FOLDER) != folder:
-            self._set.add(_FOLDER)
-        self._connected = _bullet_clients() > clients
+        before, modules, clients = _settings(), len(sys.modules), _bullet_clients()
+        yield
+        changed = {name for name, _ in before.items() ^ _settings().items()}
+        # What an import changes, as that of cv2 does LD_LIBRARY_PATH, is changed once and for all tasks.
+        in_use = before.keys() if self._owners and len(sys.modules) == modules else self._changed
+        clash = min(changed.intersection(in_use), default="")
+        self._conflict = clash and f"their constructors give {clash} different values"
+        self._changed |= changed
+        self._clients = _bullet_clients() - clients
 
     def conflict(self, task: BaseTask) -> str:
         """Why the task that was just built cannot share a process, as in "because ...". Empty if it can."""
-        return task.needs_process or self._conflict or (_BULLET if self._on_default_client(task) else "")
+        on_bullet = self._clients or any(_imports(type(layer), "pybullet") for layer in layers(task))
+        return (
+            task.needs_process or self._conflict or (_BULLET if on_bullet and not self._apart(task) else "")
+        )
 
     def refuse_same_env(self, index: int, task: BaseTask, others: dict[int, Any]) -> None:
         """``others`` has the ``PooledTask`` of each index."""
-        core = envs.innermost(task)
+        core = innermost(task)
         owner = self._owners.get(id(core))
-        if owner in others and envs.innermost(others[owner].task) is core:
+        if owner in others and innermost(others[owner].task) is core:
             raise SameEnv(
                 f"Expected a new env for each task, but task_fn gave tasks {owner} and {index} the same one. "
                 "Build the env inside task_fn."
             )
         self._owners[id(core)] = index
 
-    def _on_default_client(self, task: BaseTask) -> bool:
-        """A call does not show which client it goes to, so this judges by the names in the task's code."""
-        if "pybullet" not in sys.modules:
-            return False
-        layers = list(envs.layers(task))
-        names = {name for layer in layers for name in _names_in(type(layer))}
-        if not (self._connected or "stepSimulation" in names):
-            return False
-        return not (names & {"physicsClientId", "BulletClient"} or _holds_bullet_client(layers, 3))
+    def _apart(self, task: BaseTask) -> bool:
+        """Whether the task is known to have a PyBullet world of its own."""
+        if isinstance(innermost(task), class_at("pybullet_envs_gymnasium.env_bases.MJCFBaseBulletEnv") or ()):
+            return True
+        kind = class_at("pybullet_utils.bullet_client.BulletClient")
+        wrappers = (each for each in gc.get_objects() if issubclass(type(each), kind)) if kind else ()
+        return bool(self._clients) and self._clients <= {vars(each).get("_client") for each in wrappers}
 
 
-def _value_of(name: str) -> str | None:
+def _settings() -> dict[str, str]:
+    settings = dict(os.environ)
     with suppress(OSError):
-        return os.getcwd() if name == _FOLDER else os.environ.get(name)
-    return None
+        settings[_FOLDER] = os.getcwd()
+    return settings
 
 
-@contextmanager
-def _noting_calls(name: str) -> Iterator[list[Any]]:
-    """Gives the first argument of each call of this function of ``os``.
-
-    Comparing before and after would miss a first task that sets the value which the process started with.
-    """
-    function = getattr(os, name)
-    arguments: list[Any] = []
-
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        arguments.extend(args[:1])
-        return function(*args, **kwargs)
-
-    setattr(os, name, noted)
-    try:
-        yield arguments
-    finally:
-        if getattr(os, name) is noted:
-            setattr(os, name, function)
-
-
-def _bullet_clients() -> int:
+def _bullet_clients() -> set[int]:
     bullet = sys.modules.get("pybullet")
-    return sum(map(bullet.isConnected, range(_BULLET_CLIENTS))) if bullet else 0
+    return set(filter(bullet.isConnected, range(_BULLET_CLIENTS))) if bullet else set()
 
 
-def _holds_bullet_client(values: Iterable[Any], depth: int) -> bool:
-    held = [each for value in values if not isinstance(value, type) for each in _attributes(value)]
-    found = any(type(each).__name__ == "BulletClient" for each in held)
-    return found or (depth > 1 and _holds_bullet_client(held, depth - 1))
-
-
-def _attributes(value: Any) -> Iterable[Any]:
-    with suppress(Exception):
-        return list(vars(value).values()) if type(value) is not type(sys) else ()
-    return ()
-
-
-def _names_in(kind: type) -> Iterator[str]:
-    """The attributes, globals and keywords that the methods of a class and its ancestors mention."""
+def _imports(kind: type, name: str) -> bool:
+    """Whether this module is among the globals of the methods of ``kind``."""
+    if (module := sys.modules.get(name)) is None:
+        return False
     members = (member for ancestor in kind.__mro__ for member in vars(ancestor).values())
-    pending: list[Any] = [member.__code__ for member in members if type(member) is type(_names_in)]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, CodeType):
-            pending += [*item.co_names, *item.co_consts]
-        elif isinstance(item, tuple):
-            pending += item
-        elif isinstance(item, str):
-            yield item
+    scopes = {id(each.__globals__): each.__globals__ for each in members if type(each) is type(_imports)}
+    return any(value is module for scope in scopes.values() for value in scope.values())
