@@ -33,7 +33,7 @@ from deeprl_tasks.tasks.recording import normalizing_layers
 from deeprl_tasks.tasks.rewards import reward_parts
 
 
-class Step(NamedTuple):
+class PlayedStep(NamedTuple):
     """One step of ``play``. ``dones`` and ``infos`` have an entry for each of ``tasks``."""
 
     tasks: NDArray[np.intp]
@@ -101,7 +101,7 @@ def shares(budget: int, count: int) -> NDArray[np.int64]:
 
 def play(
     pool: ParallelizedTask, states: Any, driver: Driver, left: NDArray[np.int64], in_episodes: bool = True
-) -> Iterator[Step]:
+) -> Iterator[PlayedStep]:
     """Go on from ``states`` for as many episodes, or else steps, as each task has ``left``.
 
     ``left`` is counted down before each yield. A task with none left stands still, and so logs no more.
@@ -123,7 +123,7 @@ def play(
         ]
         if episodes or not in_episodes:
             left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
-        yield Step(playing, dones, infos, episodes)
+        yield PlayedStep(playing, dones, infos, episodes)
 
 
 def _checked_tasks(tasks: Any) -> ParallelizedTask | BaseTask:

@@ -39,9 +39,9 @@ def policy_options(command: Command) -> Command:
 
 
 def _keywords(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:
-    strays, keywords = split_arguments(texts)
-    if strays:
-        raise click.BadParameter(f"expected key=value, such as weights=best.npz, but found {strays[0]!r}.")
+    others, keywords = split_arguments(texts)
+    if others:
+        raise click.BadParameter(f"expected key=value, such as weights=best.npz, but found {others[0]!r}.")
     return keywords
 
 

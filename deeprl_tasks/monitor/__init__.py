@@ -1,1 +1,1 @@
-"""Episode files: writing them, reading them, and what is drawn from them."""
+"""Counting episodes, and writing them to files and videos. ``report`` reads those files."""

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from deeprl_tasks.cli import main
-from tests.monitor.logs import write_log, write_run
+from tests.report.logs import write_log, write_run
 
 PATTERN = ("--pattern", "{algo}/{game}/{seed}")
 

@@ -16,16 +16,16 @@ from deeprl_tasks.cli.values import count
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.notices import holding_notices, notice
 from deeprl_tasks.common.text import first_few, printable
-from deeprl_tasks.monitor.figures import FORMATS
-from deeprl_tasks.monitor.patterns import Pattern
-from deeprl_tasks.monitor.plots import AXES, BANDS, plot_curves
-from deeprl_tasks.monitor.reruns import RERUNS
-from deeprl_tasks.monitor.runs import Run, load_runs
-from deeprl_tasks.monitor.scoring import Step, column_title
-from deeprl_tasks.monitor.tables import paper_table, summary_table
-from deeprl_tasks.scores.aggregates import aggregate_table
-from deeprl_tasks.scores.normalizing import PUBLISHED, normalize_scores
-from deeprl_tasks.scores.plots import plot_aggregates
+from deeprl_tasks.report.curves import AXES, BANDS, plot_curves
+from deeprl_tasks.report.figures import FORMATS
+from deeprl_tasks.report.patterns import Pattern
+from deeprl_tasks.report.reruns import RERUNS
+from deeprl_tasks.report.runs import Run, load_runs
+from deeprl_tasks.report.scores.aggregates import aggregate_table
+from deeprl_tasks.report.scores.normalizing import PUBLISHED, normalize_scores
+from deeprl_tasks.report.scores.plots import plot_aggregates
+from deeprl_tasks.report.scoring import ScoringStep, column_title
+from deeprl_tasks.report.tables import paper_table, summary_table
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _STDOUT = Path("-")
@@ -37,7 +37,7 @@ class Settings:
 
     folders: tuple[Path, ...]
     pattern: str | None
-    step: Step
+    step: ScoringStep
     column: str | None
     window: int
     normalize: str | None
@@ -80,7 +80,7 @@ def _pattern(_context: click.Context, _option: click.Parameter, text: str | None
         raise click.BadParameter(str(error)) from error
 
 
-def _step(context: click.Context, option: click.Parameter, text: str | None) -> Step:
+def _step(context: click.Context, option: click.Parameter, text: str | None) -> ScoringStep:
     return "end" if text == "end" else count(context, option, text)
 
 

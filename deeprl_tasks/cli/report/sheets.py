@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from deeprl_tasks.common.text import printable
-from deeprl_tasks.scores.bootstrap import AGGREGATES
+from deeprl_tasks.report.scores.bootstrap import AGGREGATES
 
 Rows: TypeAlias = list[dict[str, Any]]
 

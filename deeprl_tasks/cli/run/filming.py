@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from deeprl_tasks.evaluation import Step
+from deeprl_tasks.evaluation import PlayedStep
 from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 
@@ -23,7 +23,7 @@ class Filming:
     def paths(self) -> list[str]:
         return [str(file.path) for file in (self._series.files() if self._series else ()) if not file.writer]
 
-    def observe(self, step: Step) -> None:
+    def observe(self, step: PlayedStep) -> None:
         if step.tasks[0] == 0:
             self._in_episode = not (step.episodes and step.episodes[0][0] == 0)
             if not self._in_episode:

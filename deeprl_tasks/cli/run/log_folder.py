@@ -11,8 +11,8 @@ import click
 from deeprl_tasks.cli.run.checkpoints import Checkpoints
 from deeprl_tasks.cli.run.record import Record, latest_record, read_record
 from deeprl_tasks.cli.run.settings import LOCK, Settings
-from deeprl_tasks.monitor.reader import episode_files
 from deeprl_tasks.monitor.writer import SUFFIX
+from deeprl_tasks.report.reader import episode_files
 
 
 def warn_if_used(log_dir: Path) -> None:

@@ -8,7 +8,7 @@ import click
 from deeprl_tasks.cli.options import print_json
 from deeprl_tasks.cli.run.record import Record
 from deeprl_tasks.cli.run.totals import RECENT
-from deeprl_tasks.monitor.runs import MANY_UNFINISHED
+from deeprl_tasks.report.runs import MANY_UNFINISHED
 
 
 def print_outcome(record: Record, as_json: bool) -> None:

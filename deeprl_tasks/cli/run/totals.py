@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from deeprl_tasks.evaluation import Step
+from deeprl_tasks.evaluation import PlayedStep
 
 RECENT = 100
 
@@ -27,7 +27,7 @@ class Totals:
     def recent_return(self) -> float:
         return sum(self.recent) / len(self.recent) if self.recent else math.nan
 
-    def add(self, step: Step) -> None:
+    def add(self, step: PlayedStep) -> None:
         for _, total, length in step.episodes:
             self.episodes += 1
             self.returns += total

@@ -4,8 +4,8 @@ import csv
 import io
 from pathlib import Path
 
-from deeprl_tasks.monitor.reader import as_utf8
-from deeprl_tasks.monitor.rows import DELIMITERS, decimal_mark, read_number
+from deeprl_tasks.report.reader import as_utf8
+from deeprl_tasks.report.rows import DELIMITERS, decimal_mark, read_number
 
 # The names that each of the three columns may have.
 _COLUMNS = (("game", "task", "env"), ("low", "min", "random"), ("high", "max", "human"))

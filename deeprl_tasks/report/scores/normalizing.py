@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.atari import RANDOM_AND_HUMAN
 from deeprl_tasks.monitor.results import Results
-from deeprl_tasks.monitor.runs import Run, checked_runs
-from deeprl_tasks.monitor.scoring import column_of
 from deeprl_tasks.monitor.writer import safe_name
-from deeprl_tasks.scores.range_file import read_ranges
+from deeprl_tasks.report.atari import RANDOM_AND_HUMAN
+from deeprl_tasks.report.runs import Run, checked_runs
+from deeprl_tasks.report.scores.range_file import read_ranges
+from deeprl_tasks.report.scoring import column_of
 
 #: For each game, the scores that become 0 and 1.
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from deeprl_tasks.monitor.plots import plot_curves
-from deeprl_tasks.monitor.runs import load_runs
-from deeprl_tasks.monitor.tables import paper_table
-from tests.monitor.logs import write_run
+from deeprl_tasks.report.curves import plot_curves
+from deeprl_tasks.report.runs import load_runs
+from deeprl_tasks.report.tables import paper_table
+from tests.report.logs import write_run
 
 
 def legend(figure):

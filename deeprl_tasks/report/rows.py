@@ -28,14 +28,15 @@ _MEANINGS = {"r": "a return", "l": "a whole number of steps", "t": "a time in se
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 # One row, with line breaks allowed inside quotes. Early Pythons 3.11 match a possessive group wrongly.
 _OWN_ROW = re.compile(rb'(?>[^"\n]+|(?<=[,"])"[^"]*"|(?<![,"])")*\n')
-_NEXT_ROW = re.compile(rb"\n-?\d+\.\d+,\d+,")
+# No monitor writes a time with more decimals, so one that has six was not cut short.
+_WHOLE_TIME = re.compile(r"\s*\d+\.\d{6}\s*")
 _STYLES = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
 }
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """The columns of a file, and how its rows are written."""
 
     names: list[str]
@@ -53,15 +54,15 @@ def no_rows() -> Columns:
     return {name: np.empty(0) for name in CORE}
 
 
-def read_rows(path: Path, body: bytes, layout: Layout) -> Columns:
+def read_rows(path: Path, body: bytes, dialect: Dialect) -> Columns:
     """The columns in ``body``, which is all that follows the line of column names."""
-    named = [name for name in layout.names if name]
+    named = [name for name in dialect.names if name]
     if repeated := next((name for name in named if named.count(name) > 1), None):
         raise ValueError(f"it has two columns named {repeated!r}. Rename one.")
-    body = _without_torn_row(path, body, layout)
+    body = _without_torn_row(path, body, dialect)
     if not body or body.isspace():
         return no_rows()
-    columns = _read_quickly(body, layout) or _read_carefully(body, layout)
+    columns = _read_quickly(body, dialect) or _read_carefully(body, dialect)
     return {from_cell(name): values for name, values in columns.items() if name}
 
 
@@ -76,68 +77,42 @@ def read_json_rows(path: Path, body: bytes) -> Columns:
         except (ValueError, KeyError, TypeError):
             if line.endswith(b"\n"):
                 raise ValueError(f"expected a JSON object with r, l and t in line {number}.") from None
-            _notice_torn(path)
+            _notice_torn(path, number)
     names = dict.fromkeys([*CORE, *(name for episode in episodes for name in episode)])
     return {name: _extra_column([str(episode.get(name, "")) for episode in episodes]) for name in names}
 
 
-def _without_torn_row(path: Path, body: bytes, layout: Layout) -> bytes:
-    """Every writer ends its rows, so a last one without an end was cut short, or saved by an editor."""
-    ends_outside_quotes = b'"' not in body or (body.endswith(b"\n") and not body.count(b'"') % 2)
-    if layout.own and not ends_outside_quotes:
-        end = 0
-        while whole := _OWN_ROW.match(body, end):
-            end = whole.end()
-        rest = body[end:]
-        # Cut after a line break inside quotes. If rows follow, it is an error for the parser to report.
-        if (b"\n" in rest or b"\r" in rest) and not _NEXT_ROW.search(rest):
-            _notice_torn(path)
-            return body[:end]
-    if not body or body.endswith((b"\n", b"\r")):
+def _without_torn_row(path: Path, body: bytes, dialect: Dialect) -> bytes:
+    """Every monitor ends its rows. So a last row without a line end counts only if it is surely whole."""
+    end = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
+    if dialect.own and b'"' in body and (end < len(body) or body.count(b'"') % 2):
+        end = 0  # that line end may be inside quotes
+        while row := _OWN_ROW.match(body, end):
+            end = row.end()
+    last = body[end:].decode()
+    if not last.strip(DELIMITERS + " "):
+        return body[:end]
+    cells = next(csv.reader(io.StringIO(last, newline=""), delimiter=dialect.delimiter))
+    has_whole_time = dialect.names[-1] == "t" and _WHOLE_TIME.fullmatch(cells[-1])
+    if len(cells) >= len(dialect.names) and (dialect.resaved or has_whole_time):
         return body
-    start = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
-    last_line = body[start:].decode()
-    if not last_line.strip(DELIMITERS + " "):
-        return body[:start]
-    lines_above = body[max(start - 4096, 0) : start].decode(errors="ignore").splitlines()[-20:]
-    *above, last = (
-        next(csv.reader([line], delimiter=layout.delimiter)) for line in [*lines_above, last_line]
+    _notice_torn(path, dialect.first_line + len(body[:end].splitlines()))
+    return body[:end]
+
+
+def _notice_torn(path: Path, line: int) -> None:
+    notice(
+        f"The last row of {path}, from line {line} on, is incomplete and was left out. Its run was killed, "
+        "or is still going. If the row is whole, add its line end."
     )
-    above = [row for row in above if len(row) == len(layout.names)]
-    cut_in_text = last_line.count('"') % 2 or last_line.endswith("\N{REPLACEMENT CHARACTER}")
-    if cut_in_text or len(last) < len(layout.names) or _looks_cut(last, above, layout):
-        _notice_torn(path)
-        return body[:start]
-    if layout.names[-1] not in ("t", "") and not layout.resaved:
-        notice(f"The last row of {path} has no line end, so its {layout.names[-1]!r} may be cut short.")
-    return body
 
 
-def _looks_cut(last: list[str], above: list[list[str]], layout: Layout) -> bool:
-    """Whether the last cell has fewer digits than any of those above it, before or after the point."""
-
-    def digits(row: list[str]) -> tuple[int, int]:
-        whole, _, fraction = row[-1].strip().replace(",", ".").partition(".")
-        return len(whole), len(fraction)
-
-    if layout.names[-1] != "t" or layout.resaved:
-        return not last[-1] and all(row[-1] for row in above)
-    whole, fraction = digits(last)
-    if not above:
-        return not fraction
-    return whole < digits(above[-1])[0] or fraction < min(digits(row)[1] for row in above)
-
-
-def _notice_torn(path: Path) -> None:
-    notice(f"The last row of {path} is incomplete and was left out. Its run was killed, or is still going.")
-
-
-def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
+def _read_quickly(body: bytes, dialect: Dialect) -> Columns | None:
     import pandas
 
-    core = [layout.names.index(name) for name in CORE]
-    extra = [index for index in range(len(layout.names)) if index not in core]
-    if layout.delimiter != ",":
+    core = [dialect.names.index(name) for name in CORE]
+    extra = [index for index in range(len(dialect.names)) if index not in core]
+    if dialect.delimiter != ",":
         return None  # a spreadsheet's, in which "1.234" may be over a thousand
     if extra and b"\0" in body:
         return None  # pandas would end a cell there
@@ -145,7 +120,7 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
         frame = pandas.read_csv(
             io.BytesIO(body),
             header=None,
-            skipinitialspace=layout.spaced,
+            skipinitialspace=dialect.spaced,
             dtype=dict.fromkeys(core, np.float64),
             keep_default_na=False,
             na_values={core[0]: ["nan"]} | {index: ["", "nan"] for index in extra},
@@ -153,16 +128,16 @@ def _read_quickly(body: bytes, layout: Layout) -> Columns | None:
         )
     except ValueError:
         return None
-    if frame.shape[1] != len(layout.names):
+    if frame.shape[1] != len(dialect.names):
         return None
-    columns = {name: frame[index].to_numpy() for index, name in enumerate(layout.names)}
+    columns = {name: frame[index].to_numpy() for index, name in enumerate(dialect.names)}
     if not all(np.all(_fits(name, columns[name])) for name in CORE):
         return None
-    for name in (layout.names[index] for index in extra):
+    for name in (dialect.names[index] for index in extra):
         if columns[name].dtype == object:
             codes, cells = pandas.factorize(columns[name])
             # A missing cell has the code -1.
-            columns[name] = _extra_column([*map(str, cells), ""], own=layout.own)[codes]
+            columns[name] = _extra_column([*map(str, cells), ""], own=dialect.own)[codes]
         else:
             columns[name] = columns[name].astype(np.float64)
     return columns
@@ -175,12 +150,12 @@ def _fits(name: str, value: Any) -> Any:
     return name == "r" or abs(value) < math.inf
 
 
-def _read_carefully(body: bytes, layout: Layout) -> Columns:
-    rows = _numbered_rows(body, layout)
-    cells = {name: [row[index] for row in rows.values()] for index, name in enumerate(layout.names)}
-    mark = decimal_mark([*cells["t"], *cells["r"]], layout.delimiter)
+def _read_carefully(body: bytes, dialect: Dialect) -> Columns:
+    rows = _numbered_rows(body, dialect)
+    cells = {name: [row[index] for row in rows.values()] for index, name in enumerate(dialect.names)}
+    mark = decimal_mark([*cells["t"], *cells["r"]], dialect.delimiter)
     # If someone has formatted the returns or times, they have formatted the other numbers too.
-    own = layout.own and not any(is_text(cell) for name in CORE for cell in cells[name])
+    own = dialect.own and not any(is_text(cell) for name in CORE for cell in cells[name])
     columns = {name: _extra_column(column, mark, own) for name, column in cells.items() if name not in CORE}
     for name in CORE:
         values = []
@@ -196,22 +171,22 @@ def _read_carefully(body: bytes, layout: Layout) -> Columns:
     return columns
 
 
-def _numbered_rows(body: bytes, layout: Layout) -> dict[int, list[str]]:
+def _numbered_rows(body: bytes, dialect: Dialect) -> dict[int, list[str]]:
     """The rows that hold anything, by line number, with one cell for each column."""
     # Baselines on Windows ends its rows with "\r\r\n".
-    text = io.StringIO(body.decode() if layout.own else body.decode().replace("\r\r\n", "\n"), newline="")
-    reader = csv.reader(text, delimiter=layout.delimiter, skipinitialspace=layout.spaced)
-    width, rows = len(layout.names), {}
+    text = io.StringIO(body.decode() if dialect.own else body.decode().replace("\r\r\n", "\n"), newline="")
+    reader = csv.reader(text, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced)
+    width, rows = len(dialect.names), {}
     for row in reader:
-        line = layout.first_line + reader.line_num - 1
+        line = dialect.first_line + reader.line_num - 1
         if not "".join(row).strip():
             continue
-        if "t_start" in row[0] or [cell.strip() for cell in row] == layout.names:
+        if "t_start" in row[0] or [cell.strip() for cell in row] == dialect.names:
             raise ValueError(f"line {line} starts a second header. Keep each log in a file of its own.")
         if "".join(row[width:]).strip():
             raise ValueError(
                 f"expected {width} cells in line {line}, but found {len(row)}: "
-                f"{layout.delimiter.join(row)[:80]!r}. Correct or delete that line."
+                f"{dialect.delimiter.join(row)[:80]!r}. Correct or delete that line."
             )
         rows[line] = row + [""] * (width - len(row))
     return rows

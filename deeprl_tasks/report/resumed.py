@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.reader import Log
+from deeprl_tasks.report.reader import Log
 
 
 def unbroken_run(logs: Sequence[Log]) -> list[Log]:

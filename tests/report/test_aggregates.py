@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import aggregate_table, load_runs, plot_aggregates
-from deeprl_tasks.scores.bootstrap import AGGREGATES, Sample
-from tests.monitor.logs import write_run
+from deeprl_tasks.report.scores.bootstrap import AGGREGATES, Sample
+from tests.report.logs import write_run
 
 # What rliable 1.2.0 gives for `scores(runs, games)`: the IQM, median, mean and optimality gap, then the low
 # and the high ends of their intervals. The ends come from 50,000 resamples of its own, so they vary a little.

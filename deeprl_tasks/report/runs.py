@@ -10,12 +10,13 @@ from typing import Any
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.atari import counts_frames
-from deeprl_tasks.monitor.patterns import Labels, Pattern, default_labels
-from deeprl_tasks.monitor.reader import UNKNOWN_GAME, Log, folders_with_logs
-from deeprl_tasks.monitor.reruns import RERUNS, Stretch, chosen_among_reruns, resumed_stretches
-from deeprl_tasks.monitor.results import Results, merged, read_folder
-from deeprl_tasks.monitor.run_records import GameRecord, read_records
+from deeprl_tasks.monitor.results import UNKNOWN_GAME, Results
+from deeprl_tasks.report.atari import counts_frames
+from deeprl_tasks.report.folders import merged, read_folder
+from deeprl_tasks.report.patterns import Labels, Pattern, default_labels
+from deeprl_tasks.report.reader import Log, folders_with_logs
+from deeprl_tasks.report.reruns import RERUNS, Stretch, chosen_among_reruns, resumed_stretches
+from deeprl_tasks.report.run_records import GameRecord, read_records
 
 # A run with this share of some steps counts as having them all, since its last episodes are not logged.
 NEARLY = 0.95

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_atari_env
 
 from deeprl_tasks import ParallelizedTask, PixelAtari, load_runs, paper_table
 from tests.cli.commands import invoke
-from tests.monitor.logs import write_log, write_run
+from tests.report.logs import write_log, write_run
 
 
 def run(*arguments):

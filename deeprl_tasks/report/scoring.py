@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.patterns import Labels
-from deeprl_tasks.monitor.runs import NEARLY, Run, grouped
+from deeprl_tasks.report.patterns import Labels
+from deeprl_tasks.report.runs import NEARLY, Run, grouped
 
 #: Where runs are scored: at a step, each at its own end, or with None where a game's runs usually end.
-Step: TypeAlias = int | Literal["end"] | None
+ScoringStep: TypeAlias = int | Literal["end"] | None
 
 
 class ScoredGroup(NamedTuple):
@@ -29,7 +29,7 @@ class ScoredGroup(NamedTuple):
     unfinished: list[str]
 
 
-def scored_groups(runs: list[Run], step: Step, column: str, window: int) -> list[ScoredGroup]:
+def scored_groups(runs: list[Run], step: ScoringStep, column: str, window: int) -> list[ScoredGroup]:
     window = whole_number("window", window, 1)
     if isinstance(step, str) and step != "end":
         raise TypeError(f"step must be an integer or 'end', but is {step!r}.")

@@ -8,7 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from deeprl_tasks import load_results
 from deeprl_tasks.monitor.results import Results
-from tests.monitor.logs import write_log
+from tests.report.logs import write_log
 
 
 def test_results_from_lists():

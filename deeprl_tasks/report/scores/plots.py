@@ -8,11 +8,11 @@ import numpy as np
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.text import printable
-from deeprl_tasks.monitor.figures import add_legend, add_note, colours_for, line_names, picture
-from deeprl_tasks.monitor.runs import Run, checked_runs
-from deeprl_tasks.monitor.scoring import Step, column_title
-from deeprl_tasks.scores.aggregates import Algorithm, algorithms
-from deeprl_tasks.scores.bootstrap import AGGREGATES, Array
+from deeprl_tasks.report.figures import add_legend, add_note, colours_for, line_names, picture
+from deeprl_tasks.report.runs import Run, checked_runs
+from deeprl_tasks.report.scores.aggregates import Algorithm, algorithms
+from deeprl_tasks.report.scores.bootstrap import AGGREGATES, Array
+from deeprl_tasks.report.scoring import ScoringStep, column_title
 
 # The profiles stop at the score that this share of the runs stays below, if the rest lie far beyond it.
 _SHOWN = 0.9
@@ -22,7 +22,7 @@ def plot_aggregates(
     runs: Iterable[Run],
     path: str | os.PathLike[str] | None = None,
     *,
-    step: Step = None,
+    step: ScoringStep = None,
     column: str = "r",
     window: int = 100,
     seed: int = 0,

@@ -95,17 +95,13 @@ def test_a_file_cut_anywhere_gives_its_whole_rows(tmp_path, line_end):
     for size in range(len(content) + 1):
         results = load(tmp_path, content[:size])
         whole = sum(row.encode() in content[:size] for row in ROWS.splitlines())
-        # With no row above it, a time that has begun its decimals looks whole.
-        first_looks_whole = b"12.500000,20,0.5" in content[:size]
-        assert (
-            list(zip(results.returns, results.lengths, strict=True)) == rows[: max(whole, first_looks_whole)]
-        )
+        assert list(zip(results.returns, results.lengths, strict=True)) == rows[:whole]
 
 
-@pytest.mark.parametrize("tail", ["2.0,2", "2.0,2,2.0,", '2.0,2,2.0,"a, '])
+@pytest.mark.parametrize("tail", ["2.0,2", "2.0,2,2.0,", "2.0,2,2.0,ca", '2.0,2,2.0,"a, '])
 def test_a_torn_row_is_reported(tmp_path, caplog, tail):
     assert len(load(tmp_path, f"{HEADER}r,l,t,level\n1.0,1,1.0,cave\n{tail}")) == 1
-    assert "0.monitor.csv" in caplog.text
+    assert "0.monitor.csv, from line 4 on" in caplog.text
 
 
 @pytest.mark.parametrize("header", ['"#{""t_start"": 5}",,\r\nr,l,t', '#{"t_start": 5}\r\nr;l;t'])
@@ -114,16 +110,10 @@ def test_a_spreadsheets_last_row_needs_no_line_end_and_no_decimals(tmp_path, cap
     assert (load(tmp_path, header + rows).times.tolist(), caplog.text) == ([0.25, 1], "")
 
 
-def test_a_last_cell_that_may_be_torn_is_reported(tmp_path, caplog):
-    assert len(load(tmp_path, f"{HEADER}r,l,t,score\n1.0,1,1.0,15\n2.0,2,2.0,1")) == 2
-    assert "'score'" in caplog.text
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", ["café", "a\N{NO-BREAK SPACE}b", "½ of ÀÉÎ, €5", "“q” coding: latin-1"])
-@pytest.mark.parametrize("end", ["\n", ""])
-def test_text_in_each_encoding(tmp_path, encoding, text, end):
-    content = f'#{{"t_start": 1}}\nr,l,t,level\n1.0,1,1.0,"{text}"{end}'
+def test_text_in_each_encoding(tmp_path, encoding, text):
+    content = f'#{{"t_start": 1}}\nr,l,t,level\n1.0,1,1.0,"{text}"\n'
     assert load(tmp_path, content.encode(encoding)).columns["level"].tolist() == [text]
 
 

@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.rows import CORE, DELIMITERS, Columns, Layout, no_rows, read_json_rows, read_rows
+from deeprl_tasks.monitor.results import UNKNOWN_GAME
 from deeprl_tasks.monitor.writer import FORMAT_VERSION
-
-UNKNOWN_GAME = "unknown"
+from deeprl_tasks.report.rows import CORE, DELIMITERS, Columns, Dialect, no_rows, read_json_rows, read_rows
 
 # Early versions of Baselines wrote one JSON object per line.
 _SUFFIXES = ("monitor.csv", "monitor.json")
@@ -130,32 +129,32 @@ def as_utf8(data: bytes) -> bytes:
 
 def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
     header: dict[str, Any] = {}
-    stray, header_is_cells = None, False
+    unexpected, header_is_cells = None, False
     for number, match in zip(range(1, _MOST_HEADER_LINES + 1), _LINE.finditer(data), strict=False):
         line = match[1].decode().strip()
         if "format" in header and not header_is_cells and (own := _OWN_NAMES.match(data, match.start())):
             return header, _read_own_rows(path, own, number)
-        if layout := _layout_in(line, number, header_is_cells):
-            return header, read_rows(path, data[match.end() :], layout)
-        if not match[2] and stray is None and (line.startswith("#") or "r,l,t".startswith(line)):
+        if dialect := _dialect_in(line, number, header_is_cells):
+            return header, read_rows(path, data[match.end() :], dialect)
+        if not match[2] and unexpected is None and (line.startswith("#") or "r,l,t".startswith(line)):
             return header, no_rows()  # the writer has not got further yet
         if re.match(r"""["']?#?\s*\{""", line) and not header:
             header, header_is_cells = _header_in(line), not line.endswith("}")
             _check_version(header)
             if line.startswith("{") and path.suffix == ".json":
                 return header, read_json_rows(path, data[match.end() :])
-        elif stray is None and line.strip(DELIMITERS):
-            stray = f"line {number} is {line[:60]!r}"
-    raise ValueError(f"expected a line with the column names r, l and t, but {stray or 'found none'}.")
+        elif unexpected is None and line.strip(DELIMITERS):
+            unexpected = f"line {number} is {line[:60]!r}"
+    raise ValueError(f"expected a line with the column names r, l and t, but {unexpected or 'found none'}.")
 
 
 def _read_own_rows(path: Path, names: re.Match[bytes], number: int) -> Columns:
     cells = next(csv.reader([names[0].decode()]))
-    layout = Layout(cells, ",", number + names[0].count(b"\n"), spaced=False, resaved=False, own=True)
-    return read_rows(path, names.string[names.end() :], layout)
+    dialect = Dialect(cells, ",", number + names[0].count(b"\n"), spaced=False, resaved=False, own=True)
+    return read_rows(path, names.string[names.end() :], dialect)
 
 
-def _layout_in(line: str, number: int, header_is_cells: bool) -> Layout | None:
+def _dialect_in(line: str, number: int, header_is_cells: bool) -> Dialect | None:
     for delimiter in DELIMITERS:
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
         names = [
@@ -163,7 +162,7 @@ def _layout_in(line: str, number: int, header_is_cells: bool) -> Layout | None:
         ]
         if set(CORE) <= set(names):
             resaved = header_is_cells or delimiter != ","
-            return Layout(names, delimiter, number + 1, spaced=f"{delimiter} " in line, resaved=resaved)
+            return Dialect(names, delimiter, number + 1, spaced=f"{delimiter} " in line, resaved=resaved)
     return None
 
 

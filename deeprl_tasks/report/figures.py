@@ -11,7 +11,7 @@ import numpy as np
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.text import printable
-from deeprl_tasks.monitor.patterns import Labels, without_game
+from deeprl_tasks.report.patterns import Labels, without_game
 
 FORMATS = (".png", ".svg", ".pdf")
 

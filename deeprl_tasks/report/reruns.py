@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.reader import Log
-from deeprl_tasks.monitor.run_records import GameRecord
+from deeprl_tasks.report.reader import Log
+from deeprl_tasks.report.run_records import GameRecord
 
 RERUNS = ("latest", "join")
 

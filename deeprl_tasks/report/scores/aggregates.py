@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.patterns import Labels, without_game
-from deeprl_tasks.monitor.runs import Run, checked_runs
-from deeprl_tasks.monitor.scoring import ScoredGroup, Step, scored_groups
-from deeprl_tasks.monitor.tables import as_frame, labelled_row
-from deeprl_tasks.scores.bootstrap import AGGREGATES, Sample
+from deeprl_tasks.report.patterns import Labels, without_game
+from deeprl_tasks.report.runs import Run, checked_runs
+from deeprl_tasks.report.scores.bootstrap import AGGREGATES, Sample
+from deeprl_tasks.report.scoring import ScoredGroup, ScoringStep, scored_groups
+from deeprl_tasks.report.tables import as_frame, labelled_row
 
 
 class Algorithm(NamedTuple):
@@ -23,7 +23,7 @@ class Algorithm(NamedTuple):
 
 
 def aggregate_table(
-    runs: Iterable[Run], step: Step = None, *, column: str = "r", window: int = 100, seed: int = 0
+    runs: Iterable[Run], step: ScoringStep = None, *, column: str = "r", window: int = 100, seed: int = 0
 ) -> Any:
     """A pandas ``DataFrame`` with a row per algorithm: its labels, ``iqm``, ``median``, ``mean`` and
     ``optimality_gap`` across games, and the numbers of ``games`` and ``runs``.
@@ -41,7 +41,7 @@ def aggregate_table(
     return as_frame(rows)
 
 
-def algorithms(runs: list[Run], step: Step, column: str, window: int) -> list[Algorithm]:
+def algorithms(runs: list[Run], step: ScoringStep, column: str, window: int) -> list[Algorithm]:
     """Each algorithm with its scores on the games that all of them have."""
     found: dict[tuple[tuple[str, str], ...], dict[str, list[float]]] = {}
     groups = scored_groups(runs, step, column, window)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.patterns import Labels
-from deeprl_tasks.monitor.runs import Run, checked_runs
-from deeprl_tasks.monitor.scoring import Step, scored_groups
+from deeprl_tasks.report.patterns import Labels
+from deeprl_tasks.report.runs import Run, checked_runs
+from deeprl_tasks.report.scoring import ScoringStep, scored_groups
 
 
 def summary_table(runs: Iterable[Run], *, window: int = 100) -> Any:
@@ -35,7 +35,9 @@ def _summary(run: Run, window: int) -> dict[str, Any]:
     }
 
 
-def paper_table(runs: Iterable[Run], step: Step = None, *, column: str = "r", window: int = 100) -> Any:
+def paper_table(
+    runs: Iterable[Run], step: ScoringStep = None, *, column: str = "r", window: int = 100
+) -> Any:
     """A pandas ``DataFrame`` with a row per group of seeds: its labels, ``step``, ``mean``, ``ci95``,
     ``std``, ``seeds`` and ``unfinished``.
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.text import printable
-from deeprl_tasks.monitor.figures import add_legend, add_note, colours_for, line_names, picture
-from deeprl_tasks.monitor.runs import NEARLY, Run, checked_runs, grouped, natural_order
-from deeprl_tasks.monitor.scoring import column_title, trailing_means
-from deeprl_tasks.monitor.tables import ci95
+from deeprl_tasks.report.figures import add_legend, add_note, colours_for, line_names, picture
+from deeprl_tasks.report.runs import NEARLY, Run, checked_runs, grouped, natural_order
+from deeprl_tasks.report.scoring import column_title, trailing_means
+from deeprl_tasks.report.tables import ci95
 
 AXES = ("steps", "episodes", "time")
 BANDS = {"std": "±1 standard deviation", "ci95": "95% confidence interval"}

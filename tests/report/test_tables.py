@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from deeprl_tasks.monitor.runs import load_runs
-from deeprl_tasks.monitor.tables import paper_table, summary_table
-from tests.monitor.logs import write_log, write_run
+from deeprl_tasks.report.runs import load_runs
+from deeprl_tasks.report.tables import paper_table, summary_table
+from tests.report.logs import write_log, write_run
 
 PATTERN = "{algo}/{game}/{seed}"
 

@@ -2,7 +2,7 @@
 
 import re
 
-from deeprl_tasks.monitor.reader import Log
+from deeprl_tasks.report.reader import Log
 
 #: The scores of uniformly random play and of a professional game tester, with up to 30 no-ops at the start
 #: and at most 108,000 frames. They are DeepMind's, from dqn_zoo/atari_data.py in google-deepmind/dqn_zoo.
