@@ -28,7 +28,7 @@ def decode_request(message: bytes | bytearray) -> Request[Any]:
     if message[0] == _PICKLE:
         request: Request[Any] = pickling.load(message)
         return request
-    start = _STEP_HEADER.unpack_from(message)[1]
+    (start,) = _STEP_HEADER.unpack_from(message)
     tasks, dtype, shape = _step_form(bytes(message[:start]))
     return Step(tasks, np.ndarray(shape, dtype, message, start))
 
