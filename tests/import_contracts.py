@@ -1,6 +1,7 @@
 """The rules of ``make lint`` that neither ruff nor import-linter has. ``pyproject.toml`` turns them on."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 from importlinter import Contract, ContractCheck, fields, output
@@ -20,7 +21,8 @@ def offences(source):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
+    """A folder's extension is named ``_compiled``, and is imported like any other of its modules."""
+    return name.startswith("_") and not name.endswith("__") and name != "_compiled"
 
 
 class PublicNamesOnly(Contract):
@@ -40,3 +42,24 @@ class PublicNamesOnly(Contract):
     def render_broken_contract(self, check):
         for offence in check.metadata["offences"]:
             output.print_error(offence)
+
+
+def circle_in(graph):
+    """Modules of which each imports the next, ending with the first. Empty if there are none."""
+    importers = {each: graph.find_modules_that_directly_import(each) for each in sorted(graph.modules)}
+    try:
+        graphlib.TopologicalSorter(importers).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+class NoCircles(Contract):
+    """The graph has every import statement, also those in functions and under ``TYPE_CHECKING``."""
+
+    def check(self, graph, verbose):
+        circle = circle_in(graph)
+        return ContractCheck(kept=not circle, metadata={"circle": circle})
+
+    def render_broken_contract(self, check):
+        output.print_error(" -> ".join(check.metadata["circle"]))

@@ -1,6 +1,7 @@
+import grimp
 import pytest
 
-from tests.import_contracts import offences
+from tests.import_contracts import circle_in, offences
 
 
 @pytest.mark.parametrize(
@@ -17,3 +18,19 @@ from tests.import_contracts import offences
 )
 def test_what_lint_refuses(source, count):
     assert len(list(offences(source))) == count
+
+
+@pytest.mark.parametrize(
+    ("source", "circle"),
+    [
+        ("import os", set()),
+        ("def later():\n    import ring.first", {"ring.first", "ring.second"}),
+        ("if TYPE_CHECKING:\n    from ring.first import Name", {"ring.first", "ring.second"}),
+    ],
+)
+def test_a_circle_is_found_however_it_is_hidden(tmp_path, monkeypatch, source, circle):
+    (tmp_path / "ring").mkdir()
+    for name, text in {"__init__": "", "first": "import ring.second", "second": source}.items():
+        (tmp_path / "ring" / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert set(circle_in(grimp.build_graph("ring", cache_dir=None))) == circle

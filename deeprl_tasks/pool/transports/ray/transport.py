@@ -16,7 +16,6 @@ from deeprl_tasks.common.cores import PROCESSES_VARIABLE, usable_cores
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import NotReady, WorkerDied
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import Exit
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import Transport
@@ -67,7 +66,7 @@ class RayTransport(Transport):
             self.session.close()
             raise
         _open_transports.add(self)
-        atexit.register(self._close_tasks)
+        atexit.register(self._close_at_exit)
 
     def cores(self) -> int:
         return self._cores
@@ -109,7 +108,7 @@ class RayTransport(Transport):
         _await_exits(dying)
 
     def _free(self) -> None:
-        atexit.unregister(self._close_tasks)
+        atexit.unregister(self._close_at_exit)
         _open_transports.discard(self)
         try:
             self._kill(self._workers)
@@ -163,17 +162,10 @@ class RayTransport(Transport):
             )
         raise NotReady(f"Tasks that wait get an actor each. {capacity.shortage(living + 1)} {_REMEDY}")
 
-    def _close_tasks(self) -> None:
-        """At exit Ray may shut down before the pool's finalizer runs, which would leave tasks unclosed."""
+    def _close_at_exit(self) -> None:
+        """Ray may shut down before the pool's finalizer runs, which would leave the tasks unclosed."""
         if os.getpid() == self._owner and self.session.open:
-            living = [worker for worker in self._workers if worker.alive]
-            for worker in living:
-                worker.send(Exit(worker.tasks), None)
-            if living:
-                limit = self.settings.close_timeout
-                limit = limit and limit * max(len(worker.tasks) for worker in living)
-                ray.wait([each.due for each in living], num_returns=len(living), timeout=limit)
-            self._kill(living)
+            self.close()
 
 
 def _await_exits(pids: Sequence[int]) -> None:
