@@ -39,7 +39,10 @@ def missing_kernels(env: Any) -> list[tuple[str, str]]:
 def _accelerate_layer(layer: Any) -> None:
     if not methods.was_installed(layer):
         kernel = kernel_for(type(layer))
-        built = methods.build(layer, kernel)
+        try:
+            built = methods.build(layer, kernel)
+        except (AttributeError, KeyError, TypeError) as error:  # as under another version of its library
+            raise Unsupported(f"it is not built as its kernel expects ({error})") from error
         require_trial(layer, kernel)
         methods.install(layer, built)
     elif not has_kernel(layer):

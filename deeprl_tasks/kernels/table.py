@@ -63,7 +63,7 @@ KERNELS: dict[str, str] = {
     "gymnasium.wrappers.ClipReward": "wrappers.transforms:CLIP_REWARD",
     "gymnasium.wrappers.NormalizeReward": "wrappers.transforms:NORMALIZE_REWARD",
     "stable_baselines3.common.atari_wrappers.ClipRewardEnv": "wrappers.transforms:SB3_CLIP_REWARD",
-    "stable_baselines3.common.monitor.Monitor": "wrappers.episodes:SB3_MONITOR",
+    "stable_baselines3.common.monitor.Monitor": "kernel:OWN_STEP",
     "deeprl_tasks.monitor.wrapper.Monitor": "wrappers.episodes:MONITOR",
 }
 

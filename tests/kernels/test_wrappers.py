@@ -12,7 +12,6 @@ from gymnasium import wrappers
 from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import utils
-from stable_baselines3.common.monitor import Monitor as SB3Monitor
 
 from deeprl_tasks import accelerate
 from deeprl_tasks.common.layers import layers
@@ -81,7 +80,6 @@ def monitor(env):
 CLIP_REWARD = partial(wrappers.ClipReward, min_reward=0, max_reward=1.0)
 USE_THE_REWARD = (
     wrappers.RecordEpisodeStatistics,
-    SB3Monitor,
     monitor,
     wrappers.NormalizeReward,
     CLIP_REWARD,
@@ -162,22 +160,6 @@ def test_episode_statistics_refuse_to_overwrite_a_record():
     assert isinstance(twins.step(may_fail=True), AssertionError)
 
 
-def test_sb3s_monitor_writes_the_same_rows(tmp_path):
-    paths = [tmp_path / "plain.monitor.csv", tmp_path / "fast.monitor.csv"]
-    names = iter(map(str, paths))
-    twins = Twins(
-        lambda: SB3Monitor(Noise(), next(names), reset_keywords=("seed",), info_keywords=("action",))
-    )
-    for seed in range(1, 4):
-        twins.reset(seed=seed)
-        while not twins.step(seed)[2]:
-            pass
-        assert isinstance(twins.step(may_fail=True), RuntimeError)
-    twins.both(lambda env: env.close())
-    plain, fast = ([line.split(",") for line in path.read_text().splitlines()[2:]] for path in paths)
-    assert len(fast) == 3 and [row[:2] + row[3:] for row in plain] == [row[:2] + row[3:] for row in fast]
-
-
 def test_our_monitor_adds_up_an_episode_without_python(monkeypatch):
     twins = started(monitor)
     twins.play(40)
@@ -199,6 +181,18 @@ def test_clipping_odd_actions(dtype):
     for action in ([2, -2, 0.5], np.array([2, -2, 0]), 3.0, np.ones(1), np.ones((2, 3)), np.ones(2), "up"):
         twins.step(action, may_fail=True)
     twins.both(lambda env: env.step(np.arange(6.0)[::2]))
+
+
+@pytest.mark.parametrize("wrap", [wrappers.ClipAction, wrappers.FlattenObservation, CLIP_REWARD])
+@pytest.mark.parametrize("replace_first", [True, False])
+def test_gymnasiums_own_function_may_be_replaced(wrap, replace_first):
+    def replaced(env):
+        env.func = np.negative
+        return env
+
+    twins = started(lambda env: replaced(wrap(env)) if replace_first else wrap(env))
+    twins.both(replaced)
+    twins.play(10)
 
 
 class OwnSpace(gymnasium.Wrapper):
@@ -313,7 +307,7 @@ def test_clipping_rewards_to_other_bounds(bounds):
 
 
 def test_steps_and_their_errors_leak_nothing():
-    env = accelerate(monitor(SB3Monitor(wrappers.ClipReward(cleanrl(Noise()), -1, 1))))
+    env = accelerate(monitor(wrappers.ClipReward(cleanrl(Noise()), -1, 1)))
     action = np.array([0.5, 2, -1], np.float32)
 
     def play():
@@ -327,7 +321,7 @@ def test_steps_and_their_errors_leak_nothing():
             except ValueError:
                 continue
         for layer in layers(env):
-            for name in vars(layer).keys() & {"episode_times", "time_queue", "return_queue", "length_queue"}:
+            for name in vars(layer).keys() & {"time_queue", "return_queue", "length_queue"}:
                 getattr(layer, name).clear()
         gc.collect()
         return [sys.getrefcount(each) for layer in layers(env) for each in (layer, vars(layer), layer.step)]

@@ -59,7 +59,8 @@ def layers_on_their_own_step(env, action):
         kernel = getattr(getattr(layer.step, "function", None), "__code__", None)
         own = type(layer).step.__code__
         calls = [back for frame, back in frames if frame.f_code is own and frame.f_locals["self"] is layer]
-        if own is not kernel and any(back.f_code is not kernel for back in calls):
+        # ALE's kernel has the env's own step play the frames, and only reads the screen itself.
+        if own is not kernel and any(back.f_code.co_name != "without_screen" for back in calls):
             found.append(layer)
     return found
 

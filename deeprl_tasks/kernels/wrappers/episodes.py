@@ -30,19 +30,6 @@ def _finish_statistics(layer: Any, info: dict[str, Any]) -> None:
     layer.episode_start_time = time.perf_counter()
 
 
-def _finish_sb3_episode(layer: Any, info: dict[str, Any]) -> None:
-    layer.needs_reset = True
-    total, length, seconds = sum(layer.rewards), len(layer.rewards), time.time() - layer.t_start
-    logged = {keyword: info[keyword] for keyword in layer.info_keywords}
-    row = {"r": round(total, 6), "l": length, "t": round(seconds, 6), **logged, **layer.current_reset_info}
-    layer.episode_returns.append(total)
-    layer.episode_lengths.append(length)
-    layer.episode_times.append(seconds)
-    if layer.results_writer:
-        layer.results_writer.write_row(row)
-    info["episode"] = row
-
-
 def _monitor_examples(layer: Any) -> list[Callable[[], Any]]:
     return [lambda: type(layer)(pendulum(), EpisodeCounter())]
 
@@ -58,7 +45,6 @@ PASSIVE_ENV_CHECKER = wrapper_kernel(
 EPISODE_STATISTICS = wrapper_kernel(
     lambda layer: partial(compiled.statistics_step, layer, _finish_statistics)
 )
-SB3_MONITOR = wrapper_kernel(lambda layer: partial(compiled.sb3_monitor_step, layer, _finish_sb3_episode))
 MONITOR = Kernel(
     lambda layer: partial(compiled.monitor_step, layer, original_method(EpisodeCounter(), "add")),
     _monitor_examples,

@@ -136,36 +136,15 @@ static PyObject *limited_reset(PyObject *module, PyObject *const *args, Py_ssize
     return reset_below(args[0], args[1], args[2]);
 }
 
-/* Wrappers that count episodes. The first two are bound to `finish(layer, info)`. */
-
-/* Calls `finish` if the step ended an episode. Returns whether all went well. */
-static int finish_if_ended(PyObject *layer, PyObject *finish, PyObject *result) {
-    int ended = PyObject_IsTrue(TERMINATED(result));
-    if (!ended) ended = PyObject_IsTrue(TRUNCATED(result));
-    if (ended <= 0) return !ended;
-    return succeeded(PyObject_CallFunctionObjArgs(finish, layer, PyTuple_GET_ITEM(result, 4), NULL));
-}
-
+/* RecordEpisodeStatistics. It is bound to `finish(layer, info)`, for an episode's end. */
 static PyObject *statistics_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     PyObject *result = has_arguments(nargs, 3) ? step_below(args[0], args[2]) : NULL;
     if (!result) return NULL;
-    PyObject *layer = args[0];
+    PyObject *layer = args[0], *info = PyTuple_GET_ITEM(result, 4);
     int added = add_to(layer, NAME(episode_returns), REWARD(result)) && add_to(layer, NAME(episode_lengths), NULL);
-    if (!added || !finish_if_ended(layer, args[1], result)) Py_CLEAR(result);
-    return result;
-}
-
-static PyObject *sb3_monitor_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
-    if (!has_arguments(nargs, 3)) return NULL;
-    PyObject *layer = args[0];
-    if (lookup(attributes_of(layer), NAME(needs_reset)) != Py_False) Py_RETURN_NOTIMPLEMENTED;
-    PyObject *result = step_below(layer, args[2]);
-    PyObject *rewards = result ? attribute(layer, attributes_of(layer), NAME(rewards)) : NULL;
-    PyObject *reward = rewards ? PyNumber_Float(REWARD(result)) : NULL;
-    int added = reward && succeeded(PyObject_CallMethodOneArg(rewards, NAME(append), reward));
-    if (!added || !finish_if_ended(layer, args[1], result) || !add_to(layer, NAME(total_steps), NULL)) Py_CLEAR(result);
-    Py_XDECREF(rewards);
-    Py_XDECREF(reward);
+    int ended = added ? PyObject_IsTrue(TERMINATED(result)) : -1;
+    if (!ended) ended = PyObject_IsTrue(TRUNCATED(result));
+    if (ended < 0 || (ended && !succeeded(PyObject_CallFunctionObjArgs(args[1], layer, info, NULL)))) Py_CLEAR(result);
     return result;
 }
 
@@ -234,7 +213,6 @@ static PyObject *normalizing_step(PyObject *module, PyObject *const *args, Py_ss
 }
 
 KERNEL_MODULE(FUNCTION(passing_step), FUNCTION(passing_reset), FUNCTION(limited_step), FUNCTION(limited_reset),
-              FUNCTION(statistics_step), FUNCTION(sb3_monitor_step), FUNCTION(monitor_step), FUNCTION(action_step),
-              FUNCTION(observation_step), FUNCTION(observation_reset), FUNCTION(reward_step),
-              FUNCTION(normalizing_step), FUNCTION(normalized_observation), FUNCTION(normalized_reward),
-              FUNCTION(flattened), FUNCTION(clipped_action))
+              FUNCTION(statistics_step), FUNCTION(monitor_step), FUNCTION(action_step), FUNCTION(observation_step),
+              FUNCTION(observation_reset), FUNCTION(reward_step), FUNCTION(normalizing_step), FUNCTION(flattened),
+              FUNCTION(clipped_action), FUNCTION(normalized_observation), FUNCTION(normalized_reward))

@@ -43,13 +43,9 @@ def _transform(
 def _flatten(func: Any, env: Any) -> Shortcut:
     def flatten_dict(layer: Any, observation: Any) -> Any:
         space = env.observation_space
-        if (
-            layer.func is not func
-            or type(space) is not Dict
-            or set(map(type, space.spaces.values())) != {Box}
-        ):
+        parts = space.spaces.items() if type(space) is Dict else ()
+        if layer.func is not func or {type(part) for _, part in parts} != {Box}:
             return NotImplemented
-        parts = space.spaces.items()
         return np.concatenate([np.asarray(observation[key], part.dtype).ravel() for key, part in parts])
 
     if type(env.observation_space) is Dict:
@@ -78,9 +74,8 @@ def _bound_to_updates(function: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.getfile(utils.update_mean_var_count_from_moments.__code__) != utils.__file__:
         raise Unsupported("Gymnasium's update of the running mean has been replaced")
     statistics = utils.RunningMeanStd()  # type: ignore[no-untyped-call]
-    return partial(
-        function, *(original_method(statistics, name) for name in ("update", "update_from_moments"))
-    )
+    methods = [original_method(statistics, name) for name in ("update", "update_from_moments")]
+    return partial(function, *methods)
 
 
 def _normalize_observation(function: Callable[..., Any]) -> Builder:
