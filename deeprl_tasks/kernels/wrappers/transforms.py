@@ -33,7 +33,7 @@ def _transform(
 
     def build(layer: Any) -> Callable[..., Any]:
         func, faster = layer.func, None
-        if shortcut and getattr(func, "__code__", None) in type(layer).__init__.__code__.co_consts:
+        if shortcut and inspect.isfunction(func) and func.__code__ in type(layer).__init__.__code__.co_consts:
             faster = shortcut(func, **inspect.getclosurevars(func).nonlocals)
         return partial(getattr(compiled, f"{value}_step"), layer, "func", faster)
 
