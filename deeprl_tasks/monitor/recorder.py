@@ -97,16 +97,35 @@ class EpisodeCounter:
     def __init__(self) -> None:
         self.total = 0.0
         self.length = 0
-        self._parts: NDArray[np.float64] | None = None
+        #: If the reward has several parts, the sum of each.
+        self.parts: NDArray[np.float64] | None = None
+        #: True from an episode's end to the next reset, so that steps past the end make no second episode.
+        self.finished = False
         #: The return, length and time of the latest finished episodes.
         self.recent: deque[tuple[float, int, float]] = deque(maxlen=RECENT_EPISODES)
         self._started = time.monotonic()
+
+    def count_reset(self, game_goes_on: bool = False, info: Mapping[str, Any] | None = None) -> None:
+        """After a lost life the game goes on, unless ``info`` says that it ended in the reset's own steps."""
+        if not game_goes_on:
+            self.begin()
+        elif info and reported_episode(info):
+            self.finish(info)
+        self.finished = False
+
+    def count_step(self, reward: Any, game_ended: bool, info: Any) -> Any:
+        """Returns ``info``. At the episode's end that is a copy, with ``episode`` added."""
+        self.add(reward)
+        if game_ended and not self.finished:
+            self.finished = True
+            return self.finish(info or {})
+        return info
 
     def begin(self) -> None:
         """Start an episode. One that was under way is dropped."""
         self.total = 0.0
         self.length = 0
-        self._parts = None
+        self.parts = None
 
     def add(self, reward: Any) -> None:
         """Count one step."""
@@ -117,21 +136,27 @@ class EpisodeCounter:
 
     def add_parts(self, parts: NDArray[np.float64]) -> None:
         """Count one step whose reward has several parts. Their sum counts towards the return."""
-        self._parts = parts.copy() if self._parts is None else self._parts + parts
+        self.parts = parts.copy() if self.parts is None else self.parts + parts
         self.add(float(parts.sum()))
 
     def finish(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """End the episode, and return ``info`` with its ``episode``. A record that is already there stays."""
         total, length = reported_episode(info) or (self.total, self.length)
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
-        if self._parts is not None:
-            keys = part_keys(self.part_names or range(len(self._parts)))
-            episode |= zip(keys, self._parts.tolist(), strict=True)
+        episode |= self.part_returns()
         self._report(episode)
         self.begin()
         finished = dict(info)
         add_episode(finished, episode)
         return finished
+
+    def part_returns(self) -> dict[str, float]:
+        """The sums of the reward's parts so far, under their keys in an episode's record."""
+        if self.parts is None:
+            return {}
+        return dict(
+            zip(part_keys(self.part_names or range(len(self.parts))), self.parts.tolist(), strict=True)
+        )
 
     def _report(self, episode: dict[str, Any]) -> None:
         self.recent.append((episode["r"], episode["l"], episode["t"]))

@@ -18,8 +18,8 @@ from deeprl_tasks.normalizers.base import (
     checked_clip,
     float_type,
 )
-from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space
+from deeprl_tasks.tasks.state import upgrade
 
 _EPSILON = 1e-6
 _KEYS = ("count", "mean", "variance")
@@ -110,9 +110,7 @@ class RunningStatsNormalizer(Normalizer):
                 f"Expected what RunningStatsNormalizer.state_dict() returned, but found {repr(state)[:80]}."
             ) from error
         if self._moments:
-            # Version 0.1.0 also kept statistics for a mask that was a Box.
-            unused = [path for path in loaded.keys() - self._moments if f"[{masks.KEY!r}]" in path]
-            loaded = {path: part for path, part in loaded.items() if path not in unused}
+            loaded = upgrade.without_masks(loaded, self._moments)
         expected, found = (
             {path: part.mean.shape for path, part in each.items()} for each in (self._moments, loaded)
         )

@@ -6,14 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.recorder import (
-    EPISODE_SUMS,
-    POOLED,
-    EpisodeRecorder,
-    as_reward,
-    part_keys,
-    reported_episode,
-)
+from deeprl_tasks.monitor.recorder import EPISODE_SUMS, POOLED, EpisodeRecorder, as_reward
 from deeprl_tasks.monitor.writer import LogDir, log_folder
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.protocol.layout import space_like
@@ -37,8 +30,8 @@ class _Statistics:
         self.env = task
         self.normalization = normalization
         self._updates = True
-        #: If rewards have several parts, the raw sum of each over the episode so far.
-        self.part_returns = np.zeros(reward_parts(task))
+        #: Counts the raw rewards, since a counter outside would add up the normalised ones.
+        self.recorder = EpisodeRecorder(task.name) if normalization.changes_rewards else None
 
     @property
     def update_running_mean(self) -> bool:
@@ -51,13 +44,14 @@ class _Statistics:
         self.normalization.hold(not value)
 
     def get_state(self) -> Any:
-        sums = [{_PART_RETURNS: self.part_returns.tolist()}] if self.part_returns.any() else []
-        return self.normalization.get_state() + sums
+        parts = self.recorder and self.recorder.parts
+        return self.normalization.get_state() + ([] if parts is None else [{_PART_RETURNS: parts.tolist()}])
 
     def set_state(self, state: Any) -> None:
         has_sums = bool(state) and _PART_RETURNS in state[-1]
         self.normalization.set_state(state[:-1] if has_sums else state)
-        self.part_returns[:] = state[-1][_PART_RETURNS] if has_sums else 0
+        if self.recorder:
+            self.recorder.parts = np.array(state[-1][_PART_RETURNS], np.float64) if has_sums else None
 
 
 @saved_as("NormalizedTask")
@@ -71,10 +65,9 @@ class NormalizedTask(BaseTask):
         self.name, self.waits, self.max_steps = task.name, task.waits, task.max_steps
         self.action_space, self.action_dim = task.action_space, task.action_dim
         self._fit(gymnasium_space(task.observation_space))
-        if parts := reward_parts(task):
-            self.reward_space = spaces.Box(-np.inf, np.inf, (parts,), np.float64)
-        # Count the raw rewards here, since a counter outside would add up the normalised ones.
-        self._recorder = EpisodeRecorder(task.name) if normalization.changes_rewards else None
+        self._parts = reward_parts(task)
+        if self._parts:
+            self.reward_space = spaces.Box(-np.inf, np.inf, (self._parts,), np.float64)
 
     @property
     def goal(self) -> Any:
@@ -97,13 +90,13 @@ class NormalizedTask(BaseTask):
 
     def set_monitor(self, env: Any, log_dir: LogDir) -> Any:
         """Log the raw task's episodes. This task's own ``env`` is never stepped, so it gets no wrapper."""
-        if self._recorder and self._recorder.in_pool and self._recorder.folder is None:
+        if self.env.recorder and self.env.recorder.in_pool and self.env.recorder.folder is None:
             # A second counter would get normalised sums from a snapshot that was taken without a log_dir.
-            self._recorder.folder = log_folder(log_dir)
+            self.env.recorder.folder = log_folder(log_dir)
         elif self.task.env is not None:
             self.task.env = self.task.set_monitor(self.task.env, log_dir)
         elif log_dir is not None and POOLED.get() is None:
-            self._recorder = EpisodeRecorder(self.name, log_dir)
+            self.env.recorder = EpisodeRecorder(self.name, log_dir)
         return env
 
     def sample_action(self) -> Any:
@@ -119,11 +112,8 @@ class NormalizedTask(BaseTask):
         goes_on = seed is None and self.task.game_continues
         state = reset_task(self.task, seed, options)
         info = getattr(self.task, "reset_info", {})
-        if self._recorder and reported_episode(info):  # the game ended in the reset's own steps
-            self._recorder.finish(info)
-        elif self._recorder and not goes_on:
-            self._recorder.begin()
-            self.env.part_returns[:] = 0
+        if self.env.recorder:
+            self.env.recorder.count_reset(goes_on, info)
         self._normalization.rewards.begin()
         if self.observation_space is None:
             self._fit(space_like(state))
@@ -134,16 +124,13 @@ class NormalizedTask(BaseTask):
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
         state, reward, done, info = self.task.step(action)
-        if self._recorder:
-            has_parts, sums = np.size(reward) > 1, self.env.part_returns
-            raw = as_parts(reward, len(sums)) if has_parts and len(sums) else as_reward(reward)
-            self._recorder.add(raw)
-            if has_parts:
-                sums += raw
+        if recorder := self.env.recorder:
+            raw = as_parts(reward, self._parts) if self._parts and np.size(reward) > 1 else as_reward(reward)
+            recorder.add(raw)
             if done and not self.task.game_continues:
-                info = self._recorder.finish(info or {})
-                if has_parts:  # or a pool would report the sums of the normalised parts
-                    info[EPISODE_SUMS] = dict(zip(part_keys(range(len(sums))), sums.tolist(), strict=True))
+                sums, info = recorder.part_returns(), recorder.finish(info or {})
+                if sums:  # or a pool would report the sums of the normalised parts
+                    info[EPISODE_SUMS] = sums
             reward = self._normalization.rewards(np.array([[raw]]), np.array([[done]], bool))[0, 0]
         return self._normalization.states(state), reward, done, info
 
@@ -158,12 +145,12 @@ class SavingNormalizedTask(NormalizedTask):
     """A normalised task that also passes on ``get_state`` and ``set_state``, for a task that has them."""
 
     def get_state(self) -> Any:
-        counters = self._recorder and (self._recorder.total, self._recorder.length)
+        counters = self.env.recorder and (self.env.recorder.total, self.env.recorder.length)
         return self.task.get_state(), self.env.get_state(), counters
 
     def set_state(self, state: Any) -> None:
         own, statistics, counters = state
         self.task.set_state(own)
         self.env.set_state(statistics)
-        if self._recorder:
-            self._recorder.total, self._recorder.length = counters
+        if self.env.recorder:
+            self.env.recorder.total, self.env.recorder.length = counters

@@ -4,7 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.recorder import EpisodeCounter, EpisodeRecorder, reported_episode
@@ -13,9 +13,6 @@ from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Camera, Episodes, Series, checked_episodes
 from deeprl_tasks.tasks.gym import envs
 
-if TYPE_CHECKING:
-    from deeprl_tasks.tasks.base import BaseTask
-
 _DEFAULT_FPS = 30.0
 _FPS_KEYS = ("render_fps", "video.frames_per_second")
 
@@ -23,14 +20,26 @@ _FPS_KEYS = ("render_fps", "video.frames_per_second")
 class Recording(Records):
     """The part of ``BaseTask`` that counts episodes and records videos."""
 
+    # `BaseTask` has these.
+    name: str
+    env: Any
+    reset_info: dict[str, Any]
     _next_seed: int | None
+
     _film_camera: Camera
     _film_hooks: "_MethodHooks | None" = None
     _counted_steps = 0
     #: Inside `evaluate`, the layers whose statistics it has stopped. None outside.
     _held_layers: list[Any] | None = None
-    # None until a reset is counted. A subclass's own `reset` may never call ours.
-    _episode_over: bool | None = None
+    # A subclass's own `reset` may never call ours. Each end must then count as an episode.
+    _counts_resets = False
+
+    @property
+    def game_continues(self) -> bool:
+        raise NotImplementedError
+
+    def render(self) -> Any:
+        raise NotImplementedError
 
     @property
     def inside_evaluate(self) -> bool:
@@ -39,10 +48,9 @@ class Recording(Records):
 
     @inside_evaluate.setter
     def inside_evaluate(self, inside: bool) -> None:
-        task = cast("BaseTask", self)
         for layer in self._held_layers or ():
             layer.update_running_mean = True
-        learning = [layer for layer in normalizing_layers(task) if layer.update_running_mean]
+        learning = [layer for layer in normalizing_layers(self) if layer.update_running_mean]
         self._held_layers = learning if inside else None
         for layer in self._held_layers or ():
             layer.update_running_mean = False
@@ -67,8 +75,8 @@ class Recording(Records):
     def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
         """Record into a series that exists, as task ``index`` of a pool. For ``record_video``."""
         self.stop_recording()
-        task, series = cast("BaseTask", self), Series(folder, tag)
-        self._film_camera = Camera(series, episodes, task.name, index, _frame_rate(task))
+        series = Series(folder, tag)
+        self._film_camera = Camera(series, episodes, self.name, index, _frame_rate(self))
         # A script that never closes its task still gets its last video.
         self._finish_video = weakref.finalize(self, self._film_camera.end_episode)
         self._film_hooks = _MethodHooks(
@@ -78,66 +86,58 @@ class Recording(Records):
 
     def episode_results(self) -> Results:
         """The latest 10,000 finished episodes. A game with several lives is one episode."""
-        task = cast("BaseTask", self)
         # A recorder also sees steps that go straight to the env, and games that end inside a reset.
-        recorders = (recorder.recent for recorder in recorders_of(task) if recorder.recent)
+        recorders = (recorder.recent for recorder in recorders_of(self) if recorder.recent)
         recent = next(recorders, self._episode_counter.recent)
-        if not recent and not self._counted_steps and _has_own_step(task):
+        if not recent and not self._counted_steps and _has_own_step(self):
             notice(
-                f"{type(task).__name__}.step does not call BaseTask.step, so its episodes are counted only "
+                f"{type(self).__name__}.step does not call BaseTask.step, so its episodes are counted only "
                 "under set_monitor with a log_dir, while recording, or in a pool."
             )
         returns, lengths, times = ([episode[field] for episode in recent] for field in range(3))
-        return Results(returns, lengths, times, [task.name] * len(recent))
+        return Results(returns, lengths, times, [self.name] * len(recent))
 
     @functools.cached_property
     def _episode_counter(self) -> EpisodeCounter:
         return EpisodeCounter()
 
-    def _inner_tasks(self) -> Iterable["BaseTask"]:
+    def _inner_tasks(self) -> Iterable["Recording"]:
         return ()
 
     def _all_recorders(self) -> Iterable[EpisodeRecorder]:
-        return recorders_of(cast("BaseTask", self))
+        return recorders_of(self)
 
     def _count_reset(self, seed: int | None) -> None:
-        counter = self._episode_counter
-        if not (counter.length and seed is None and cast("BaseTask", self).game_continues):
-            counter.begin()
-            self._episode_over = False
+        counter, self._counts_resets = self._episode_counter, True
+        counter.count_reset(bool(counter.length) and seed is None and self.game_continues)
 
     def _count_step(self, reward: Any, done: bool, info: Mapping[str, Any]) -> None:
         self._counted_steps += 1
-        if self._episode_over:  # steps past an episode's end make no second episode
-            return
-        self._episode_counter.add(reward)
-        if done and not cast("BaseTask", self).game_continues:
-            self._episode_counter.finish(info)
-            if self._episode_over is not None:
-                self._episode_over = True
+        self._episode_counter.count_step(reward, done and not self.game_continues, info)
+        if not self._counts_resets:
+            self._episode_counter.finished = False
 
     def _filmed_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        task, camera = cast("BaseTask", self), self._film_camera
-        camera.before_step(task.render)
+        camera = self._film_camera
+        camera.before_step(self.render)
         counted = self._counted_steps
         result = _, reward, done, info = step(*args, **kwargs)
         if isinstance(done, Mapping):  # several agents
             done = done["__all__"]
         elif self._counted_steps == counted:
             self._count_step(reward, bool(done), info or {})
-        camera.after_step(task.render)
-        if done and not task.game_continues:
+        camera.after_step(self.render)
+        if done and not self.game_continues:
             camera.end_episode()
         return result
 
     def _filmed_reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        task = cast("BaseTask", self)
-        if not (task.game_continues and kwargs.get("seed") is None and self._next_seed is None):
+        if not (self.game_continues and kwargs.get("seed") is None and self._next_seed is None):
             self._film_camera.end_episode()
-            self._episode_counter.begin()
-            self._episode_over = False
+            self._counts_resets = True
+            self._episode_counter.count_reset()
         state = reset(*args, **kwargs)
-        if reported_episode(task.reset_info):  # the game ended in the steps that follow a lost life
+        if reported_episode(self.reset_info):  # the game ended in the steps that follow a lost life
             self._film_camera.end_episode()
         return state
 
@@ -185,17 +185,17 @@ class _MethodHooks:
         return wrapper
 
 
-def all_layers(task: "BaseTask") -> list[Any]:
+def all_layers(task: Recording) -> list[Any]:
     """The layers of the task's env, and of the envs of the tasks that it holds."""
     return [*envs.layers(task.env), *(layer for each in task._inner_tasks() for layer in all_layers(each))]
 
 
-def normalizing_layers(task: "BaseTask") -> list[Any]:
+def normalizing_layers(task: Recording) -> list[Any]:
     """Those that keep running statistics: ours and Gymnasium's."""
     return [layer for layer in all_layers(task) if hasattr(type(layer), "update_running_mean")]
 
 
-def recorders_of(task: "BaseTask") -> Iterator[EpisodeRecorder]:
+def recorders_of(task: Recording) -> Iterator[EpisodeRecorder]:
     for owner in (task, *envs.layers(task.env)):
         for value in getattr(owner, "__dict__", {}).values():
             listed = value if type(value) is list and value else [value]
@@ -203,11 +203,11 @@ def recorders_of(task: "BaseTask") -> Iterator[EpisodeRecorder]:
                 yield from listed
 
 
-def _has_own_step(task: "BaseTask") -> bool:
+def _has_own_step(task: Recording) -> bool:
     return sum("step" in vars(ancestor) for ancestor in type(task).__mro__) > 1
 
 
-def _frame_rate(task: "BaseTask") -> float:
+def _frame_rate(task: Recording) -> float:
     for owner in (task, *envs.layers(task.env)):
         metadata = getattr(owner, "metadata", None)
         for key in _FPS_KEYS:

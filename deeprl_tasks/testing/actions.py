@@ -13,8 +13,8 @@ from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.gym.masks import legal_action, mask_in
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
-from deeprl_tasks.testing.probe import Specs
 from deeprl_tasks.testing.reports import traced
+from deeprl_tasks.testing.subjects import Specs
 from deeprl_tasks.testing.time_steps import CheckError, TimeStep
 
 

@@ -26,8 +26,8 @@ from deeprl_tasks.testing.actions import Chooser, PolicyChooser, RandomChooser
 from deeprl_tasks.testing.inspections import KINDS, Finding
 from deeprl_tasks.testing.inspections.seeding import ignored_seed, unlike_a_new_task
 from deeprl_tasks.testing.inspections.trials import Trials
-from deeprl_tasks.testing.probe import Specs
 from deeprl_tasks.testing.runners import LoneRunner, PoolRunner, Runner
+from deeprl_tasks.testing.subjects import Specs
 from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep
 from deeprl_tasks.testing.trajectories import Trajectory, first_difference, located, play, skim, start, when
 

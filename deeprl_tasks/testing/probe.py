@@ -3,43 +3,24 @@
 import time
 import tracemalloc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
 from deeprl_tasks.monitor.recorder import reported_episode
-from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options
 from deeprl_tasks.tasks.gym import envs, masks
-from deeprl_tasks.tasks.gym.spaces import Space
 from deeprl_tasks.tasks.registry import call_task_fn, make
+from deeprl_tasks.testing.actions import RandomChooser
 from deeprl_tasks.testing.inspections import Finding, generators, leaks, rendering
 from deeprl_tasks.testing.inspections.infos import summary_of
 from deeprl_tasks.testing.reports import traced
-from deeprl_tasks.testing.subjects import AgentsSubject, Result, Subject
+from deeprl_tasks.testing.subjects import AgentsSubject, Result, Specs, Subject
 from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep
 
-if TYPE_CHECKING:
-    from deeprl_tasks.testing.actions import RandomChooser
-
 _SECONDS_PER_CALL = 0.05
-
-
-class Specs(NamedTuple):
-    """What the checks need to know of a built task."""
-
-    name: str
-    observation_space: Space | None
-    action_space: Space | None
-    time_limit: Any
-    waits: bool
-    #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
-    samples_itself: bool
-    has_mask_method: bool
-    agents: Agents | None
-    reward_parts: int
 
 
 def build_first(task_fn: str | Callable[..., Any]) -> BaseTask:
@@ -133,8 +114,8 @@ class Probe(BaseTask):
         return TimeStep(state, reward, mask=mask, roles=roles, violation=violation, info=summary_of(info))
 
     def _play_towards_an_end(
-        self, chooser: "RandomChooser", time_step: TimeStep, most: int
-    ) -> tuple["RandomChooser", TimeStep, int]:
+        self, chooser: RandomChooser, time_step: TimeStep, most: int
+    ) -> tuple[RandomChooser, TimeStep, int]:
         """Take up to ``most`` steps here, which is faster than a round trip for each.
 
         Returns ``chooser`` as it is now, the last time step with the first violation, and the steps taken.

@@ -12,8 +12,9 @@ from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
-from deeprl_tasks.testing.probe import Probe, Specs, build_first
+from deeprl_tasks.testing.probe import Probe, build_first
 from deeprl_tasks.testing.reports import with_frames
+from deeprl_tasks.testing.subjects import Specs
 from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, Roles, TimeStep, difference
 
 # For a worker's imports and a kernel's compilation, which are not the task's own time.

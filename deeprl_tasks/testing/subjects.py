@@ -11,11 +11,26 @@ from deeprl_tasks.pool.protocol.agents.layout import ACTING, FLAGS, PRESENT, Age
 from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.tasks.agents import ByAgent, MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
-from deeprl_tasks.tasks.gym.spaces import copy_of, gymnasium_space
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.tasks.rewards import as_parts, reward_parts
 from deeprl_tasks.testing.inspections.watcher import Watcher, first_result
 from deeprl_tasks.testing.spaces import SpaceChecker, wrong_dims
 from deeprl_tasks.testing.time_steps import CheckError, Roles
+
+
+class Specs(NamedTuple):
+    """What the checks need to know of a built task."""
+
+    name: str
+    observation_space: Space | None
+    action_space: Space | None
+    time_limit: Any
+    waits: bool
+    #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
+    samples_itself: bool
+    has_mask_method: bool
+    agents: Agents | None
+    reward_parts: int
 
 
 class Result(NamedTuple):

@@ -6,7 +6,7 @@ from deeprl_tasks.cli.run.policy_state import PolicyState
 class Slotted:
     """Has no ``__dict__``, and a ``get_state`` that is not meant for checkpoints."""
 
-    __slots__ = ("generator",)
+    __slots__ = "generator"
 
     def __init__(self):
         self.generator = np.random.default_rng(0)

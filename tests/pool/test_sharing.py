@@ -167,7 +167,7 @@ def test_values_that_partial_has_bound_stay(open_pool, tmp_path):
     "task_fn",
     [
         lambda **options: gymnasium.make("CartPole-v1", max_episode_steps=2, **options),
-        lambda **options: GymTask("CartPole-v1", options["log_dir"], max_episode_steps=2),
+        lambda **options: GymTask("CartPole-v1", options.get("log_dir"), max_episode_steps=2),
         lambda log_dir: gymnasium.make("CartPole-v1", max_episode_steps=2),
         lambda log_dir: GymTask("CartPole-v1", f"{log_dir}-other", max_episode_steps=2),
         lambda log_dir: GymTask("CartPole-v1", log_dir / "inner", max_episode_steps=2),

@@ -1,4 +1,8 @@
-"""What a policy keeps outside an actor's memory: random generators, and whatever its ``get_state`` gives."""
+"""What a policy keeps outside an actor's memory: random generators, and whatever its ``get_state`` gives.
+
+A checkpoint has every generator that the policy or its module holds, under the route that leads to it. An
+object holds its attributes, a container its items, and a function the values that are bound into it.
+"""
 
 import copy
 import random
@@ -27,7 +31,7 @@ _LEAVES = (ModuleType, str, bytes, int, float, np.ndarray, np.generic, random.Sy
 
 def global_states(_task: object = None) -> dict[str, Any]:
     """The states of this process's ``random``, ``np.random`` and torch. A pool can ``apply`` this."""
-    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    states = generators.global_states()
     if (torch := sys.modules.get("torch")) is not None:
         on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         states["torch"] = [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
@@ -35,8 +39,7 @@ def global_states(_task: object = None) -> dict[str, Any]:
 
 
 def set_global_states(states: Mapping[str, Any], _task: object = None) -> None:
-    random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
+    generators.set_global_states(states)
     if "torch" in states:
         torch = import_module("torch")
         on_cpu, *on_gpus = map(torch.from_numpy, states["torch"])
@@ -136,10 +139,9 @@ def _members(value: Any) -> Any:
                 with suppress(ValueError):  # the variable has no value yet
                     members[name] = cell.cell_contents
             return members
-    if hasattr(value, "__dict__"):
-        return vars(value)
-    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    attributes = getattr(value, "__dict__", {})
+    state = object.__getstate__(value)  # a pair, if the object has slots
+    return {**attributes, **state[1]} if isinstance(state, tuple) else attributes
 
 
 def _state_of(generator: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.tasks.state.generators import seed_globals
 
 # Some simulators take only a signed 32-bit seed.
 _LIMIT = 2**31
@@ -64,7 +65,6 @@ class Seeds:
 
 
 def seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
+    seed_globals(seed)
     if (torch := sys.modules.get("torch")) is not None:
         torch.manual_seed(seed)

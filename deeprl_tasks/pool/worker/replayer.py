@@ -28,7 +28,8 @@ from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import UNRECORDED, episode_so_far
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.tasks.state.identity import version_changes
-from deeprl_tasks.tasks.state.options import difference, has_idle_monitor, same
+from deeprl_tasks.tasks.state.options import difference, same
+from deeprl_tasks.tasks.state.upgrade import monitor_counts
 
 
 class _Differs(Exception):
@@ -182,11 +183,8 @@ def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
     buffers.returns[row], buffers.lengths[row] = tree["episode"]
     if pooled.parts:
         pooled.parts.returns[:] = tree.get("part_returns", 0)
-    monitors = tree["monitors"]
-    if has_idle_monitor(tree["identity"], pooled.identity):
-        monitors = monitors[:-1] + monitors[-2:-1]  # the one before it has the true counts
     # The saved task may have had fewer monitors, for lack of a log_dir.
-    counts = chain(monitors, repeat(tree["episode"]))
+    counts = chain(monitor_counts(tree, pooled.identity), repeat(tree["episode"]))
     for recorder, (total, length) in zip(pooled.recorders, counts, strict=False):
         recorder.total, recorder.length = total, length
     batch.loop.write(buffers.states, row, tree["state"])

@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
@@ -19,6 +18,7 @@ from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, Options
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.state.formats import saved_as
+from deeprl_tasks.tasks.state.generators import global_states, seed_globals, set_global_states
 
 _CITIES = ("Wall_Street", "Union_Square", "Hudson_River", "CMU", "Allegheny", "South_Shore")
 _HOW_TO_INSTALL = "install beogym from its makers' source, and get its panoramas"
@@ -43,8 +43,9 @@ class BeoGym(BaseTask):
         super().__init__()
         one_of("city", city, _CITIES)
         self.name = f"BeoGym-{city}"
-        self._generators = _GlobalGenerators(0)
-        with self._generators.in_use():
+        self._generators = global_states()
+        with self._own_generators():
+            seed_globals(0)
             self._city = _build(city, os.path.abspath(os.path.expanduser(data_path)))
         self._city.np_random = np.random.default_rng()
         if max_steps is not None:
@@ -70,15 +71,26 @@ class BeoGym(BaseTask):
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
         if seed is not None:
             self._city.np_random = np.random.default_rng(seed)
-        self._generators = _GlobalGenerators(int(self._city.np_random.integers(2**32)))
-        with self._generators.in_use():
+        with self._own_generators():
+            seed_globals(int(self._city.np_random.integers(2**32)))
             state, info = envs.reset_env(self.env, None, None)
         return self._in_space(state), info
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
-        with self._generators.in_use():
+        with self._own_generators():
             state, reward, done, info = super()._advance(action)
         return self._in_space(state), reward, done, info
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """BeoGym draws only from ``random`` and ``np.random``. In this block they have the task's states."""
+        outside = global_states()
+        set_global_states(self._generators)
+        try:
+            yield
+        finally:
+            self._generators = global_states()
+            set_global_states(outside)
 
     def _in_space(self, state: dict[str, Any]) -> dict[str, Any]:
         # BeoGym declares "aux" as float32 and returns float64.
@@ -116,30 +128,6 @@ def _corrected(original: Any) -> Any:
             return state, reward, True, {**info, "time_limit_reached": True, TRUNCATED: not arrived}
 
     return City
-
-
-class _GlobalGenerators:
-    """One episode's own states for ``random`` and ``numpy.random``, the only generators that BeoGym uses."""
-
-    def __init__(self, seed: int) -> None:
-        self._states: tuple[Any, Any] = (
-            random.Random(seed).getstate(),
-            np.random.RandomState(seed).get_state(),
-        )
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        python, numpy = self._states
-        self._states = (random.getstate(), np.random.get_state())
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _build(city: str, folder: str) -> Any:

@@ -12,6 +12,9 @@ from deeprl_tasks.tasks.gym.envs import signature_of
 
 C = TypeVar("C", bound=type)
 
+#: The key of a record of options under which lie those that are not Python's own scalars. Format 1 lacks it.
+OTHER_OPTIONS = "other options"
+
 _TAG = "_snapshot_tag"
 _ARGUMENTS = "_snapshot_arguments"
 

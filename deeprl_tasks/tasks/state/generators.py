@@ -1,6 +1,7 @@
-"""Finds the random generators of a task's parts, and reads and writes their states."""
+"""Finds the random generators of a task's parts, and reads and writes their states and the global ones."""
 
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,21 @@ def paths_in(env: Any) -> list[str]:
         if isinstance(value, Env) and value.unwrapped is not env:
             paths += [f"{name}.unwrapped.{inner}" for inner in attributes_of(value.unwrapped)]
     return paths
+
+
+def global_states() -> dict[str, Any]:
+    """The states of this process's ``random`` and ``np.random``. Checkpoints store the two keys."""
+    return {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+
+
+def set_global_states(states: Mapping[str, Any]) -> None:
+    random.setstate(states["random"])
+    np.random.set_state(states["numpy"])
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 def state_of(generator: Any) -> Any:

@@ -137,7 +137,7 @@ class TaskState:
         such as "state". Call this before ``set(carried)``.
         """
         differing: dict[int, list[str]] = {}
-        # Only the saved generators count: version 0.1.0 found fewer.
+        # Only the saved generators count, since an earlier release may have found fewer.
         found = {(position, path): state for position, path, state in self.generators()}
         for position, path, state in carried["generators"]:
             if not same(state, found.get((position, path))):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-# Version 0.1.0 recorded only Python's own scalars. All other options lie under this key, which is
-# present even if there are none. So its absence marks a record that may be incomplete.
-_OTHER = "other options"
+from deeprl_tasks.tasks.state import upgrade
+from deeprl_tasks.tasks.state.formats import OTHER_OPTIONS
+
 _LONGEST_LIST = 16
 _NOT_COMPARABLE = object()
 
@@ -21,7 +21,7 @@ def recorded(scalars: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str,
     values = {
         name: plain for name, value in others.items() if (plain := _plain(value)) is not _NOT_COMPARABLE
     }
-    return {**scalars, _OTHER: values or None}
+    return {**scalars, OTHER_OPTIONS: values or None}
 
 
 def is_scalar(value: Any) -> bool:
@@ -34,27 +34,11 @@ def difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | No
     if saved == current:
         return None
     before, after = flat(saved), flat(current)
-    if has_idle_monitor(saved, current):
-        before, after = ({name: each.get(name) for name in ("name", "actions")} for each in (before, after))
     for name in {**before, **after}:
         was, now = before.get(name), after.get(name)
-        # Version 0.1.0 left out a number if the saved task had it in one of numpy's types.
-        may_be_unrecorded = type(now) in (int, float) or name in (current.get(_OTHER) or ())
-        if _OTHER not in saved and name not in before and may_be_unrecorded:
-            continue
-        if name == "token" and name not in after:  # version 0.1.0 recorded a RemoteTask's secret
-            continue
-        if not same(was, now):
+        if not same(was, now) and upgrade.is_comparable(name, saved, current):
             return f"its {name} is {now!r}, but the snapshot is of a task whose {name} is {was!r}"
     return None
-
-
-def has_idle_monitor(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Whether version 0.1.0 put a monitor around this normalised task, given the two identities.
-
-    That monitor was never stepped, and it hid the layers and options below it from the snapshot.
-    """
-    return _OTHER not in saved and saved.get("layers") == [] and "_Statistics" in current.get("layers", ())
 
 
 def same(one: Any, other: Any) -> bool:
@@ -80,8 +64,8 @@ def checksum(array: np.ndarray[Any, Any]) -> str:
 
 def flat(record: Mapping[str, Any]) -> dict[str, Any]:
     """All options of a record in one dict."""
-    values = {**record, **(record.get(_OTHER) or {})}
-    values.pop(_OTHER, None)
+    values = {**record, **(record.get(OTHER_OPTIONS) or {})}
+    values.pop(OTHER_OPTIONS, None)
     return values
 
 

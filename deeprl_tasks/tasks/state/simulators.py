@@ -53,7 +53,7 @@ _INCIDENTAL = (
     *("screen_width", "screen_height", "screen_dim", "width", "height", "camera_id"),
 )
 _NUMBERS = (int, float, np.number)
-# Left out while they have these values, as version 0.1.0 left out every int.
+# Left out while they have these values, so that snapshots of format 1, which hold no int, agree.
 _USUAL_INTS = {"max_speed": 8, "goal_velocity": 0}
 # Envs whose physics world outlives a reset, by the name of a base class.
 _REUSED_WORLDS = {"BipedalWalker": "Box2D", "CarRacing": "Box2D", "MJCFBaseBulletEnv": "PyBullet"}

@@ -3,16 +3,11 @@
 import random
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-#: For Python's generator and for numpy's: how to get its state, to set it, to seed it, and to draw from it.
-_GENERATORS: list[tuple[Callable[..., Any], ...]] = [
-    (random.getstate, random.setstate, random.seed, random.random),
-    (partial(np.random.get_state, legacy=False), np.random.set_state, np.random.seed, np.random.random),
-]
+from deeprl_tasks.tasks.state.generators import global_states, seed_globals, set_global_states
 
 
 def with_seeded_globals(ask: Callable[..., Any], seed: int) -> Callable[..., Any]:
@@ -29,16 +24,13 @@ def with_seeded_globals(ask: Callable[..., Any], seed: int) -> Callable[..., Any
         nonlocal unseeded
         if not unseeded:
             return ask(*arguments)
-        unseeded, noted = False, []
-        for get_state, set_state, set_seed, draw in _GENERATORS:
-            before = get_state()
-            set_seed(seed)
-            noted.append((partial(set_state, before), draw, draw()))
-            set_seed(seed)
+        unseeded, before = False, global_states()
+        seed_globals(seed)
+        first_numbers = random.random(), np.random.random()
+        seed_globals(seed)
         output = ask(*arguments)
-        if all(draw() == first_number for _, draw, first_number in noted):
-            for put_back, _, _ in noted:
-                put_back()
+        if random.random() == first_numbers[0] and np.random.random() == first_numbers[1]:
+            set_global_states(before)
         return output
 
     return seeded

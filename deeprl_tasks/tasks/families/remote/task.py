@@ -8,7 +8,7 @@ from typing import Any
 
 from deeprl_tasks.common.arguments import seconds, whole_number
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.recorder import EpisodeRecorder, reported_episode
+from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
@@ -57,7 +57,7 @@ class RemoteTask(BaseTask):
         self._release = weakref.finalize(self, self._client.close)
         self._downloads: Downloads | None = None
         self._logs = log_dir is not None
-        self._ended = self._lost_life = self._abandoned = False
+        self._lost_life = self._abandoned = False
         try:
             self._take_on(self._client.enter(name, options, start_timeout))
             self._recorder = EpisodeRecorder(self.name, log_dir)
@@ -117,25 +117,20 @@ class RemoteTask(BaseTask):
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
         goes_on = self.game_continues and seed is None
         state, info = self._client.call("reset", seed=seed, options=options, new_game=self._abandoned)
-        self._ended = self._lost_life = self._abandoned = False
-        if not goes_on:
-            self._recorder.begin()
-        elif reported_episode(info):  # the game ended in the reset's own steps
-            self._recorder.finish(info)
+        self._lost_life = self._abandoned = False
+        self._recorder.count_reset(goes_on, info)
         if self._downloads is not None:
             self._downloads.fetch()
         return state, info
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
         state, reward, done, info, self._lost_life = self._client.call("step", action=action)
-        self._recorder.add(reward)
-        if done and not self._lost_life and not self._ended:
-            self._ended = True
-            with_episode = self._recorder.finish(info)
-            if self._logs:
-                info = with_episode
-            if self._downloads is not None:
-                self._downloads.fetch()
+        ended = done and not self._lost_life
+        with_episode = self._recorder.count_step(reward, ended, info)
+        if self._logs:
+            info = with_episode
+        if ended and self._downloads is not None:
+            self._downloads.fetch()
         return state, reward, done, info
 
     def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -12,10 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from deeprl_tasks.common.children import Child
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.common.processes import describe_status, kill_group
+from deeprl_tasks.common.orphans import new_mark
+from deeprl_tasks.common.processes import describe_status
 
 _LOOPBACK = "127.0.0.1"
 # Below the ranges from which systems give ports to outgoing connections.
@@ -58,25 +61,27 @@ class Process:
     def __init__(self, program: Path, timescale: str, guardian: Guardian, stack: ExitStack) -> None:
         port = _claim_port(stack)
         self.address = f"{_LOOPBACK}:{port}"
-        self._guardian = guardian
         self._output = b""
-        self._process = subprocess.Popen(
+        mark = new_mark()
+        process = subprocess.Popen(
             [program, "-force-gfx-direct", "-noaudio", "--Port", str(port), "--TimeScale", timescale],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
+            env={**os.environ, mark: "1"},
             start_new_session=True,  # so that a launcher script's children can be ended with it
         )
+        self._child = Child(process, mark, guardian)
         stack.callback(self._stop)
-        guardian.watch(self._process.pid)
-        self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(process.stdout,), daemon=True)
         self._reader.start()
 
     def ending(self) -> str | None:
-        if self._process.returncode is None and self._process.poll() is not None:
-            self._end_group()  # at once: later, its id may belong to another process
-        return None if self._process.returncode is None else describe_status(self._process.returncode)
+        if (status := self._child.poll()) is None:
+            return None
+        self._child.kill()  # what it has started, and at once: later, its id may belong to another process
+        return describe_status(status)
 
     def output(self) -> bytes:
         self._reader.join(0.2)
@@ -88,18 +93,11 @@ class Process:
                 self._output = (self._output + chunk)[-_OUTPUT_BYTES:]
 
     def _stop(self) -> None:
-        if self.ending() is None:
-            try:
-                self._process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_SECONDS_TO_EXIT)
-            finally:
-                self._end_group()
-
-    def _end_group(self) -> None:
-        kill_group(self._process.pid)
-        self._process.wait()
-        self._guardian.unwatch(self._process.pid)
+        try:
+            self._child.send_signal(signal.SIGTERM)
+            self._child.wait(_SECONDS_TO_EXIT)
+        finally:
+            self._child.kill()
 
 
 def _claim_port(stack: ExitStack) -> int:
