@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-C_SOURCES = $(shell find deeprl_tasks -name '*.[ch]' -o -name '*.cpp')
+C_SOURCES = $(shell find deeprl_tasks -name '*.[ch]')
 
 # What `make test-all` installs: a compiler for the extensions, glib for Procgen, Qt for EnvPool's Procgen,
 # OpenGL, TLS certificates, namespaces and a container engine.

@@ -16,12 +16,6 @@ STEP = Extension(
     extra_compile_args=["-std=gnu11", "-O3"],
     optional=True,
 )
-BOX2D_CALLBACKS = Extension(
-    "deeprl_tasks.tasks.families.box2d._callbacks",
-    ["deeprl_tasks/tasks/families/box2d/callbacks.cpp"],
-    extra_compile_args=["-O2"],
-    optional=True,
-)
 
 
 def kernels_in(folder: Path) -> Extension:
@@ -38,4 +32,4 @@ def kernels_in(folder: Path) -> Extension:
 
 KERNELS = list(map(kernels_in, sorted({path.parent for path in Path("deeprl_tasks/kernels").rglob("*.c")})))
 
-setup(ext_modules=KERNELS + ([STEP, BOX2D_CALLBACKS] if sys.platform == "linux" else []))
+setup(ext_modules=KERNELS + ([STEP] if sys.platform == "linux" else []))

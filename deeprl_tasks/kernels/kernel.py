@@ -40,6 +40,12 @@ class Kernel:
 OWN_STEP = Kernel(attrgetter("step"), examples=lambda layer: ())
 
 
+def require_known_arguments(env: Any, *known: str) -> None:
+    """A later version of the env's library may add an argument, which changes what the trial did not try."""
+    if unknown := set(getattr(env.spec, "kwargs", ())).difference(known, ["render_mode"]):
+        raise Unsupported(f"its kernel does not know the argument {min(unknown)}")
+
+
 def bound(function: Callable[..., Any]) -> Builder:
     """The builder for a function whose first argument is the layer."""
     return partial(partial if isinstance(function, BuiltinFunctionType) else MethodType, function)

@@ -37,6 +37,17 @@ def has_kernel(layer: Any) -> bool:
     return any(type(method) is FastMethod and method.applies for method in methods)
 
 
+def is_untouched(layer: Any, *others: str) -> bool:
+    """Whether ``step``, ``reset`` and these other methods are the library's own, or kernels that apply."""
+    try:
+        for name in *_METHODS, *others:
+            if type(method := vars(layer).get(name)) is not FastMethod or not method.applies:
+                original_method(layer, name)
+    except Unsupported:
+        return False
+    return True
+
+
 def was_installed(layer: Any) -> bool:
     return getattr(getattr(layer, "__dict__", {}).get("__getstate__"), "func", None) is _state_without_kernel
 

@@ -8,9 +8,14 @@ from deeprl_tasks.kernels.kernel import Kernel, Unsupported
 #: Each class as "module.Class", and its kernel as "module:NAME" within this package.
 KERNELS: dict[str, str] = {
     # Classic control
-    # ...
+    "gymnasium.envs.classic_control.acrobot.AcrobotEnv": "classic:ACROBOT",
+    "gymnasium.envs.classic_control.cartpole.CartPoleEnv": "classic:CARTPOLE",
+    "gymnasium.envs.classic_control.continuous_mountain_car.Continuous_MountainCarEnv": "classic:CAR",
+    "gymnasium.envs.classic_control.mountain_car.MountainCarEnv": "classic:CAR",
+    "gymnasium.envs.classic_control.pendulum.PendulumEnv": "classic:PENDULUM",
     # Box2D
-    # ...
+    "gymnasium.envs.box2d.bipedal_walker.BipedalWalker": "box2d.walker:WALKER",
+    "gymnasium.envs.box2d.lunar_lander.LunarLander": "box2d.lander:LANDER",
     # MuJoCo
     **{
         f"gymnasium.envs.mujoco.{module}_v{version}.{name}": f"mujoco.{place}"
@@ -68,14 +73,19 @@ KERNELS: dict[str, str] = {
 }
 
 
+def place_of(kind: type) -> str:
+    """The class's entry in `KERNELS`, or "" if it has none."""
+    paths = (path for path in KERNELS if path.endswith(kind.__name__) and class_at(path) is kind)
+    return KERNELS.get(next(paths, ""), "")
+
+
 def kernel_for(kind: type) -> Kernel:
     """Imports the kernel, but no simulator that is not loaded yet. Raises ``Unsupported`` if there is none."""
-    for path, place in KERNELS.items():
-        if path.endswith(kind.__name__) and class_at(path) is kind:
-            module, _, name = place.partition(":")
-            try:
-                kernel: Kernel = getattr(import_module(f"{__package__}.{module}"), name)
-            except ImportError as error:
-                raise Unsupported(f"its kernel cannot be imported ({error})") from error
-            return kernel
-    raise Unsupported("there is none for its class")
+    module, _, name = place_of(kind).partition(":")
+    if not module:
+        raise Unsupported("there is none for its class")
+    try:
+        kernel: Kernel = getattr(import_module(f"{__package__}.{module}"), name)
+    except ImportError as error:
+        raise Unsupported(f"its kernel cannot be imported ({error})") from error
+    return kernel

@@ -52,7 +52,10 @@ def fingerprint(value: Any) -> Any:
         return kind, [(key, None if key in _CLOCKS else fingerprint(each)) for key, each in value.items()]
     if isinstance(value, list | tuple | deque):
         return kind, list(map(fingerprint, value))
-    return (kind, fingerprint(value.bit_generator.state)) if kind is np.random.Generator else kind
+    # By name, because a class that is defined in a method differs from env to env.
+    return (
+        (kind, fingerprint(value.bit_generator.state)) if kind is np.random.Generator else kind.__qualname__
+    )
 
 
 def _fault(layer: Any, kernel: Kernel) -> str | None:

@@ -1,10 +1,12 @@
 """Any Gymnasium or old Gym env as a task."""
 
+from dataclasses import replace
 from typing import Any
 
 from deeprl_tasks.monitor.writer import LogDir, safe_name
-from deeprl_tasks.tasks.base import BaseTask
+from deeprl_tasks.tasks.base import BaseTask, PoolHooks
 from deeprl_tasks.tasks.gym import envs
+from deeprl_tasks.tasks.gym.classic import ClassicEngine, known_layers
 from deeprl_tasks.tasks.gym.ids import make_env
 from deeprl_tasks.tasks.state.formats import saved_as
 
@@ -20,6 +22,9 @@ _BATCHED = (
 @saved_as("GymTask", arguments=["make_kwargs"])
 class GymTask(BaseTask):
     """A task over an env, or over the env that ``gymnasium.make(env_or_id, **make_kwargs)`` builds."""
+
+    #: For the engine of classic control. A subclass may change anything, so it must set the first itself.
+    _offers_engine, _doubles_actions = True, False
 
     def __init__(self, env_or_id: Any, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__()
@@ -40,6 +45,11 @@ class GymTask(BaseTask):
             name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
         self.name = safe_name(name)
         self.env = self.set_monitor(env, log_dir)
+
+    def pool_hooks(self) -> PoolHooks:
+        hooks = super().pool_hooks()
+        fits = vars(type(self)).get("_offers_engine") and known_layers(self)
+        return replace(hooks, engine=ClassicEngine, engine_is_cheap=True) if fits else hooks
 
 
 def _refuse_batch(env: Any) -> None:

@@ -5,13 +5,24 @@ import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, Pendulum
-from deeprl_tasks.tasks.families.classic import trial
+from deeprl_tasks.kernels.classic import has_power_of_c
 
 # The Pendulum class, which doubles its actions.
 DOUBLED = "Pendulum"
 DISCRETE = ["CartPole-v1", "MountainCar-v0", "Acrobot-v1"]
 CONTINUOUS = ["Pendulum-v1", DOUBLED, "MountainCarContinuous-v0"]
 NAMES = DISCRETE + CONTINUOUS
+
+ATTRIBUTES = {
+    "CartPole-v1": "gravity masspole total_mass length polemass_length force_mag tau x_threshold "
+    "theta_threshold_radians",
+    "MountainCar-v0": "min_position max_position max_speed goal_position force gravity",
+    "MountainCarContinuous-v0": "min_action max_action min_position max_position max_speed power "
+    "goal_position",
+    "Pendulum-v1": "g m l dt max_speed max_torque",
+    "Acrobot-v1": "dt LINK_LENGTH_1 LINK_MASS_1 LINK_MASS_2 LINK_COM_POS_1 LINK_COM_POS_2 LINK_MOI "
+    "MAX_VEL_1 MAX_VEL_2",
+}
 
 # Starts from which short episodes meet the walls, goals and speed limits.
 WIDE_STARTS = {
@@ -25,7 +36,7 @@ WIDE_STARTS = {
 
 
 def require_kernel(name):
-    if name.startswith("Pendulum") and not trial._widens_squares_exactly():
+    if name.startswith("Pendulum") and not has_power_of_c():
         pytest.skip("Pendulum has no kernel under numpy 1 with AVX-512")
 
 
@@ -70,6 +81,7 @@ class Oracle:
         self.length += 1
         if not (terminated or truncated):
             return state, float(reward), None
+        self.flags = terminated, truncated
         end = state, self.total, self.length, not terminated
         self.episodes.append((self.total, self.length))
         return self.reset() if autoreset else state, float(reward), end

@@ -1,17 +1,18 @@
 """Gymnasium's Box2D envs, each episode in a clean physics world."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from deeprl_tasks.common.extras import missing_command
+from deeprl_tasks.common.layers import layers
+from deeprl_tasks.kernels import has_kernel
+from deeprl_tasks.monitor.wrapper import Monitor
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import Info, Options, PoolHooks
-from deeprl_tasks.tasks.families.box2d.kernel import Box2DKernel, stepper_class
+from deeprl_tasks.tasks.base import Info, Options
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
@@ -27,22 +28,11 @@ class Box2D(GymTask):
     ``gymnasium.make``.
     """
 
-    #: A kernel sets this when its step ends an episode, and takes it back before the task can be changed.
-    _kernel_reset: Callable[[], tuple[Any, Info]] | None = None
-
     def __init__(self, name: str, log_dir: LogDir = None, **make_kwargs: Any) -> None:
         super().__init__(name, log_dir, **make_kwargs)
         self._continuous = isinstance(self.action_space, spaces.Box)
 
-    def pool_hooks(self) -> PoolHooks:
-        # A subclass may change anything, so it does not inherit the kernel.
-        fits = type(self) in (Box2D, Box2DContinuous) and stepper_class(self)
-        return replace(super().pool_hooks(), engine=Box2DKernel if fits else None)
-
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
-        kernel_reset, self._kernel_reset = self._kernel_reset, None
-        if kernel_reset is not None and seed is None:
-            return kernel_reset()
         _renew_world(envs.innermost(self.env))
         return super()._restart(seed, options)
 
@@ -50,7 +40,10 @@ class Box2D(GymTask):
         return GymTask._advance(self, np.clip(action, -1, 1) if self._continuous else action)
 
     def _converts_actions(self) -> bool:
-        return self._continuous
+        # The envs that have kernels clip for themselves, so only another wrapper could tell the difference.
+        *wrappers, core = layers(self.env)
+        is_bare = {Monitor, TimeLimit, OrderEnforcing}.issuperset(map(type, wrappers))
+        return self._continuous and not (is_bare and has_kernel(core))
 
 
 @saved_as("Box2DContinuous")
@@ -72,6 +65,8 @@ def _renew_world(env: Any) -> None:
     kinds = {kind.__name__ for kind in type(env).__mro__}
     if kinds.isdisjoint({"BipedalWalker", "CarRacing"}):  # LunarLander does this itself
         return
+    if type(env).__name__ == "BipedalWalker":  # its bodies can go with their world, all at once
+        env.terrain, env.hull, env.legs, env.joints = [], None, [], []
     env._destroy()
     env.world.contactListener = None
     env.world = sys.modules["Box2D"].b2World(gravity=tuple(env.world.gravity))

@@ -1,7 +1,5 @@
-"""The classic control tasks."""
+"""Gymnasium's classic control problems."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,37 +7,22 @@ from gymnasium import spaces
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import Info, PoolHooks
-from deeprl_tasks.tasks.families.classic.stack import PHYSICS_OF_CLASS, stack_of
-from deeprl_tasks.tasks.families.classic.trial import tried_kernel
+from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
 from deeprl_tasks.tasks.gym.task import GymTask
 from deeprl_tasks.tasks.state.formats import saved_as
 
-_FACTORIES = {physics: partial(tried_kernel, physics) for physics in PHYSICS_OF_CLASS.values()}
-
-
-class _ClassicTask(GymTask):
-    """A classic control task, which offers a pool its kernel while nothing about it has been changed."""
-
-    _doubles_actions = False
-
-    def pool_hooks(self) -> PoolHooks:
-        # Without an action space the pool checks no actions, and a kernel relies on that check.
-        stack = None if self.action_space is None else stack_of(self)
-        return replace(super().pool_hooks(), engine=stack and _FACTORIES[stack.physics], engine_is_cheap=True)
-
 
 @saved_as("ClassicalControl")
-class ClassicalControl(_ClassicTask):
+class ClassicalControl(GymTask):
     """One of Gymnasium's classic control envs, such as CartPole, MountainCar or Acrobot.
 
     ``max_steps`` replaces the env's own time limit, and None keeps it. So "CartPole-v1" has 200 steps here by
     default, where ``make`` gives it 500. ``make_kwargs`` go to ``gymnasium.make``.
     """
 
-    _has_kernel = True
+    _offers_engine = True
 
     def __init__(
         self,
@@ -54,10 +37,10 @@ class ClassicalControl(_ClassicTask):
 
 
 @saved_as("Pendulum")
-class Pendulum(_ClassicTask):
+class Pendulum(GymTask):
     """Pendulum-v1 with actions in [-1, 1], which are doubled and clipped to the env's [-2, 2]."""
 
-    _has_kernel = True
+    _offers_engine = True
     _doubles_actions = True
 
     def __init__(self, log_dir: LogDir = None, **make_kwargs: Any) -> None:

@@ -1,14 +1,14 @@
-"""The kernel of LunarLander and BipedalWalker, beside the plain path, which runs Gymnasium's own code."""
+"""LunarLander and BipedalWalker in a pool, beside the plain path, which runs Gymnasium's own code."""
 
 import logging
-import sys
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.envs.box2d import bipedal_walker, lunar_lander
 
 from deeprl_tasks import ParallelizedTask, TaskError, make
-from deeprl_tasks.tasks.families.box2d import walker_world
+from deeprl_tasks.kernels import accelerate, has_kernel
 from tests.tasks.twins import Twins
 
 LANDER, WALKER = "LunarLander-v3", "BipedalWalker-v3"
@@ -65,17 +65,10 @@ def test_a_landers_frames_show_its_particles():
         assert twins.ends and any(core(twins.fast, lambda env: len(env.particles)))
 
 
-def test_the_callbacks_are_compiled():
-    assert (walker_world.extension() is not None) == (sys.platform == "linux")
-
-
-@pytest.mark.parametrize("compiled", [True, False])
-def test_walkers_with_random_actions(compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(walker_world, "extension", lambda: None)
+def test_walkers_with_random_actions():
     with Twins(lambda rank: make(WALKER, hardcore=rank > 1, max_episode_steps=150), 4) as twins:
         for _ in range(20):  # each frame draws another ray
-            twins.play(30 if compiled else 10)
+            twins.play(30)
             twins.both("render", [0])
         twins.expect("kernel")
         assert twins.ends > 4
@@ -132,33 +125,21 @@ def test_the_modules_constants_count(name, module, constants, monkeypatch):
         twins.both("reset")
         twins.play(70)
         twins.expect("kernel")
-        monkeypatch.setattr(module, "VIEWPORT_W", np.float64(600))
-        twins.both("reset")
-        twins.expect("plain")
 
 
-def note_impacts(task):
-    env = task.env.unwrapped
-    env.world.contactListener.PostSolve = lambda contact, impulse: setattr(env, "game_over", True)
+@pytest.mark.parametrize("name", ["LunarLanderContinuous-v3", WALKER])
+def test_a_wrapper_sees_clipped_actions(name):
+    def pay_for_action(task):
+        class Paid(gymnasium.Wrapper):
+            def step(self, action):
+                state, _, *rest = self.env.step(action)
+                return state, float(action[0]), *rest
 
+        task.env = Paid(task.env)
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        (LANDER, lambda task: setattr(task.env.unwrapped, "helipad_y", np.float32(3))),
-        (LANDER, lambda task: setattr(task.env.unwrapped, "prev_shaping", None)),
-        (WALKER, lambda task: setattr(task.env.unwrapped, "prev_shaping", None)),
-        (WALKER, lambda task: setattr(task.env.unwrapped.lidar[0], "ReportFixture", lambda *hit: -1)),
-        (WALKER, note_impacts),
-    ],
-)
-def test_a_change_that_the_kernel_cannot_follow(name, change):
-    with Twins(name, 2) as twins:
-        twins.both("apply", change, [0])
-        twins.expect("plain")
-        twins.play(20)
-        twins.both("reset")
-        twins.expect("kernel")
+    with Twins(name, 1) as twins:
+        twins.both("apply", pay_for_action)
+        assert twins.step(actions=np.full((1, twins.fast.action_dim), 3.0))[1] == 1
 
 
 @pytest.mark.parametrize("name", ["LunarLanderContinuous-v3", WALKER])
@@ -177,8 +158,8 @@ def test_actions_that_are_not_finite(name, value):
 
 
 def test_the_kernel_stands_aside_for_another_gymnasium(monkeypatch, caplog):
-    monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
-    monkeypatch.setattr("deeprl_tasks.tasks.families.box2d.lander._gust", lambda index: 0.5)
+    monkeypatch.setattr("deeprl_tasks.kernels.trial._faults", {})
+    monkeypatch.setattr("deeprl_tasks.kernels.box2d.lander._gust", lambda index: 0.5)
     with caplog.at_level(logging.WARNING), Twins(lambda: make(LANDER, enable_wind=True), 2) as twins:
         twins.play(5)
         twins.expect("plain")
@@ -187,4 +168,4 @@ def test_the_kernel_stands_aside_for_another_gymnasium(monkeypatch, caplog):
 
 def test_car_racing_has_no_kernel():
     with make("CarRacing-v3") as task:
-        assert task.pool_hooks().engine is None
+        assert not has_kernel(accelerate(task.env).unwrapped)

@@ -1,4 +1,4 @@
-"""Builds a LunarLander's next episode as its ``reset`` does, from Box2D definitions that are made once.
+"""LunarLander's reset, from Box2D definitions that are made once.
 
 Gymnasium spends most of a reset on making them anew, and all other tasks of a pool wait meanwhile.
 """
@@ -6,6 +6,11 @@ Gymnasium spends most of a reset on making them anew, and all other tasks of a p
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import Box2D
+import gymnasium
+import numpy as np
+from gymnasium.envs.box2d import lunar_lander as constants
 
 _CHUNKS = 11
 _COLORS = (128, 102, 230), (77, 77, 128)
@@ -22,29 +27,29 @@ class _Definitions(NamedTuple):
     legs: list[tuple[Any, Any]]
 
 
-class LanderWorld:
-    """Builds the episodes of one env. ``module`` is the one that defines the env."""
+class LanderReset:
+    """Stands in for the ``reset`` of one env."""
 
-    def __init__(self, env: Any, module: Any) -> None:
+    def __init__(self, env: Any) -> None:
         self._env = env
-        self._module = module
-        # Each env has its own definitions, because `build` writes into them.
+        # Each env has its own definitions, because a reset writes into them.
         self._definitions = lru_cache(maxsize=1)(_definitions)
 
-    def build(self) -> None:
-        """Do all that the env's unseeded ``reset`` does, except for the step that it ends with."""
-        env, module = self._env, self._module
-        sizes = tuple([getattr(module, name) for name in _SIZES])
-        definitions = self._definitions(module.Box2D, sizes, tuple(map(tuple, module.LANDER_POLY)))
+    def __call__(self, seed: int | None, options: Any) -> Any:
+        env, sizes = self._env, tuple([getattr(constants, name) for name in _SIZES])
+        if env.render_mode == "human" or not {int, float}.issuperset(map(type, sizes)):
+            return NotImplemented
+        definitions = self._definitions(sizes, tuple(map(tuple, constants.LANDER_POLY)))
+        gymnasium.Env.reset(env, seed=seed)
         generator = env.np_random
         env._destroy()
-        env.world = world = module.Box2D.b2World(gravity=(0, env.gravity))
-        world.contactListener = world.contactListener_keepref = module.ContactDetector(env)
-        env.game_over = False
+        env.world = world = Box2D.b2World(gravity=(0, env.gravity))
+        world.contactListener = world.contactListener_keepref = constants.ContactDetector(env)
+        env.game_over, env.prev_shaping = False, None
 
-        width, height = module.VIEWPORT_W / module.SCALE, module.VIEWPORT_H / module.SCALE
-        heights = generator.uniform(0, height / 2, size=_CHUNKS + 1).tolist()
-        heights[3:8] = [height / 4] * 5
+        width, height = constants.VIEWPORT_W / constants.SCALE, constants.VIEWPORT_H / constants.SCALE
+        heights = generator.uniform(0, height / 2, size=_CHUNKS + 1)
+        heights[3:8] = height / 4
         points = [
             (width / (_CHUNKS - 1) * i, 0.33 * (heights[i - 1] + heights[i] + heights[i + 1]))
             for i in range(_CHUNKS)
@@ -60,7 +65,7 @@ class LanderWorld:
 
         env.lander = lander = world.CreateBody(definitions.lander)
         lander.color1, lander.color2 = _COLORS
-        push = module.INITIAL_RANDOM
+        push = constants.INITIAL_RANDOM
         lander.ApplyForceToCenter((generator.uniform(-push, push), generator.uniform(-push, push)), True)
         if env.enable_wind:
             env.wind_idx, env.torque_idx = generator.integers(-9999, 9999), generator.integers(-9999, 9999)
@@ -73,21 +78,22 @@ class LanderWorld:
             leg.joint = world.CreateJoint(joint)
             env.legs.append(leg)
         env.drawlist = [lander, *env.legs]
+        return env.step(np.array([0, 0]) if env.continuous else 0)[0], {}
 
 
-def _definitions(box2d: Any, sizes: tuple[Any, ...], outline: tuple[Any, ...]) -> _Definitions:
+def _definitions(sizes: tuple[Any, ...], outline: tuple[Any, ...]) -> _Definitions:
     scale, width, height, leg_away, leg_down, leg_width, leg_height, spring = sizes
     x, y = width / scale / 2, height / scale
 
     def body(position: tuple[float, float], angle: float, shape: Any, **fixture: Any) -> Any:
-        fixtures = box2d.b2FixtureDef(shape=shape, maskBits=0x001, **fixture)
-        return box2d.b2BodyDef(type=box2d.b2_dynamicBody, position=position, angle=angle, fixtures=fixtures)
+        fixtures = Box2D.b2FixtureDef(shape=shape, maskBits=0x001, **fixture)
+        return Box2D.b2BodyDef(type=Box2D.b2_dynamicBody, position=position, angle=angle, fixtures=fixtures)
 
     legs = []
     for side, (lower, upper) in (-1, (0.9 - 0.5, 0.9)), (1, (-0.9, -0.9 + 0.5)):
-        box = box2d.b2PolygonShape(box=(leg_width / scale, leg_height / scale))
+        box = Box2D.b2PolygonShape(box=(leg_width / scale, leg_height / scale))
         leg = body((x - side * leg_away / scale, y), side * 0.05, box, density=1.0, categoryBits=0x0020)
-        joint = box2d.b2RevoluteJointDef(
+        joint = Box2D.b2RevoluteJointDef(
             localAnchorB=(side * leg_away / scale, leg_down / scale),
             referenceAngle=side * 0.05,
             enableMotor=True,
@@ -98,11 +104,11 @@ def _definitions(box2d: Any, sizes: tuple[Any, ...], outline: tuple[Any, ...]) -
             upperAngle=upper,
         )
         legs.append((leg, joint))
-    hull = box2d.b2PolygonShape(vertices=[(across / scale, up / scale) for across, up in outline])
-    floor, edge = (box2d.b2EdgeShape(vertices=[(0, 0), (width / scale, 0)]) for _ in range(2))
+    hull = Box2D.b2PolygonShape(vertices=[(across / scale, up / scale) for across, up in outline])
+    floor, edge = (Box2D.b2EdgeShape(vertices=[(0, 0), (width / scale, 0)]) for _ in range(2))
     return _Definitions(
-        box2d.b2BodyDef(fixtures=box2d.b2FixtureDef(shape=floor)),
-        (box2d.b2FixtureDef(shape=edge, friction=0.1), edge),
+        Box2D.b2BodyDef(fixtures=Box2D.b2FixtureDef(shape=floor)),
+        (Box2D.b2FixtureDef(shape=edge, friction=0.1), edge),
         body((x, y), 0.0, hull, density=5.0, friction=0.1, categoryBits=0x0010),
         legs,
     )

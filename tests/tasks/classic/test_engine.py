@@ -1,19 +1,19 @@
-"""The kernel on its own, through the interface that a pool uses."""
+"""The batch engine on its own, through the interface that a pool uses."""
 
 import functools
-import logging
 import math
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv, acrobot
+from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, PendulumEnv
 
-from deeprl_tasks import ClassicalControl, GymTask, make
+from deeprl_tasks import ClassicalControl, GymTask, accelerate, make
+from deeprl_tasks.kernels.trial import fingerprint
 from deeprl_tasks.monitor.recorder import pooled_recorders
 from deeprl_tasks.tasks.engine import End, PlainOutputs
-from deeprl_tasks.tasks.families.classic import stepper
 from tests.tasks.classic.oracle import (
+    ATTRIBUTES,
     CONTINUOUS,
     DISCRETE,
     NAMES,
@@ -27,27 +27,29 @@ from tests.tasks.classic.oracle import (
 PRECISIONS = [np.float16, np.float32, np.float64]
 
 
-def kernel_for(tasks):
+def engine_for(tasks):
+    for task in tasks:
+        accelerate(task.env)
     states = np.array([task.reset(seed=row) for row, task in enumerate(tasks)])
     outputs = PlainOutputs(states)
     return tasks[0].pool_hooks().engine(tasks, outputs), outputs
 
 
 class Pair:
-    """A kernel beside Gymnasium's envs."""
+    """An engine beside Gymnasium's envs."""
 
     def __init__(self, name, count=3, limit=40, options=None, attributes=(), **arguments):
         self.name = name
         self.tasks = [build(name, limit, **arguments) for _ in range(count)]
         self.oracles = [Oracle(name, limit, **arguments) for _ in range(count)]
-        self.kernel, self.outputs = kernel_for(self.tasks)
+        self.engine, self.outputs = engine_for(self.tasks)
         self.generator = np.random.default_rng(0)
         for row, (task, oracle) in enumerate(zip(self.tasks, self.oracles, strict=True)):
             oracle.reset(seed=row)
             oracle.options = options
             for core in (task.env.unwrapped, oracle.core):
                 vars(core).update(attributes)
-            assert self.kernel.restore([row], [options])
+            assert self.engine.restore([row], [options])
 
     def play(self, steps, *dtypes):
         for step in range(steps):
@@ -58,7 +60,7 @@ class Pair:
     def step(self, actions, autoreset=True):
         out = self.outputs
         out.autoreset = autoreset
-        self.kernel.step(None, actions)
+        self.engine.step(None, actions)
         for row, oracle in enumerate(self.oracles):
             state, reward, end = oracle.step(actions[row], autoreset)
             assert same_bits(self.outputs.states[row], state)
@@ -66,19 +68,18 @@ class Pair:
             assert bool(out.ends[row]) == (end is not None)
             if end is not None:
                 assert same_bits(self.outputs.terminal_states[row], end[0])
+                assert (out.final_returns[row], out.final_lengths[row]) == end[1:3]
                 assert (
-                    out.final_returns[row],
-                    out.final_lengths[row],
-                    out.ends[row] == End.TRUNCATED,
-                ) == end[1:]
+                    End.TERMINATED in End(out.ends.item(row)),
+                    End.TRUNCATED in End(out.ends.item(row)),
+                ) == oracle.flags
 
     def check_tasks(self):
         for row, (task, oracle) in enumerate(zip(self.tasks, self.oracles, strict=True)):
-            self.kernel.save([row])
+            self.engine.save([row])
             core = task.env.unwrapped
-            assert type(core.state) is type(oracle.core.state)
-            assert same_bits(core.state, oracle.core.state)
-            assert core.np_random.bit_generator.state == oracle.core.np_random.bit_generator.state
+            assert fingerprint(core.state) == fingerprint(oracle.core.state)
+            assert fingerprint(core.np_random) == fingerprint(oracle.core.np_random)
             assert task.env.get_wrapper_attr("_elapsed_steps") == oracle.env._elapsed_steps
             for name in ("last_u", "steps_beyond_terminated"):
                 assert repr(getattr(core, name, None)) == repr(getattr(oracle.core, name, None))
@@ -100,7 +101,7 @@ def test_a_task_is_as_if_it_had_taken_every_step(name):
     pair = Pair(name, limit=7, options=WIDE_STARTS[name])
     for _ in range(40):
         pair.play(1, PRECISIONS[pair.generator.integers(3)])
-        assert pair.kernel.restore([1], [WIDE_STARTS[name]])
+        assert pair.engine.restore([1], [WIDE_STARTS[name]])
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
@@ -111,21 +112,9 @@ def test_extreme_actions(name, dtype):
     tiny = np.finfo(dtype).smallest_subnormal
     for action in (0.0, -0.0, tiny, -300 * tiny, 1e-3, 1, -1, 2, 1.0005, 60000, -math.inf, math.inf):
         pair.step(np.array([[action]], dtype))
-    pair.kernel.step(None, np.array([[math.nan]], dtype))
+    pair.engine.step(None, np.array([[math.nan]], dtype))
     assert np.isnan(pair.outputs.states).all()
     assert np.isnan(pair.oracles[0].step(np.array([math.nan], dtype))[0]).all()
-
-
-ATTRIBUTES = {
-    "CartPole-v1": "gravity masspole total_mass length polemass_length force_mag tau x_threshold "
-    "theta_threshold_radians",
-    "MountainCar-v0": "min_position max_position max_speed goal_position force gravity",
-    "MountainCarContinuous-v0": "min_action max_action min_position max_position max_speed power "
-    "goal_position",
-    "Pendulum-v1": "g m l dt max_speed max_torque",
-    "Acrobot-v1": "dt LINK_LENGTH_1 LINK_MASS_1 LINK_MASS_2 LINK_COM_POS_1 LINK_COM_POS_2 LINK_MOI "
-    "MAX_VEL_1 MAX_VEL_2",
-}
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
@@ -160,46 +149,46 @@ def test_without_autoreset_a_task_stays_where_it_fell():
     assert pair.tasks[0].env.unwrapped.steps_beyond_terminated == 0
 
 
-def test_storing_keeps_what_the_kernel_has_not_touched():
+def test_storing_keeps_what_the_engine_has_not_touched():
     pair = Pair("CartPole-v1", count=2)
     pair.play(1)
     pair.tasks[0].env.unwrapped.state = state = [0.0, 0.0, 0.0, 0.0]
-    pair.kernel.step([1], np.array([0]))
-    pair.kernel.save([0])
+    pair.engine.step([1], np.array([0]))
+    pair.engine.save([0])
     assert pair.tasks[0].env.unwrapped.state is state
 
 
-def test_a_monitor_carries_on_from_the_kernels_counts(tmp_path):
+def test_a_monitor_carries_on_from_the_engines_counts(tmp_path):
     with pooled_recorders():
         task = build("Pendulum-v1", 5, tmp_path)
-    kernel, outputs = kernel_for([task])
+    engine, outputs = engine_for([task])
     total = task.step(np.zeros(1))[1]
-    assert kernel.restore([0], [None])
+    assert engine.restore([0], [None])
     for _ in range(3):
-        kernel.step(None, np.zeros((1, 1)))
+        engine.step(None, np.zeros((1, 1)))
         total += outputs.rewards[0]
-    kernel.save([0])
+    engine.save([0])
     _, reward, _, info = task.step(np.zeros(1))
     assert (info["episode"]["r"], info["episode"]["l"]) == (total + reward, 5)
 
 
 def test_a_monitor_that_writes_its_own_file_is_refused(tmp_path):
-    kernel, _ = kernel_for([build("CartPole-v1", 5, tmp_path)])
-    assert not kernel.restore([0], [None])
+    engine, _ = engine_for([build("CartPole-v1", 5, tmp_path)])
+    assert not engine.restore([0], [None])
 
 
 def test_an_env_without_a_time_limit_plays_on():
     task = ClassicalControl(MountainCarEnv(), None)
-    kernel, outputs = kernel_for([task])
-    assert kernel.restore([0], [None])
+    engine, outputs = engine_for([task])
+    assert engine.restore([0], [None])
     for _ in range(300):
-        kernel.step(None, np.array([1]))
+        engine.step(None, np.array([1]))
         assert not outputs.ends.any()
 
 
 def test_rows_outside_the_batch_are_an_error():
     with pytest.raises(IndexError):
-        Pair("CartPole-v1").kernel.step([3], np.array([0]))
+        Pair("CartPole-v1").engine.step([3], np.array([0]))
 
 
 def on_core(**attributes):
@@ -221,7 +210,7 @@ CHANGES = {
     "another env": lambda task: replace_env(task, PendulumEnv()),
     "task's step": lambda task: setattr(task, "step", task.step),
     "task's reset": lambda task: setattr(task, "reset", task.reset),
-    "wrapper's step": lambda task: setattr(task.env, "step", task.env.step),
+    "wrapper's step": lambda task: setattr(task.env, "step", functools.partial(task.env.step)),
     "core's reset": on_core(reset=print),
     "window": on_core(render_mode="human"),
     "float32 number": on_core(gravity=np.float32(9.8)),
@@ -229,17 +218,19 @@ CHANGES = {
     "float32 state": on_core(state=np.zeros(4, np.float32)),
     "short state": on_core(state=np.zeros(3)),
     "no state": on_core(state=None),
-    "other generator": on_core(_np_random=np.random.Generator(np.random.PCG64DXSM(0))),
+    "legacy generator": on_core(_np_random=np.random.RandomState(0)),
+    "text for a time limit": lambda task: setattr(task.env, "_max_episode_steps", "9"),
+    "other actions": lambda task: setattr(task, "action_space", gymnasium.spaces.Discrete(5)),
     "seed for the next reset": lambda task: task.seed(3),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_what_the_kernel_would_miss_is_refused(change):
+def test_what_the_engine_would_miss_is_refused(change):
     pair = Pair("CartPole-v1", count=2)
     CHANGES[change](pair.tasks[0])
-    assert not pair.kernel.restore([0], [None])
-    assert pair.kernel.restore([1], [None])
+    assert not pair.engine.restore([0], [None])
+    assert pair.engine.restore([1], [None])
 
 
 @pytest.mark.parametrize(
@@ -259,50 +250,57 @@ def test_what_the_kernel_would_miss_is_refused(change):
 def test_values_that_are_errors_or_change_the_precision_are_refused(name, attributes, options):
     pair = Pair(name, count=1)
     on_core(**attributes)(pair.tasks[0])
-    assert not pair.kernel.restore([0], [options])
+    assert not pair.engine.restore([0], [options])
 
 
-def test_a_generator_that_two_tasks_share_is_refused():
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.MT19937])
+def test_two_tasks_may_share_a_generator_of_any_kind(kind):
     pair = Pair("CartPole-v1", count=2)
-    first, second = (task.env.unwrapped for task in pair.tasks)
-    second.np_random = first.np_random
-    assert not pair.kernel.restore([1], [None])
-    second.np_random = np.random.default_rng(1)
-    assert pair.kernel.restore([1], [None])
+    for cores in [task.env.unwrapped for task in pair.tasks], [oracle.core for oracle in pair.oracles]:
+        cores[0].np_random = cores[1].np_random = np.random.Generator(kind(0))
+    assert pair.engine.restore([0, 1], [None, None])
+    pair.play(100)
 
 
-def test_only_untouched_built_in_tasks_offer_a_kernel(monkeypatch):
+def test_an_end_at_the_time_limit_has_both_flags():
+    pair = Pair("CartPole-v1", count=1, limit=1, attributes={"x_threshold": 0})
+    pair.play(1)
+    assert pair.outputs.ends[0] == End.TERMINATED | End.TRUNCATED
+
+
+@pytest.mark.parametrize("actions", [[3], [-1], [math.nan], [0, 0]])
+def test_actions_that_the_pool_would_refuse_are_an_error(actions):
+    with pytest.raises(ValueError, match="Expected"):
+        Pair("Acrobot-v1", count=1).engine.step(None, np.array(actions))
+
+
+def test_layers_without_their_kernels_are_refused():
+    task = make("CartPole-v1")
+    engine = task.pool_hooks().engine([task], PlainOutputs(np.array([task.reset(seed=0)])))
+    assert not engine.restore([0], [None])
+    accelerate(task.env)
+    assert engine.restore([0], [None])
+
+
+def test_gymnasiums_checker_first_does_its_checks():
+    task = GymTask(gymnasium.make("CartPole-v1"))
+    engine, _ = engine_for([task])
+    assert not engine.restore([0], [None])
+    task.step(0)
+    task.step(0)
+    assert engine.restore([0], [None])
+
+
+def test_only_untouched_tasks_offer_the_engine(monkeypatch):
     class Mine(ClassicalControl):
         pass
 
     assert make("CartPole-v1").pool_hooks().engine is ClassicalControl().pool_hooks().engine is not None
-    assert make("Acrobot-v1").pool_hooks().engine is not ClassicalControl().pool_hooks().engine
     assert Mine().pool_hooks().engine is None
-    assert GymTask("CartPole-v1").pool_hooks().engine is None
+    assert GymTask("CartPole-v1").pool_hooks().engine is not None
     assert ClassicalControl("FrozenLake-v1").pool_hooks().engine is None
     assert ClassicalControl(render_mode="rgb_array_list").pool_hooks().engine is None
 
     step = CartPoleEnv.step
     monkeypatch.setattr(CartPoleEnv, "step", functools.wraps(step)(lambda env, action: step(env, action)))
     assert ClassicalControl().pool_hooks().engine is None
-
-
-def broken_compiler(*arguments):
-    raise ImportError("Numba needs an older NumPy")
-
-
-@pytest.mark.parametrize(
-    ("target", "attribute", "value", "reason"),
-    [
-        (acrobot, "cos", lambda x: np.nextafter(np.cos(x), 2, dtype=np.asarray(x).dtype), "Gymnasium"),
-        (np, "sin", lambda x, sin=np.sin: sin(x) * (1 + 2**-52), "sine"),
-        (stepper, "machine_code", broken_compiler, "older NumPy"),
-    ],
-)
-def test_a_kernel_that_fails_its_trial_stands_aside(target, attribute, value, reason, monkeypatch, caplog):
-    monkeypatch.setattr("deeprl_tasks.tasks.trial._faults", {})
-    monkeypatch.setattr(target, attribute, value)
-    with caplog.at_level(logging.WARNING):
-        kernel, _ = kernel_for([make("Acrobot-v1")])
-    assert not kernel.restore([0], [None])
-    assert reason in caplog.text
