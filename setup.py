@@ -25,7 +25,7 @@ def kernels_in(folder: Path) -> Extension:
         depends=glob("deeprl_tasks/kernels/**/*.h", recursive=True),
         include_dirs=[numpy.get_include()],
         # A fused multiply-add rounds once where numpy rounds twice.
-        extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off"],
+        extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"],
         optional=True,
     )
 

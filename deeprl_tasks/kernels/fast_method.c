@@ -59,7 +59,7 @@ static void find_code(FastMethod *method) {
     method->bound = keywords ? PyObject_GetAttr(method->function, NAME(args)) : NULL;
     if (method->bound && PyTuple_GET_SIZE(method->bound) <= MOST_BOUND && !PyDict_GET_SIZE(keywords) &&
         PyCFunction_Check(function) && PyCFunction_GET_FLAGS(function) == METH_FASTCALL) {
-        method->code = (CFunction)(void (*)(void))PyCFunction_GET_FUNCTION(function);
+        method->code = (CFunction *)(void (*)(void))PyCFunction_GET_FUNCTION(function);
         method->module = PyCFunction_GET_SELF(function);
     }
     Py_XDECREF(function);

@@ -20,7 +20,7 @@
         interned ? interned : (interned = PyUnicode_InternFromString(#name)); \
     })
 
-typedef PyObject *(*CFunction)(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+typedef PyObject *CFunction(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 
 #define FAST_METHOD "deeprl_tasks.kernels._compiled.FastMethod"
 
@@ -31,7 +31,7 @@ typedef struct {
     /* `originals` has the class's own method or property for each name that the kernel stands in for. */
     PyObject *layer, *name, *function, *originals;
     /* If `function` is a `partial` of a `FUNCTION`: its code, module and bound arguments, to call it directly. */
-    CFunction code;
+    CFunction *code;
     PyObject *module, *bound;
     /* The version of the class at the latest check of it. Python changes that with any of its attributes. */
     unsigned int class_version;

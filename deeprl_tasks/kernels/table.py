@@ -14,8 +14,8 @@ KERNELS: dict[str, str] = {
     "gymnasium.envs.classic_control.mountain_car.MountainCarEnv": "classic:CAR",
     "gymnasium.envs.classic_control.pendulum.PendulumEnv": "classic:PENDULUM",
     # Box2D
-    "gymnasium.envs.box2d.bipedal_walker.BipedalWalker": "box2d.walker:WALKER",
-    "gymnasium.envs.box2d.lunar_lander.LunarLander": "box2d.lander:LANDER",
+    "gymnasium.envs.box2d.bipedal_walker.BipedalWalker": "box2d:WALKER",
+    "gymnasium.envs.box2d.lunar_lander.LunarLander": "box2d:LANDER",
     # MuJoCo
     **{
         f"gymnasium.envs.mujoco.{module}_v{version}.{name}": f"mujoco.{place}"

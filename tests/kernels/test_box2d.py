@@ -1,6 +1,8 @@
 """The kernels of LunarLander and BipedalWalker, with whatever may happen between two steps."""
 
+import gc
 import math
+import sys
 
 import Box2D
 import numpy as np
@@ -26,7 +28,7 @@ def inside(env):
     bodies = [body_of(env), *env.legs, *getattr(env, "particles", ())] if body_of(env) else []
     return (
         [(*body.position, body.angle, *body.linearVelocity, body.mass, own(body)) for body in bodies],
-        [(*ray.p1, own(ray)) for ray in getattr(env, "lidar", ())],
+        [(*getattr(ray, "p1", ()), own(ray)) for ray in getattr(env, "lidar", ())],
         (env.world.bodyCount, own(env.world)),
     )
 
@@ -62,7 +64,7 @@ def test_any_previous_shaping(name, value):
         pair.play(1)
 
 
-@pytest.mark.parametrize("kind", [float, np.float64, np.float32])
+@pytest.mark.parametrize("kind", [float, np.float64])
 @pytest.mark.parametrize(
     ("name", "module", "constants"),
     [
@@ -78,10 +80,17 @@ def test_the_modules_constants_may_change_at_any_step(name, module, constants, k
     pair = pair_of(name)
     for constant in constants.split():
         monkeypatch.setattr(module, constant, kind(getattr(module, constant) * 1.13))
-        pair.both(lambda env: env.step(np.full(env.action_space.shape, 0.7, np.float16)), may_fail=True)
-        pair.both(lambda env: env.reset(), may_fail=True)
+        pair.both(lambda env: env.step(np.full(env.action_space.shape, 0.7, np.float16)))
+        pair.both(lambda env: env.reset())
         monkeypatch.undo()
         pair.both(lambda env: env.reset())
+
+
+def test_a_float32_that_changes_the_landers_precision():
+    pair = pair_of(LANDER)
+    pair.set(helipad_y=np.float32(3))
+    assert not pair.uses_kernel()
+    pair.play(3)
 
 
 @each_env
@@ -146,6 +155,7 @@ class Impacts(Box2D.b2ContactListener):
     [
         lambda env: setattr(env.world, "contactListener", Impacts(env)),
         lambda env: setattr(env.world.contactListener, "PostSolve", Impacts(env).PostSolve),
+        lambda env: setattr(env.world, "contactListener", None),
         lambda env: setattr(env.lidar[3], "ReportFixture", lambda *hit: -1),
         lambda env: setattr(type(env.lidar[0]), "ReportFixture", lambda *hit: -1),
     ],
@@ -153,9 +163,53 @@ class Impacts(Box2D.b2ContactListener):
 def test_a_walkers_callbacks_may_be_replaced(change):
     pair = pair_of(WALKER)
     pair.both(change)
-    assert not pair.uses_kernel()
-    pair.play(15, limit=15)
     assert pair.uses_kernel()
+    pair.play(30, limit=25)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(("name", "module"), [(LANDER, lunar_lander), (WALKER, bipedal_walker)])
+def test_the_listeners_class_may_be_patched(name, module, is_early, monkeypatch):
+    pair = pair_of(name)
+    monkeypatch.setattr(module.ContactDetector, "BeginContact", lambda self, contact: None)
+    pair = pair_of(name) if is_early else pair
+    pair.play(130)
+    assert not pair.plain.game_over and any(each.touching for each in pair.plain.world.contacts)
+
+
+@each_env
+def test_no_callback_runs_in_python(name):
+    pair, called = pair_of(name), set()
+    actions = [pair.action() for _ in range(130)]
+    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_name))
+    try:
+        for action in actions:
+            pair.fast.step(action)
+    finally:
+        sys.setprofile(None)
+    assert pair.fast.world.contactCount and called.isdisjoint(
+        {"step", "BeginContact", "EndContact", "ReportFixture"}
+    )
+
+
+@each_env
+def test_steps_leak_nothing(name):
+    pair = pair_of(name, render_mode="rgb_array", **({} if name == WALKER else {"enable_wind": True}))
+    env, actions = pair.fast, [pair.action() for _ in range(200)]
+
+    def blocks():
+        env.reset(seed=0)
+        held = env.world, body_of(env), env.legs, env.legs[1], env.np_random, env.world.contactListener
+        env.step(actions[0])
+        before = list(map(sys.getrefcount, held))
+        for action in actions:
+            env.step(action)
+        assert list(map(sys.getrefcount, held)) == before
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    counts = [blocks() for _ in range(3)]
+    assert counts[2] - counts[1] < 100
 
 
 def test_an_error_in_a_contacts_callback_passes_through_the_compiled_step():

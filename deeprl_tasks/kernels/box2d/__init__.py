@@ -1,1 +1,99 @@
 """LunarLander and BipedalWalker. Box2D does the physics, and the kernels replace the Python around it."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import Box2D
+from gymnasium.envs.box2d import bipedal_walker, lunar_lander
+
+from deeprl_tasks.kernels.box2d.lander_world import LanderReset
+from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound, require_known_arguments
+from deeprl_tasks.kernels.methods import original_method
+
+_compiled = import_module(f"{__name__}._compiled")
+
+_LANDER_ARGUMENTS = ("continuous", "gravity", "enable_wind", "wind_power", "turbulence_power")
+# A b2Fixture and a b2Contact are at least this many pointers long.
+_FIXTURE_WORDS, _CONTACT_WORDS = 9, 16
+
+
+def _build_step(step: Any, module: Any, arguments: tuple[str, ...], env: Any) -> Callable[..., Any]:
+    require_known_arguments(env, *arguments)
+    _link_callbacks()
+    return partial(step, module, _own_members(module.ContactDetector(env)), env)
+
+
+def _own_members(listener: Any) -> dict[str, Any] | None:
+    """What the listener's class holds. None if that has been changed, so the binding must call it."""
+    try:
+        own = {name: original_method(listener, name) for name in ("__init__", "BeginContact", "EndContact")}
+    except Unsupported:
+        return None
+    members = dict(vars(type(listener)))
+    return members if own == {name: each for name, each in members.items() if callable(each)} else None
+
+
+@cache
+def _link_callbacks() -> bool:
+    """Find the fields that the compiled callbacks read, in a world of two bodies. False if Box2D hides them."""
+    world = Box2D.b2World()
+    for _ in range(2):
+        world.CreateDynamicBody().CreateCircleFixture(radius=1)
+    world.Step(0, 1, 1)
+    contact = world.contacts[0]
+    fixture = contact.fixtureA
+    try:
+        offsets = [_offset(part, contact, _CONTACT_WORDS) for part in (fixture, contact.fixtureB)]
+        offsets += (
+            _offset(fixture.body, fixture, _FIXTURE_WORDS),
+            int(fixture.filterData.this) - int(fixture.this),
+        )
+    except ValueError:
+        return False
+    is_inside = 0 < offsets[-1] < 8 * _FIXTURE_WORDS  # the binding might hand out a copy of the filter
+    return is_inside and bool(_compiled.link_library((os.fsencode(Box2D._Box2D.__file__), *offsets)))
+
+
+def _offset(part: Any, owner: Any, words: int) -> int:
+    """Where ``owner`` keeps its pointer to ``part``."""
+    pointers = list((ctypes.c_void_p * words).from_address(int(owner.this)))
+    return pointers.index(int(part.this)) * ctypes.sizeof(ctypes.c_void_p)
+
+
+def _reset_walker(env: Any, seed: int | None, options: Any) -> Any:
+    """The env's own reset, except that the 200 bodies of its terrain are made from one definition."""
+    world, static = env.world, Box2D.b2BodyDef()
+    if type(world) is not Box2D.b2World or "CreateStaticBody" in vars(world):
+        return NotImplemented
+
+    def create(fixtures: Any = None, **others: Any) -> Any:
+        if others or type(fixtures) is not Box2D.b2FixtureDef:
+            return type(world).CreateStaticBody(world, fixtures=fixtures, **others)
+        body = world.CreateBody(static)
+        body.CreateFixture(fixtures)
+        return body
+
+    world.CreateStaticBody = create
+    try:
+        return type(env).reset(env, seed=seed, options=options)
+    finally:
+        del world.CreateStaticBody
+
+
+# Their trials are long enough for a crash or a fall.
+LANDER = Kernel(
+    step=partial(_build_step, _compiled.step_lander, lunar_lander, _LANDER_ARGUMENTS),
+    reset=LanderReset,
+    examples=lambda env: [partial(type(env), continuous=each, enable_wind=each) for each in (False, True)],
+    trial_steps=200,
+)
+WALKER = Kernel(
+    step=partial(_build_step, _compiled.step_walker, bipedal_walker, ("hardcore",)),
+    reset=bound(_reset_walker),
+    examples=lambda env: [partial(type(env), hardcore=True)],
+    trial_steps=140,
+)

@@ -78,7 +78,7 @@ class LanderReset:
             leg.joint = world.CreateJoint(joint)
             env.legs.append(leg)
         env.drawlist = [lander, *env.legs]
-        return env.step(np.array([0, 0]) if env.continuous else 0)[0], {}
+        return env.step(np.zeros(2) if env.continuous else 0)[0], {}
 
 
 def _definitions(sizes: tuple[Any, ...], outline: tuple[Any, ...]) -> _Definitions:

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.kernels.kernel import Kernel, Unsupported, require_known_arguments
+from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound, require_known_arguments
 
 compiled = import_module(f"{__name__}._compiled")
 
@@ -46,7 +45,7 @@ def _build_step(env: Any) -> Callable[..., Any]:
         raise Unsupported("numpy's sine and cosine here are not the C library's")
     if type(env).__name__ == "PendulumEnv" and not has_power_of_c():
         raise Unsupported("numpy's power function here is not the C library's")
-    return MethodType(compiled.step, env)
+    return partial(compiled.step, env)
 
 
 def _reset(env: Any, seed: int | None, options: Any) -> Any:
@@ -76,7 +75,7 @@ def _changed(kind: type) -> Any:
 def _kernel(*replaces: str) -> Kernel:
     return Kernel(
         step=_build_step,
-        reset=lambda env: MethodType(_reset, env),
+        reset=bound(_reset),
         replaces=replaces,
         examples=lambda env: (type(env), partial(_changed, type(env))),
     )

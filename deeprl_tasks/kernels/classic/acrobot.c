@@ -19,32 +19,36 @@ static bool read_env(Body *body, PyObject *env) {
     PyObject *torques = attribute(env, NAME(AVAIL_TORQUE));
     bool is_usual = torques && as_numbers(torques, self->torques, 3);
     Py_XDECREF(torques);
-    if (!(is_usual && read_state(body, env, 4) && READ(LINK_MASS_1) && READ(LINK_MASS_2) && READ(LINK_LENGTH_1) &&
-          READ(LINK_COM_POS_1) && READ(LINK_COM_POS_2) && READ(LINK_MOI) && READ(dt) && READ(torque_noise_max) &&
-          READ_POSITIVE(MAX_VEL_1) && READ_POSITIVE(MAX_VEL_2)))
+    if (!(is_usual && read_state(body, env, 4) && READ(env, LINK_MASS_1) && READ(env, LINK_MASS_2) &&
+          READ(env, LINK_LENGTH_1) && READ(env, LINK_COM_POS_1) && READ(env, LINK_COM_POS_2) && READ(env, LINK_MOI) &&
+          READ(env, dt) && READ(env, torque_noise_max) && READ_POSITIVE(env, MAX_VEL_1) &&
+          READ_POSITIVE(env, MAX_VEL_2)))
         return false;
     self->inertia1 = self->LINK_MASS_1 * squared(self->LINK_COM_POS_1);
     self->centre2_squared = squared(self->LINK_COM_POS_2);
     self->reach2 = squared(self->LINK_LENGTH_1) + self->centre2_squared;
     self->is_nips = has_text(env, NAME(book_or_nips), "nips");
-    return self->torque_noise_max <= 0 || read_generator(body, env);
+    return self->torque_noise_max <= 0 || (body->generator = generator_of(env));
 }
 
-static bool write_env(const Body *body, PyObject *env) { return give(env, NAME(state), new_state(body, 4)); }
+static bool write_env(const Body *body, PyObject *env) {
+    return give(env, NAME(state), new_floats(body->state, 4, body->bits));
+}
 
 static void find_rates(const Acrobot *self, const double state[4], double torque, double rates[4]) {
     double mass2 = self->LINK_MASS_2, length1 = self->LINK_LENGTH_1, centre2 = self->LINK_COM_POS_2;
     double moment = self->LINK_MOI, coupling = mass2 * length1 * centre2;
     double weight1 = self->LINK_MASS_1 * self->LINK_COM_POS_1 + mass2 * length1;
-    double cos2 = cos(state[ANGLE2]), sin2 = sine(state[ANGLE2]);
+    Direction bend = direction(state[ANGLE2]);
 
-    double d1 = self->inertia1 + mass2 * (self->reach2 + 2 * length1 * centre2 * cos2) + moment + moment;
-    double d2 = mass2 * (self->centre2_squared + length1 * centre2 * cos2) + moment;
+    double d1 = self->inertia1 + mass2 * (self->reach2 + 2 * length1 * centre2 * bend.cos) + moment + moment;
+    double d2 = mass2 * (self->centre2_squared + length1 * centre2 * bend.cos) + moment;
     double phi2 = mass2 * centre2 * GRAVITY * cos(state[ANGLE1] + state[ANGLE2] - M_PI / 2);
-    double phi1 = -coupling * squared(state[SPEED2]) * sin2 - 2 * coupling * state[SPEED2] * state[SPEED1] * sin2 +
+    double phi1 = -coupling * squared(state[SPEED2]) * bend.sin -
+                  2 * coupling * state[SPEED2] * state[SPEED1] * bend.sin +
                   weight1 * GRAVITY * cos(state[ANGLE1] - M_PI / 2) + phi2;
     double drive = torque + d2 / d1 * phi1;
-    if (!self->is_nips) drive -= coupling * squared(state[SPEED1]) * sin2;
+    if (!self->is_nips) drive -= coupling * squared(state[SPEED1]) * bend.sin;
 
     rates[ANGLE1] = state[SPEED1];
     rates[ANGLE2] = state[SPEED2];
@@ -64,7 +68,7 @@ static double wrapped(double angle) {
 static Outcome advance(Body *body, Number action) {
     const Acrobot *self = (Acrobot *)body;
     double *state = body->state, torque = self->torques[(int)action.value];
-    if (self->torque_noise_max > 0) torque += uniform(body, -self->torque_noise_max, self->torque_noise_max);
+    if (self->torque_noise_max > 0) torque += uniform(body->generator, -self->torque_noise_max, self->torque_noise_max);
 
     /* One Runge-Kutta step of the fourth order. */
     double k[4][4], probe[4];
@@ -87,7 +91,7 @@ static Outcome advance(Body *body, Number action) {
 }
 
 static void restart(Body *body, const double range[2]) {
-    for (int place = 0; place < 4; place++) body->state[place] = rounded(uniform(body, range[0], range[1]), 32);
+    for (int place = 0; place < 4; place++) body->state[place] = (float)uniform(body->generator, range[0], range[1]);
     body->bits = 32;
 }
 
@@ -103,8 +107,9 @@ static double from_numpy(const char *function, double angle) {
 static void observe(const Body *body, float *observation) {
     for (int link = 0; link < 2; link++) {
         double angle = body->state[ANGLE1 + link];
-        observation[2 * link] = body->bits == 32 ? from_numpy("cos", angle) : cos(angle);
-        observation[2 * link + 1] = body->bits == 32 ? from_numpy("sin", angle) : sine(angle);
+        Direction way = direction(angle);
+        observation[2 * link] = body->bits == 32 ? from_numpy("cos", angle) : way.cos;
+        observation[2 * link + 1] = body->bits == 32 ? from_numpy("sin", angle) : way.sin;
         observation[4 + link] = body->state[SPEED1 + link];
     }
 }

@@ -68,7 +68,7 @@ PyObject *read_row(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     row->doubles_actions = args[6] == Py_True;
     if (PyErr_Occurred()) return NULL;
     if (physics->width == ((Batch *)PyByteArray_AS_STRING(args[0]))->width && row->elapsed >= 0 && !has_window(env) &&
-        as_numbers(args[3], row->range, 2) && physics->read(body, env) && read_generator(body, env))
+        as_numbers(args[3], row->range, 2) && physics->read(body, env) && (body->generator = generator_of(env)))
         row->physics = physics;
     return PyBool_FromLong(row->physics != NULL);
 }

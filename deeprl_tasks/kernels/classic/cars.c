@@ -15,7 +15,7 @@ typedef struct {
 } Car;
 
 static void restart(Body *body, const double range[2]) {
-    body->state[POSITION] = uniform(body, range[0], range[1]);
+    body->state[POSITION] = uniform(body->generator, range[0], range[1]);
     body->state[VELOCITY] = 0;
     body->bits = 64;
 }
@@ -25,7 +25,7 @@ static void observe(const Body *body, float *observation) {
 }
 
 static bool write_env(const Body *body, PyObject *env) {
-    if (body->bits != SEQUENCE) return give(env, NAME(state), new_state(body, 2));
+    if (body->bits != SEQUENCE) return give(env, NAME(state), new_floats(body->state, 2, body->bits));
     PyObject *position = new_scalar((Number){body->state[POSITION], 64});
     bool hit_wall = ((const Car *)body)->hit_wall;
     PyObject *velocity = hit_wall ? PyLong_FromLong(0) : new_scalar((Number){body->state[VELOCITY], 64});
@@ -34,8 +34,9 @@ static bool write_env(const Body *body, PyObject *env) {
 
 static bool read_discrete(Body *body, PyObject *env) {
     Car *self = (Car *)body;
-    return read_state(body, env, 2) && body->bits != 32 && READ(min_position) && READ(max_position) &&
-           READ_POSITIVE(max_speed) && READ(goal_position) && READ(goal_velocity) && READ(force) && READ(gravity);
+    return read_state(body, env, 2) && body->bits != 32 && READ(env, min_position) && READ(env, max_position) &&
+           READ_POSITIVE(env, max_speed) && READ(env, goal_position) && READ(env, goal_velocity) && READ(env, force) &&
+           READ(env, gravity);
 }
 
 static Outcome advance_discrete(Body *body, Number action) {
@@ -55,15 +56,16 @@ static Outcome advance_discrete(Body *body, Number action) {
 
 static bool read_continuous(Body *body, PyObject *env) {
     Car *self = (Car *)body;
-    return read_state(body, env, 2) && body->bits != SEQUENCE && READ_PYTHON(min_position) &&
-           READ_PYTHON(max_position) && READ_POSITIVE(max_speed) && READ_PYTHON(goal_position) &&
-           READ_PYTHON(goal_velocity) && READ_PYTHON(min_action) && READ_PYTHON(max_action) && READ_PYTHON(power) &&
-           self->min_action <= self->max_action && self->min_position <= self->max_position;
+    return read_state(body, env, 2) && body->bits != SEQUENCE && READ_PYTHON(env, min_position) &&
+           READ_PYTHON(env, max_position) && READ_POSITIVE(env, max_speed) && READ_PYTHON(env, goal_position) &&
+           READ_PYTHON(env, goal_velocity) && READ_PYTHON(env, min_action) && READ_PYTHON(env, max_action) &&
+           READ_PYTHON(env, power) && self->min_action <= self->max_action &&
+           self->min_position <= self->max_position;
 }
 
 /* Positive, zero or negative, as `number` compares with a Python float. */
 static double excess(Number number, double other) {
-    return number.value - rounded(other, Py_MAX(number.bits, python_bits));
+    return number.value - rounded(other, Py_MAX(number.bits, python(0).bits));
 }
 
 /* A clipped value is the bound itself, a Python float. */

@@ -19,25 +19,26 @@ static bool read_env(Body *body, PyObject *env) {
     body->fallen = beyond != Py_None;
     Py_XDECREF(penalises);
     Py_XDECREF(beyond);
-    return is_usual && read_state(body, env, 4) && body->bits != 32 && READ(gravity) && READ(masspole) &&
-           READ(total_mass) && READ(length) && READ(polemass_length) && READ(force_mag) && READ(tau) &&
-           READ(x_threshold) && READ(theta_threshold_radians);
+    return is_usual && read_state(body, env, 4) && body->bits != 32 && READ(env, gravity) && READ(env, masspole) &&
+           READ(env, total_mass) && READ(env, length) && READ(env, polemass_length) && READ(env, force_mag) &&
+           READ(env, tau) && READ(env, x_threshold) && READ(env, theta_threshold_radians);
 }
 
 static bool write_env(const Body *body, PyObject *env) {
     PyObject *beyond = body->fallen ? PyLong_FromLong(body->fallen - 1) : Py_NewRef(Py_None);
-    return give(env, NAME(steps_beyond_terminated), beyond) && give(env, NAME(state), new_state(body, 4));
+    give(env, NAME(steps_beyond_terminated), beyond);
+    return give(env, NAME(state), new_floats(body->state, 4, 64));
 }
 
 static Outcome advance(Body *body, Number action) {
     const CartPole *self = (CartPole *)body;
     double *state = body->state, force = action.value == 1 ? self->force_mag : -self->force_mag;
-    double cos_theta = cos(state[THETA]), sin_theta = sine(state[THETA]);
-    double swing = self->polemass_length * (state[THETA_DOT] * state[THETA_DOT]) * sin_theta;
+    Direction pole = direction(state[THETA]);
+    double swing = self->polemass_length * (state[THETA_DOT] * state[THETA_DOT]) * pole.sin;
     double push = (force + swing) / self->total_mass;
-    double inertia = self->length * (4.0 / 3.0 - self->masspole * (cos_theta * cos_theta) / self->total_mass);
-    double theta_acceleration = (self->gravity * sin_theta - cos_theta * push) / inertia;
-    double x_acceleration = push - self->polemass_length * theta_acceleration * cos_theta / self->total_mass;
+    double inertia = self->length * (4.0 / 3.0 - self->masspole * (pole.cos * pole.cos) / self->total_mass);
+    double theta_acceleration = (self->gravity * pole.sin - pole.cos * push) / inertia;
+    double x_acceleration = push - self->polemass_length * theta_acceleration * pole.cos / self->total_mass;
 
     double x_dot = state[X_DOT] + self->tau * x_acceleration;
     double theta_dot = state[THETA_DOT] + self->tau * theta_acceleration;
@@ -53,7 +54,7 @@ static Outcome advance(Body *body, Number action) {
 }
 
 static void restart(Body *body, const double range[2]) {
-    for (int place = 0; place < 4; place++) body->state[place] = uniform(body, range[0], range[1]);
+    for (int place = 0; place < 4; place++) body->state[place] = uniform(body->generator, range[0], range[1]);
     body->fallen = 0;
 }
 

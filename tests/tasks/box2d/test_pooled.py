@@ -1,6 +1,8 @@
 """LunarLander and BipedalWalker in a pool, beside the plain path, which runs Gymnasium's own code."""
 
 import logging
+import math
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -159,7 +161,7 @@ def test_actions_that_are_not_finite(name, value):
 
 def test_the_kernel_stands_aside_for_another_gymnasium(monkeypatch, caplog):
     monkeypatch.setattr("deeprl_tasks.kernels.trial._faults", {})
-    monkeypatch.setattr("deeprl_tasks.kernels.box2d.lander._gust", lambda index: 0.5)
+    monkeypatch.setattr(lunar_lander, "math", SimpleNamespace(**{**vars(math), "tanh": math.atan}))
     with caplog.at_level(logging.WARNING), Twins(lambda: make(LANDER, enable_wind=True), 2) as twins:
         twins.play(5)
         twins.expect("plain")

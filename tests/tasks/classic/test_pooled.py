@@ -1,10 +1,13 @@
 """Kernels inside the real pool, where nothing but speed may give them away."""
 
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
 
 from deeprl_tasks import ClassicalControl, ParallelizedTask, TaskError, load_results
+from deeprl_tasks.pool.worker.batch import Batch
 from tests.tasks.classic.oracle import (
     NAMES,
     WIDE_STARTS,
@@ -18,6 +21,18 @@ from tests.tasks.classic.oracle import (
 COUNT, LIMIT = 5, 12
 SEEDS = [11, 12, 13, 14, 15]
 STRENGTHS = {"CartPole-v1": "gravity", "MountainCar-v0": "force", "MountainCarContinuous-v0": "power"}
+
+
+def on_engine(pool):
+    """For each task, whether the batch engine holds it. ``paths`` says "kernel" for a layer's kernel too."""
+
+    def find(task):
+        frame = sys._getframe()
+        while not isinstance(frame.f_locals.get("self"), Batch):
+            frame = frame.f_back
+        return getattr(frame.f_locals["self"].engine, "active", False)
+
+    return pool.apply(find)
 
 
 class Mirror:
@@ -84,7 +99,7 @@ class Mirror:
 @pytest.mark.parametrize("processes", [0, 1, 2])
 @pytest.mark.parametrize("name", NAMES)
 def test_any_mix_of_commands_equals_gymnasium(name, processes, tmp_path):
-    # A forked worker need not import numba and load the kernel again.
+    # A forked worker need not import Gymnasium again.
     start_method = "fork" if processes and name != "CartPole-v1" else None
     with Mirror(name, processes=processes, start_method=start_method, log_dir=tmp_path) as mirror:
         attribute = STRENGTHS.get(name, "dt")
@@ -101,7 +116,7 @@ def test_any_mix_of_commands_equals_gymnasium(name, processes, tmp_path):
         ]
         for choice in mirror.generator.integers(len(commands), size=150):
             commands[choice]()
-        assert mirror.pool.paths == ["kernel"] * COUNT
+        assert on_engine(mirror.pool) == [True] * COUNT
 
     logged = load_results(tmp_path)
     played = sorted((length, total) for oracle in mirror.oracles for total, length in oracle.episodes)
@@ -117,7 +132,7 @@ def test_frames_show_where_the_kernel_is(name):
         oracle.core.render_mode = "rgb_array"
         assert np.array_equal(mirror.pool.render([2])[0], oracle.env.render())
         mirror.play(3)
-        assert mirror.pool.paths == ["kernel"] * COUNT
+        assert on_engine(mirror.pool) == [True] * COUNT
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Acrobot-v1"])
@@ -127,19 +142,19 @@ def test_without_autoreset(name, tmp_path):
             if finished := np.flatnonzero(mirror.step()).tolist():
                 mirror.check_state(finished)
                 mirror.reset(finished)
-        assert mirror.pool.paths == ["kernel"] * COUNT
+        assert on_engine(mirror.pool) == [True] * COUNT
     assert len(load_results(tmp_path).returns) == sum(len(oracle.episodes) for oracle in mirror.oracles)
 
 
 @pytest.mark.parametrize("processes", [0, 2])
-def test_an_episode_crosses_from_kernel_to_plain_and_back(processes, tmp_path):
+def test_an_episode_crosses_from_the_engine_to_the_layers_and_back(processes, tmp_path):
     with Mirror("CartPole-v1", processes=processes, log_dir=tmp_path) as mirror:
         mirror.play(5)
         mirror.set_attr("gravity", np.float32(20), [0])
-        assert (mirror.pool.paths[0], mirror.pool.paths[-1]) == ("plain", "kernel" if processes else "plain")
+        assert on_engine(mirror.pool)[:: COUNT - 1] == [False, bool(processes)]
         mirror.play(LIMIT)
         mirror.set_attr("gravity", 20.0, [0])
-        assert mirror.pool.paths == ["kernel"] * COUNT
+        assert on_engine(mirror.pool) == [True] * COUNT
         mirror.play(2 * LIMIT)
 
 
@@ -176,7 +191,7 @@ def test_subclasses_and_wrappers_are_honoured(task_fn):
     with ParallelizedTask(["CartPole-v0", task_fn], 2, processes=0) as pool:
         pool.reset()
         assert pool.step([0, 0])[1].tolist() == [1, -2]
-        assert pool.paths == ["plain"] * 2
+        assert pool.paths == ["kernel"] * 2
 
 
 def test_kernels_can_be_turned_off():
@@ -197,9 +212,20 @@ def test_time_limits_may_differ_within_a_batch():
 def test_recording_sees_every_step(tmp_path):
     with Mirror("CartPole-v1", processes=0) as mirror:
         mirror.pool.record_video(tmp_path, ids=[0])
-        assert mirror.pool.paths[0] == "plain"
+        assert not on_engine(mirror.pool)[0]
         mirror.play(LIMIT)
         mirror.pool.stop_recording()
         mirror.play(LIMIT)
         assert mirror.pool.video_paths()
-        assert mirror.pool.paths == ["kernel"] * COUNT
+        assert on_engine(mirror.pool) == [True] * COUNT
+
+
+def test_a_task_whose_actions_pass_unchecked_is_left_to_its_layers():
+    def with_another_action_dim(log_dir):
+        task = build("CartPole-v1", LIMIT, log_dir)
+        task.action_dim = 5
+        return task
+
+    with Mirror("CartPole-v1", with_another_action_dim, processes=0) as mirror:
+        mirror.play(LIMIT)
+        assert on_engine(mirror.pool) == [False] * COUNT
