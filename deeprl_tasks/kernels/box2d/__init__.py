@@ -39,7 +39,7 @@ def _own_members(listener: Any) -> dict[str, Any] | None:
 
 @cache
 def _link_callbacks() -> bool:
-    """Find the fields that the compiled callbacks read, in a world of two bodies. False if Box2D hides them."""
+    """Find the fields that the compiled callbacks read, in a small world. False if Box2D hides them."""
     world = Box2D.b2World()
     for _ in range(2):
         world.CreateDynamicBody().CreateCircleFixture(radius=1)
