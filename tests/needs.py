@@ -14,17 +14,11 @@ def _has_user_namespaces():
     return shutil.which("unshare") and subprocess.run(command, capture_output=True).returncode == 0
 
 
-def headless_gl():
-    """The variables that make MuJoCo draw with this system's headless OpenGL. Empty if it has none."""
-    name = next((name.lower() for name in ("OSMesa", "EGL") if find_library(name)), None)
-    return {"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name} if name else {}
-
-
 #: What ``pytest.mark.needs`` can name, and how to look for each.
 NEEDS = {
     "glib": lambda: find_library("glib-2.0"),
     "Qt": lambda: find_library("Qt5Gui"),
-    "OSMesa or EGL": headless_gl,
+    "OSMesa or EGL": lambda: find_library("OSMesa") or find_library("EGL"),
     "openssl": lambda: shutil.which("openssl"),
     "user namespaces": _has_user_namespaces,
 }

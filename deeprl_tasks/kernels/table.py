@@ -69,6 +69,8 @@ KERNELS: dict[str, str] = {
     "gymnasium.wrappers.NormalizeReward": "wrappers.transforms:NORMALIZE_REWARD",
     "stable_baselines3.common.atari_wrappers.ClipRewardEnv": "wrappers.transforms:SB3_CLIP_REWARD",
     "stable_baselines3.common.monitor.Monitor": "kernel:OWN_STEP",
+    "deeprl_tasks.tasks.gym.repeats.ActionRepeat": "kernel:OWN_STEP",
+    "deeprl_tasks.tasks.gym.repeats.Pixels": "kernel:OWN_STEP",
     "deeprl_tasks.monitor.wrapper.Monitor": "wrappers.episodes:MONITOR",
 }
 

@@ -10,6 +10,7 @@ from gymnasium import Env, spaces
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.common.opengl import allow_drawing_without_display
 from deeprl_tasks.monitor.recorder import EPISODE_SUMS, EpisodeRecorder, add_episode, as_reward
 from deeprl_tasks.monitor.wrapper import monitored
 from deeprl_tasks.monitor.writer import LogDir
@@ -91,6 +92,7 @@ class BaseTask(Recording):
     _saved_fields: tuple[str, ...] = ("_next_seed", "_episode_cost")
 
     def __init__(self) -> None:
+        allow_drawing_without_display()
         if self.name is BaseTask.name:
             self.name = type(self).__name__
         self.reset_info: Info = {}

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.common.opengl import allow_drawing_without_display
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.monitor.recorder import POOLED, EpisodeRecorder
 from deeprl_tasks.monitor.writer import LogDir
@@ -101,6 +102,7 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **k
     """Build a task from a name or a callable, with a monitor if there is a ``log_dir``."""
     if isinstance(task_fn, str):
         return make(task_fn, log_dir, **kwargs)
+    allow_drawing_without_display()
     passed = takes_log_dir(task_fn)
     task = as_task(task_fn(log_dir=log_dir, **kwargs) if passed else task_fn(**kwargs))
     if log_dir is None or (passed and logs_to(task, log_dir, recorders_of(task))):
@@ -114,6 +116,7 @@ def build_task(task_fn: str | Callable[..., Any], log_dir: LogDir = None, /, **k
 
 def call_task_fn(task_fn: Callable[..., Any], log_dir: LogDir, rank: int) -> BaseTask:
     """Build task number ``rank`` of a pool."""
+    allow_drawing_without_display()
     return as_task(task_fn(**task_keywords(task_fn, log_dir, rank)))
 
 

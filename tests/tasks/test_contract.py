@@ -1,8 +1,5 @@
 """Every local family against the shared contract."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -19,7 +16,6 @@ from deeprl_tasks import (
     RamAtari,
     Roboschool,
 )
-from tests.needs import headless_gl
 from tests.tasks import stand_ins
 from tests.tasks.contract import TaskContract
 
@@ -58,15 +54,8 @@ class TestMuJoCo(TaskContract):
     state_dim, action_dim = 11, 3
 
     @pytest.mark.needs("OSMesa or EGL")
-    def test_render_gives_an_rgb_frame_and_changes_nothing(self, pytestconfig):
-        # MuJoCo chooses its OpenGL library once, on import.
-        code = (
-            "from tests.tasks.test_contract import TaskContract, TestMuJoCo as family\n"
-            "with family.make_task() as task:\n"
-            "    TaskContract().test_render_gives_an_rgb_frame_and_changes_nothing(task)"
-        )
-        environment = os.environ | headless_gl()
-        subprocess.run([sys.executable, "-c", code], env=environment, cwd=pytestconfig.rootpath, check=True)
+    def test_render_gives_an_rgb_frame_and_changes_nothing(self, task):
+        super().test_render_gives_an_rgb_frame_and_changes_nothing(task)
 
 
 class TestPixelAtari(TaskContract):

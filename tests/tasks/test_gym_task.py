@@ -7,7 +7,6 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from deeprl_tasks import ClassicalControl, GymTask, ParallelizedTask, Pendulum, load_results
-from tests.needs import headless_gl
 from tests.pool.envs import Counter, Scripted
 from tests.pool.oracle import assert_same
 from tests.pool.scripts import run_script
@@ -138,9 +137,7 @@ def test_pendulum_doubles_and_clips_its_actions(dtype):
 
 
 @pytest.mark.needs("OSMesa or EGL")
-def test_an_env_that_another_env_draws_is_rendered(tmp_path, monkeypatch):
-    for variable, value in headless_gl().items():
-        monkeypatch.setenv(variable, value)
+def test_an_env_that_another_env_draws_is_rendered(tmp_path):
     source = """
         from deeprl_tasks import make
 

@@ -12,6 +12,8 @@ from gymnasium.wrappers import (
     transform_reward,
 )
 
+from deeprl_tasks.tasks.gym.repeats import ActionRepeat, Pixels
+
 _RUNNING_STATS = ("mean", "var", "count")
 # State that starts anew at each reset.
 _WITHIN_EPISODES: dict[type, tuple[str, ...]] = {
@@ -51,7 +53,7 @@ def _classes_in(*modules: Any) -> frozenset[type]:
     return frozenset(getattr(module, name) for module in modules for name in module.__all__)
 
 
-_STATELESS = _classes_in(transform_action, transform_observation, transform_reward)
+_STATELESS = _classes_in(transform_action, transform_observation, transform_reward) | {ActionRepeat, Pixels}
 _STATEFUL = _classes_in(stateful_action, stateful_observation, stateful_reward)
 
 

@@ -1,7 +1,5 @@
 """Whether a task draws what it declares. No window is opened, unless the task was built to have one."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -86,7 +84,6 @@ def _metadata_faults(core: gymnasium.Env[Any, Any]) -> Iterator[str]:
 
 def _drawing_faults(task: BaseTask, draw: Callable[[], Any], mode: str | None) -> Iterator[str]:
     """``mode`` is None for a task that has promised no frames."""
-    _require_opengl(task)
     in_mode = f" in the mode {mode!r}" if mode else ""
     try:
         frame = draw()
@@ -107,16 +104,6 @@ def _drawing_faults(task: BaseTask, draw: Callable[[], Any], mode: str | None) -
         for frame in frames:
             if not fits(frame):
                 yield f"Expected {expected} from render{in_mode}, but found {_described(frame)}."
-
-
-def _require_opengl(task: BaseTask) -> None:
-    """MuJoCo fails to draw on a Linux machine with no display, whatever the task."""
-    has_opengl = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"))
-    held = [] if task.env is None else envs.with_held_envs(envs.innermost(task.env))
-    # Gymnasium's MuJoCo envs have the first attribute, and dm_control's the second.
-    draws_with_it = any(hasattr(env, name) for env in held for name in ("mujoco_renderer", "physics"))
-    if sys.platform == "linux" and "mujoco" in sys.modules and draws_with_it and not has_opengl:
-        raise Inconclusive("MuJoCo needs a display, or MUJOCO_GL set to egl or osmesa")
 
 
 def _described(frame: Any) -> str:

@@ -13,7 +13,6 @@ import pytest
 from gymnasium.envs.mujoco import hopper_v5, mujoco_env
 
 from deeprl_tasks import GymTask, ParallelizedTask, TaskError, TaskTimeout, load_results, make
-from tests.needs import headless_gl
 from tests.tasks.mujoco.comparing import COUNT, NAMES, Twins, bits, random_options
 
 KERNEL, PLAIN = ["kernel"] * COUNT, ["plain"] * COUNT
@@ -183,9 +182,7 @@ def test_on_ray(ray_cluster):
 
 
 @pytest.mark.needs("OSMesa or EGL")
-def test_a_video_has_the_same_frames(tmp_path, monkeypatch):
-    for variable, library in headless_gl().items():
-        monkeypatch.setenv(variable, library)
+def test_a_video_has_the_same_frames(tmp_path):
     with Twins(partial(hopper, width=48, height=48), processes=1) as twins:
         twins.fast.record_video(tmp_path, ids=[0])
         twins.play(5)
