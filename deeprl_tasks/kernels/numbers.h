@@ -142,9 +142,10 @@ static inline int as_floats(PyObject *array, double *values, int length) {
     return type == NPY_DOUBLE ? 64 : type == NPY_FLOAT ? 32 : 16;
 }
 
-/* The pointer is good for as long as the env's generator lives. A subclass may draw in a way of its own. */
+/* The pointer is good for as long as the env's generator lives. A subclass may draw in a way of its own.
+   This goes past the property `np_random`, whose Python code could raise a KeyboardInterrupt. */
 static inline bitgen_t *generator_of(PyObject *env) {
-    PyObject *generator = attribute(env, NAME(np_random));
+    PyObject *generator = attribute(env, NAME(_np_random));
     bool is_numpys = generator && !strcmp(Py_TYPE(generator)->tp_name, "numpy.random._generator.Generator");
     PyObject *bit_generator = is_numpys ? attribute(generator, NAME(bit_generator)) : NULL;
     PyObject *capsule = attribute(bit_generator, NAME(capsule));

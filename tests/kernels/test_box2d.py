@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.box2d import bipedal_walker, lunar_lander
 
+from deeprl_tasks.kernels import box2d
 from tests.kernels.pairs import Pair
 
 LANDER, CONTINUOUS, WALKER = "LunarLander-v3", "LunarLanderContinuous-v3", "BipedalWalker-v3"
@@ -221,3 +222,12 @@ def test_an_error_in_a_contacts_callback_passes_through_the_compiled_step():
     with pytest.raises(KeyError, match="no contact"):
         for _ in range(200):
             assert pair.fast.step.function(pair.action()) is not NotImplemented
+
+
+@pytest.mark.parametrize("kernel", [box2d.LANDER, box2d.WALKER])
+def test_the_trial_meets_an_episodes_end(kernel):
+    for example in kernel.examples(None):
+        env = example()
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        assert any(env.step(env.action_space.sample())[2] for _ in range(kernel.trial_steps // 2))

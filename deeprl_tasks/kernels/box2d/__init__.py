@@ -14,7 +14,7 @@ from deeprl_tasks.kernels.box2d.lander_world import LanderReset
 from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound, require_known_arguments
 from deeprl_tasks.kernels.methods import original_method
 
-_compiled = import_module(f"{__name__}._compiled")
+_compiled: Any = import_module(f"{__name__}._compiled")
 
 _LANDER_ARGUMENTS = ("continuous", "gravity", "enable_wind", "wind_power", "turbulence_power")
 # A b2Fixture and a b2Contact are at least this many pointers long.
@@ -84,16 +84,28 @@ def _reset_walker(env: Any, seed: int | None, options: Any) -> Any:
         del world.CreateStaticBody
 
 
-# Their trials are long enough for a crash or a fall.
+def _heavy_lander(continuous: bool) -> Any:
+    """It crashes within a short trial."""
+    env = lunar_lander.LunarLander(continuous=continuous, enable_wind=continuous)
+    env.gravity = -250
+    return env
+
+
+def _leaning_walker() -> Any:
+    """It falls within a short trial."""
+    env = bipedal_walker.BipedalWalker(hardcore=True)
+    env.world.gravity = (40, -60)
+    return env
+
+
 LANDER = Kernel(
     step=partial(_build_step, _compiled.step_lander, lunar_lander, _LANDER_ARGUMENTS),
     reset=LanderReset,
-    examples=lambda env: [partial(type(env), continuous=each, enable_wind=each) for each in (False, True)],
-    trial_steps=200,
+    replaces=("np_random",),
+    examples=lambda env: [partial(_heavy_lander, False), partial(_heavy_lander, True)],
 )
 WALKER = Kernel(
     step=partial(_build_step, _compiled.step_walker, bipedal_walker, ("hardcore",)),
     reset=bound(_reset_walker),
-    examples=lambda env: [partial(type(env), hardcore=True)],
-    trial_steps=140,
+    examples=lambda env: [_leaning_walker],
 )

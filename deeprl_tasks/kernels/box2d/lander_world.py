@@ -44,7 +44,8 @@ class LanderReset:
         generator = env.np_random
         env._destroy()
         env.world = world = Box2D.b2World(gravity=(0, env.gravity))
-        world.contactListener = world.contactListener_keepref = constants.ContactDetector(env)
+        listener = constants.ContactDetector(env)  # type: ignore[no-untyped-call]
+        world.contactListener = world.contactListener_keepref = listener
         env.game_over, env.prev_shaping = False, None
 
         width, height = constants.VIEWPORT_W / constants.SCALE, constants.VIEWPORT_H / constants.SCALE

@@ -76,7 +76,7 @@ def _kernel(*replaces: str) -> Kernel:
     return Kernel(
         step=_build_step,
         reset=bound(_reset),
-        replaces=replaces,
+        replaces=("np_random", *replaces),
         examples=lambda env: (type(env), partial(_changed, type(env))),
     )
 

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from deeprl_tasks.common.extras import missing_command
-from deeprl_tasks.common.layers import layers
-from deeprl_tasks.kernels import has_kernel
+from deeprl_tasks.common.layers import class_at, layers
+from deeprl_tasks.kernels.methods import is_untouched
 from deeprl_tasks.monitor.wrapper import Monitor
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import Info, Options
@@ -18,6 +18,9 @@ from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
 from deeprl_tasks.tasks.gym.task import GymTask
 from deeprl_tasks.tasks.state.formats import saved_as
+
+_LANDER = "gymnasium.envs.box2d.lunar_lander.LunarLander"
+_WALKER = "gymnasium.envs.box2d.bipedal_walker.BipedalWalker"
 
 
 @saved_as("Box2D")
@@ -40,10 +43,11 @@ class Box2D(GymTask):
         return GymTask._advance(self, np.clip(action, -1, 1) if self._continuous else action)
 
     def _converts_actions(self) -> bool:
-        # The envs that have kernels clip for themselves, so only another wrapper could tell the difference.
+        # The lander and the walker clip for themselves, so only another wrapper could tell the difference.
         *wrappers, core = layers(self.env)
         is_bare = {Monitor, TimeLimit, OrderEnforcing}.issuperset(map(type, wrappers))
-        return self._continuous and not (is_bare and has_kernel(core))
+        clips = type(core) in (class_at(_LANDER), class_at(_WALKER))
+        return self._continuous and not (clips and is_bare and all(map(is_untouched, (*wrappers, core))))
 
 
 @saved_as("Box2DContinuous")
@@ -65,8 +69,8 @@ def _renew_world(env: Any) -> None:
     kinds = {kind.__name__ for kind in type(env).__mro__}
     if kinds.isdisjoint({"BipedalWalker", "CarRacing"}):  # LunarLander does this itself
         return
-    if type(env).__name__ == "BipedalWalker":  # its bodies can go with their world, all at once
-        env.terrain, env.hull, env.legs, env.joints = [], None, [], []
+    if type(env) is class_at(_WALKER):  # its bodies can go with their world, all at once
+        vars(env).update(terrain=[], hull=None, legs=[], joints=[])
     env._destroy()
     env.world.contactListener = None
     env.world = sys.modules["Box2D"].b2World(gravity=tuple(env.world.gravity))
