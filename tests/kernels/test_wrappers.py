@@ -243,7 +243,10 @@ def test_flattening_a_dict(other):
         value = np.full(other.shape, 3)[()]
         return wrappers.TransformObservation(env, lambda state: {"z": state, "a": value}, space)
 
-    twins = started(lambda env: wrappers.FlattenObservation(in_dict(env)))
+    twins = started(
+        lambda env: wrappers.FlattenObservation(wrappers.FilterObservation(in_dict(env), ["z", "a"]))
+    )
+    assert has_kernel(twins.fast.env)
     assert ("_flatten_dict" in twins.names_called()) == isinstance(other, Discrete)
 
 

@@ -23,7 +23,7 @@ def _opened(value):
     if kind == "MjData":
         return [value.time, value.qpos, value.qvel, value.ctrl, value.xpos, value.cfrc_ext]
     if kind == "b2World":
-        return [(*body.position, body.angle, *body.linearVelocity) for body in value.bodies]
+        return [(*body.position, body.angle, *body.linearVelocity) for body in value.bodies if body.mass]
     if kind == "ALEInterface":
         return [value.getRAM(), value.getEpisodeFrameNumber()]
     if kind == "list" and value and hasattr(value[0], "fraction"):

@@ -1,0 +1,118 @@
+"""``accelerate`` itself: what it reports, and that an accelerated env can be copied like any other."""
+
+import copy
+import gc
+import inspect
+import logging
+import pickle
+import weakref
+
+import cloudpickle
+import gymnasium
+import pytest
+from gymnasium import wrappers
+
+from deeprl_tasks import accelerate
+from deeprl_tasks.common.layers import layers
+from deeprl_tasks.kernels import has_kernel
+from tests.kernels.foreign import KeepsOldStates, LikeTimeLimit
+from tests.kernels.twins import Twins
+
+
+def stack(name="CartPole-v1"):
+    env = KeepsOldStates(wrappers.RecordEpisodeStatistics(gymnasium.make(name)))
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+
+
+def reports(caplog, env):
+    with caplog.at_level(logging.INFO, "deeprl_tasks"):
+        accelerate(env)
+    assert all(record.levelno == logging.INFO for record in caplog.records)
+    return [record.getMessage() for record in caplog.records]
+
+
+def test_the_env_stays_the_same_objects_of_the_same_classes():
+    env = stack()
+    before = [
+        (layer, type(layer), inspect.signature(layer.step), inspect.signature(layer.reset))
+        for layer in layers(env)
+    ]
+    assert accelerate(env) is env
+    assert [
+        (each, type(each), inspect.signature(each.step), inspect.signature(each.reset))
+        for each in layers(env)
+    ] == before
+
+
+def test_a_record_names_each_layer_without_a_kernel_and_the_reason(caplog):
+    env = LikeTimeLimit(stack())
+    env.env.step = lambda action: None
+    unknown, replaced, subclass = reports(caplog, env)
+    assert "KeepsOldStates" in unknown and "none for its class" in unknown
+    assert "NormalizeReward" in replaced and "step has been replaced" in replaced
+    assert "LikeTimeLimit" in subclass
+
+
+def test_a_layer_that_its_kernel_cannot_read_is_only_reported(caplog):
+    env = wrappers.TransformReward(gymnasium.make("Hopper-v5"), abs)
+    del env.func
+    (report,) = reports(caplog, env)
+    assert "TransformReward" in report and "func" in report
+
+
+def test_there_is_no_record_if_all_layers_have_kernels(caplog):
+    assert reports(caplog, wrappers.ClipAction(gymnasium.make("Hopper-v5"))) == []
+
+
+def test_a_method_may_be_called_with_keywords():
+    twins = Twins(stack)
+    twins.reset(seed=0)
+    twins.both(lambda env: env.step(action=1))
+    assert isinstance(twins.both(lambda env: env.reset(0), may_fail=True), TypeError)
+    assert isinstance(twins.both(lambda env: env.reset(speed=0), may_fail=True), TypeError)
+
+
+COPIERS = {
+    "pickle": lambda env: pickle.loads(pickle.dumps(env)),
+    "cloudpickle": lambda env: pickle.loads(cloudpickle.dumps(env)),
+    "deepcopy": copy.deepcopy,
+    "copy": copy.copy,
+}
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+@pytest.mark.parametrize("name", ["CartPole-v1", "Hopper-v5", "LunarLander-v3"])
+def test_a_copy_in_mid_episode_goes_on_as_the_plain_envs_copy_does(name, copier):
+    twins = Twins(lambda: stack(name))
+    twins.reset(seed=0)
+    twins.play(5)
+    originals = twins.plain, twins.fast
+    twins.plain, twins.fast = map(COPIERS[copier], originals)
+    assert not has_kernel(twins.fast)
+    # Gymnasium copies these two simulators by building new ones.
+    if name != "CartPole-v1" and copier != "copy":
+        twins.reset(seed=1)
+    twins.play(5)
+    assert has_kernel(accelerate(twins.fast))
+    twins.play(5)
+    twins.plain, twins.fast = originals
+    assert has_kernel(twins.fast)
+    twins.play(5)
+
+
+@pytest.mark.parametrize("copier", ["cloudpickle", "deepcopy"])
+def test_a_copy_of_gymnasiums_functions_reads_the_same_spaces(copier):
+    twins = Twins(lambda: wrappers.ClipAction(wrappers.FlattenObservation(gymnasium.make("Pendulum-v1"))))
+    twins.reset(seed=0)
+    twins.play(3)
+    twins.plain, twins.fast = COPIERS[copier](twins.plain), accelerate(COPIERS[copier](twins.fast))
+    twins.both(lambda env: env.unwrapped.action_space.high.fill(0.1))
+    twins.play(10)
+
+
+def test_an_accelerated_env_is_freed():
+    env = accelerate(wrappers.ClipAction(stack("Pendulum-v1")))
+    references = [weakref.ref(layer) for layer in layers(env)]
+    del env
+    gc.collect()
+    assert not any(reference() for reference in references)
