@@ -25,21 +25,20 @@ _MODULE = "stable_baselines3.common.monitor"
 @contextmanager
 def appending() -> Iterator[None]:
     """A ``Monitor`` that is built in this block leaves the rows in its file."""
-    module: Any = import_module(_MODULE)
-    writer_class = module.ResultsWriter
+    writer_class = import_module(_MODULE).ResultsWriter
+    construct = writer_class.__init__
 
-    def open_writer(*args: Any, **kwargs: Any) -> Any:
-        writer = writer_class(*args, **kwargs | {"override_existing": False})
-        if writer.file_handler.tell():
-            return writer
-        writer.close()
-        return writer_class(*args, **kwargs)  # a new file, which needs its header
+    def construct_to_append(writer: Any, *args: Any, **kwargs: Any) -> None:
+        construct(writer, *args[:3], **kwargs | {"override_existing": False})
+        if not writer.file_handler.tell():  # a new file, which needs its header
+            writer.close()
+            construct(writer, *args, **kwargs)
 
-    module.ResultsWriter = open_writer
+    writer_class.__init__ = construct_to_append
     try:
         yield
     finally:
-        module.ResultsWriter = writer_class
+        writer_class.__init__ = construct
 
 
 def hold_rows(layers: Iterable[Any], hold: Callable[[Callable[[], None]], None]) -> tuple[str, ...]:
@@ -47,20 +46,20 @@ def hold_rows(layers: Iterable[Any], hold: Callable[[Callable[[], None]], None])
 
     Returns the paths of their files.
     """
-    paths = []
-    for layer in layers:
-        if isinstance(layer, class_at(f"{_MODULE}.Monitor") or ()) and (
-            type(writer := layer.results_writer) is class_at(f"{_MODULE}.ResultsWriter")
-        ):
-            paths.append(_hold_rows_of(writer, layer.t_start, hold))
-    return tuple(paths)
+    monitor_class, writer_class = (class_at(f"{_MODULE}.{name}") for name in ("Monitor", "ResultsWriter"))
+    monitors: list[Any] = [layer for layer in layers if isinstance(layer, monitor_class or ())]
+    return tuple(
+        _hold_rows_of(monitor.results_writer, monitor.t_start, hold)
+        for monitor in monitors
+        if type(monitor.results_writer) is writer_class
+    )
 
 
 def _hold_rows_of(writer: Any, t_start: float, hold: Callable[[Callable[[], None]], None]) -> str:
     path: str = writer.file_handler.name
     writer.close()
     # Opened again to append, so that tasks which share the file do not write over each other's rows.
-    vars(writer).update(vars(type(writer)(path, None, writer.logger.fieldnames[3:], override_existing=False)))
+    writer.__init__(path, extra_keys=writer.logger.fieldnames[3:], override_existing=False)
 
     def write(row: dict[str, Any], ended: float) -> None:
         if (start := _start_of(path)) not in (None, t_start):

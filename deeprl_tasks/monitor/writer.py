@@ -64,6 +64,7 @@ class EpisodeFile:
         name = f"{safe_name(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}{SUFFIX}"
         self.path: Path = Path(folder).expanduser().absolute() / name
         self._header = json.dumps(header)
+        self.end = FileEnd(0, 0)
         self._may_be_torn = False
         self._create()
 

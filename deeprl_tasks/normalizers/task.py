@@ -44,7 +44,7 @@ class _Statistics:
         self.normalization.hold(not value)
 
     def get_state(self) -> Any:
-        parts = self.recorder and self.recorder.parts
+        parts = self.recorder.parts if self.recorder else None
         return self.normalization.get_state() + ([] if parts is None else [{_PART_RETURNS: parts.tolist()}])
 
     def set_state(self, state: Any) -> None:

@@ -11,7 +11,6 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from stable_baselines3.common import monitor as sb3_monitor
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.monitor import load_results as sb3_results
@@ -122,7 +121,14 @@ def test_a_monitor_with_a_new_file_for_each_build_writes_its_header(tmp_path):
         tasks.reset()
         lengths = load(tasks) + play(tasks, 30)
     assert sorted(sb3_results(str(tmp_path)).l) == sorted(lengths)
-    assert sb3_monitor.ResultsWriter.__name__ == "ResultsWriter"
+
+
+def test_a_monitor_that_is_built_after_a_load_empties_its_file_as_ever(tmp_path):
+    with ParallelizedTask(lake, 1, tmp_path, processes=0) as tasks:
+        tasks.reset()
+        assert load(tasks)
+    lake(tmp_path, 0).close()
+    assert logged(tmp_path) == []
 
 
 def test_the_monitors_of_a_multi_task_keep_their_files_too(tmp_path):
@@ -226,6 +232,7 @@ def test_the_monitor_logs_the_episodes_of_evaluate_too(tmp_path):
     assert logged(tmp_path) == sorted(results.lengths)
 
 
+@pytest.mark.slow
 def test_a_function_that_imports_the_monitor_itself(tmp_path):
     script = """
 import sys, gymnasium, psutil

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -63,26 +63,20 @@ class World:
         finally:
             connection.close()
         if self._name is not None and self._player is None:
-            self._destroy_from_outside()
+            self._destroy_from_outside(self._name)
 
-    def _destroy_from_outside(self) -> None:
+    def _destroy_from_outside(self, name: str) -> None:
         """Destroy the world over a new stream. Retries until the server sees that the old one broke."""
-        connection = Connection(self._connection.address, self._close_timeout)
         deadline = time.monotonic() + self._close_timeout
-        try:
-            while True:
-                try:
-                    connection.send("destroy_world", world_name=self._name)
-                    return
-                except ValueError:  # the server no longer knows it
-                    return
-                except _FAILURES as error:
-                    if not connection.usable or time.monotonic() > deadline:
-                        notice(f"Could not destroy the world {self._name!r}: {error}")
-                        return
-                time.sleep(0.1)
-        finally:
-            connection.close()
+        while True:
+            try:
+                return _destroy(self._connection.address, name, self._close_timeout)
+            except ValueError:  # the server no longer knows it
+                return
+            except _FAILURES as error:
+                if isinstance(error, OSError) or time.monotonic() > deadline:
+                    return notice(f"Could not destroy the world {name!r}: {error}")
+            time.sleep(0.1)
 
     def _hopeless(self, waited: float) -> bool:
         return waited > CONNECT_WAIT if self._player is None else self._player.ending() is not None
@@ -98,9 +92,6 @@ class World:
         return type(error)(f"{error} {report(self._player)}")
 
 
-def _destroy(address: str, name: str) -> None:
-    connection = Connection(address, CLOSE_TIMEOUT)
-    try:
+def _destroy(address: str, name: str, timeout: float = CLOSE_TIMEOUT) -> None:
+    with closing(Connection(address, timeout)) as connection:
         connection.send("destroy_world", world_name=name)
-    finally:
-        connection.close()
