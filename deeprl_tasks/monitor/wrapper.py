@@ -16,13 +16,9 @@ class _Recording:
         self.recorder = recorder
         # Episodic-life wrappers inside this one, whose `done` may be only a lost life.
         self._lives = lives
-        #: True from an episode's end to the next reset, so that steps past the end log no second row.
-        self.finished = False
 
     def reset(self, **kwargs: Any) -> Any:
-        if not (self._lives and self._game_continues()):
-            self.recorder.begin()
-        self.finished = False
+        self.recorder.count_reset(self._game_continues())
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
@@ -30,14 +26,10 @@ class _Recording:
 
     def record(self, result: Any) -> Any:
         """Count a step's result, and return it. The info of an episode's last step gains ``episode``."""
-        self.recorder.add(result[1])
         # The flags come last but for the info: one of four values, and two of five or six.
-        if (result[-2] or (len(result) > 4 and result[-3])) and not (
-            self.finished or (self._lives and self._game_continues())
-        ):
-            self.finished = True
-            return (*result[:-1], self.recorder.finish(result[-1] or {}))
-        return result
+        done = result[-2] or (len(result) > 4 and result[-3])
+        info = self.recorder.count_step(result[1], done and not self._game_continues(), result[-1])
+        return result if info is result[-1] else (*result[:-1], info)
 
     def _game_continues(self) -> bool:
         return any(not layer.was_real_done for layer in self._lives)

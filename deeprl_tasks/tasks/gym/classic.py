@@ -56,7 +56,7 @@ class ClassicEngine(Engine):
                 if monitor := wrappers.get(Monitor):
                     monitor.recorder.total = self._outputs.returns.item(row)
                     monitor.recorder.length = self._outputs.lengths.item(row)
-                    monitor.finished = finished
+                    monitor.recorder.finished = finished
 
     def _restore_row(self, row: int, options: Any) -> bool:
         task, out = self._tasks[row], self._outputs

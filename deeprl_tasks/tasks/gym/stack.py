@@ -38,8 +38,8 @@ class Stack(NamedTuple):
                 monitor.recorder.add(reward)
             if not (terminated or truncated):
                 return state, reward, False, info
-            if monitor is not None and not monitor.finished:
-                monitor.finished = True
+            if monitor is not None and not monitor.recorder.finished:
+                monitor.recorder.finished = True
                 info = monitor.recorder.finish(info)
             return state, reward, True, {**info, TRUNCATED: not terminated}
 
