@@ -26,7 +26,6 @@ from .tasks.base import PoolHooks as PoolHooks
 from .tasks.engine import End as End
 from .tasks.engine import Engine as Engine
 from .tasks.engine import Outputs as Outputs
-from .tasks.engine import PerTaskEngine as PerTaskEngine
 from .tasks.families.atari import PixelAtari as PixelAtari
 from .tasks.families.atari import RamAtari as RamAtari
 from .tasks.families.beogym import BeoGym as BeoGym

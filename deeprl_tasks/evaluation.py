@@ -78,8 +78,8 @@ def evaluate(
             tasks.set_attr("inside_evaluate", True, ids)
         states = pool.reset(seed=seed)
         if not pool.autoreset:
+            afterwards.callback(setattr, pool, "autoreset_mode", pool.autoreset_mode)
             pool.autoreset = True
-            afterwards.callback(setattr, pool, "autoreset", False)
         rows = []
         for step in play(pool, states, Driver.for_pool(policy, pool), shares(episodes, len(pool))):
             for task, total, length in step.episodes:

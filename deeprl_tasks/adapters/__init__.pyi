@@ -1,7 +1,9 @@
 from .dm_env import to_dm_env as to_dm_env
 from .drop_in.gymnasium import AsyncVectorEnv as AsyncVectorEnv
 from .drop_in.gymnasium import make_vec as make_vec
+from .drop_in.sb3 import DummyVecEnv as DummyVecEnv
 from .drop_in.sb3 import SubprocVecEnv as SubprocVecEnv
+from .drop_in.sync import SyncVectorEnv as SyncVectorEnv
 from .gymnasium import to_gymnasium as to_gymnasium
 from .pettingzoo import to_pettingzoo as to_pettingzoo
 from .rllib import RLlibGameReturns as RLlibGameReturns

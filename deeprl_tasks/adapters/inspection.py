@@ -1,16 +1,19 @@
 """What the adapters need to know of a task. For a pool, ``apply`` runs these functions in the workers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.monitor.wrapper import Monitor
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
+
+T = TypeVar("T")
 
 
 class Traits(NamedTuple):
@@ -18,8 +21,6 @@ class Traits(NamedTuple):
 
     metadata: dict[str, Any]
     render_mode: str | None
-    #: The limit of a TimeLimit wrapper. It reports truncation at that step even if the env terminates too.
-    time_limit: int | None
     #: Whether a wrapper that is not ours writes `info["episode"]`.
     reports_episodes: bool
     #: Whether it is an Atari game, whose lives may each be an episode.
@@ -44,28 +45,36 @@ def traits_of(task: BaseTask) -> Traits:
         if not isinstance(layer, Monitor) and getattr(layer, "_stats_key", "episode") == "episode"
         for kind in type(layer).__mro__
     )
-    limit = envs.time_limit(task.env)
     is_atari = bool(envs.life_layers(task.env)) and hasattr(layers[-1], "ale")
-    return Traits({"render_modes": [], **metadata}, render_mode, limit, reports_episodes, is_atari)
+    return Traits({"render_modes": [], **metadata}, render_mode, reports_episodes, is_atari)
 
 
 def is_wrapped(wrapper: type, task: BaseTask) -> bool:
-    return any(isinstance(layer, wrapper) for layer in envs.layers(task.env))
+    *wrappers, _ = envs.layers(task.env) if task.env is not None else [None]
+    return any(isinstance(layer, wrapper) for layer in wrappers)
 
 
 def has_attribute(name: str, task: BaseTask) -> bool:
-    return any(hasattr(layer, name) for layer in envs.layers(task))
-
-
-@contextmanager
-def attribute_errors() -> Iterator[None]:
-    """Callers of both interfaces catch ``AttributeError`` to learn that an env lacks something."""
     try:
-        yield
+        attributes_of(task).get(name)
+    except AttributeError:
+        return False
+    return True
+
+
+def with_attribute_errors(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call ``function``. Callers of both interfaces catch ``AttributeError`` to learn what an env lacks."""
+    try:
+        return function(*args, **kwargs)
     except TaskError as error:
         if isinstance(error.__cause__, AttributeError):
             raise AttributeError(str(error)) from error
         raise
+
+
+def keeps_methods(instance: object, kind: type, *names: str) -> bool:
+    """Whether no subclass overrides these methods of ``kind``. Only then may ``step`` go past them."""
+    return all(getattr(type(instance), name) is getattr(kind, name) for name in names)
 
 
 def vector_reward_error(interface: str, tasks: ParallelizedTask | BaseTask) -> TypeError:
@@ -77,17 +86,18 @@ def vector_reward_error(interface: str, tasks: ParallelizedTask | BaseTask) -> T
 
 
 def action_space_of(tasks: ParallelizedTask | BaseTask) -> Space:
+    """A pool's is copied, since scripts and other libraries' wrappers edit the spaces that they get."""
     space = gymnasium_space(tasks.action_space)
     if space is None:
         raise TypeError(
             f"This interface needs an action space, but {tasks.name} has none. Set its `action_space`."
         )
-    return space
+    return space if isinstance(tasks, BaseTask) else copy.deepcopy(space)
 
 
 def observation_space_of(pool: ParallelizedTask) -> Space:
-    """If the tasks declare none, this resets them to see a state."""
+    """A copy too. If the tasks declare none, this resets them to see a state."""
     if pool.observation_space is None:
         pool.reset()
-    space: Space = pool.observation_space
+    space: Space = copy.deepcopy(pool.observation_space)
     return space

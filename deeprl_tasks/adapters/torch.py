@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -61,13 +61,11 @@ class TorchPool:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("pool"), name)
 
-    @property
-    def autoreset(self) -> bool:
-        return self.pool.autoreset
-
-    @autoreset.setter
-    def autoreset(self, value: bool) -> None:
-        self.pool.autoreset = value
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(getattr(ParallelizedTask, name, None), property):
+            setattr(self.pool, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def acting(self) -> Any:
@@ -86,6 +84,10 @@ class TorchPool:
 
     def reset(self, i: Any = None, **settings: Any) -> Any:
         return self._tensors(self.pool.reset(_ids(i), **settings))
+
+    def start_reset(self, i: Any = None, **settings: Any) -> Callable[[], Any]:
+        wait = self.pool.start_reset(_ids(i), **settings)
+        return lambda: self._tensors(wait())
 
     def step(self, actions: Any, ids: Any = None) -> tuple[Any, Any, Any, Infos]:
         return self._step_result(self.pool.step(actions, _ids(ids)))

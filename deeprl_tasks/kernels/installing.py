@@ -1,5 +1,6 @@
 """``accelerate``: gives each layer of an env its kernel, and tells which layers have none."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from deeprl_tasks.common.layers import layers
@@ -20,9 +21,13 @@ def accelerate(env: E) -> E:
     """
     if not (hasattr(env, "step") and hasattr(env, "reset")) or isinstance(env, type):
         raise TypeError(f"Expected an env, such as gymnasium.make('CartPole-v1'), but found {env!r:.80}.")
-    for name, reason in missing_kernels(env):
-        remark(f"{name} has no kernel, because {reason}. It runs its own code.")
+    report_missing(missing_kernels(env))
     return env
+
+
+def report_missing(missing: Iterable[tuple[str, str]]) -> None:
+    for name, reason in missing:
+        remark(f"{name} has no kernel, because {reason}. It runs its own code.")
 
 
 def missing_kernels(env: Any) -> list[tuple[str, str]]:

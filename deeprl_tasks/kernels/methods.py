@@ -33,7 +33,7 @@ def install(layer: Any, methods: dict[str, Any]) -> None:
 
 def has_kernel(layer: Any) -> bool:
     """Whether ``layer`` has a kernel, and nobody has replaced a method that it stands in for."""
-    methods = map(getattr(layer, "__dict__", {}).get, _METHODS)
+    methods: Any = map(getattr(layer, "__dict__", {}).get, _METHODS)
     return any(type(method) is FastMethod and method.applies for method in methods)
 
 
@@ -54,7 +54,8 @@ def was_installed(layer: Any) -> bool:
 
 def _state_without_kernel(layer: Any) -> Any:
     """Pickles and copies ask the layer for this. A shallow copy with our methods would step the original."""
-    state = type(layer).__getstate__(layer)
+    kind: Any = type(layer)
+    state = kind.__getstate__(layer)
     if type(state) is not dict:
         return state
     return {

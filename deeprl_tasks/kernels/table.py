@@ -1,4 +1,4 @@
-"""Every kernel, by the exact class of the layer that it is for. A subclass may change anything, so it has none."""
+"""Every kernel, by the exact class of its layer. A subclass may change anything, so it has none."""
 
 from importlib import import_module
 
@@ -82,7 +82,7 @@ def place_of(kind: type) -> str:
 
 
 def kernel_for(kind: type) -> Kernel:
-    """Imports the kernel, but no simulator that is not loaded yet. Raises ``Unsupported`` if there is none."""
+    """Imports the kernel, and no simulator that is not loaded. Raises ``Unsupported`` if there is none."""
     module, _, name = place_of(kind).partition(":")
     if not module:
         raise Unsupported("there is none for its class")

@@ -29,13 +29,11 @@ _faults: dict[type, str | None] = {}
 
 def require_trial(layer: Any, kernel: Kernel) -> None:
     """Raise ``Unsupported`` unless the kernel has passed its trial for the class of ``layer``."""
-    kind = type(layer)
+    kind, name = type(layer), type(layer).__name__
     if kind not in _faults:
         _faults[kind] = _fault(layer, kernel)
     if fault := _faults[kind]:
-        notice(
-            f"{kind.__name__} runs without its kernel, more slowly but with the same results, because {fault}."
-        )
+        notice(f"{name} runs without its kernel, more slowly but with the same results, because {fault}.")
         raise Unsupported(fault)
 
 

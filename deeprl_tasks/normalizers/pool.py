@@ -1,10 +1,11 @@
 """A pool, seen through normalisers that run in the caller's process on whole batches."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import logger
@@ -68,20 +69,24 @@ class NormalizedPool(ParallelizedTask):
     def latest_states(self) -> Any:
         return self._without_learning(self.pool.latest_states())
 
-    def reset(
+    def start_reset(
         self,
         i: Ids = None,
         *,
         seed: Seed = None,
         options: Options | Sequence[Options] = None,
         new_game: bool = True,
-    ) -> Any:
-        states = self.pool.reset(i, seed=seed, options=options, new_game=new_game)
-        self._normalization.rewards.begin(self._rows(i))
-        # An int gives one task's state, without the axis of tasks.
-        return self._fitted().states(
-            states, self._present(i if isinstance(i, int | np.integer) else self._rows(i))
-        )
+    ) -> Callable[[], Any]:
+        wait = self.pool.start_reset(i, seed=seed, options=options, new_game=new_game)
+
+        def finish() -> Any:
+            states = wait()
+            self._normalization.rewards.begin(self._rows(i))
+            # An int gives one task's state, without the axis of tasks.
+            rows = i if isinstance(i, int | np.integer) else self._rows(i)
+            return self._fitted().states(states, self._present(rows))
+
+        return finish
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         return self._normalized(self.pool.step(actions, ids), ids)
@@ -176,10 +181,13 @@ class NormalizedPool(ParallelizedTask):
         states = normalization.states(states)
         if dones.any():
             with normalization.frozen():
-                for info in infos[dones]:
-                    info[_LAST] = normalization.states(info[_LAST])
+                for ending in infos.endings():
+                    ending.last_state = infos[ending.position][_LAST] = normalization.states(
+                        ending.last_state
+                    )
         if normalization.changes_rewards:
-            rewards = normalization.rewards(rewards[None], dones[None], self._rows(ids))[0]
+            stepped = ~infos.began[None] if self.autoreset_mode is AutoresetMode.NEXT_STEP else None
+            rewards = normalization.rewards(rewards[None], dones[None], self._rows(ids), stepped)[0]
         return states, rewards, dones, infos
 
     def _normalized_agents(self, result: StepResult, rows: Any, agents: AgentStates) -> StepResult:
@@ -195,7 +203,7 @@ class NormalizedPool(ParallelizedTask):
                 for row in dones.nonzero()[0].tolist():
                     infos[row][_LAST] = normalization.states(infos[row][_LAST], ended[row])
         if normalization.changes_rewards:
-            rewarded = rewarded_agents(present, ended, dones)
+            rewarded = rewarded_agents(present, ended, dones) & ~infos.began[:, None]
             rewards = normalization.rewards(rewards[None], ended[None], rows, rewarded[None])[0]
         return states, rewards, dones, infos
 

@@ -4,15 +4,19 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
 from itertools import cycle
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.kernels import report_missing
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
@@ -30,7 +34,8 @@ from deeprl_tasks.pool.caller.snapshots import captures, files
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply, Reset
+from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
@@ -59,7 +64,7 @@ class ParallelizedTask(Records, AgentAttributes):
         *,
         seed: Seed = None,
         processes: int | None = None,
-        autoreset: bool = True,
+        autoreset: bool | AutoresetMode = True,
         copy: bool = True,
         info_keywords: Sequence[str] = (),
         kernels: bool = True,
@@ -92,7 +97,7 @@ class ParallelizedTask(Records, AgentAttributes):
             backend=backend,
             ray_options=dict(ray_options or {}),
             seed=seed,
-            autoreset=bool(autoreset),
+            autoreset=_mode(autoreset),
             copy=bool(copy),
             info_keywords=checked_keywords(info_keywords),
             timeout=timeout,
@@ -104,7 +109,10 @@ class ParallelizedTask(Records, AgentAttributes):
         table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
         with ExitStack() as undo:
             builder = start_workers(settings, table, undo)
-            self._join_spaces()
+            if not table.specs[0].as_given:
+                join_spaces(table)
+            elif seed is None:
+                table.seeds.unused.clear()
             self._scheduler = scheduler_for(settings, table, builder)
             weakref.finalize(self, _close_quietly, self._scheduler)
             undo.pop_all()
@@ -113,7 +121,10 @@ class ParallelizedTask(Records, AgentAttributes):
         self.names = [table.specs[task].name for task in table.tasks]
         self.state_dim = first.state_dim
         self.action_dim = first.action_dim
-        self.action_space: Any = first.action_space
+        # The pool never reads the spaces that it hands out, since scripts edit them.
+        self.action_space: Any = deepcopy(first.action_space)
+        self._shown_space: Any = None
+        self.copy = settings.copy
         #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.
         self.reward_parts = len(first.part_keys)
         self.info_keywords = tuple(settings.info_keywords)
@@ -123,14 +134,17 @@ class ParallelizedTask(Records, AgentAttributes):
         self._sampler.seed(table.seeds.for_sampling())
         self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
         self._note_seeds(task_seeds(seed, table.tasks))
+        report_missing(each for specs in table.specs.values() for each in specs.missing_kernels)
 
     @property
     def observation_space(self) -> Any:
         """Of one task. If the task declares none, this is None until the first reset."""
-        if agents := self._table.specs[0].agents:
-            return agents.observations.space
-        buffers = self._scheduler.transport.buffers
-        return buffers.layout.space if buffers else None
+        agents, buffers = self._table.specs[0].agents, self._scheduler.transport.buffers
+        if self._shown_space is None and (agents or buffers):
+            self._shown_space = deepcopy(
+                agents.observations.space if agents else buffers and buffers.layout.space
+            )
+        return self._shown_space
 
     @property
     def pids(self) -> list[int]:
@@ -148,17 +162,25 @@ class ParallelizedTask(Records, AgentAttributes):
     @property
     def reset_infos(self) -> list[Info]:
         """The info of each task's latest reset, explicit or automatic."""
-        pickled = self._table.reset_infos
-        return [pickling.load(pickled[task]) if task in pickled else {} for task in self._table.tasks]
+        return [unpack(self._table.reset_infos.get(task, b"")) for task in self._table.tasks]
 
     @property
     def autoreset(self) -> bool:
         """Whether a task that is done is reset in the same step."""
-        return self._table.autoreset
+        return self._table.autoreset is AutoresetMode.SAME_STEP
 
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
-        self._configure({}, bool(value))
+        self._configure({}, _mode(value))
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """The same as one of Gymnasium's modes. With ``NEXT_STEP``, the step after an end resets the task."""
+        return self._table.autoreset
+
+    @autoreset_mode.setter
+    def autoreset_mode(self, mode: AutoresetMode | str) -> None:
+        self._configure({}, AutoresetMode(mode))
 
     @property
     def inside_evaluate(self) -> bool:
@@ -181,7 +203,10 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def latest_states(self) -> Any:
         """A batch of every task's present state, or None if a task has never been reset."""
-        if Status.NEVER_RESET in map(self._scheduler.status, self._all_tasks):
+        if (
+            Status.NEVER_RESET in map(self._scheduler.status, self._all_tasks)
+            and not self._scheduler.as_given
+        ):
             return None
         return self._scheduler.latest_states()
 
@@ -198,29 +223,40 @@ class ParallelizedTask(Records, AgentAttributes):
         ``options``, one dict or one per task, also apply to later resets. With ``new_game=False``, a
         task that has only lost a life goes on with its game.
         """
-        tasks = self._tasks(i)
-        if not tasks and self._scheduler.transport.buffers is None:
-            return np.zeros(0)
-        single = isinstance(i, int | np.integer)
-        seeds = task_seeds([seed] if single and np.ndim(seed) == 0 else seed, tasks)  # type: ignore[arg-type]
-        self._note_seeds(seeds)
-        given = {
-            task: each
-            for task, each in zip(tasks, _pickled_options(options, len(tasks)), strict=True)
-            if each
-        }
-        scheduler, table = self._scheduler, self._table
+        return self.start_reset(i, seed=seed, options=options, new_game=new_game)()
 
-        def reset(seeds: dict[int, int | None]) -> Any:
-            scheduler.reset(table.reset_request(tasks, seeds, given, new_game))
+    def start_reset(
+        self,
+        i: Ids = None,
+        *,
+        seed: Seed = None,
+        options: Options | Sequence[Options] = None,
+        new_game: bool = True,
+    ) -> Callable[[], Any]:
+        """Start a ``reset``, and return the function that waits for its result. Any other call waits too."""
+        scheduler, table, tasks = self._scheduler, self._table, self._tasks(i)
+        if not tasks and scheduler.transport.buffers is None:
+            return lambda: np.zeros(0)
+        single = isinstance(i, int | np.integer)
+        listed: Any = [seed] if single and np.ndim(seed) == 0 else seed  # type: ignore[arg-type]
+        seeds = listed if scheduler.as_given and type(listed) is list else task_seeds(listed, tasks)
+        self._note_seeds(seeds)
+        by_task = dict(zip(tasks, seeds, strict=True))
+        pickled = zip(tasks, _pickled_options(options, len(tasks)), strict=True)
+        given = {task: each for task, each in pickled if each}
+
+        def request() -> Reset:
+            return scheduler.prepared(table.reset_request(tasks, by_task, given, new_game))
+
+        def finish(reset: Reset) -> Any:
+            scheduler.reset(reset, started=True)
+            if seed is not None and i is None and not scheduler.as_given:
+                table.rollouts = 0
+                self._sampler.seed(table.seeds.for_sampling())
             states = scheduler.states(tasks)
             return scheduler.state(tasks[0]) if single else states
 
-        states = scheduler.call(reset, dict(zip(tasks, seeds, strict=True)), tasks, Purpose.RESET)
-        if seed is not None and i is None:
-            table.rollouts = 0
-            self._sampler.seed(table.seeds.for_sampling())
-        return states
+        return scheduler.start(request, finish, tasks, Purpose.RESET)
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
@@ -238,6 +274,10 @@ class ParallelizedTask(Records, AgentAttributes):
             min_ready = whole_number("min_ready", min_ready, minimum=1)
         tasks, result = self._scheduler.recv(min_ready)
         return np.array(tasks, np.intp), result
+
+    def finishes_within(self, seconds: float) -> bool:
+        """Wait that long at most for the steps, the reset or the call that has been started."""
+        return self._scheduler.finishes_within(seconds)
 
     def rollout(self, policy: Policy, steps: int, info_keys: Sequence[str] = ()) -> Rollout:
         """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays.
@@ -270,6 +310,15 @@ class ParallelizedTask(Records, AgentAttributes):
         """Call a method of each task, or else of the outermost layer of its env that has it."""
         return self._access("call", name, (args, kwargs), ids, lasting=False)
 
+    def start_call(
+        self, name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, ids: Ids = None
+    ) -> Callable[[], list[Any]]:
+        """Start a ``call``, and return the function that waits for its result. Any other call waits too."""
+        request = self._access_request("call", name, (args, kwargs or {}), ids, lasting=False)
+        ask = partial(self._scheduler.ask, started=True)
+        wait = self._scheduler.start(lambda: request, ask, request.tasks, Purpose.INSPECT)
+        return lambda: self._answers(request, wait())
+
     def call_lasting(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Like ``call``, and made again on a task that is restarted, resumed or loaded."""
         return self._access("call", name, (args, kwargs), ids, lasting=True)
@@ -292,7 +341,7 @@ class ParallelizedTask(Records, AgentAttributes):
         """Set the options of the resets to come, without forcing one. None clears them."""
         tasks = self._tasks(ids)
         pickled = _pickled_options(options, len(tasks))
-        self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset)
+        self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
 
     def sample_actions(self) -> Any:
         """A random action for each task. A seeded pool repeats them."""
@@ -359,6 +408,13 @@ class ParallelizedTask(Records, AgentAttributes):
         """Close every task, and end the workers and whatever they started. See ``close_timeout``."""
         self._scheduler.close()
 
+    def terminate(self) -> None:
+        """Kill the workers without closing their tasks, and close the pool."""
+        transport = self._scheduler.transport
+        for share in transport.shares:
+            transport.connection(share).kill()
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -404,9 +460,6 @@ class ParallelizedTask(Records, AgentAttributes):
         while self._seed_notices and any(seed is not None for seed in seeds):
             logger.warning(self._seed_notices.pop())
 
-    def _join_spaces(self) -> None:
-        join_spaces(self._table)
-
     def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
         request, scheduler = self._access_request(kind, name, payload, ids, lasting), self._scheduler
         return self._answers(request, scheduler.call(scheduler.ask, request, request.tasks, Purpose.INSPECT))
@@ -422,9 +475,9 @@ class ParallelizedTask(Records, AgentAttributes):
         self._table.raise_first(reply.failures)
         return [_unpickled(task, request.operation.name, reply.values[task]) for task in request.tasks]
 
-    def _configure(self, options: dict[int, bytes], autoreset: bool) -> None:
-        tasks = list(options) if autoreset == self.autoreset else self._all_tasks
-        request = Configure(tasks, options, autoreset, self.autoreset)
+    def _configure(self, options: dict[int, bytes], autoreset: AutoresetMode) -> None:
+        tasks = list(options) if autoreset is self.autoreset_mode else self._all_tasks
+        request = Configure(tasks, options, autoreset, self.autoreset_mode)
         self._scheduler.call(self._scheduler.configure, request, tasks, Purpose.RESET)
 
     def _tasks(self, ids: Ids) -> Sequence[int]:
@@ -441,6 +494,12 @@ class ParallelizedTask(Records, AgentAttributes):
         if len(set(tasks)) != len(tasks):
             raise ValueError(f"Expected each task at most once, but found {tasks}.")
         return tasks
+
+
+def _mode(autoreset: Any) -> AutoresetMode:
+    if isinstance(autoreset, AutoresetMode):
+        return autoreset
+    return AutoresetMode.SAME_STEP if autoreset else AutoresetMode.DISABLED
 
 
 def _pickled_options(options: Any, count: int) -> list[bytes]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
@@ -27,7 +29,7 @@ class Settings:
     backend: str
     ray_options: dict[str, Any]
     seed: Any
-    autoreset: bool
+    autoreset: AutoresetMode
     copy: bool
     info_keywords: Sequence[str]
     timeout: float | None

@@ -11,6 +11,7 @@ _MOVED = {
     "rollout": ("Rollout", "caller.rollout.result"),
     "rollout.result": ("Rollout", "caller.rollout.result"),
 }
+_MODES = {True: "SameStep", False: "Disabled"}
 
 
 class _MovedModule(ModuleType):
@@ -26,3 +27,37 @@ class _MovedModule(ModuleType):
 def keep_pickled_names() -> None:
     for old in _MOVED:
         sys.modules[f"{__package__}.{old}"] = _MovedModule(f"{__package__}.{old}")
+
+
+def replay(record: dict[str, Any], specs: Any) -> None:
+    """Rewrite the replay in a task's record of version 1 or 2. ``specs`` are those of the loading pool."""
+    origin = record.get("origin")
+    if origin is None or "automatic" in origin:
+        return
+    origin |= {"autoreset": _MODES[bool(origin.get("autoreset"))], "automatic": False}
+    events = [
+        (kind, _MODES[bool(each)] if kind == "autoreset" else each) for kind, each in record.get("events", ())
+    ]
+    if specs.as_given:
+        keywords = _keywords_in(origin.get("options"))
+        origin["automatic"] = not keywords and origin.get("seed") is None
+        if keywords.get("seed") is not None:
+            origin["seed"] = keywords["seed"]
+        origin["options"] = keywords.get("options") if keywords else origin.get("options")
+        events = [(kind, _drop_in_event(kind, event, specs.action_space)) for kind, event in events]
+    record["events"] = events
+
+
+def _keywords_in(options: Any) -> dict[str, Any]:
+    """The drop-in classes passed the keywords of a reset among its options."""
+    return dict(options.get("reset keywords", {})) if isinstance(options, dict) else {}
+
+
+def _drop_in_event(kind: str, event: Any, action_space: Any) -> Any:
+    if kind == "reset" and (keywords := _keywords_in(event)):
+        return keywords.get("options")
+    if kind == "actions" and isinstance(event, list):
+        return [each.get("action as given", each) if type(each) is dict else each for each in event]
+    # Single numbers that were not int64s each had a row of their own.
+    is_column = kind == "actions" and action_space.shape == () and getattr(event, "ndim", 0) == 2
+    return event[:, 0] if is_column else event

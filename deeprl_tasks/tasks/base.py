@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium import Env, spaces
-from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.opengl import allow_drawing_without_display
+from deeprl_tasks.kernels import has_kernel
 from deeprl_tasks.monitor.recorder import EPISODE_SUMS, EpisodeRecorder, add_episode, as_reward
 from deeprl_tasks.monitor.wrapper import monitored
 from deeprl_tasks.monitor.writer import LogDir
@@ -38,8 +38,8 @@ class PoolHooks:
     The pool checks the actions and copies the results itself, so ``step`` and ``reset`` need do neither.
     """
 
-    #: ``step(action)`` returns ``(state, reward, done, info)``.
-    step: Callable[[Any], tuple[Any, Any, Any, Info]]
+    #: ``step(action)`` returns Gymnasium's five values, or the four of ``BaseTask.step``.
+    step: Callable[[Any], tuple[Any, ...]]
     #: ``reset(seed, options)`` returns the first state, and leaves the info in the task's ``reset_info``.
     reset: Callable[[int | None, Options], Any]
     #: Whether ``seed`` was called since the last reset, so that the next one starts a new game.
@@ -50,6 +50,11 @@ class PoolHooks:
     engine: "Callable[..., Engine] | None" = None
     #: Whether that engine's step takes well under a microsecond a task, so that one process serves thousands.
     engine_is_cheap: bool = False
+    #: Whether the env gets actions and seeds just as they were given, as in other libraries' vector envs.
+    #: The pool then checks no action, makes up no seed, and lets the env step on after an end.
+    as_given: bool = False
+    #: Takes the place of ``reset`` in the resets that the pool makes by itself.
+    automatic_reset: Callable[[int | None, Options], Any] | None = None
 
 
 class derived(Generic[T]):
@@ -88,6 +93,8 @@ class BaseTask(Recording):
     _next_options: Options = None
     _was_reset = False  # by a pool
     _episode_cost = 0.0
+    #: Whether the latest `step` both terminated and was truncated, which its four values cannot say.
+    _has_both_flags = False
     #: The attributes that snapshots hold. Their names are part of the file format.
     _saved_fields: tuple[str, ...] = ("_next_seed", "_episode_cost")
 
@@ -151,11 +158,14 @@ class BaseTask(Recording):
         """Return ``(state, reward, done, info)``. At an episode's end, the caller resets."""
         if self.env is None and type(self)._advance is BaseTask._advance:
             self._required_env("step")
-        state, reward, done, info = self._advance(self._checked(action))
+        state, reward, terminated, truncated, info = five_values(self, self._advance(self._checked(action)))
         if type(reward) is not float:
             parts = np.size(reward) != 1 and reward_parts(self)
             reward = as_parts(reward, parts) if parts else as_reward(reward)
-        done, info = bool(done), dict(info or {})
+        done, info = bool(terminated or truncated), dict(info or {})
+        self._has_both_flags = terminated and truncated
+        if done:
+            info[TRUNCATED] = not terminated
         self._count_step(reward, done, info)
         if EPISODE_SUMS in info and not self._was_reset and (recent := self._episode_counter.recent):
             add_episode(info, dict(zip("rlt", recent[-1], strict=True)))  # in a pool, the pool does this
@@ -237,17 +247,9 @@ class BaseTask(Recording):
             return result if has_info else (result, {})
         return envs.reset_env(self._required_env("reset"), seed, options)
 
-    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
-        result = self.env.step(action)
-        if len(result) == 6:
-            result = self._with_cost_in_info(*result)
-        if len(result) == 5:
-            state, reward, terminated, truncated, info = result
-            if terminated or truncated:
-                return state, reward, True, {**(info or {}), TRUNCATED: not terminated}
-            return state, reward, False, info
-        state, reward, done, info = result
-        return state, reward, done, {TRUNCATED: False, **(info or {})} if done else info
+    def _advance(self, action: Any) -> tuple[Any, ...]:
+        """May return whatever ``five_values`` takes."""
+        return self.env.step(action)  # type: ignore[no-any-return]
 
     def _with_cost_in_info(self, state: Any, reward: Any, cost: Any, *rest: Any) -> tuple[Any, ...]:
         """A five-value step from a six-value one, as Safety-Gymnasium's."""
@@ -261,13 +263,13 @@ class BaseTask(Recording):
     def _is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(BaseTask, name)
 
-    def _unchecked_step(self) -> Callable[[Any], tuple[Any, Any, Any, Info]]:
+    def _unchecked_step(self) -> Callable[[Any], tuple[Any, ...]]:
         if self._is_overridden("step"):
             return self.step
         # A subclass's own `reset` may replace the env, so nothing may be bound to the present one.
-        if self._is_overridden("reset") or self.env is None or self._converts_actions():
+        if self._is_overridden("reset") or self._converts_actions() or not has_kernel(self.env):
             return self._advance
-        return _step_past_wrappers(self.env) or self._advance
+        return self.env.step  # type: ignore[no-any-return]
 
     def _uncopied_reset(self) -> Callable[[int | None, Options], Any]:
         overridden = self._is_overridden("reset")
@@ -332,26 +334,23 @@ def reset_task(task: BaseTask, seed: int | None = None, options: Options = None)
     return state
 
 
-def _step_past_wrappers(env: Any) -> Callable[[Any], tuple[Any, Any, bool, Info]] | None:
-    """A four-value ``step`` for an env that has been reset and has just the wrappers of ``gymnasium.make``.
+def five_values(task: BaseTask, result: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any]:
+    """Gymnasium's five values, from the four of a task or of old Gym, or from Safety-Gymnasium's six."""
+    if len(result) != 4:
+        return task._with_cost_in_info(*result) if len(result) == 6 else result
+    state, reward, done, info = result
+    if not done:
+        return state, reward, False, False, info
+    info = dict(info or {})
+    cut_short = bool(info.pop(TRUNCATED, False))
+    has_both, task._has_both_flags = task._has_both_flags, False
+    return state, reward, not cut_short, cut_short or has_both, info
 
-    It keeps the time limit's count itself, which saves four Python calls: a fifth of a CartPole step.
-    """
-    *wrappers, core = envs.layers(env)
-    if [type(wrapper) for wrapper in wrappers] != [TimeLimit, OrderEnforcing]:
-        return None
-    if any("step" in vars(layer) for layer in (*wrappers, core)):
-        return None
-    core_step = core.step
 
-    def step(action: Any) -> tuple[Any, Any, bool, Info]:
-        state, reward, terminated, truncated, info = core_step(action)
-        env._elapsed_steps = steps = env._elapsed_steps + 1
-        if terminated or truncated or steps >= env._max_episode_steps:
-            return state, reward, True, {**(info or {}), TRUNCATED: not terminated}
-        return state, reward, False, info
-
-    return step
+def envs_of(task: BaseTask) -> list[Any]:
+    """The task's env, or those of the tasks that it consists of."""
+    inner = [env for each in task._inner_tasks() for env in envs_of(each)]
+    return inner or ([task.env] if hasattr(task.env, "step") else [])
 
 
 def checked_action(action: Any, space: Space | None) -> Any:

@@ -7,18 +7,16 @@ such as a reset, a call or a snapshot, on the tasks themselves: it has the engin
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntFlag
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.tasks.gym.envs import TRUNCATED
-
 
 class End(IntFlag):
-    """How a step ended for one task. The last two come together with one of the first two."""
+    """How a step ended for one task. An episode may both terminate and be truncated."""
 
     NONE = 0
     TERMINATED = 1
@@ -27,6 +25,8 @@ class End(IntFlag):
     LOST_LIFE = 4
     #: The task failed and was built anew. The pool adds this.
     RESTARTED = 8
+    #: The step was a reset, since the one before it had ended an episode. The pool sets this alone.
+    BEGAN = 16
 
 
 class Outputs(ABC):
@@ -90,40 +90,6 @@ class Engine(ABC):
     @abstractmethod
     def save(self, rows: Sequence[int]) -> None:
         """Write these tasks' state back into them, as if they had taken the steps themselves."""
-
-
-class PerTaskEngine(Engine):
-    """An engine that is a faster ``PoolHooks.step`` for each task, working on the task's own state.
-
-    ``faster_step(task)`` returns that function, or None if it would not be exact. The function must stay
-    valid when the task is reset. A pool calls `steps` from its own loop, which is quicker than `step`.
-    """
-
-    def __init__(self, faster_step: Callable[[Any], Any], tasks: Sequence[Any], outputs: Outputs) -> None:
-        self._faster_step, self._tasks, self._outputs = faster_step, tasks, outputs
-        self.steps = [task.pool_hooks().step for task in tasks]
-
-    def prepare(self, rows: Sequence[int] | None, actions: Any) -> Any:
-        """Override this to do part of a step for all tasks at once. Returns each function's argument."""
-        return actions
-
-    def step(self, rows: Sequence[int] | None, actions: Any) -> None:
-        out, actions = self._outputs, self.prepare(rows, actions)
-        for row, action in zip(range(len(self.steps)) if rows is None else rows, actions, strict=True):
-            out.states[row], out.rewards[row], done, info = self.steps[row](action)
-            truncated = info.pop(TRUNCATED, False)
-            out.ends[row] = End.NONE if not done else End.TRUNCATED if truncated else End.TERMINATED
-            out.set_info(row, info)
-
-    def restore(self, rows: Sequence[int], options: Sequence[Any]) -> bool:
-        for row in rows:
-            if (step := self._faster_step(self._tasks[row])) is None:
-                return False
-            self.steps[row] = step
-        return True
-
-    def save(self, rows: Sequence[int]) -> None:
-        """The tasks hold their own state all along."""
 
 
 class PlainOutputs(Outputs):

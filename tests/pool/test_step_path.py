@@ -22,7 +22,7 @@ STATE = np.array([1, 2], np.float32)
 
 
 class Scripted(gymnasium.Env):
-    """Returns each of ``results`` three times, since the compiled loop must first learn an info's form."""
+    """Returns each of ``results`` three times."""
 
     action_space = spaces.Discrete(2)
 
@@ -105,11 +105,10 @@ def test_both_paths_refuse_a_misfit_in_the_same_words(open_pool, monkeypatch, st
     assert words in on_both_paths(open_pool, monkeypatch, [(STATE, 0.0, {}), (state, reward, {})])
 
 
-def test_numeric_infos_come_as_an_array_without_any_dict(make_pool, monkeypatch):
+def test_numeric_infos_come_as_an_array_of_their_own_type(make_pool):
     pool = make_pool(lambda: Scripted([(STATE, 0.0, {"cost": np.float32(0.5), "lives": 3})]), 3)
     pool.reset()
     infos = pool.step([0, 0, 0])[3]
-    monkeypatch.delattr(type(infos), "_dicts")
     assert described(infos.array("cost")) == described(np.full(3, 0.5, np.float32))
     assert infos.array("lives").tolist() == [3, 3, 3]
 

@@ -1,15 +1,16 @@
 """A multi-agent pool as a ``gymnasium.vector.VectorEnv`` with a row for each agent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.adapters.agent_rows import ABSENT, AgentRows, RowStep
-from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
+from deeprl_tasks.adapters.gymnasium.arguments import seeds_from
 from deeprl_tasks.adapters.gymnasium.infos import batched, rename_agents_episode
-from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv, VectorStep
+from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv, Seeds, VectorStep
+from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.batches import stacked, with_rows
 from deeprl_tasks.tasks.base import Info
@@ -25,31 +26,35 @@ class AgentsVectorEnv(PoolVectorEnv):
         super().__init__(tasks, autoreset_mode, render_mode)
         self._set_spaces(rows.observation_space, rows.action_space, len(rows))
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, Info]:
+    def _start_reset(
+        self, rows: list[int] | None, seed: Seeds, options: Any
+    ) -> Callable[[], tuple[Any, Info]]:
         """An int ``seed`` gives task ``i`` the seed ``seed + i``. A list has one for each row."""
-        rows, options = self._rows, dict(options or {})
         if isinstance(seed, Sequence | np.ndarray):
-            seed = rows.for_each_task(seeds_from(seed, len(rows)))
-        partial = "reset_mask" in options
-        asked = masked_rows(options.pop("reset_mask"), len(rows)) if partial else list(range(len(rows)))
-        tasks = self._whole_tasks(asked)
-        states = self._reset_tasks(tasks, seeds_from(seed, len(self.tasks)), options, new_game=not partial)
-        absent, own = rows.absent(), rows.reset_infos()
-        infos = [(row, {**({} if absent[row] else own[row]), ABSENT: absent[row]}) for row in asked]
-        return rows.states(states), batched(infos, len(rows))
+            seed = self._rows.for_each_task(seeds_from(seed, self.num_envs))
+        finish_reset = super()._start_reset(rows and self._whole_tasks(rows), seed, options)
 
-    def step(self, actions: Any) -> VectorStep:
-        rows, finished, absent = self._rows, self.tasks.finished, self._rows.absent()
-        states, rewards, dones, infos = self._step_tasks(rows.actions(actions))
-        states = rows.states(states)
+        def finish() -> tuple[Any, Info]:
+            states, asked = finish_reset()[0], set(rows or range(self.num_envs))
+            each = enumerate(zip(self._rows.absent(), self._rows.reset_infos(), strict=True))
+            infos = [
+                ({} if gone else own) | {ABSENT: gone} if row in asked else {} for row, (gone, own) in each
+            ]
+            return self._rows.states(states), batched(infos)
+
+        return finish
+
+    def _actions(self, actions: Any) -> Any:
+        self._absent_before = self._rows.absent()
+        return self._rows.actions(actions)
+
+    def _result(self, result: StepResult) -> VectorStep:
+        (states, rewards, dones, infos), rows, absent = result, self._rows, self._absent_before
+        states, began = rows.states(states), infos.began
         steps = [
             step
-            for task, info in sorted(infos, key=lambda pair: pair[0])
-            for step in (
-                self._reset_steps(task, info) if task in finished else rows.steps(task, info, absent)
-            )
+            for task, info in enumerate(infos)
+            for step in (self._reset_steps(task, info) if began[task] else rows.steps(task, info, absent))
         ]
         for step in steps:
             if step.done and not step.absent:
@@ -64,16 +69,13 @@ class AgentsVectorEnv(PoolVectorEnv):
                 for step, new in zip(steps, joined, strict=True)
             ]
             states, row_infos = self._with_last_states(states, steps), [step.info for step in steps]
-        flagged = ({**info, ABSENT: step.absent} for info, step in zip(row_infos, steps, strict=True))
+        flagged = [{**info, ABSENT: step.absent} for info, step in zip(row_infos, steps, strict=True)]
         terminated, truncated = np.array([(step.terminated, step.truncated) for step in steps]).T.copy()
-        return states, rewards.ravel(), terminated, truncated, batched(enumerate(flagged), len(rows))
+        return states, rewards.flatten(), terminated, truncated, batched(flagged)
 
-    def render(self) -> tuple[Any, ...]:
-        return tuple(self._rows.for_each_row(super().render()))
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Each task is called once, and all its rows get the answer."""
-        return tuple(self._rows.for_each_row(super().call(name, *args, **kwargs)))
+        return tuple(self._rows.for_each_row(super().call_wait(timeout)))
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple has one value for each row, and a task takes that of its first."""

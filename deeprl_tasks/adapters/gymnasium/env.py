@@ -9,10 +9,11 @@ from gymnasium import spaces
 from deeprl_tasks.adapters.gymnasium.infos import drop_episode
 from deeprl_tasks.adapters.inspection import action_space_of, traits_of
 from deeprl_tasks.monitor.recorder import as_reward
+from deeprl_tasks.monitor.wrapper import Monitor
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, reset_task
+from deeprl_tasks.tasks.base import BaseTask, Info, five_values, reset_task
 from deeprl_tasks.tasks.gym import envs
-from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.gym.spaces import equal_spaces, gymnasium_space
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):
@@ -25,7 +26,10 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self.observation_space = space_like(task.reset()) if space is None else space
         self._layout = Layout(self.observation_space)
         self._traits = traits_of(task).rendering(render_mode)
-        self.metadata, self.render_mode = self._traits.metadata, self._traits.render_mode
+        self.render_mode = mode = self._traits.render_mode
+        # The task is built, so it has no other mode. `check_env` would try each, windows included.
+        self.metadata = {**self._traits.metadata, "render_modes": [mode] if mode else []}
+        self.spec = self._spec_of_env()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
@@ -33,12 +37,15 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         return self._conformed(state), drop_episode(dict(self.task.reset_info), self._traits)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
-        state, reward, done, info = self.task.step(action)
-        info = drop_episode(dict(info or {}), self._traits)
-        cut_short = bool(info.pop(TRUNCATED, False))
-        truncated = bool(done) and (cut_short or self._is_at_time_limit())
+        state, reward, terminated, truncated, info = five_values(self.task, self.task.step(action))
         reward = as_reward(reward) if np.size(reward) == 1 else reward
-        return self._conformed(state), reward, bool(done) and not cut_short, truncated, info
+        return (
+            self._conformed(state),
+            reward,
+            terminated,
+            truncated,
+            drop_episode(dict(info or {}), self._traits),
+        )
 
     def render(self) -> Any:
         return self.task.render()
@@ -46,12 +53,14 @@ class TaskEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.task.close()
 
-    def _is_at_time_limit(self) -> bool:
-        """Asks the wrapper, whose count is right after ``set_state`` too."""
-        counts = (
-            getattr(layer, "__dict__", {}).get("_elapsed_steps") for layer in envs.layers(self.task.env)
+    def _spec_of_env(self) -> Any:
+        """What makes the task's env again, if that has the task's states and actions."""
+        env = next((layer for layer in envs.layers(self.task.env) if not isinstance(layer, Monitor)), None)
+        is_alike = isinstance(env, gymnasium.Env) and all(
+            equal_spaces(getattr(env, name), getattr(self, name))
+            for name in ("observation_space", "action_space")
         )
-        return self._traits.time_limit is not None and self._traits.time_limit in counts
+        return env.spec if env and is_alike and type(self.task).step is BaseTask.step else None
 
     def _conformed(self, state: Any) -> Any:
         """A copy in the space's dtypes, as a pool would give it."""

@@ -1,6 +1,7 @@
 """Infos as Gymnasium has them: without the keys that this library adds, and batched into arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.adapters.inspection import Traits
 from deeprl_tasks.monitor.recorder import ENV_EPISODE, reported_episode
+from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.tasks.base import Info
 
 GAME = "whole_game"
 AGENT_EPISODE = "agent_episode"
 
 _NUMBERS = (bool, int, float)
+_extension = compiled.extension()
 
 
 def drop_episode(info: Info, traits: Traits) -> Info:
@@ -39,19 +42,17 @@ def rename_agents_episode(info: Info) -> None:
         info["episode"] = info.pop(ENV_EPISODE)
 
 
-def batched(infos: Iterable[tuple[int, Mapping[str, Any]]], count: int) -> Info:
-    """Each key of these (row, info) pairs as an array of ``count`` rows, beside a mask of who has it."""
-    columns: dict[str, dict[int, Any]] = {}
-    for row, info in infos:
-        for key, value in info.items():
-            columns.setdefault(key, {})[row] = value
-    batch: Info = {}
-    for key, column in columns.items():
-        if key != "final_obs" and all(isinstance(value, dict) for value in column.values()):
-            batch[key] = batched(column.items(), count)
-        else:
-            batch[key] = _array(column, count, as_objects=key == "final_obs")
-        batch[f"_{key}"] = _spread(np.ones(len(column), bool), column, count)
+def batched(infos: Sequence[Mapping[Any, Any] | None]) -> Info:
+    """Each key of the rows' infos as an array with a row for each, beside a mask of who has it."""
+    if _extension and (batch := _extension.batch_infos(_column, infos)) is not NotImplemented:
+        return batch  # type: ignore[no-any-return]
+    batch = {}
+    for key in dict.fromkeys(key for info in infos if info for key in info):
+        mask = np.array([info is not None and key in info for info in infos])
+        batch[key], batch[f"_{key}"] = (
+            _column(key, [info.get(key) if info else None for info in infos], mask),
+            mask,
+        )
     return batch
 
 
@@ -59,24 +60,19 @@ def _is_ours(episode: Mapping[Any, Any]) -> bool:
     return {key for key in episode if key != "cost" and not str(key).startswith("r/")} == {"r", "l", "t"}
 
 
-def _array(column: dict[int, Any], count: int, as_objects: bool) -> NDArray[Any]:
+def _column(key: Any, values: list[Any], mask: NDArray[np.bool_]) -> Any:
     """In a dtype that holds every value. Gymnasium takes the first one's, and so turns 0.7 into 0."""
-    values = list(column.values())
-    if not as_objects and (
-        all(type(value) in _NUMBERS or isinstance(value, np.number) for value in values)
-        or all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
+    given: list[Any] = list(compress(values, mask.tolist())) if key != "final_obs" else [None]
+    if all(isinstance(value, dict) for value in given):
+        return batched(values)
+    if not (
+        all(type(value) in _NUMBERS or isinstance(value, np.number) for value in given)
+        or all(isinstance(value, np.ndarray) and value.shape == given[0].shape for value in given)
     ):
-        return _spread(np.array(values), column, count)
-    objects = np.full(count, None, object)
-    for row, value in column.items():
-        objects[row] = value
-    return objects
-
-
-def _spread(values: NDArray[Any], rows: Iterable[int], count: int) -> NDArray[Any]:
-    order = list(rows)
-    if order == list(range(count)):
-        return values
-    spread = np.zeros((count, *values.shape[1:]), values.dtype)
-    spread[order] = values
+        return np.fromiter(values, object, len(values))
+    numbers = np.array(given)
+    if len(given) == len(values):
+        return numbers
+    spread = np.zeros((len(values), *numbers.shape[1:]), numbers.dtype)
+    spread[mask] = numbers
     return spread

@@ -1,9 +1,13 @@
-"""A pool as a ``gymnasium.vector.VectorEnv``."""
+"""A pool as a ``gymnasium.vector.VectorEnv``. ``to_gymnasium`` and ``AsyncVectorEnv`` both give one."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import multiprocessing
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
 
+import gymnasium
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
@@ -12,45 +16,60 @@ from deeprl_tasks.adapters.gymnasium.arguments import masked_rows, seeds_from
 from deeprl_tasks.adapters.gymnasium.infos import GAME, batched, drop_episode
 from deeprl_tasks.adapters.inspection import (
     action_space_of,
-    attribute_errors,
+    keeps_methods,
     observation_space_of,
     traits_of,
+    with_attribute_errors,
 )
 from deeprl_tasks.errors import NotReady
-from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.monitor.recorder import add_episode
+from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask
-from deeprl_tasks.pool.protocol.actions import ActionChecker, take
 from deeprl_tasks.pool.protocol.batches import with_rows
+from deeprl_tasks.pool.protocol.infos import Ending
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 
-_Flags: TypeAlias = NDArray[np.bool_]
-_RowInfos: TypeAlias = list[tuple[int, Info]]
-VectorStep: TypeAlias = tuple[Any, NDArray[np.float64], _Flags, _Flags, Info]
+VectorStep: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
+Seeds: TypeAlias = int | Sequence[int | None] | None
+
+
+class _Pending(NamedTuple):
+    """A call that has been started."""
+
+    name: str
+    finish: Callable[[], Any]
+    #: Whether a wait for it has timed out. The next call then drops its result.
+    overdue: bool = False
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """The pool ``tasks`` as a ``VectorEnv``. It sets the pool's ``autoreset``, and closes it in ``close``.
+    """The pool ``tasks`` as a ``VectorEnv``. It sets the pool's mode, and closes it in ``close``.
 
     It keeps nothing about the episodes under way, so it goes on exactly from a snapshot of the pool.
     """
 
+    #: Calls a method of the pool, and raises its errors as this interface's users expect them.
+    _run: Callable[..., Any] = staticmethod(with_attribute_errors)
+    _pending: _Pending | None = None
+
     def __init__(
         self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode, render_mode: str | None
     ) -> None:
-        self.tasks, self.autoreset_mode = tasks, autoreset_mode
-        self._read_traits()
+        self._adopt(tasks, autoreset_mode)
+        self._traits = tasks.apply(traits_of)
         first = self._traits[0].rendering(render_mode)
         self.metadata = {**first.metadata, "autoreset_mode": autoreset_mode}
         self.render_mode = first.render_mode
-        action_space = action_space_of(tasks)
-        self._set_spaces(observation_space_of(tasks), action_space, len(tasks))
-        self._reward_shape: tuple[int, ...] = (tasks.reward_parts,) if tasks.reward_parts else ()
-        self._layout = Layout(self.single_observation_space)
-        self._checked = ActionChecker(self.single_action_space)
-        self._several_games = len(set(tasks.names)) > 1
-        tasks.autoreset = autoreset_mode is AutoresetMode.SAME_STEP
+        self._set_spaces(observation_space_of(tasks), action_space_of(tasks), len(tasks))
+
+    @property
+    def tasks(self) -> ParallelizedTask:
+        """The pool, for ``save``, ``load``, ``episode_results`` and the like."""
+        if self._pending:
+            self._make_way("tasks")
+        return self._pool
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
@@ -62,55 +81,88 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, Info]:
-        """An int ``seed`` gives task ``i`` the seed ``seed + i``. ``options`` are for this reset alone."""
-        seeds = seeds_from(seed, self.num_envs)
-        options = dict(options or {})  # a copy, since wrappers read reset_mask from the original later
-        partial = "reset_mask" in options
-        rows = (
-            masked_rows(options.pop("reset_mask"), self.num_envs) if partial else list(range(self.num_envs))
-        )
-        states = self._reset_tasks(rows, seeds, options, new_game=not partial)
-        return states, batched(self._reset_infos(rows), self.num_envs)
+    def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        self.reset_async(seed=seed, options=options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+        """Start a reset. An int ``seed`` gives env ``i`` the seed ``seed + i``. ``options`` are used once."""
+        self._make_way("reset_async")
+        rows = None
+        if options is not None and "reset_mask" in options:
+            options = dict(options)  # a copy, since wrappers read reset_mask from the original later
+            rows = masked_rows(options.pop("reset_mask"), self.num_envs)
+        self._pending = _Pending("reset", self._run(self._start_reset, rows, seed, options))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
+        result: tuple[Any, Info] = self._wait("reset", timeout)
+        return result
 
     def step(self, actions: Any) -> VectorStep:
-        states, rewards, dones, infos = self._step_tasks(actions)
-        terminated, truncated = dones.copy(), np.zeros(self.num_envs, bool)
-        for row, info in infos:
-            if dones[row]:
-                terminated[row], truncated[row] = self._end(row, info)
-        return states, rewards, terminated, truncated, batched(infos, self.num_envs) if infos else {}
+        if self._steps_in_one_call and not (self._pending or self.closed):
+            return self._result(self._run(self._pool.step, self._actions(actions)))
+        self.step_async(actions)
+        return self.step_wait()
 
-    def render(self) -> tuple[Any, ...]:
-        return tuple(self.tasks.render())
+    def step_async(self, actions: Any) -> None:
+        self._make_way("step_async")
+        self._run(self._pool.send, self._actions(actions))
+        self._pending = _Pending("step", lambda: self._result(self._pool.recv()[1]))
+
+    def step_wait(self, timeout: float | None = None) -> VectorStep:
+        result: VectorStep = self._wait("step", timeout)
+        return result
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each task or its env; an attribute that is no method is read."""
-        with attribute_errors():
-            return tuple(self.tasks.call(name, *args, **kwargs))
+        """Call a method of each env. An attribute that is no method is read."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._make_way("call_async")
+        self._pending = _Pending("call", self._pool.start_call(name, args, kwargs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._wait("call", timeout))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as ``call``, as it is in Gymnasium."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple has one value for each task; anything else is for all."""
+        """A list or a tuple has one value for each env; anything else is for all."""
+        self._make_way("set_attr")
         if not isinstance(values, list | tuple):
-            self.tasks.set_attr(name, values)
-        elif len(values) != len(self.tasks):
-            raise ValueError(f"Expected {len(self.tasks)} values, one per task, but found {len(values)}.")
+            self._run(self._pool.set_attr, name, values)
+        elif len(values) != len(self._pool):
+            raise ValueError(f"Expected {len(self._pool)} values, one per env, but found {len(values)}.")
         else:
             for row, value in enumerate(values):
-                self.tasks.set_attr(name, value, row)
-        self._read_traits()
+                self._run(self._pool.set_attr, name, value, row)
 
-    def close_extras(self, **kwargs: Any) -> None:
-        self.tasks.close()
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """The workers are killed with ``terminate``, or if a pending call outlasts ``timeout``."""
+        pending, self._pending, self.closed = self._pending, None, True
+        try:
+            if pending and not pending.overdue:
+                gymnasium.logger.warn(f"`close` was called while a {pending.name} was pending.")
+            if pending and timeout is not None and not terminate:
+                with suppress(Exception):
+                    terminate = not self._pool.finishes_within(timeout)
+        finally:
+            self._run(self._pool.terminate if terminate else self._pool.close)
 
     def __del__(self) -> None:
         """Do nothing. Gymnasium 1.2 would close the pool here, though the caller may still use it."""
+
+    def _adopt(self, tasks: ParallelizedTask, autoreset_mode: AutoresetMode) -> None:
+        self._pool, self.autoreset_mode = tasks, autoreset_mode
+        self._steps_in_one_call = keeps_methods(self, PoolVectorEnv, "step_async", "step_wait")
+        self._copies_states = not tasks.copy
+        tasks.autoreset_mode = autoreset_mode
 
     def _set_spaces(self, observation_space: Space, action_space: Space, count: int) -> None:
         self.num_envs = count
@@ -118,74 +170,83 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(observation_space, count)
         self.action_space = batch_space(action_space, count)
 
-    def _read_traits(self) -> None:
-        self._traits, self._restores = self.tasks.apply(traits_of), self.tasks.restores
+    def _make_way(self, method: str) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"`{method}` cannot be used after close(). Make a new vector env.")
+        if pending := self._pending:
+            if not pending.overdue:
+                message = f"`{method}` must wait for the pending {pending.name}. Call {pending.name}_wait()."
+                raise AlreadyPendingCallError(message, pending.name)
+            self._wait(pending.name, None)
 
-    def _reset_tasks(
-        self, tasks: list[int], seeds: Sequence[int | None], options: dict[str, Any], new_game: bool
-    ) -> Any:
-        """Reset these tasks, and return the states of all."""
-        everyone = len(tasks) == len(self.tasks)
-        before = None if everyone else self.tasks.latest_states()
-        if before is None and not everyone:
+    def _wait(self, name: str, timeout: float | None) -> Any:
+        if self.closed:
+            self._make_way(f"{name}_wait")
+        pending = self._pending
+        if pending is None or pending.name != name:
+            raise NoAsyncCallError(f"No {name} is pending. Call {name}_async() before {name}_wait().", name)
+        self._pending = None
+        if timeout is not None and not self._run(self._pool.finishes_within, timeout):
+            self._pending = pending._replace(overdue=True)
+            raise multiprocessing.TimeoutError(f"{name}_wait() has timed out after {timeout} s.")
+        return self._run(pending.finish)
+
+    def _start_reset(
+        self, rows: list[int] | None, seed: Seeds, options: Any
+    ) -> Callable[[], tuple[Any, Info]]:
+        """Start to reset the envs in ``rows``, or all if None. Returns what waits for the result."""
+        pool, tasks = self._pool, range(len(self._pool)) if rows is None else rows
+        seeds, before = seeds_from(seed, len(pool)), None if len(tasks) == len(pool) else pool.latest_states()
+        if before is None and len(tasks) < len(pool):
             raise NotReady(
                 "A reset with a reset_mask keeps the other tasks' states. Reset all of them first."
             )
-        if not tasks:
-            return before
-        states = self.tasks.reset(
-            tasks, seed=[seeds[task] for task in tasks], options=options or None, new_game=new_game
-        )
-        if options:
-            self.tasks.set_options(None, tasks)
-        return copy_of(states) if everyone else with_rows(self._layout, before, tasks, states)
+        keywords = self._reset_keywords(options, is_partial=rows is not None)
+        finish_reset = pool.start_reset(tasks, seed=[seeds[task] for task in tasks], **keywords)
 
-    def _step_tasks(self, actions: Any) -> tuple[Any, Any, _Flags, _RowInfos]:
-        """The pool's results, with only the infos that are not empty."""
-        if self._restores != self.tasks.restores:
-            self._read_traits()
-        if self.autoreset_mode is AutoresetMode.NEXT_STEP and (finished := self.tasks.finished):
-            return self._step_and_reset(actions, finished)
-        states, rewards, dones, infos = self.tasks.step(actions)
-        self._reward_shape = rewards.shape[1:]  # only a step shows whether a wrapper scalarises them
-        return copy_of(states), rewards.copy(), dones, [each for each in enumerate(infos) if each[1]]
+        def finish() -> tuple[Any, Info]:
+            states = finish_reset()
+            if keywords["options"] is not None:
+                pool.set_options(None, tasks)
+            if before is not None:
+                states = with_rows(Layout(observation_space_of(pool)), before, list(tasks), states)
+            reset, infos = set(tasks), pool.reset_infos
+            own = [self._own_info(task, info) if task in reset else {} for task, info in enumerate(infos)]
+            return copy_of(states), batched(own)
 
-    def _step_and_reset(self, actions: Any, finished: list[int]) -> tuple[Any, Any, _Flags, _RowInfos]:
-        """Reset the finished tasks, which drop their actions, while the others step."""
-        states, count = self.tasks.latest_states(), len(self.tasks)
-        playing = sorted(set(range(count)).difference(finished))
-        if not (isinstance(actions, np.ndarray) and actions.shape[:1] == (count,)):
-            actions = self._checked(actions, count)
-        rewards, dones = np.zeros((count, *self._reward_shape)), np.zeros(count, bool)
-        if playing:
-            self.tasks.send(take(actions, playing), playing)
-        states = with_rows(self._layout, states, finished, self.tasks.reset(finished, new_game=False))
-        infos = self._reset_infos(finished)
-        if playing:
-            _, (moved, given, dones[playing], listed) = self.tasks.recv()
-            rewards = np.zeros((count, *given.shape[1:]))
-            rewards[playing] = given
-            states = with_rows(self._layout, states, playing, moved)
-            infos += [pair for pair in zip(playing, listed, strict=True) if pair[1]]
-        return states, rewards, dones, infos
+        return finish
 
-    def _end(self, row: int, info: Info) -> tuple[bool, bool]:
-        """Make a finished task's info Gymnasium's, and say if it terminated and if it was truncated."""
-        traits = self._traits[row]
-        cut_short, last_state = info.pop(TRUNCATED), info.pop("terminal_observation")
-        episode = reported_episode(info)
-        truncated = cut_short or (episode is not None and episode[1] == traits.time_limit)
-        drop_episode(info, traits)
-        if self._several_games and info.get("game") == self.tasks.names[row]:
-            del info["game"]
-        if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            reset_info, last_info = drop_episode(info.pop("reset_info"), traits), dict(info)
-            if GAME in reset_info:  # the game ended in the reset after a lost life, and must count once
-                last_info.pop(GAME, None)
-            info.clear()
-            info.update(reset_info, final_obs=last_state, final_info=last_info)
-        return not cut_short, truncated
+    def _result(self, result: StepResult) -> VectorStep:
+        states, rewards, _, infos = result
+        own = infos.own()
+        if endings := infos.endings():
+            own = own or [{} for _ in range(self.num_envs)]
+        own = own and self._own_infos(own, endings)
+        for ending in endings:
+            if own and ending.reset_info is not None:
+                last = {"final_info": own[ending.position], "final_obs": ending.last_state}
+                own[ending.position] = last | ending.reset_info
+        states = copy_of(states) if self._copies_states else states
+        return states, rewards.copy(), infos.terminated, infos.truncated, batched(own) if own else {}
 
-    def _reset_infos(self, rows: list[int]) -> _RowInfos:
-        infos = self.tasks.reset_infos
-        return [(row, drop_episode(infos[row], self._traits[row])) for row in rows]
+    # The pool's own rules. `AsyncVectorEnv` has those of its namesake instead.
+
+    def _actions(self, actions: Any) -> Any:
+        return actions
+
+    def _reset_keywords(self, options: Any, is_partial: bool) -> dict[str, Any]:
+        return {"options": options or None, "new_game": not is_partial}
+
+    def _own_info(self, task: int, info: Info) -> Info:
+        return drop_episode(info, self._traits[task])
+
+    def _own_infos(self, infos: list[Info], endings: list[Ending]) -> list[Info]:
+        for ending in endings:
+            if ending.episode:
+                add_episode(infos[ending.position], ending.episode)
+        own = [self._own_info(task, info) if "episode" in info else info for task, info in enumerate(infos)]
+        for ending in endings:
+            # If the game ended in the reset after a lost life, it must count once.
+            if ending.reset_info and GAME in self._own_info(ending.position, ending.reset_info):
+                own[ending.position].pop(GAME, None)
+        return own

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.pool.caller.history import ActionHistory
 from deeprl_tasks.pool.protocol import messages, pickling
@@ -123,7 +124,7 @@ class Checkpoints:
         self._saved |= {task: each.checkpoint for task, each in saved.items() if each.checkpoint}
         self._states.update(list(saved))
 
-    def resume_request(self, share: range, tasks: list[int], autoreset: bool) -> messages.Resume:
+    def resume_request(self, share: range, tasks: list[int], autoreset: AutoresetMode) -> messages.Resume:
         """What brings these tasks of one worker back, once they have been built anew."""
         saved = {task: self._history.at_last_compaction(task, self._saved.get(task)) for task in tasks}
         log = messages.requests_among(self._history.log_of(share), set(tasks))

@@ -30,7 +30,8 @@ class Dispatcher:
     def __init__(self, transport: Transport, table: TaskTable, health: Health) -> None:
         self._transport, self._table, self._health = transport, table, health
         self._all_tasks = table.tasks
-        self.history = ActionHistory(transport.shares, table.specs[0].action_space)
+        specs = table.specs[0]
+        self.history = ActionHistory(transport.shares, None if specs.as_given else specs.action_space)
         mode = transport.settings.on_failure
         self.checkpoints = Checkpoints(transport, self.history, table.tasks) if mode == "resume" else None
         #: The states that the caller got last, with which a restarted task's episode ends.
@@ -85,7 +86,7 @@ class Dispatcher:
         reply = self._step_replies
         if reply is not None and len(tasks) < len(self._all_tasks):
             part = reply.extract(set(tasks))
-            self._step_replies = reply if reply.infos or reply.reset_infos or reply.extra_episodes else None
+            self._step_replies = reply if reply.extra_episodes else None
             return part
         self._step_replies = None
         return reply
@@ -94,6 +95,7 @@ class Dispatcher:
 
     def start(self, request: Request[Any]) -> None:
         """Send a command and return. The next command must be ``ask(request, started=True)``."""
+        self.wait(request.tasks)
         self.answer = Reply()
         self._transport.submit(request)
 
@@ -133,7 +135,7 @@ class Dispatcher:
             self._until_compaction -= len(done.actions)
         if done.tasks:
             self.record(done, reply)
-        success = Reply(reply.values, reply.infos, reply.reset_infos, reply.extra_episodes)
+        success = Reply(reply.values, extra_episodes=reply.extra_episodes)
         if isinstance(request, Step):
             self.hold(success)
         elif isinstance(request, messages.Play):
@@ -144,7 +146,7 @@ class Dispatcher:
     def record(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Note a request that all its tasks have carried out."""
         if reply is not QUIET:
-            self._table.reset_infos.update(reply.reset_infos)
+            self._table.note_reset_infos(reply.reset_infos.items())
         if self.checkpoints:
             self.checkpoints.note(request, reply)
         if type(request) is Step and request.tasks is self._all_tasks:

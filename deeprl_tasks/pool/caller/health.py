@@ -49,6 +49,8 @@ class Health:
         self.damaged: set[int] = set()
         #: The result of their next step is in the buffers already, so that step is not sent.
         self.restarted: set[int] = set()
+        #: The tasks whose step is a reset, in the mode NEXT_STEP, until the caller gets its result.
+        self.resetting: set[int] = set()
         #: The restarts charged to each task since it last finished an episode.
         self.restarts: dict[int, int] = {}
 
@@ -66,10 +68,10 @@ class Health:
     def is_playing(self, task: int) -> bool:
         return self.statuses.get(task) not in NEEDS_RESET
 
-    def check(self, tasks: Sequence[int], to_step: bool) -> None:
+    def check(self, tasks: Sequence[int], to_step: bool, allowed: Status | None = None) -> None:
         """Raise if one of these tasks is pending, or is ``to_step`` and needs a reset."""
         statuses = self.statuses
-        found = [task for task in tasks if task in statuses]
+        found = [task for task in tasks if task in statuses and statuses[task] is not allowed]
         if pending := [task for task in found if statuses[task] is Status.PENDING]:
             raise NotReady(f"Task {min(pending)} is pending. Call recv() for its result first.")
         if found and to_step:
@@ -83,6 +85,11 @@ class Health:
             self.restarted.difference_update(tasks.tolist())
             for task in tasks[lengths > 0].tolist():
                 self.restarts.pop(task, None)
+
+    def note_beginnings(self, tasks: list[int]) -> None:
+        """Note that the caller gets the results of steps that were resets."""
+        self.resetting.difference_update(tasks)
+        self.restarted.difference_update(tasks)
 
     def note_load(self, tasks: Collection[int]) -> None:
         self.damaged.difference_update(tasks)

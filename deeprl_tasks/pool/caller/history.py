@@ -194,7 +194,7 @@ class ActionHistory:
         for task, record in records.items():
             record.extend(_joined(task, pieces[task]))
             if buffers and task in replayed:
-                record.trim(buffers.lengths.item(task))
+                record.trim(buffers.lengths.item(task) + buffers.reset_steps.item(task))
             else:
                 record.drop(len(record.episode))
 

@@ -12,6 +12,8 @@ from collections.abc import Collection
 from itertools import count
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
@@ -19,8 +21,8 @@ from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.info_columns import NO_FORM
 from deeprl_tasks.pool.protocol.messages import Configure, Mismatch, Reply, Request, Reset, Step
+from deeprl_tasks.pool.protocol.packed import pack_info
 from deeprl_tasks.tasks.engine import End
 
 #: How often something is tried whose failures may be chance, and for which no task is charged a restart.
@@ -129,7 +131,7 @@ class Recovery:
             for failure in failures:
                 self._charge(failure, len(tasks) - 1)
             playing = list(filter(self._health.is_playing, sorted(tasks)))
-            if not (failures := self._rebuild(share) or self._end_episodes(playing)):
+            if not (failures := self._rebuild(share) or self._write_results(playing)):
                 return tasks
             tasks = tasks | self._resume(share, self._lost_with(share) - tasks, tasks)
 
@@ -167,36 +169,41 @@ class Recovery:
             damaged.difference_update(tasks)
         return failures
 
-    def _end_episodes(self, tasks: list[int]) -> list[Failure]:
-        """Give rebuilt tasks the result of a step that truncated their episode."""
+    def _write_results(self, tasks: list[int]) -> list[Failure]:
+        """Give rebuilt tasks their next step's result: a truncated episode, or the reset that was due."""
         table, dispatcher, buffers = self._table, self._dispatcher, self._transport.buffers
-        if not (tasks and buffers and dispatcher.shown):
+        if not (tasks and buffers):
             return []
         dispatcher.drop_results(tasks)
-        if table.autoreset:
-            reset = table.reset_request(tasks, {}, {}, new_game=True)
+        same_step, resetting = table.autoreset is AutoresetMode.SAME_STEP, self._health.resetting
+        if due := [task for task in tasks if same_step or task in resetting]:
+            reset = table.reset_request(due, {}, {}, new_game=True)
             reply = self._transport.ask(reset)
             if reply.failures:
                 return reply.failures
             dispatcher.record(reset, reply)
             dispatcher.hold(reply)
-        buffers.ends[tasks] = End.TRUNCATED | End.RESTARTED
-        buffers.rewards[tasks] = buffers.final_returns[tasks] = buffers.final_lengths[tasks] = 0
-        buffers.part_rewards[tasks], buffers.info_ids[tasks] = 0, NO_FORM
-        for leaf, shown in enumerate(dispatcher.shown.columns):
-            buffers.terminal_states[leaf][tasks] = shown[tasks]
-            if not table.autoreset:
-                buffers.states[leaf][tasks] = shown[tasks]
+        buffers.clear_results(tasks)
+        for task in tasks:
+            reset_info = table.reset_infos.get(task, b"")
+            buffers.reset_infos.put(task, reset_info)
+            buffers.infos.put(task, reset_info if task in resetting else pack_info({"restarted": True}))
+            buffers.ends[task] = End.BEGAN if task in resetting else End.TRUNCATED | End.RESTARTED
+        cut_short = [task for task in tasks if task not in resetting]
+        for leaf, shown in enumerate(dispatcher.shown.columns if dispatcher.shown else ()):
+            buffers.terminal_states[leaf][cut_short] = shown[cut_short]
+            if not same_step:
+                buffers.states[leaf][cut_short] = shown[cut_short]
         self._health.restarted.update(tasks)
         return []
 
     # What the scheduler asks for
 
-    def renew_restart_results(self) -> None:
-        """Give restarted tasks the waiting result that fits a new setting of autoreset."""
+    def write_results(self, rebuilt: set[int]) -> None:
+        """Give rebuilt tasks the result of their next step, as the present mode of autoreset has it."""
         for share in self._transport.shares:
-            tasks = self._health.restarted.intersection(share)
-            if failures := self._end_episodes(sorted(tasks)):
+            tasks = rebuilt.intersection(share)
+            if failures := self._write_results(sorted(tasks)):
                 self._restart(share, failures, tasks | self._lost_with(share))
 
     def clean_up(self, may_rebuild: bool) -> None:

@@ -5,7 +5,7 @@
         Dispatcher             records what is done; after a failure, Recovery raises, restarts or resumes
           Transport  -- Step -->  ProcessWrapper.handle     in each worker
                      <- Reply --    Engine.step             steps its tasks
-      Scheduler._deliver  <======  Buffers                  states, rewards, ends and numeric infos
+      Scheduler._deliver  <======  Buffers                  states, rewards, ends and infos
         EpisodeLog             writes a row for each finished episode
 
 A step counts when it is delivered. Only then are its episodes logged, so a replay doubles no row.
@@ -25,10 +25,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import logger
@@ -42,7 +43,7 @@ from deeprl_tasks.pool.caller.rollout.carries import CarryTable
 from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages
-from deeprl_tasks.pool.protocol.actions import action_checker
+from deeprl_tasks.pool.protocol.actions import action_checker, actions_as_given
 from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos
 from deeprl_tasks.pool.protocol.messages import Reply, Request, Step
@@ -52,6 +53,8 @@ from deeprl_tasks.tasks.gym.spaces import Space
 
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
 T = TypeVar("T")
+R = TypeVar("R", bound=Request[Any])
+_POLL_SECONDS = 0.001
 
 
 class Purpose(Enum):
@@ -70,6 +73,8 @@ class _Phase(Enum):
     IN_CALL = auto()
     #: A collector is open, and between two of its calls.
     STREAMING = auto()
+    #: A request has been started, and nobody has waited for it yet. The next call does.
+    STARTED = auto()
     BROKEN = auto()
     CLOSED = auto()
     #: This process is a fork of the one that made the pool.
@@ -78,6 +83,7 @@ class _Phase(Enum):
 
 # Looking up a member on its enum is slow, and every step needs these.
 _IDLE, _IN_CALL, _BROKEN, _TO_STEP = _Phase.IDLE, _Phase.IN_CALL, _Phase.BROKEN, Purpose.STEP
+_SAME_STEP, _NEXT_STEP, _FINISHED = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, Status.FINISHED
 
 _REFUSALS = {
     _Phase.CLOSED: CLOSED,
@@ -110,7 +116,8 @@ class Scheduler:
         self._all_tasks = table.tasks
         self._phase = _IDLE
         self.health = Health(table.tasks)
-        self._check_actions = action_checker(table.specs[0].action_space)
+        space, self.as_given = table.specs[0].action_space, table.specs[0].as_given
+        self._check_actions = partial(actions_as_given, space) if self.as_given else action_checker(space)
         module = compiled.extension() or compiled
         self._copy_rows = self._copy_results = module.copy_rows
         self._read_ends = module.read_ends
@@ -125,8 +132,8 @@ class Scheduler:
         self.stream: OpenStream | None = None
         self.undelivered: deque[Undelivered] = deque()
         _schedulers.add(self)
-        if (space := table.specs[0].observation_space) is not None:
-            self.attach(space)
+        if (states := table.specs[0].observation_space) is not None:
+            self.attach(states)
 
     def attach(self, space: Space) -> None:
         try:
@@ -142,12 +149,15 @@ class Scheduler:
         return Step(tasks, self._check_actions(actions, len(tasks)))
 
     def step(self, step: Step) -> StepResult:
+        if self.health.statuses:
+            self._admit_finished(step.tasks)
         self.dispatcher.submit(step)
         self.dispatcher.wait(step.tasks)
         return self._deliver(step.tasks)
 
     def send(self, step: Step) -> None:
         def submit(step: Step) -> None:
+            self._admit_finished(step.tasks)
             self.health.set_status(step.tasks, Status.PENDING)
             self.dispatcher.submit(step)
 
@@ -163,7 +173,10 @@ class Scheduler:
             )
 
         def receive(wanted: int) -> tuple[Sequence[int], StepResult]:
-            self.dispatcher.collect(wanted == len(pending))
+            if wanted == len(self._all_tasks):  # quicker than the look at each worker below
+                self.dispatcher.wait(self._all_tasks)
+            else:
+                self.dispatcher.collect(wanted == len(pending))
             while len(ready := pending - self.transport.stepping()) < wanted:
                 self.dispatcher.collect(True)
             tasks = self._all_tasks if len(ready) == len(self._all_tasks) else sorted(ready)
@@ -172,6 +185,34 @@ class Scheduler:
 
         return self.call(receive, min(min_ready or len(pending), len(pending)), (), Purpose.INSPECT)
 
+    def finishes_within(self, seconds: float) -> bool:
+        """Wait that long at most for all that has been started."""
+
+        def wait(deadline: float) -> bool:
+            self.dispatcher.collect(False)
+            while (busy := self.transport.is_busy(self._all_tasks)) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                self.dispatcher.collect(False)
+            return not busy
+
+        phase = self._phase
+        self._phase = _IDLE if phase is _Phase.STARTED else phase
+        finishes = self.call(wait, time.monotonic() + seconds, (), Purpose.INSPECT)
+        self._phase = phase if phase is _Phase.STARTED else self._phase
+        return finishes
+
+    def _admit_finished(self, tasks: Sequence[int]) -> None:
+        """Let the finished ones among these tasks take a step. In the mode NEXT_STEP, that is their reset."""
+        health, unseeded = self.health, self.table.seeds.unused
+        finished = [task for task in health.statuses if health.statuses[task] is _FINISHED and task in tasks]
+        health.set_status(finished, Status.READY)
+        if self.table.autoreset is _NEXT_STEP:
+            health.resetting.update(finished)
+            # One that was rebuilt after its end needs its new seed, which a reset by the worker would lack.
+            if rebuilt := unseeded and [task for task in finished if task in unseeded]:
+                self.dispatcher.wait(rebuilt)
+                self.recovery.write_results(set(rebuilt))
+
     def _deliver(self, tasks: Sequence[int]) -> StepResult:
         """Copy the results of the finished step out of the buffers, and log its episodes."""
         buffers = self.buffers
@@ -179,36 +220,59 @@ class Scheduler:
         columns = self._copy_results(buffers.step_arrays, rows)
         rewards = columns.pop()
         states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
-        info_numbers = buffers.info_arrays and self._copy_rows(buffers.info_arrays, rows)
-        dones, done_tasks = self._read_ends(buffers.ends, rows)
-        reply, carries = self.dispatcher.deliver(tasks), self.carries
-        if carries.unstepped:
-            carries.note_step(tasks)
-        if done_tasks is None:
-            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, None)
-        else:
-            log, autoreset, now = self.log, self.table.autoreset, time.monotonic() - self.log.started
-            ends = self._copy_rows(buffers.end_arrays, done_tasks)
-            returns, lengths = ends[1], ends[2]
-            self.health.note_ends(done_tasks, lengths)
-            if carries.memories:
-                carries.note_ends(done_tasks.tolist())
-            if np.count_nonzero(buffers.reset_info_sizes):
-                reply, reset_infos = reply or Reply(), buffers.take_reset_infos(done_tasks)
-                reply.reset_infos.update(reset_infos)
-                self.table.reset_infos.update(reset_infos)
-            endings = Endings(done_tasks, ends, buffers.layout, now, autoreset, log.games)
-            infos = Infos(tasks, info_numbers, buffers.info_forms, reply, endings)
-            log.record(done_tasks, returns, lengths, now, infos[dones] if log.keywords else ())
-            if not autoreset:
-                self.health.set_status(done_tasks.tolist(), Status.FINISHED)
-        if reply is not None:
-            carries.infos.update(reply.infos)
-            if reply.extra_episodes:
-                self.log.record_extra(reply.extra_episodes)
+        dones, ended, began = self._read_ends(buffers.ends, rows)
+        reply, endings = self.dispatcher.deliver(tasks), None if ended is None else self._endings(ended)
+        infos = Infos(tasks, buffers.infos.take(rows), endings, began)
+        if self.carries.unstepped:
+            self.carries.note_step(tasks)
+        if began is not None:
+            self.health.note_beginnings(began.tolist())
+            self.table.take_reset_infos(buffers, began)
+        if endings is not None:
+            log, (_, returns, lengths, *_) = self.log, endings.rows
+            self.health.note_ends(ended, lengths)
+            log.record(ended, returns, lengths, endings.time, infos[dones] if log.keywords else ())
+        if reply is not None and reply.extra_episodes:
+            self.log.record_extra(reply.extra_episodes)
         return states, rewards, dones, infos
 
-    # Other requests. These run within a call.
+    def _endings(self, tasks: NDArray[np.intp]) -> Endings:
+        buffers, log, were_reset = self.buffers, self.log, self.table.autoreset is _SAME_STEP
+        if self.carries.memories:
+            self.carries.note_ends(tasks.tolist())
+        if not were_reset:
+            self.health.set_status(tasks.tolist(), _FINISHED)
+        return Endings(
+            tasks,
+            self._copy_rows(buffers.end_arrays, tasks),
+            were_reset,
+            self.table.take_reset_infos(buffers, tasks) if were_reset else None,
+            buffers.given_last_states.take(tasks) if were_reset and self.as_given else None,
+            buffers.layout,
+            time.monotonic() - log.started,
+            log.games,
+        )
+
+    # Other requests. `start` makes its own calls, and the others run within one.
+
+    def start(
+        self, request_of: Callable[[], R], finish: Callable[[R], T], tasks: Sequence[int], purpose: Purpose
+    ) -> Callable[[], T]:
+        """Send a request, and return the function that waits for it. ``finish`` must ask with ``started``."""
+
+        def send(_: None) -> R:
+            self.dispatcher.start(request := request_of())
+            return request
+
+        @cache
+        def wait() -> T:
+            if self._phase is _Phase.STARTED:
+                self._phase = _IDLE
+            return self.call(finish, request, (), Purpose.INSPECT)
+
+        request = self.call(send, None, tasks, purpose)
+        self._wait_for_started, self._phase = wait, _Phase.STARTED
+        return wait
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
         reply = self.dispatcher.ask(request, started)
@@ -216,12 +280,16 @@ class Scheduler:
             self.log.record_extra(reply.extra_episodes)
         return reply
 
-    def reset(self, reset: messages.Reset) -> None:
-        for share in self.transport.shares_of(reset.tasks):
+    def prepared(self, reset: messages.Reset) -> messages.Reset:
+        """A worker whose tasks all get seeds seeds its global generators too."""
+        for share in self.transport.shares_of(reset.tasks) if not self.as_given else ():
             if all(reset.seeds.get(task) is not None for task in share):
                 reset.global_seeds[share.start] = self.table.seeds.for_globals(share.start)
         self.drop_undelivered()
-        spaces = self.ask(reset).values
+        return reset
+
+    def reset(self, reset: messages.Reset, started: bool = False) -> None:
+        spaces = self.ask(reset if started else self.prepared(reset), started).values
         self.carries.note_reset(reset.tasks)
         self.health.set_status(reset.tasks, Status.READY)
         if self.transport.buffers is None and spaces:
@@ -234,7 +302,7 @@ class Scheduler:
         for task, options in request.options.items():
             table.options[task] = options
         if request.autoreset != request.autoreset_before:
-            self.recovery.renew_restart_results()
+            self.recovery.write_results(self.health.restarted)
 
     def show(self, tasks: Sequence[int]) -> None:
         """Note that the caller gets the states which these tasks have now."""
@@ -313,7 +381,9 @@ class Scheduler:
         phase = self._phase
         if phase is not _IDLE or self.health.statuses:
             self._check_phase()
-            self.health.check(tasks, purpose is _TO_STEP)
+            mode = self.table.autoreset
+            steps_on = mode is _NEXT_STEP or (self.as_given and mode is not _SAME_STEP)
+            self.health.check(tasks, purpose is _TO_STEP, _FINISHED if steps_on else None)
         if self.log.uncommitted:
             self.log.commit()
         try:
@@ -347,10 +417,13 @@ class Scheduler:
         self._phase = _Phase.FORKED
 
     def _check_phase(self) -> None:
+        if self._phase is _Phase.STARTED:
+            self._wait_for_started()
         if self._phase in _REFUSALS:
             raise NotReady(_REFUSALS[self._phase])
         if self._phase is _BROKEN:
             self.health.set_status(self._all_tasks, Status.UNKNOWN)
+            self.health.resetting.clear()
             self.undelivered.clear()
             self.log.roll_back()  # a second interrupt may have cut the first attempt short
 

@@ -1,9 +1,14 @@
 """What the caller knows of each task, and can therefore give back to one that is rebuilt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Operation, Reset
 from deeprl_tasks.pool.protocol.seeds import Seeds
@@ -13,14 +18,14 @@ from deeprl_tasks.pool.protocol.specs import TaskSpecs
 class TaskTable:
     """Each task's specs, seeds and options. Its actions and lasting changes are in the ``ActionHistory``."""
 
-    def __init__(self, count: int, seed: Any, autoreset: bool) -> None:
+    def __init__(self, count: int, seed: Any, autoreset: AutoresetMode) -> None:
         self.tasks = range(count)
         self.seeds = Seeds(seed, count)
         self.autoreset = autoreset
         self.specs: dict[int, TaskSpecs] = {}
         #: Pickled, and empty for None.
         self.options = [b""] * count
-        #: Pickled.
+        #: Packed. A task whose info is empty has no entry.
         self.reset_infos: dict[int, bytes] = {}
         #: The latest call that started or stopped a task's video.
         self.filming: dict[int, Operation] = {}
@@ -44,6 +49,20 @@ class TaskTable:
         for task in reset.tasks:
             self.options[task] = reset.options[task]
             self.seeds.used(task)
+
+    def note_reset_infos(self, packed: Iterable[tuple[int, bytes]]) -> None:
+        for task, info in packed:
+            if info:
+                self.reset_infos[task] = info
+            else:
+                self.reset_infos.pop(task, None)
+
+    def take_reset_infos(self, buffers: Buffers, tasks: NDArray[Any]) -> list[bytes] | None:
+        """Note the infos of the resets that a step has made, and return them unless all are empty."""
+        packed = buffers.reset_infos.take(tasks)
+        if packed or self.reset_infos:
+            self.note_reset_infos(zip(tasks.tolist(), packed or repeat(b""), strict=False))
+        return packed
 
     def name_of(self, task: int) -> str | None:
         return self.specs[task].name if task in self.specs else None

@@ -79,11 +79,23 @@ def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
     return checker
 
 
-def one_per_task(actions: Actions) -> list[Any]:
+def actions_as_given(space: Space | None, actions: Any, count: int) -> Actions:
+    """In place of a check: a copy from which each task gets what iterating over ``actions`` gives."""
+    shape = getattr(space, "shape", None)
+    is_numbers = type(actions) is np.ndarray and actions.dtype.kind in "biuf"
+    if is_numbers and shape is not None and actions.shape == (count, *shape):
+        return actions.copy()  # type: ignore[no-any-return]
+    listed = list(map(copy.deepcopy, actions))
+    if len(listed) != count:
+        raise ValueError(f"Expected {count} actions, one per env, but found {len(listed)}.")
+    return listed
+
+
+def one_per_task(actions: Actions, as_given: bool = False) -> list[Any]:
     """The action that each task gets. It may keep or change it without touching ``actions``."""
     if isinstance(actions, list):
         return copy.deepcopy(actions)
-    if actions.ndim == 1 and actions.dtype.kind == "i":
+    if actions.ndim == 1 and actions.dtype.kind == "i" and not as_given:
         return actions.tolist()  # type: ignore[no-any-return]
     return list(actions.copy())
 

@@ -1,15 +1,16 @@
 """The arrays that workers write their results to and the caller reads, with one row per task."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol import info_columns, pickling
-from deeprl_tasks.pool.protocol.info_columns import InfoForm
+from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.packed import COLUMN_PLAN, PackedColumn
 
 #: A batch of states, as one array per leaf. A loose leaf's array holds a pickle per task.
 Columns: TypeAlias = list[NDArray[Any]]
@@ -23,7 +24,6 @@ MIXED_REWARDS = (
 )
 
 _ALIGNMENT = 64
-_RESET_INFO_BYTES = 512
 _FIXED_ARRAYS = {
     "rewards": ((), np.float64),
     "ends": ((), np.uint8),
@@ -32,12 +32,11 @@ _FIXED_ARRAYS = {
     "final_returns": ((), np.float64),
     "final_lengths": ((), np.int64),
     "replayed": ((), np.bool_),
+    "finished": ((), np.bool_),
+    "reset_steps": ((), np.int64),
     "reward_kinds": ((), np.uint8),
-    "info_ids": ((), np.int64),
-    "info_numbers": ((info_columns.WIDTH,), np.int64),
-    "reset_info_sizes": ((), np.int64),
-    "reset_infos": ((_RESET_INFO_BYTES,), np.uint8),
 }
+_PACKED_COLUMNS = ("infos", "reset_infos", "given_last_states")
 
 
 class Rows(NamedTuple):
@@ -46,10 +45,10 @@ class Rows(NamedTuple):
     tasks: list[int]
     #: After a step, the tasks that ended. None after any other request.
     ended: list[int] | None
-    #: How many of each info's numbers were sent.
-    info_width: int
     #: One entry per array. Numbers go as bytes, which pickle several times faster than a small array.
     cells: list[Any]
+    #: After a step, the values of each packed column, by task.
+    packed: list[dict[int, bytes]]
 
 
 class Buffers:
@@ -66,21 +65,22 @@ class Buffers:
     final_lengths: NDArray[np.int64]
     #: Whether the task is saved by a replay of its current episode, so that the caller must keep its actions.
     replayed: NDArray[np.bool_]
+    #: Whether the task's latest step ended its episode, and no reset has followed.
+    finished: NDArray[np.bool_]
+    #: How many steps of the current game were resets, after lost lives. `lengths` does not count them.
+    reset_steps: NDArray[np.int64]
     #: The parts of each reward, if it has several.
     part_rewards: NDArray[np.float64]
     #: For a task that declares parts: NUMBER or VECTOR, as its latest reward was. 0 before its first step.
     reward_kinds: NDArray[np.uint8]
-    #: The id of each info's `InfoForm`, and its numbers.
-    info_ids: NDArray[np.int64]
-    info_numbers: NDArray[np.int64]
-    #: The pickled info of an automatic reset, if it is short and the caller has yet to take it.
-    reset_info_sizes: NDArray[np.int64]
-    reset_infos: NDArray[np.uint8]
+    infos: PackedColumn
+    #: The info of the reset that this step made, if it made one.
+    reset_infos: PackedColumn
+    #: With `PoolHooks.as_given`: the env's own last state, unless `terminal_states` has just that.
+    given_last_states: PackedColumn
 
     def __init__(self, layout: Layout, count: int, memory: Any = None) -> None:
         self.layout = layout
-        #: The forms that the workers have announced, by id.
-        self.info_forms: dict[int, InfoForm] = {}
         self._hold(_arrays(_plan(layout), count, memory))
 
     @staticmethod
@@ -96,13 +96,6 @@ class Buffers:
     def release(self) -> None:
         """Drop the arrays, so that the memory can be unmapped even if something still holds ``self``."""
         self._hold(_arrays(_plan(self.layout), 0, None))
-
-    def learn(self, forms: Iterable[InfoForm]) -> None:
-        """Take note of new forms of infos. From the first on, each step copies the infos' numbers too."""
-        self.info_forms.update({form.id: form for form in forms})
-        width = self._info_width = max((form.edges[-1] for form in self.info_forms.values()), default=0)
-        #: What the caller needs of every step to build its infos.
-        self.info_arrays = (self.info_ids, self.info_numbers[:, :width]) if width else ()
 
     def write(self, columns: Columns, row: int, state: Any, check_finite: bool = False) -> None:
         """Put one task's state into ``columns``, or raise if it does not fit the space."""
@@ -125,66 +118,65 @@ class Buffers:
             raise ValueError(MIXED_REWARDS)
         return self.rewards if NUMBER in kinds else self.part_rewards
 
-    def put_reset_info(self, row: int, pickled: bytes) -> bool:
-        """Returns False if it is too long."""
-        if fits := len(pickled) <= _RESET_INFO_BYTES:
-            self.reset_infos[row].data[: len(pickled)] = pickled
-            self.reset_info_sizes[row] = len(pickled)
-        return fits
-
-    def take_reset_infos(self, rows: NDArray[np.intp]) -> dict[int, bytes]:
-        sizes, taken = self.reset_info_sizes, {}
-        for row in rows.tolist():
-            if size := sizes.item(row):
-                taken[row], sizes[row] = self.reset_infos[row, :size].tobytes(), 0
-        return taken
+    def clear_results(self, rows: Any) -> None:
+        """Give these rows the results of a step in which nothing happened, but leave their states."""
+        for array in (self.rewards, self.part_rewards, self.ends, self.final_returns, self.final_lengths):
+            array[rows] = 0
+        for column in self._packed:
+            column.sizes[rows] = 0
 
     def copy_position(self, row: int, source: "Buffers", source_row: int) -> None:
         """Take over a task's state and its episode's counts, and leave the results of the last step."""
-        for name in ("returns", "lengths", "replayed"):
+        for name in ("returns", "lengths", "replayed", "finished", "reset_steps"):
             getattr(self, name)[row] = getattr(source, name)[source_row]
         self.write(self.states, row, state_of(source.layout, source.states, source_row))
 
-    def get_rows(self, tasks: list[int], after_step: bool, only_loose: bool) -> Rows:
-        """What a request has written for these tasks; with ``only_loose``, what shared memory cannot hold."""
+    def get_rows(self, tasks: list[int], after_step: bool, shares_memory: bool) -> Rows:
+        """What a request has written for these tasks, as far as the caller cannot see it."""
         ended = [tasks[row] for row in self.ends[tasks].nonzero()[0].tolist()] if after_step else None
         cells = [
-            array[rows] if array.dtype.hasobject else b"" if only_loose else array[rows].tobytes()
-            for array, rows in self._written(tasks, ended, self._info_width)
+            array[rows] if array.dtype.hasobject else b"" if shares_memory else array[rows].tobytes()
+            for array, rows in self._written(tasks, ended)
         ]
-        return Rows(tasks, ended, self._info_width, cells)
+        written = [] if ended is None else [tasks, ended, ended]
+        packed = [
+            each.unshared(rows, shares_memory) for each, rows in zip(self._packed, written, strict=False)
+        ]
+        return Rows(tasks, ended, cells, packed)
 
     def put_rows(self, sent: Rows) -> None:
-        written = self._written(sent.tasks, sent.ended, sent.info_width)
-        for (array, rows), cells in zip(written, sent.cells, strict=True):
+        for (array, rows), cells in zip(self._written(sent.tasks, sent.ended), sent.cells, strict=True):
             if array.dtype.hasobject:
                 array[rows] = cells
             elif cells:
                 array[rows] = np.frombuffer(cells, array.dtype).reshape(-1, *array.shape[1:])
+        for column, values in zip(self._packed, sent.packed, strict=False):
+            for task, data in values.items():
+                column.put(task, data)
 
-    def _written(
-        self, tasks: list[int], ended: list[int] | None, width: int
-    ) -> list[tuple[NDArray[Any], Any]]:
+    def _written(self, tasks: list[int], ended: list[int] | None) -> list[tuple[NDArray[Any], Any]]:
         consecutive = tasks and tasks == list(range(tasks[0], tasks[-1] + 1))
         rows = slice(tasks[0], tasks[-1] + 1) if consecutive else tasks
-        arrays = [*self.states, self.lengths, self.replayed]
+        arrays = [*self.states, self.lengths, self.replayed, self.reset_steps]
         if self.layout.reward_parts:
             arrays += [self.part_rewards, self.reward_kinds]
         if ended is not None:
-            arrays += [self.rewards, self.ends, self.info_ids, self.info_numbers[:, :width]]
+            arrays += [self.rewards, self.ends]
         return [(array, rows) for array in arrays] + [(array, ended) for array in self.end_arrays if ended]
 
     def _hold(self, arrays: Columns) -> None:
         self._arrays = arrays
-        for name, array in zip(_FIXED_ARRAYS, arrays, strict=False):
-            setattr(self, name, array)
-        (self.part_rewards, *states), leaves = arrays[len(_FIXED_ARRAYS) :], len(self.layout.leaves)
+        remaining = iter(arrays)
+        for name in _FIXED_ARRAYS:
+            setattr(self, name, next(remaining))
+        self._packed = [PackedColumn(*islice(remaining, len(COLUMN_PLAN))) for _ in _PACKED_COLUMNS]
+        self.infos, self.reset_infos, self.given_last_states = self._packed
+        (self.part_rewards, *states), leaves = remaining, len(self.layout.leaves)
         self.states, self.terminal_states = states[:leaves], states[leaves:]
         #: What the caller gets of every step.
         self.step_arrays = (*self.states, self.rewards)
         #: What the caller gets of a task whose step ended.
         self.end_arrays: Columns = [self.ends, self.final_returns, self.final_lengths, *self.terminal_states]
-        self.learn(())
 
 
 class Slot(NamedTuple):
@@ -221,7 +213,11 @@ def _unpickled(column: NDArray[Any]) -> tuple[Any, ...]:
 
 def _plan(layout: Layout) -> _Plan:
     states = [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
-    fixed = [*_FIXED_ARRAYS.values(), ((layout.reward_parts,), np.float64)]
+    fixed = [
+        *_FIXED_ARRAYS.values(),
+        *COLUMN_PLAN * len(_PACKED_COLUMNS),
+        ((layout.reward_parts,), np.float64),
+    ]
     return [*((shape, np.dtype(kind)) for shape, kind in fixed), *states, *states]
 
 

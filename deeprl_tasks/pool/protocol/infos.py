@@ -1,17 +1,16 @@
 """A step's infos, built only when somebody reads them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.monitor.recorder import add_episode
-from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import state_of
-from deeprl_tasks.pool.protocol.info_columns import InfoForm
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.messages import Reply
+from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.engine import End
 
@@ -22,64 +21,103 @@ _POOL_KEYS = {
     "restarted": False,
     **dict.fromkeys(("terminal_observation", "reset_info", "episode", "game")),
 }
+_TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
 
 
 class Endings(NamedTuple):
-    """The tasks that were done in one step, and all that their infos must say about it."""
+    """The tasks that were done in one step, with copies of what the buffers had for them."""
 
     tasks: NDArray[np.intp]
-    #: Copies of their rows of `Buffers.end_arrays`.
+    #: Their rows of `Buffers.end_arrays`.
     rows: Sequence[NDArray[Any]]
+    #: Whether they were reset in the same step.
+    were_reset: bool
+    #: What `take` gave for these two columns.
+    reset_infos: Sequence[bytes] | None
+    given_last_states: Sequence[bytes] | None
     layout: Layout
     #: Seconds since the pool started.
     time: float
-    autoreset: bool
     #: Each task's name, if the pool has several games.
     games: Sequence[str] | None
+
+
+@dataclass(slots=True)
+class Ending:
+    """How one task's step ended."""
+
+    #: Among the tasks of the step.
+    position: int
+    terminated: bool
+    last_state: Any
+    #: None unless the task was reset in the same step.
+    reset_info: Info | None
+    #: The pool's record. None if only a life was lost.
+    episode: dict[str, Any] | None
+    #: The task's name, if the pool has several games.
+    game: str | None
 
 
 class Infos(Sequence[Info]):
     """One dict per task. Slices, masks and lists of positions give lists of the same dicts."""
 
-    __slots__ = ("_built", "_endings", "_forms", "_numbers", "_reply", "_tasks")
+    __slots__ = ("_began", "_built", "_ended", "_endings", "_packed", "_tasks")
 
     def __init__(
-        self,
-        tasks: Sequence[int],
-        numbers: Sequence[NDArray[Any]],
-        forms: Mapping[int, InfoForm],
-        reply: Reply[Any] | None,
-        endings: Endings | None,
+        self, tasks: Sequence[int], packed: Sequence[bytes] | None, endings: Endings | None, began: Any = None
     ) -> None:
-        """``numbers`` is empty, or has the tasks' rows of ``Buffers.info_ids`` and ``info_numbers``."""
+        """``began`` has the tasks whose step was a reset, if there are any."""
+        self._began = began
         self._tasks = tasks
-        self._numbers = numbers
-        self._forms = forms
-        self._reply = reply
+        self._packed = packed
         self._endings = endings
+        self._ended: list[Ending] | None = None
         self._built: list[Info] | None = None
 
     @classmethod
     def of(cls, infos: Sequence[Info]) -> "Infos":
         """Infos over dicts that exist already."""
-        wrapped = cls(range(len(infos)), (), {}, None, None)
+        wrapped = cls(range(len(infos)), None, None)
         wrapped._built = list(infos)
         return wrapped
+
+    @property
+    def terminated(self) -> NDArray[np.bool_]:
+        """For each task, whether this step ended its episode by the rules of the game."""
+        return self._flags_of(_TERMINATED)
+
+    @property
+    def truncated(self) -> NDArray[np.bool_]:
+        """For each task, whether this step cut its episode short. As in Gymnasium, both may be true."""
+        return self._flags_of(_TRUNCATED)
+
+    @property
+    def began(self) -> NDArray[np.bool_]:
+        """For each task, whether this step only reset it, as in the ``autoreset_mode`` ``NEXT_STEP``."""
+        return np.isin(self._tasks, () if self._began is None else self._began)
+
+    def own(self) -> list[Info] | None:
+        """New copies of the infos as the envs gave them, or None if all are empty."""
+        return None if self._packed is None else list(map(unpack, self._packed))
+
+    def endings(self) -> list[Ending]:
+        """One for each task that is done. The dicts are built from these."""
+        if self._ended is None:
+            self._ended = list(self._each_ending(self._endings)) if self._endings else []
+        return self._ended
 
     def array(self, key: str, default: Any = UNSET) -> NDArray[Any]:
         """Each task's value for ``key``.
 
         Tasks without one get ``default``, or else False among bools, NaN among numbers and None otherwise.
         """
-        if (column := self._column(key)) is not None:
-            return column
         present = [info[key] for info in self if key in info]
-        if default is UNSET:
+        if default is UNSET and len(present) < len(self):
             if not present and key not in _POOL_KEYS:
                 keys = sorted({repr(key) for info in self for key in info})
                 raise KeyError(f"No info has {key!r}; their keys are [{', '.join(keys)}]. Pass default=.")
             default = _gap_among(present) if present else _POOL_KEYS[key]
-        values = [info.get(key, default) for info in self]
+        values = present if len(present) == len(self) else [info.get(key, default) for info in self]
         numbers = _numbers(values)
         return np.fromiter(values, object, len(values)) if numbers is None else numbers
 
@@ -115,54 +153,48 @@ class Infos(Sequence[Info]):
     def __repr__(self) -> str:
         return f"Infos({self._dicts()!r})"
 
-    def _column(self, key: str) -> NDArray[Any] | None:
-        """The numbers for ``key`` straight from the columns, if every info has them in the same form."""
-        if self._built is not None or not self._numbers or not self._tasks or key in _POOL_KEYS:
-            return None
-        ids, numbers = self._numbers
-        first, *others = set(ids.tolist())
-        form = self._forms.get(first)
-        if others or form is None or key not in form.keys:
-            return None
-        return form.array(numbers, key)
+    def _positions(self, endings: Endings) -> Any:
+        tasks = self._tasks
+        if type(tasks) is range:
+            return endings.tasks - tasks.start if tasks.start else endings.tasks
+        return np.isin(tasks, endings.tasks).nonzero()[0]
+
+    def _flags_of(self, flag: int) -> NDArray[np.bool_]:
+        flags = np.zeros(len(self._tasks), bool)
+        if endings := self._endings:
+            flags[self._positions(endings)] = [end & flag for end in endings.rows[0].tolist()]
+        elif self._packed is None and self._built:  # a copy, which has only the dicts
+            done = np.array(["terminal_observation" in info for info in self._built])
+            flags = done & (self.array(TRUNCATED) == (flag == _TRUNCATED))
+        return flags
+
+    def _each_ending(self, endings: Endings) -> Iterator[Ending]:
+        ends, returns, lengths, *states = endings.rows
+        reset_infos, given, time = endings.reset_infos, endings.given_last_states, round(endings.time, 6)
+        for row, position in enumerate(self._positions(endings).tolist()):
+            yield Ending(
+                position,
+                bool(ends.item(row) & _TERMINATED),
+                unpack(given[row]) if given and given[row] else state_of(endings.layout, states, row),
+                unpack(reset_infos[row] if reset_infos else b"") if endings.were_reset else None,
+                {"r": returns.item(row), "l": length, "t": time} if (length := lengths.item(row)) else None,
+                endings.games[self._tasks[position]] if endings.games else None,
+            )
 
     def _dicts(self) -> list[Info]:
         if self._built is None:
-            by_task = self._task_infos()
-            if self._endings is not None:
-                self._add_endings(by_task, self._endings)
-            self._built = [by_task.get(task) or {} for task in self._tasks]
-            self._numbers, self._reply, self._endings = (), None, None
+            infos = self.own() or [{} for _ in self._tasks]
+            for ending in self.endings():
+                info = infos[ending.position]
+                info[TRUNCATED], info["terminal_observation"] = not ending.terminated, ending.last_state
+                if ending.reset_info is not None:
+                    info["reset_info"] = ending.reset_info
+                if ending.episode:
+                    add_episode(info, ending.episode)
+                if ending.game:
+                    info.setdefault("game", ending.game)
+            self._built = infos
         return self._built
-
-    def _task_infos(self) -> dict[int, Info]:
-        by_task = (
-            {task: pickling.load(info) for task, info in self._reply.infos.items()} if self._reply else {}
-        )
-        if self._numbers:
-            ids, numbers = self._numbers
-            for task, form_id, row in zip(self._tasks, ids.tolist(), numbers, strict=True):
-                if form_id:
-                    by_task[task] = self._forms[form_id].read(row)
-        return by_task
-
-    def _add_endings(self, by_task: dict[int, Info], endings: Endings) -> None:
-        kinds, returns, lengths, *terminal_states = endings.rows
-        reset_infos = self._reply.reset_infos if self._reply else {}
-        for row, (task, kind) in enumerate(zip(endings.tasks.tolist(), kinds.tolist(), strict=True)):
-            info = by_task.setdefault(task, {})
-            if kind & End.RESTARTED.value:
-                info["restarted"] = True
-            info[TRUNCATED] = bool(kind & End.TRUNCATED.value)
-            info["terminal_observation"] = state_of(endings.layout, terminal_states, row)
-            if endings.autoreset:
-                info["reset_info"] = pickling.load(reset_infos[task]) if task in reset_infos else {}
-            if lengths[row]:
-                add_episode(
-                    info, {"r": returns.item(row), "l": lengths.item(row), "t": round(endings.time, 6)}
-                )
-            if endings.games:
-                info.setdefault("game", endings.games[task])
 
 
 def _numbers(values: list[Any]) -> NDArray[Any] | None:

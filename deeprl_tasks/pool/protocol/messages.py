@@ -6,10 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
+from gymnasium.vector import AutoresetMode
+
 from deeprl_tasks.pool.protocol.actions import Actions, take
 from deeprl_tasks.pool.protocol.buffers import Rows, Slot
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.info_columns import InfoForm
 from deeprl_tasks.pool.protocol.output import Output
 from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy
 from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Trajectory
@@ -21,13 +22,11 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Reply(Generic[T]):
-    """What one or more workers answer. States, rewards, ends and numeric infos are in the buffers instead."""
+    """What one or more workers answer. States, rewards, ends and infos are in the buffers instead."""
 
     #: What the request asked for, by task.
     values: dict[int, T] = field(default_factory=dict)
-    #: The pickled infos that hold more than numbers.
-    infos: dict[int, bytes] = field(default_factory=dict)
-    #: The pickled info of each reset, unless it is empty and the one before was too.
+    #: The packed info of each task's latest reset, unless a step made that reset.
     reset_infos: dict[int, bytes] = field(default_factory=dict)
     #: The task, return and length of each episode that ended outside a step's result, as inside a reset.
     extra_episodes: list[tuple[int, float, int]] = field(default_factory=list)
@@ -35,9 +34,8 @@ class Reply(Generic[T]):
     #: The tasks that have not carried out the request.
     not_done: set[int] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
-    #: The transport copies these two into the caller's buffers as the reply arrives.
+    #: The transport copies these into the caller's buffers as the reply arrives.
     rows: Rows | None = None
-    info_forms: list[InfoForm] = field(default_factory=list)
     #: The log records and prints of a worker that has no other way to send them.
     outputs: list[Output] = field(default_factory=list)
 
@@ -50,20 +48,17 @@ class Reply(Generic[T]):
 
     def add(self, other: "Reply[T]") -> None:
         self.values.update(other.values)
-        self.infos.update(other.infos)
         self.reset_infos.update(other.reset_infos)
         self.extra_episodes += other.extra_episodes
         self.failures += other.failures
         self.not_done |= other.not_done
         self.notices += other.notices
-        self.info_forms += other.info_forms
 
     def extract(self, tasks: Collection[int]) -> "Reply[T]":
         """Remove the infos and episodes of these tasks, and return them."""
         extra = [episode for episode in self.extra_episodes if episode[0] in tasks]
         self.extra_episodes = [episode for episode in self.extra_episodes if episode[0] not in tasks]
         return Reply(
-            infos={task: self.infos.pop(task) for task in tasks if task in self.infos},
             reset_infos={task: self.reset_infos.pop(task) for task in tasks if task in self.reset_infos},
             extra_episodes=extra,
         )
@@ -154,6 +149,8 @@ class Reset(Request[Space]):
     new_game: bool = True
     #: A seed for a worker's global generators, under its first task.
     global_seeds: dict[int, int] = field(default_factory=dict)
+    #: Whether it replays a reset that the worker made by itself.
+    automatic: bool = False
 
     moves = changes_states = True
 
@@ -182,7 +179,7 @@ class Attach(Request[None]):
 
     layout: bytes
     count: int
-    autoreset: bool
+    autoreset: AutoresetMode
 
     builds = changes_states = True
 
@@ -223,12 +220,12 @@ class Reapply(Request[None]):
 
 @dataclass(slots=True)
 class Configure(Request[None]):
-    """Set some tasks' reset options, and whether the worker resets its tasks automatically."""
+    """Set some tasks' reset options, and when the worker resets a task whose episode has ended."""
 
     options: dict[int, bytes]
-    autoreset: bool
+    autoreset: AutoresetMode
     #: The setting until now, which a replay of the earlier steps needs.
-    autoreset_before: bool
+    autoreset_before: AutoresetMode
 
 
 @dataclass(slots=True)
@@ -303,7 +300,7 @@ class Resume(Request[Mismatch]):
     saved: dict[int, SavedTask]
     log: Sequence[Request[Any]]
     #: The setting when the log begins.
-    autoreset: bool
+    autoreset: AutoresetMode
     #: What each task must arrive at: its state, and the checksum of its rewards since the checkpoint.
     expected: dict[int, tuple[Any, int]]
 

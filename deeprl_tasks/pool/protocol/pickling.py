@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Mapping
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -137,21 +136,6 @@ def dump_argument(what: str, value: Any) -> bytes:
         raise TypeError(
             f"Cannot send {what} to the workers ({error}). Pass something that can be pickled."
         ) from error
-
-
-def dump_info(info: Mapping[Any, Any]) -> bytes:
-    """``dump_data`` with an error that names the key at fault."""
-    try:
-        return dump_data(dict(info))
-    except Exception:
-        for key, value in info.items():
-            try:
-                dump_data(value)
-            except Exception as error:
-                raise TypeError(
-                    f"info[{key!r}] cannot be pickled ({error}). Leave it out, or convert it to plain data."
-                ) from error
-        raise
 
 
 def load_options(pickled: bytes) -> Any:

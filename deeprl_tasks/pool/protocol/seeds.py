@@ -43,6 +43,8 @@ class Seeds:
 
     def for_reset(self, task: int, given: int | None) -> int | None:
         """The seed to reset ``task`` with. It is given again until ``used`` is called."""
+        if given is not None and not (type(given) is int and given >= 0):
+            return given  # only a task that takes its seeds as given gets one like this
         if given is not None:
             self.unused[task] = self.latest[task] = given
         return self.unused.get(task)

@@ -31,3 +31,7 @@ class TaskSpecs(NamedTuple):
     agents: Agents | None = None
     #: The paths of the files that Stable-Baselines3's `Monitor` writes for it.
     monitor_files: tuple[str, ...] = ()
+    #: See `PoolHooks.as_given`.
+    as_given: bool = False
+    #: The class of each layer that has no kernel, and the reason.
+    missing_kernels: tuple[tuple[str, str], ...] = ()

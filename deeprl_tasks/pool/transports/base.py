@@ -152,11 +152,8 @@ class Transport(ABC):
 
     def _unpack(self, reply: Reply[Any]) -> None:
         """Take from a reply what is for the buffers and for the user's log."""
-        if self.buffers is not None:
-            if reply.info_forms:
-                self.buffers.learn(reply.info_forms)
-            if reply.rows is not None:
-                self.buffers.put_rows(reply.rows)
+        if self.buffers is not None and reply.rows is not None:
+            self.buffers.put_rows(reply.rows)
         for output in reply.outputs:
             deliver(output)
         for message in reply.notices:

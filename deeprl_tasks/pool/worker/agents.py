@@ -33,9 +33,11 @@ from deeprl_tasks.tasks.multi import MultiTask
 class AgentPacker(RewardParts):
     """Turns the task's dicts by agent into a packed state, a reward for each agent, and one info."""
 
+    _task: MultiAgentTask
+
     def __init__(self, task: MultiAgentTask, global_state: bool) -> None:
-        super().__init__(task.possible_agents)
-        self._task, self._global_state = task, global_state
+        super().__init__(task, task.possible_agents)
+        self._global_state = global_state
         self.agents = Agents(
             _joined(task, task.observation_spaces), _joined(task, task.action_spaces), task.turn_based
         )
@@ -145,7 +147,7 @@ class AgentPacker(RewardParts):
             ) from error
 
     def _info(self, infos: Mapping[Any, Any]) -> Info:
-        """Most envs' infos are all empty. Leaving those out spares the step a reply through the pipe."""
+        """Most envs' infos are all empty. Leaving those out spares the step their packing."""
         if infos.keys() <= self._index.keys() and not any(infos.values()):
             return {}
         by_agent = {agent: dict(each) for agent, each in infos.items() if agent in self._index and each}

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gymnasium.vector import AutoresetMode
+
 from deeprl_tasks.common.layers import innermost
-from deeprl_tasks.kernels import accelerate, has_kernel
+from deeprl_tasks.kernels import has_kernel
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.messages import Access, Configure, Reseed, Reset
@@ -13,6 +15,7 @@ from deeprl_tasks.pool.worker.family import FamilyEngine, shared_engine
 from deeprl_tasks.pool.worker.loop import TaskLoop
 from deeprl_tasks.pool.worker.outputs import BatchOutputs
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
+from deeprl_tasks.tasks.base import envs_of
 
 _METHODS = {"call": "call", "get": "get_attr", "set": "set_attr", "apply": "apply"}
 
@@ -25,17 +28,13 @@ class Batch:
         tasks: Sequence[PooledTask],
         buffers: Buffers,
         progress: Progress,
-        autoreset: bool,
+        mode: AutoresetMode,
         kernels: bool = False,
         check_finite: bool = False,
     ) -> None:
         self.tasks, self.buffers, self.progress = tasks, buffers, progress
         self.row_of = {pooled.index: row for row, pooled in enumerate(tasks)}
-        for pooled in tasks if kernels else ():
-            if pooled.task.env is not None:
-                accelerate(pooled.task.env)
-                pooled.inspect()
-        self.out = BatchOutputs(buffers, tasks, autoreset)
+        self.out = BatchOutputs(buffers, tasks, mode)
         self.loop = TaskLoop(tasks, self.out, progress, check_finite)
         self.engine: TaskLoop | FamilyEngine = self.loop
         if kernels and not check_finite and (build := shared_engine(tasks)):
@@ -43,8 +42,8 @@ class Batch:
 
     def path(self, task: int) -> str:
         by_engine = isinstance(self.engine, FamilyEngine) and self.engine.active
-        core = innermost(self.tasks[self.row_of[task]].task)
-        return "kernel" if by_engine or has_kernel(core) else "plain"
+        cores = list(map(innermost, envs_of(self.tasks[self.row_of[task]].task)))
+        return "kernel" if by_engine or (cores and all(map(has_kernel, cores))) else "plain"
 
     def rows(self, tasks: Sequence[int]) -> list[int]:
         return [self.row_of[task] for task in tasks]
@@ -65,8 +64,11 @@ class Batch:
                 with running(self.progress, self.out.reply, pooled.index, "reset"):
                     pooled.options = pickling.load_options(request.options[pooled.index])
                     # A first reset may create parts. A later one changes no more than an automatic one does.
-                    pooled.had_reset_info, pooled.skips_inspection = True, pooled.started
-                    self.loop.reset(row, request.seeds[pooled.index], request.new_game)
+                    pooled.skips_inspection = pooled.started
+                    info = self.loop.reset(
+                        row, request.seeds[pooled.index], request.new_game, request.automatic
+                    )
+                    self.out.reply.reset_infos[pooled.index] = info
 
     def access(self, request: Access) -> None:
         operation, reply = request.operation, self.out.reply
@@ -88,7 +90,7 @@ class Batch:
                     pooled.state.reseed(request.seeds[pooled.index])
 
     def configure(self, request: Configure) -> None:
-        self.out.autoreset = request.autoreset
+        self.out.set_mode(request.autoreset)
         with self.opened(list(request.options)) as opened:
             for _, pooled in opened:
                 with running(self.progress, self.out.reply, pooled.index, "set_options"):

@@ -26,6 +26,7 @@ def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
         pooled.inspect()
         tree["state"] = state_of(buffers.layout, buffers.states, row)
         tree["episode"] = episode_so_far(pooled, buffers, row)
+        tree["finished"] = bool(buffers.finished[row])
         tree["monitors"] = [(recorder.total, recorder.length) for recorder in pooled.recorders]
         if pooled.parts:
             tree["part_returns"] = pooled.parts.returns

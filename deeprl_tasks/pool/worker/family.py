@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from deeprl_tasks.pool.protocol.actions import Actions
-from deeprl_tasks.pool.protocol.info_columns import NO_FORM
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
+from deeprl_tasks.pool.protocol.actions import Actions, take
+from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.progress import RUNNING, TICK, Progress
 from deeprl_tasks.pool.worker.loop import TaskLoop
 from deeprl_tasks.pool.worker.outputs import BatchOutputs
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
-from deeprl_tasks.tasks.engine import End, Engine, PerTaskEngine
+from deeprl_tasks.tasks.engine import Engine
 
 
 def shared_engine(tasks: Sequence[PooledTask]) -> Callable[..., Engine] | None:
@@ -37,11 +41,7 @@ class FamilyEngine(Engine):
         self._progress = progress
         self._loop = loop
         self._engine = build([pooled.task for pooled in tasks], out)
-        self._per_task = self._engine if isinstance(self._engine, PerTaskEngine) else None
-        if self._per_task is not None:
-            self._run = loop.over(self._per_task.steps)
-        self._info_ids = out.buffers.info_ids
-        self._form_id = out.declared_form.id if out.declared_form else NO_FORM
+        self._info_sizes = out.buffers.infos.sizes
         self.active = False
         #: The task that the engine refused last. It most likely still does, which saves trying the others.
         self._refused = 0
@@ -52,16 +52,10 @@ class FamilyEngine(Engine):
             return self._loop.step(rows, actions)
         self._progress[RUNNING] = self._out.tasks[0]
         try:
-            if self._per_task is not None:
-                return self._run(rows, self._per_task.prepare(rows, actions))
-            if rows is None:
-                self._info_ids.fill(self._form_id)
+            if self._out.autoreset:
+                self._step(rows, actions)
             else:
-                self._info_ids[rows] = self._form_id
-            if self._engine.resets_tasks:
-                self._engine.step(rows, actions)
-            else:
-                self._step_and_reset(rows, actions)
+                self._step_without_reset(np.array(rows or range(len(self._tasks))), actions)
         except BaseException as error:  # nothing tells which task is at fault
             for row in rows or range(len(self._tasks)):
                 self._out.fail(row, error)
@@ -93,15 +87,41 @@ class FamilyEngine(Engine):
         replayable = pooled.state.surely_native or not self._engine.resets_tasks
         fits = pooled.hooks.engine == self._build and replayable
         if fits and (not pooled.started or self._engine.restore([row], [pooled.options])):
+            if self._engine.resets_tasks and self._out.autoreset:  # its resets have no infos
+                self._out.buffers.reset_infos.sizes[row] = 0
             return True
         self._refused = row
         return False
 
-    def _step_and_reset(self, rows: Sequence[int] | None, actions: Actions) -> None:
-        """For an engine that leaves the counting and the resets to the pool."""
+    def _step(self, rows: Sequence[int] | None, actions: Actions) -> None:
+        if rows is None:
+            self._info_sizes.fill(0)
+        else:
+            self._info_sizes[rows] = 0
+        self._engine.step(rows, actions)
+        if self._out.columns:
+            self._out.store_columns(rows or range(len(self._tasks)))
+        if not self._engine.resets_tasks:
+            self._count_and_reset(rows)
+
+    def _step_without_reset(self, rows: NDArray[np.intp], actions: Actions) -> None:
+        """In the modes in which a task stays finished. Engines know nothing of those."""
+        finished, resets = self._out.buffers.finished, self._out.mode is AutoresetMode.NEXT_STEP
+        waits = finished[rows] & resets
+        waiting, playing = rows[waits].tolist(), rows[~waits].tolist()
+        if playing:
+            self._step(playing, take(actions, (~waits).nonzero()[0].tolist()))
+            finished[playing] = self._out.ends[playing]
+        self.save(waiting)
+        for row in waiting:
+            self._progress[RUNNING] = self._out.tasks[row]
+            self._loop.reset_as_step(row)
+        self._take_back(waiting)
+
+    def _count_and_reset(self, rows: Sequence[int] | None) -> None:
+        """For an engine that leaves that to the pool."""
         out, buffers = self._out, self._out.buffers
         index: Any = slice(None) if rows is None else rows
-        self._engine.step(rows, actions)
         out.returns[index] += out.rewards[index]
         out.lengths[index] += 1
         failed = out.unsent.not_done if out.unsent else ()
@@ -112,6 +132,6 @@ class FamilyEngine(Engine):
             self._progress[RUNNING] = out.tasks[row]
             for terminal, column in zip(buffers.terminal_states, buffers.states, strict=True):
                 terminal[row] = column[row]
-            self._loop.end_episode(row, out.get_info(row), bool(out.ends[row] & End.TRUNCATED))
+            self._loop.end_episode(row, unpack(buffers.infos.get(row)), out.ends.item(row))
         if out.autoreset:
             self._take_back(ended)

@@ -6,22 +6,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.monitor.recorder import as_reward, reported_episode
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.actions import Actions, one_per_task
 from deeprl_tasks.pool.protocol.buffers import Columns
-from deeprl_tasks.pool.protocol.info_columns import NO_FORM
+from deeprl_tasks.pool.protocol.packed import dump_member, pack, pack_info
 from deeprl_tasks.pool.protocol.progress import RUNNING, TICK, Progress
 from deeprl_tasks.pool.worker.outputs import BatchOutputs
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
-from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.base import Info, five_values
 from deeprl_tasks.tasks.engine import End, Engine
 
-# Plain ints, because arithmetic on an enum is slow.
-_NONE, _TERMINATED, _TRUNCATED, _LOST_LIFE = map(
-    int, (End.NONE, End.TERMINATED, End.TRUNCATED, End.LOST_LIFE)
-)
+# Plain ints and a global, because arithmetic on an enum is slow, and so is looking up a member.
+_TERMINATED, _TRUNCATED, _BEGAN = map(int, (End.TERMINATED, End.TRUNCATED, End.BEGAN))
+_LOST_LIFE, _NEXT_STEP = int(End.LOST_LIFE), AutoresetMode.NEXT_STEP
 
 
 class TaskLoop(Engine):
@@ -37,23 +37,29 @@ class TaskLoop(Engine):
         self._buffers = buffers = out.buffers
         self._progress = progress
         self._check_finite = check_finite
+        self._as_given = tasks[0].hooks.as_given
         self._steps = list(map(self._step_of, range(len(tasks))))
         # A state of exactly this form is copied with no further check.
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
         self._shape = leaf.shape if leaf else None
         self._dtype = leaf.dtype if leaf else None
-        # This takes the place of the method `step`, which saves a Python call in each step.
-        self.step = self.over(self._steps)  # type: ignore[assignment, method-assign]
-
-    def over(self, steps: list[Any]) -> Callable[[Sequence[int] | None, Actions], None]:
-        """A ``step`` that calls these functions, one for each task. The list may change later."""
-        if self._check_finite or not (module := compiled.extension()):
-            return partial(self._run_in_python, steps)
-        # It stores the usual results itself, and hands all others to `_store`.
-        return module.Loop(steps, self._out, self._progress, one_per_task, self._store).run  # type: ignore[no-any-return]
+        if not check_finite and (module := compiled.extension()):
+            split = partial(one_per_task, as_given=self._as_given)
+            helpers = (split, self._store, self._step_finished, dump_member)
+            self.step = module.Loop(self._steps, out, progress, self._as_given, *helpers).run  # type: ignore[method-assign]
 
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
-        self._run_in_python(self._steps, rows, actions)
+        """``loop.c`` has a faster form of this."""
+        each_action = one_per_task(actions, self._as_given)
+        for row, action in zip(rows or range(len(self._tasks)), each_action, strict=True):
+            self._progress[RUNNING] = self._out.tasks[row]
+            try:
+                if self._buffers.finished[row]:
+                    self._step_finished(row, action)
+                else:
+                    self._store(row, self._steps[row](action))
+            except BaseException as error:
+                self._out.fail(row, error)
 
     def save(self, rows: Sequence[int]) -> None:
         """The tasks hold their own state all along."""
@@ -69,73 +75,102 @@ class TaskLoop(Engine):
 
     def reset(
         self, row: int, seed: int | None = None, new_game: bool = False, automatic: bool = False
-    ) -> None:
-        """Reset one task and write its state. Unless ``new_game``, one that has lost a life plays on."""
+    ) -> bytes:
+        """Reset one task, write its state, and return its packed info.
+
+        Unless ``new_game``, a task that has lost a life plays on.
+        """
         pooled, buffers = self._tasks[row], self._buffers
         task, hooks = pooled.task, pooled.hooks
-        if new_game or seed is not None or hooks.seed_is_pending():
+        if hooks.has_lives and (
+            new_game or (not hooks.as_given and (seed is not None or hooks.seed_is_pending()))
+        ):
             task.abandon_game()
         if not (hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues):
             self.begin_episode(row)
             buffers.replayed[row] = replayed = not pooled.state.surely_native
-            pooled.origin = pooled.origin_now(seed, self._out.autoreset) if replayed else None
-        state = hooks.reset(seed, pooled.options)
+            pooled.origin = pooled.origin_now(seed, self._out.mode, automatic) if replayed else None
+        elif automatic and not self._out.autoreset:
+            buffers.reset_steps[row] += 1
+        state = ((automatic and hooks.automatic_reset) or hooks.reset)(seed, pooled.options)
         pooled.started = pooled.in_episode = True
-        reset_info = getattr(task, "reset_info", None)
-        if reset_info or pooled.had_reset_info:
-            self._out.set_reset_info(row, reset_info or {}, automatic)
-            pooled.had_reset_info = bool(reset_info)
+        buffers.finished[row] = False
         if pooled.recorders and (episodes := pooled.claim_episodes()):
             self._out.reply.extra_episodes += [(pooled.index, *episode) for episode in episodes]
         self.write(buffers.states, row, state)
+        return pack_info(getattr(task, "reset_info", None))
 
     def begin_episode(self, row: int) -> None:
         """Start counting a task's episode anew."""
-        self._buffers.returns[row] = self._buffers.lengths[row] = 0
+        buffers = self._buffers
+        buffers.returns[row] = buffers.lengths[row] = buffers.reset_steps[row] = 0
         if parts := self._tasks[row].parts:
             parts.returns[:] = 0
 
     def write(self, columns: Columns, row: int, state: Any) -> None:
-        if type(state) is np.ndarray and state.shape == self._shape and state.dtype == self._dtype:
+        if self._fits(state):
             columns[0][row] = state
         else:
             self._buffers.write(columns, row, state, self._check_finite)
 
-    def end_episode(self, row: int, info: Info, truncated: bool) -> None:
+    def end_episode(self, row: int, info: Info, end: int) -> None:
         """After a step that ended, whose state and info are written: say what ended, and reset the task."""
         pooled, out = self._tasks[row], self._out
-        episode = self._finished_episode(row, info)
+        # An env that is stepped past its end may say so again, but that is no second episode.
+        episode = self._finished_episode(row, info) if pooled.in_episode else None
         if episode is not None:
             pooled.in_episode = False
-        if out.autoreset:
-            self._progress[TICK] += 1
-            try:
-                self.reset(row, automatic=True)
-            except BaseException as error:
-                return out.fail(row, error, "reset")
-            # After a lost life, the game may end in the steps that the reset takes.
-            extra = out.unsent.extra_episodes if episode is None and out.unsent else []
-            if extra and extra[-1][0] == pooled.index:
-                episode = extra.pop()[1:]
-        out.ends[row] = (_TRUNCATED if truncated else _TERMINATED) | (_NONE if episode else _LOST_LIFE)
+        if not out.autoreset:
+            self._buffers.finished[row] = True
+        elif self._reset_automatically(row) is None:
+            return
+        # After a lost life, the game may end in the steps that the reset takes.
+        extra = out.unsent.extra_episodes if episode is None and out.unsent else []
+        if extra and extra[-1][0] == pooled.index:
+            episode = extra.pop()[1:]
+        out.ends[row] = end if episode else end | _LOST_LIFE
         out.final_returns[row], out.final_lengths[row] = episode or (0.0, 0)
+
+    def reset_as_step(self, row: int) -> None:
+        """In the mode ``NEXT_STEP``, this takes the place of the step that follows an end."""
+        out, buffers = self._out, self._buffers
+        if (info := self._reset_automatically(row)) is not None:
+            out.rewards[row], out.ends[row] = 0.0, _BEGAN
+            out.put(buffers.infos, row, info)
+            if buffers.layout.reward_parts:
+                buffers.part_rewards[row] = 0
+
+    def _reset_automatically(self, row: int) -> bytes | None:
+        """Returns the reset's packed info, or None if it has failed."""
+        self._progress[TICK] += 1
+        try:
+            info = self.reset(row, None, False, True)
+        except BaseException as error:
+            self._out.fail(row, error, "reset")
+            return None
+        self._out.put(self._buffers.reset_infos, row, info)
+        return info
 
     def _step_of(self, row: int) -> Callable[[Any], Any]:
         step, parts = self._tasks[row].hooks.step, self._tasks[row].parts
         return partial(parts.summed_step, step, self._buffers, row) if parts else step
 
-    def _run_in_python(self, steps: list[Any], rows: Sequence[int] | None, actions: Actions) -> None:
-        for row, action in zip(rows or range(len(self._tasks)), one_per_task(actions), strict=True):
-            self._progress[RUNNING] = self._out.tasks[row]
-            try:
-                self._store(row, steps[row](action))
-            except BaseException as error:
-                self._out.fail(row, error)
+    def _fits(self, state: Any) -> bool:
+        return type(state) is np.ndarray and state.shape == self._shape and state.dtype == self._dtype
 
-    def _store(self, row: int, result: tuple[Any, Any, Any, Info | None]) -> None:
+    def _step_finished(self, row: int, action: Any) -> None:
+        if self._out.mode is _NEXT_STEP:
+            self.reset_as_step(row)
+        else:
+            self._buffers.finished[row] = False
+            self._store(row, self._steps[row](action))
+
+    def _store(self, row: int, result: tuple[Any, ...]) -> None:
         """Check and write what one task's ``step`` returned."""
         out, buffers = self._out, self._buffers
-        state, reward, done, info = result
+        if len(result) != 5:
+            result = five_values(self._tasks[row].task, result)
+        state, reward, terminated, truncated, info = result
         if type(reward) is not float:
             reward = as_reward(reward)
         if self._check_finite and not math.isfinite(reward):
@@ -144,20 +179,17 @@ class TaskLoop(Engine):
         out.returns[row] += reward
         out.lengths[row] += 1
         # The state and the info are copied before any reset, which may reuse the env's arrays.
-        self.write(buffers.terminal_states if done else buffers.states, row, state)
-        if done and not out.autoreset:
+        out.set_info(row, info)
+        end = (_TERMINATED if terminated else 0) | (_TRUNCATED if truncated else 0)
+        if not (end and out.autoreset):
             self.write(buffers.states, row, state)
-        if done:
-            info = dict(info or {})
-            truncated = bool(info.pop(TRUNCATED, False))
-        if info:
-            out.set_info(row, info)
-        else:
-            buffers.info_ids[row] = NO_FORM
-        if done:
-            self.end_episode(row, info or {}, truncated)
-        else:
-            out.ends[row] = _NONE
+        if not end:
+            out.ends[row] = 0
+            return
+        self.write(buffers.terminal_states, row, state)
+        if self._as_given and out.autoreset:
+            out.put(buffers.given_last_states, row, b"" if self._fits(state) and state.ndim else pack(state))
+        self.end_episode(row, info or {}, end)
 
     def _finished_episode(self, row: int, info: Info) -> tuple[float, int] | None:
         """The return and length of the episode that has ended, or None if the task only lost a life."""

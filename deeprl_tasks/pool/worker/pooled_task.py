@@ -4,18 +4,22 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
+from deeprl_tasks.kernels import missing_kernels
 from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.pool_files import Place
 from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
-from deeprl_tasks.monitor.writer import LogDir, log_folder, safe_name
+from deeprl_tasks.monitor.writer import log_folder, safe_name
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import Operation
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
 from deeprl_tasks.pool.worker.reward_parts import RewardParts
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.attributes import attributes_of
-from deeprl_tasks.tasks.base import BaseTask, Options
+from deeprl_tasks.tasks.base import BaseTask, Options, envs_of
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.recording import all_layers
@@ -31,13 +35,12 @@ class PooledTask:
     #: Set by a command that has changed only the task's state, which spares the slow `inspect` after it.
     skips_inspection = False
 
-    def __init__(self, index: int, task_fn: Any, log_dir: LogDir, global_state: bool = False) -> None:
-        self.index = index
+    def __init__(self, index: int, task_fn: Any, recipe: TaskRecipe) -> None:
+        self.index, self._has_kernels = index, recipe.kernels
+        log_dir, global_state = recipe.log_dir, recipe.global_state
         self.options: Options = None
         #: Whether it has ever been reset, and whether its episode is still going on.
         self.started = self.in_episode = False
-        #: Whether the caller may hold a reset info of this task that is not empty.
-        self.had_reset_info = True
         #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
         self.origin: dict[str, Any] | None = None
 
@@ -91,6 +94,8 @@ class PooledTask:
             self.parts.keys if self.parts else (),
             self.agents,
             self.monitor_files,
+            self.hooks.as_given,
+            tuple(self._missing_kernels),
         )
 
     def _places(self) -> tuple[Place, ...]:
@@ -102,16 +107,19 @@ class PooledTask:
 
     def inspect(self) -> None:
         """Look up how to step and save the task. Needed again after anything that may have changed it."""
+        accelerated = envs_of(self.task) if self._has_kernels else []
+        self._missing_kernels = [each for env in accelerated for each in missing_kernels(env)]
         hooks = self.task.pool_hooks()
         self.hooks = self.parts.around(hooks) if self.parts else hooks
         self.state = state_keeper(self.task)
 
-    def origin_now(self, seed: int | None, autoreset: bool) -> dict[str, Any]:
+    def origin_now(self, seed: int | None, mode: AutoresetMode, automatic: bool) -> dict[str, Any]:
         """The ``origin`` of the episode that a reset with ``seed`` is about to start."""
         return {
             "seed": seed,
             "options": self.options,
-            "autoreset": autoreset,
+            "autoreset": mode.value,
+            "automatic": automatic,
             "carried": self.state.get_origin(),
         }
 
@@ -150,4 +158,4 @@ def _parts_of(task: BaseTask, global_state: bool) -> RewardParts | None:
         )
     if isinstance(task, MultiAgentTask):
         return AgentPacker(task, global_state)
-    return RewardParts(range(count)) if (count := reward_parts(task)) else None
+    return RewardParts(task, range(count)) if (count := reward_parts(task)) else None

@@ -6,6 +6,7 @@ from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.actions import Actions
@@ -49,7 +50,7 @@ class Replayer:
         #: The tasks that did not come back. They take no part in later requests.
         self.mismatches: dict[int, Mismatch] = {}
         self._progress = progress
-        self._batch = Batch(tasks, self.buffers, progress, autoreset=False)
+        self._batch = Batch(tasks, self.buffers, progress, AutoresetMode.DISABLED)
         self._checksums = np.zeros(len(tasks), np.uint64)
 
     def restore(self, saved: dict[int, SavedTask]) -> None:
@@ -106,8 +107,8 @@ class Replayer:
         pooled, origin = self.tasks[row], tree["origin"]
         pooled.state.set(origin["carried"])
         self._batch.engine.restore([row])
-        self._batch.out.autoreset = origin.get("autoreset", False)
-        self._start_episode(pooled.index, origin["seed"], origin["options"])
+        self._batch.out.set_mode(AutoresetMode(origin["autoreset"]))
+        self._start_episode(pooled.index, origin["seed"], origin["options"], origin["automatic"])
         for request in episode:
             self._play_alone(request)
         pooled.inspect()
@@ -120,8 +121,10 @@ class Replayer:
             raise _Differs(problem)
         pooled.state.set(tree["carried"])
 
-    def _start_episode(self, task: int, seed: int | None, options: Any) -> None:
-        self._play_alone(Reset([task], {task: seed}, {task: pickling.dump_options(options)}))
+    def _start_episode(self, task: int, seed: int | None, options: Any, automatic: bool = False) -> None:
+        self._play_alone(
+            Reset([task], {task: seed}, {task: pickling.dump_options(options)}, automatic=automatic)
+        )
 
     def _play_alone(self, request: Request[Any]) -> None:
         """Carry out a request to one task, and raise if the task fails."""
@@ -149,10 +152,11 @@ class Replayer:
         batch, reward_bits = self._batch, self.buffers.rewards.view(np.uint64)
         every_task = len(steps.tasks) == len(self.tasks) and list(steps.tasks) == batch.out.tasks
         rows = None if every_task else batch.rows(steps.tasks)
+        as_given = self.tasks[0].hooks.as_given
         index = slice(None) if rows is None else np.array(rows)
         for taken, actions in enumerate(steps.actions if steps.tasks else (), 1):
             self._progress[TICK] += 1
-            batch.engine.step(rows, _as_sent(actions))
+            batch.engine.step(rows, actions if as_given else _as_sent(actions))
             self._checksums[index] += reward_bits[index]
             if batch.out.unsent and self._note_failures():
                 return self._step(Steps(steps.tasks, steps.actions[taken:]).without(self.mismatches))
@@ -181,6 +185,7 @@ def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
     pooled.state.set(tree["native"])
     pooled.in_episode, pooled.origin = True, None
     buffers.returns[row], buffers.lengths[row] = tree["episode"]
+    buffers.finished[row], buffers.reset_steps[row] = tree.get("finished", False), 0
     if pooled.parts:
         pooled.parts.returns[:] = tree.get("part_returns", 0)
     # The saved task may have had fewer monitors, for lack of a log_dir.

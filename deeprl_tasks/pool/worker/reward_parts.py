@@ -12,16 +12,17 @@ import numpy as np
 
 from deeprl_tasks.monitor.recorder import EPISODE_SUMS, part_keys
 from deeprl_tasks.pool.protocol.buffers import MIXED_REWARDS, NUMBER, VECTOR, Buffers
-from deeprl_tasks.tasks.base import Info, PoolHooks
+from deeprl_tasks.tasks.base import BaseTask, PoolHooks, five_values
 from deeprl_tasks.tasks.rewards import as_parts
 
-_Result: TypeAlias = tuple[Any, Any, Any, Info]
+_Result: TypeAlias = tuple[Any, ...]
 
 
 class RewardParts:
     """Checks one task's rewards, and adds up each part over the episode."""
 
-    def __init__(self, names: Sequence[Any]) -> None:
+    def __init__(self, task: BaseTask, names: Sequence[Any]) -> None:
+        self._task = task
         #: The parts' keys in ``info["episode"]``, and their columns in episode files.
         self.keys = part_keys(names)
         self.returns = np.zeros(len(names))
@@ -32,21 +33,21 @@ class RewardParts:
 
     def summed_step(self, step: Callable[[Any], _Result], buffers: Buffers, row: int, action: Any) -> _Result:
         """Call a ``step`` from ``around``, write the parts to their row, and give their sum as the reward."""
-        state, reward, done, info = result = step(action)
+        state, reward, terminated, truncated, info = result = five_values(self._task, step(action))
         if getattr(reward, "shape", ()) != self.returns.shape:
             buffers.reward_kinds[row] = NUMBER
             return result
         if not buffers.layout.reward_parts:
             raise ValueError(MIXED_REWARDS)
         buffers.part_rewards[row], buffers.reward_kinds[row] = reward, VECTOR
-        if done:
+        if terminated or truncated:
             sums = dict(zip(self.keys, self.returns.tolist(), strict=True))
             info = {**(info or {}), EPISODE_SUMS: sums | (info or {}).get(EPISODE_SUMS, {})}
-        return state, float(reward.sum()), done, info
+        return state, float(reward.sum()), terminated, truncated, info
 
     def _checked_step(self, step: Callable[[Any], _Result], action: Any) -> _Result:
-        state, reward, done, info = step(action)
+        state, reward, *rest = five_values(self._task, step(action))
         if np.size(reward) != 1:
             reward = as_parts(reward, len(self.returns))
             self.returns += reward
-        return state, reward, done, info
+        return state, reward, *rest

@@ -55,7 +55,7 @@ class Staging:
                     ):
                         raise ValueError(how)
                     set_native(batch, row, tree)
-                    pooled.options, pooled.had_reset_info = tree["options"], True
+                    pooled.options = tree["options"]
                     pooled.skips_inspection = not pooled.state.calls_set_state  # which may replace parts
 
     def _keeps(self, present: PooledTask, checkpoint: bytes | None) -> bool:

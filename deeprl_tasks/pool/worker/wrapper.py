@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.common.notices import holding_notices
 from deeprl_tasks.monitor import sb3
@@ -61,7 +62,7 @@ class ProcessWrapper:
         self._surroundings = surroundings
         self._progress = surroundings.progress
         self._tasks: dict[int, PooledTask] = {}
-        self._autoreset = True
+        self._autoreset = AutoresetMode.SAME_STEP
         #: The buffers of the whole pool, or None before `Attach`.
         self._pool_buffers: Buffers | None = None
         #: This worker's rows. Before `Attach`, these are private arrays that take states of any form.
@@ -101,7 +102,8 @@ class ProcessWrapper:
         batch = self._batch
         rows = None if type(step.tasks) is range else batch.rows(step.tasks)
         self._step(rows, step.actions)
-        if self._sends_rows:
+        if self._sends_rows or batch.out.has_long_value:
+            batch.out.has_long_value = False
             self._send_rows(batch.out.reply, batch.out.tasks if rows is None else step.tasks, after_step=True)
         return QUIET if batch.out.unsent is None else batch.out.take_reply()
 
@@ -219,8 +221,6 @@ class ProcessWrapper:
 
     def _configure(self, request: messages.Configure) -> None:
         self._autoreset = request.autoreset
-        # This request follows every interrupt, which may have dropped the reply that announced a form.
-        self._reply.info_forms += self._buffers.info_forms.values()
         if self._has_batch:
             self._batch.configure(request)
 
@@ -257,7 +257,7 @@ class ProcessWrapper:
 
     def _pooled(self, task: int, task_fn: Any, appends: bool) -> PooledTask:
         with sb3.appending() if appends else nullcontext():
-            pooled = PooledTask(task, task_fn, self._recipe.log_dir, self._recipe.global_state)
+            pooled = PooledTask(task, task_fn, self._recipe)
         pooled.hold_rows(lambda write: self._monitor_rows.append((task, write)))
         return pooled
 
@@ -295,7 +295,6 @@ class ProcessWrapper:
                 recipe.kernels and attached,
                 recipe.check_finite,
             )
-            batch.out.read_each_step = self._surroundings.shares_memory
             self._has_batch, self._step = True, batch.engine.step
             if attached and not self._watched and len(tasks) > 1 and batch.engine is batch.loop:
                 self._step = WaitingWatch(batch, self._stop_watching).step
@@ -315,12 +314,10 @@ class ProcessWrapper:
         for task in tasks:
             if self._tasks[task].started:
                 with self._running(task, "reset"):
-                    self._tasks[task].had_reset_info = True
                     self._buffers.copy_position(task - first, source, source_rows[task])
 
     def _send_rows(self, reply: Reply[Any], tasks: Sequence[int], after_step: bool = False) -> None:
         if self._pool_buffers is not None:
-            self._pool_buffers.learn(self._buffers.info_forms.values())
             reply.rows = self._pool_buffers.get_rows(
                 list(tasks), after_step, self._surroundings.shares_memory
             )

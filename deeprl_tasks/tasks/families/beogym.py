@@ -76,10 +76,10 @@ class BeoGym(BaseTask):
             state, info = envs.reset_env(self.env, None, None)
         return self._in_space(state), info
 
-    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+    def _advance(self, action: Any) -> tuple[Any, ...]:
         with self._own_generators():
-            state, reward, done, info = super()._advance(action)
-        return self._in_space(state), reward, done, info
+            state, *rest = super()._advance(action)
+        return self._in_space(state), *rest
 
     @contextmanager
     def _own_generators(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Box2D(GymTask):
         _renew_world(envs.innermost(self.env))
         return super()._restart(seed, options)
 
-    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+    def _advance(self, action: Any) -> tuple[Any, ...]:
         return GymTask._advance(self, np.clip(action, -1, 1) if self._continuous else action)
 
     def _converts_actions(self) -> bool:

@@ -47,7 +47,7 @@ class Pendulum(GymTask):
         super().__init__("Pendulum-v1", log_dir, **make_kwargs)
         self.action_space = spaces.Box(-1.0, 1.0, (1,), np.float32)
 
-    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+    def _advance(self, action: Any) -> tuple[Any, ...]:
         return super()._advance(np.clip(2 * action, -2, 2))
 
 

@@ -53,7 +53,7 @@ class Roboschool(BaseTask):
         self.name = name
         self.env = self.set_monitor(_CleanWorld(env, pybullet), log_dir)
 
-    def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
+    def _advance(self, action: Any) -> tuple[Any, ...]:
         if np.isnan(action).any():
             raise ValueError(f"Expected numbers as the action of {self.name}, but found {action}.")
         return super()._advance(np.clip(action, -1, 1))

@@ -47,8 +47,9 @@ class AgentAttributes:
         lambda scheduler: scheduler.agents.turn_based, "Whether agents move one at a time."
     )
     observation_spaces = _OfAgents(
-        lambda scheduler: dict(scheduler.agents.observations.by_agent), "Each agent's own observation space."
+        lambda scheduler: dict(scheduler.shown_agents.observations.by_agent),
+        "Each agent's own observation space.",
     )
     action_spaces = _OfAgents(
-        lambda scheduler: dict(scheduler.agents.actions.by_agent), "Each agent's own action space."
+        lambda scheduler: dict(scheduler.shown_agents.actions.by_agent), "Each agent's own action space."
     )

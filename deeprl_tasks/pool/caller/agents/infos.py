@@ -31,13 +31,16 @@ class AgentsInfos(Infos):
     __slots__ = ("_agents", "_flags", "_left", "_plain")
 
     def __init__(self, plain: Infos, agents: Agents, flags: NDArray[np.uint8], left: dict[int, Any]) -> None:
-        super().__init__(range(len(plain)), (), {}, None, None)
+        super().__init__(plain._tasks, None, None, plain._began)  # noqa: SLF001
         self._plain, self._agents, self._flags, self._left = plain, agents, flags, left
 
     def array(self, key: str, default: Any = UNSET) -> NDArray[Any]:
         if key in _ENDS and self._built is None:
             return has(self._flags, _ENDS[key])
         return super().array(key, default)
+
+    def _flags_of(self, flag: int) -> NDArray[np.bool_]:
+        return self._plain._flags_of(flag)  # noqa: SLF001
 
     def _dicts(self) -> list[Info]:
         if self._built is None:

@@ -1,9 +1,11 @@
 """The schedulers of pools whose rewards have several parts. Other pools run none of this code."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.errors import NotReady
@@ -53,6 +55,8 @@ class AgentsScheduler(PartsScheduler):
     def __init__(self, settings: Settings, table: TaskTable, builder: Builder, agents: Agents) -> None:
         super().__init__(settings, table, builder)
         self.agents, self._check = agents, AgentsActionChecker(agents.actions)
+        #: A copy for the caller, who may edit its spaces.
+        self.shown_agents = copy.deepcopy(agents)
         self.flags = np.zeros((len(table.tasks), len(agents.names)), np.uint8)
         #: None without ``global_state``, and before the first reset.
         self.global_states: Any = None
@@ -92,7 +96,7 @@ class AgentsScheduler(PartsScheduler):
             done = np.asarray(tasks)[dones]
             last = buffers.layout.join(buffers.terminal_states)[FLAGS][done]
             flags[dones] = flags_at_end(last, has(buffers.ends[done], End.RESTARTED.value))
-            if not self.table.autoreset:
+            if self.table.autoreset is not AutoresetMode.SAME_STEP:
                 self.flags[done] = 0
         return self.agents.states_in(packed), rewards, dones, AgentsInfos(infos, self.agents, flags, left)
 

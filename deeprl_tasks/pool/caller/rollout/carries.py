@@ -12,8 +12,8 @@ import numpy as np
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.pool.caller.task_table import TaskTable
-from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
+from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.pool.protocol.rollout.trajectory import Carry
 from deeprl_tasks.tasks.gym import masks
@@ -40,8 +40,6 @@ class CarryTable:
         self.memories: dict[int, Leaves] = {}
         #: The fields of `_Latest`, for the tasks that have not stepped since a reset, a rollout or a load.
         self.unstepped: dict[int, tuple[bool, Any, Any]] = {}
-        #: Each task's latest info that did not fit the buffers, pickled.
-        self.infos: dict[int, bytes] = {}
 
     def note_step(self, tasks: Iterable[int]) -> None:
         for task in tasks:
@@ -68,8 +66,8 @@ class CarryTable:
     def is_masked(self, tasks: Sequence[int]) -> bool:
         """Whether these tasks give action masks in their infos, as their latest resets show."""
         distinct = {self._table.reset_infos.get(task) for task in tasks}
-        key = masks.KEY.encode()  # looking for it first spares unpickling most infos
-        return any(each and key in each and masks.KEY in pickling.load(each) for each in distinct)
+        key = masks.KEY.encode()  # looking for it first spares unpacking most infos
+        return any(each and key in each and masks.KEY in unpack(each) for each in distinct)
 
     def carry(self, tasks: Sequence[int], first: FirstMemory, buffers: Buffers) -> Carry:
         """What an actor with this ``first`` memory goes on from."""
@@ -117,17 +115,12 @@ class CarryTable:
             latest = _START
         else:
             latest = _Latest(
-                False, buffers.shown_rewards()[task].tolist(), masked and self._step_mask(task, buffers)
+                False, buffers.shown_rewards()[task].tolist(), masked and _mask_in(buffers.infos.get(task))
             )
         if masked and latest.starts:
             return latest._replace(mask=_mask_in(self._table.reset_infos.get(task)))
         return latest if masked else latest._replace(mask=None)
 
-    def _step_mask(self, task: int, buffers: Buffers) -> Any:
-        if form := buffers.info_forms.get(buffers.info_ids.item(task)):
-            return masks.mask_in(form.read(buffers.info_numbers[task]))
-        return _mask_in(self.infos.get(task))
 
-
-def _mask_in(pickled_info: bytes | None) -> Any:
-    return masks.mask_in(pickling.load(pickled_info)) if pickled_info else None
+def _mask_in(packed_info: bytes | None) -> Any:
+    return masks.mask_in(unpack(packed_info)) if packed_info else None

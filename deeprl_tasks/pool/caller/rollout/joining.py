@@ -101,7 +101,7 @@ def join(
         ),
         rewards=_joined_rewards(trajectories),
         dones=ends.astype(bool),
-        truncated=(ends & End.TRUNCATED).astype(bool),
+        truncated=ends & (End.TERMINATED | End.TRUNCATED) == End.TRUNCATED,
         restarted=(ends & End.RESTARTED).astype(bool),
         extras={
             key: _side_by_side([each.extras[key] for each in trajectories]) for key in trajectories[0].extras

@@ -21,17 +21,14 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
     """The reply that the worker of ``share`` would have given. Nothing is logged."""
     table, dispatcher, answer = scheduler.table, scheduler.dispatcher, Reply[Trajectory]()
     buffers = scheduler.buffers.view(share)
-    buffers.info_forms = scheduler.buffers.info_forms
 
-    def take_step(actions: Actions) -> Reply[Any]:
+    def take_step(actions: Actions) -> None:
         dispatcher.submit(Step(share, actions))
         dispatcher.wait(share)
         reply, (done,) = dispatcher.deliver(share) or Reply(), buffers.ends.nonzero()
         scheduler.health.note_ends(done + share.start, buffers.final_lengths[done])
-        reply.reset_infos.update(scheduler.buffers.take_reset_infos(done + share.start))
-        table.reset_infos.update(reply.reset_infos)
+        table.take_reset_infos(scheduler.buffers, done + share.start)
         answer.extra_episodes += reply.extra_episodes
-        return reply
 
     def method_masks() -> list[Any]:
         operation = Operation("apply", masks.METHOD, pickling.dump_code(mask_from_method))

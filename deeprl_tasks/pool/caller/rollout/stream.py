@@ -22,6 +22,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
@@ -75,7 +76,7 @@ class Stream:
         self._thread_error: BaseException | None = None
 
     def open(self) -> None:
-        if not self._scheduler.table.autoreset:
+        if self._scheduler.table.autoreset is not AutoresetMode.SAME_STEP:
             raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
         for stored in self._scheduler.undelivered:
             _check_alike(stored, self._steps, self._info_keys)

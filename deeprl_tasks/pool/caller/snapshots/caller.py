@@ -16,6 +16,7 @@ from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.layout import space_like
 from deeprl_tasks.pool.protocol.messages import Mismatch, SavedTask, Stage
+from deeprl_tasks.pool.protocol.packed import pack_info, unpack
 
 _NOT_STRICT = "Pass strict=False to start such tasks anew."
 
@@ -81,7 +82,9 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
             f"Make the pool with num_workers={len(snapshot['tasks'])}."
         )
     trees = [codec.decode(data) for data in snapshot["tasks"]]
-    saved = format.saved_tasks(dict(enumerate(trees)), table.autoreset)
+    for task in snapshot["finished"]:
+        trees[task]["finished"] = True
+    saved = format.saved_tasks(dict(enumerate(trees)), table)
 
     def replace(stage: Stage) -> Any:
         if scheduler.transport.buffers is None:
@@ -113,10 +116,10 @@ def encoded_task(table: TaskTable, task: int, tree: dict[str, Any]) -> bytes:
         ) from None
 
 
-def plain_items(pickled_info: bytes | None) -> dict[Any, Any]:
+def plain_items(packed_info: bytes | None) -> dict[Any, Any]:
     """A reset info, less what a snapshot cannot hold. No later step depends on it."""
     plain = {}
-    for key, value in pickling.load(pickled_info).items() if pickled_info else ():
+    for key, value in unpack(packed_info or b"").items():
         try:
             codec.encode((key, value))
         except codec.NotPlainData as error:
@@ -145,7 +148,7 @@ def _adopt(
     table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
     table.rollouts = snapshot["rollouts"]
     table.restores += 1
-    table.reset_infos = dict(enumerate(map(pickling.dump_data, snapshot["reset_infos"])))
+    table.note_reset_infos(enumerate(map(pack_info, snapshot["reset_infos"])))
     scheduler.health.set_status(table.tasks, Status.READY)
     scheduler.health.set_status(
         [task for task in table.tasks if "state" not in trees[task]], Status.NEVER_RESET
@@ -171,6 +174,4 @@ def _adopt(
         scheduler.reset(table.reset_request(anew, {}, {}, new_game=True))
     for task in anew:
         logger.warning("Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason)
-        table.reset_infos[task] = pickling.dump_data(
-            {**pickling.load(table.reset_infos[task]), "restarted": True}
-        )
+        table.reset_infos[task] = pack_info({**unpack(table.reset_infos.get(task, b"")), "restarted": True})

@@ -10,6 +10,7 @@ from deeprl_tasks.pool.caller.snapshots import caller, files, format, loading
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.layout import space_like
 from deeprl_tasks.pool.protocol.messages import Mismatch, Operation, Reseed, Stage
+from deeprl_tasks.pool.protocol.packed import pack_info
 from deeprl_tasks.tasks.state.options import difference
 
 
@@ -35,7 +36,7 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
     differences = {task: difference(trees[task]["identity"], table.specs[task].identity) for task in tasks}
     if mismatches := {task: Mismatch(how) for task, how in differences.items() if how}:
         raise loading.refusal_of(table, mismatches, "Restore a capture of the same kind of task.")
-    saved = format.saved_tasks(trees, table.autoreset)
+    saved = format.saved_tasks(trees, table)
 
     def replace(_: None) -> Any:
         if scheduler.transport.buffers is None:
@@ -49,7 +50,7 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
         for task, tree in trees.items():
             scheduler.carries.load(task, tree)
             table.options[task] = pickling.dump_options(tree["options"])
-            table.reset_infos[task] = pickling.dump_data(tree["reset_info"])
+            table.note_reset_infos([(task, pack_info(tree["reset_info"]))])
             table.seeds.used(task)  # or its next reset would part from the original's
             scheduler.health.set_status([task], Status.FINISHED if tree["finished"] else Status.READY)
         table.restores += 1

@@ -12,7 +12,7 @@ from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.pool.caller.snapshots import codec, schema
 
-VERSION = 2
+VERSION = 3
 LIMIT_VARIABLE = "DEEPRL_TASKS_MAX_SNAPSHOT_MIB"
 DEFAULT_LIMIT_MIB = 1024
 

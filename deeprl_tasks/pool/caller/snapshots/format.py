@@ -6,7 +6,11 @@ The keys and the names of the events are part of the file format. See ``docs/sna
 from collections.abc import Iterator
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from deeprl_tasks.errors import SnapshotError
+from deeprl_tasks.pool import upgrade
+from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.messages import (
     Access,
@@ -33,27 +37,35 @@ def tree_of(saved: SavedTask) -> dict[str, Any]:
     return tree
 
 
-def saved_tasks(trees: dict[int, dict[str, Any]], autoreset: bool) -> dict[int, SavedTask]:
-    """What ``tree_of`` was given, for each task of a pool with this ``autoreset``."""
+def saved_tasks(trees: dict[int, dict[str, Any]], table: TaskTable) -> dict[int, SavedTask]:
+    """What ``tree_of`` was given, for each task of the pool with this ``table``."""
     distinct = {id(tree): tree for tree in trees.values()}  # a clone has one tree for many tasks
+    for tree in distinct.values():
+        upgrade.replay(tree, table.specs[0])
     checkpoints = {
         key: pickling.dump_data(
             {name: part for name, part in tree.items() if name not in ("changes", "events", "carry")}
         )
         for key, tree in distinct.items()
     }
-    return {task: _saved_task(tree, checkpoints[id(tree)], task, autoreset) for task, tree in trees.items()}
+    return {
+        task: _saved_task(tree, checkpoints[id(tree)], task, table.autoreset) for task, tree in trees.items()
+    }
 
 
-def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: bool) -> SavedTask:
+def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: AutoresetMode) -> SavedTask:
     episode: list[Request[Any]] = []
     if "origin" in tree:
-        setting = tree["origin"].get("autoreset", False)
+        setting = tree["origin"]["autoreset"]
         # The last two make the record go on with the settings that the task has from now on.
-        for kind, event in [*tree.get("events", ()), ("options", tree["options"]), ("autoreset", autoreset)]:
+        for kind, event in [
+            *tree.get("events", ()),
+            ("options", tree["options"]),
+            ("autoreset", autoreset.value),
+        ]:
             setting = event if kind == "autoreset" else setting
             try:
-                episode.append(_request(task, kind, event, setting))
+                episode.append(_request(task, kind, event, AutoresetMode(setting)))
             except (TypeError, ValueError, IndexError) as error:
                 raise SnapshotError(
                     f"The saved episode of task {task} is damaged ({error}).", task
@@ -80,12 +92,12 @@ def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
         case Reseed():
             yield "reseed", request.seeds[task]
         case Configure():
-            yield "autoreset", request.autoreset
+            yield "autoreset", request.autoreset.value
             if task in request.options:
                 yield "options", pickling.load_options(request.options[task])
 
 
-def _request(task: int, kind: str, event: Any, autoreset: bool) -> Request[Any]:
+def _request(task: int, kind: str, event: Any, autoreset: AutoresetMode) -> Request[Any]:
     match kind:
         case "actions":
             return Steps(

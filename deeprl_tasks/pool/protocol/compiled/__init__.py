@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.tasks.engine import End
 
 #: Set to 0, this makes new pools and their workers take the plain Python path.
 VARIABLE = "DEEPRL_TASKS_COMPILED"
+
+_ENDED, _BEGAN = int(End.TERMINATED | End.TRUNCATED), int(End.BEGAN)
 
 
 def extension() -> Any:
@@ -49,20 +52,22 @@ def view_rows(arrays: Sequence[NDArray[Any]], rows: Any) -> list[NDArray[Any]]:
     return [array.view() if rows is None else array.take(rows, 0) for array in arrays]
 
 
-def read_ends(ends: NDArray[np.uint8], rows: Any) -> tuple[NDArray[np.bool_], NDArray[np.intp] | None]:
-    """Whether each of these rows has ended, and the rows that have, or None if there is none."""
-    dones = (ends if rows is None else ends.take(rows)).astype(bool)
-    (positions,) = dones.nonzero()
-    if not len(positions):
-        return dones, None
-    return dones, positions if rows is None else np.take(rows, positions)
+def read_ends(ends: NDArray[np.uint8], rows: Any) -> tuple[NDArray[np.bool_], Any, Any]:
+    """Whether each of these rows has ended, the rows that have, and those that began (None if none)."""
+    ends = ends if rows is None else ends.take(rows)
+    if not np.count_nonzero(ends):
+        return np.zeros(len(ends), bool), None, None
+    dones = (ends & _ENDED).astype(bool)
+    positions = dones.nonzero()[0], (ends & _BEGAN).nonzero()[0]
+    ended, began = (
+        None if not len(each) else each if rows is None else np.take(rows, each) for each in positions
+    )
+    return dones, ended, began
 
 
-def read_ends_into(
-    dones: NDArray[np.bool_], ends: NDArray[np.uint8], rows: Any
-) -> tuple[NDArray[np.bool_], Any]:
+def read_ends_into(dones: NDArray[np.bool_], ends: NDArray[np.uint8], rows: Any) -> tuple[Any, Any, Any]:
     """``read_ends`` for a pool with ``copy=False``. A step of all tasks gives a view of ``dones``."""
     if rows is not None:
         return read_ends(ends, rows)
-    dones[:], done = read_ends(ends, None)
-    return dones.view(), done
+    dones[:], ended, began = read_ends(ends, None)
+    return dones.view(), ended, began

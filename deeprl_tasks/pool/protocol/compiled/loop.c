@@ -1,33 +1,27 @@
 /* The worker's loop over its tasks. It is `TaskLoop._run_in_python`, with a short way for the usual result:
-   a step that is not done, whose state fits the buffers and whose info has the same keys and types as the
-   task's last one. Every other result goes to `TaskLoop._store`, so the checks and errors exist once. */
+   a step that ends nothing, whose state fits the buffers and whose info is plain data. Every other result goes
+   to `TaskLoop._store`, so the checks and errors exist once. */
 #include "step.h"
 
 #include <math.h>
 
 typedef struct {
     PyObject_HEAD
-    PyObject *steps, *out, *one_per_task, *store;
-    /* From `out`: a list of indices, the tree of the states' columns, and a list of `InfoForm`s. */
-    PyObject *tasks, *states, *forms;
-    PyObject *rewards, *ends, *returns, *lengths, *info_ids, *info_numbers;
+    PyObject *steps, *out, *one_per_task, *store, *step_finished, *dump_member;
+    /* From `out`: a list of indices, the tree of the states' columns, and its arrays. */
+    PyObject *tasks, *states, *rewards, *ends, *returns, *lengths, *finished, *sizes, *cells;
     Py_buffer progress;
+    /* Whether a task gets a numpy number, and not an int, from a flat array of actions. */
+    int as_given;
 } Loop;
 
 #define FIELDS(DO) \
-    DO(steps) DO(out) DO(one_per_task) DO(store) DO(tasks) DO(states) DO(forms) \
-    DO(rewards) DO(ends) DO(returns) DO(lengths) DO(info_ids) DO(info_numbers)
+    DO(steps) DO(out) DO(one_per_task) DO(store) DO(step_finished) DO(dump_member) DO(tasks) DO(states) \
+    DO(rewards) DO(ends) DO(returns) DO(lengths) DO(finished) DO(sizes) DO(cells)
 #define CELL(type, array, row) (*(type *)PyArray_GETPTR1(ARRAY(array), row))
 enum { RUNNING };
-enum { FORM_ID, FORM_KEYS, FORM_TYPES, FORM_CODES };
 
-/* Whether `value` is an array such as this `Vector` of info_columns.py describes. */
-static int is_vector(PyObject *value, PyObject *vector) {
-    return is_plain_array(value) && PyArray_NDIM(ARRAY(value)) == 1 && PyArray_TYPE(ARRAY(value)) == NPY_FLOAT64 &&
-           PyArray_DIM(ARRAY(value), 0) == PyLong_AsSsize_t(PyTuple_GET_ITEM(vector, 0));
-}
-
-/* The next four functions return 1 if they could do their work, and 0 if Python must. They set no error. */
+/* The next four functions return 1 if they could do their work, and 0 if Python must. Only a Ctrl-C sets an error. */
 
 static int read_integer(PyObject *number, int64_t *value) {
     if ((*value = PyLong_AsLongLong(number)) != -1 || !PyErr_Occurred()) return 1;
@@ -68,36 +62,21 @@ static int write_state(PyObject *columns, Py_ssize_t row, PyObject *state) {
 }
 
 static int write_info(Loop *loop, Py_ssize_t row, PyObject *info) {
-    CELL(int64_t, loop->info_ids, row) = 0;
+    CELL(int32_t, loop->sizes, row) = 0;
     if (info == Py_None) return 1;
     if (!PyDict_CheckExact(info)) return 0;
     if (!PyDict_GET_SIZE(info)) return 1;
-    PyObject *form = PyList_GET_ITEM(loop->forms, row), *key, *value;
-    if (form == Py_None || PyTuple_GET_SIZE(PyTuple_GET_ITEM(form, FORM_KEYS)) != PyDict_GET_SIZE(info)) return 0;
-    int64_t *cell = &CELL(int64_t, loop->info_numbers, row);
-    for (Py_ssize_t next = 0, place = 0; PyDict_Next(info, &next, &key, &value); place++, cell++) {
-        PyObject *expected = PyTuple_GET_ITEM(PyTuple_GET_ITEM(form, FORM_KEYS), place);
-        if (key != expected && (!PyUnicode_CheckExact(key) || PyUnicode_Compare(key, expected))) return 0;
-        PyObject *type = PyTuple_GET_ITEM(PyTuple_GET_ITEM(form, FORM_TYPES), place);
-        Py_UCS4 code = PyUnicode_READ_CHAR(PyTuple_GET_ITEM(form, FORM_CODES), place);
-        if (code == 's' ? !is_vector(value, type) : (PyObject *)Py_TYPE(value) != type) return 0;
-        switch (code) {
-            case 's':
-                memcpy(cell, PyArray_DATA(ARRAY(value)), PyArray_NBYTES(ARRAY(value)));
-                cell += PyArray_DIM(ARRAY(value), 0) - 1;
-                break;
-            case 'd': memcpy(cell, &(double){PyFloat_AsDouble(value)}, sizeof *cell); break;
-            case '?': *cell = 0, *(npy_bool *)cell = PyObject_IsTrue(value); break;
-            default: if (!read_integer(value, cell)) return 0;
-        }
-    }
-    return read_integer(PyTuple_GET_ITEM(form, FORM_ID), &CELL(int64_t, loop->info_ids, row));
+    Py_ssize_t room = PyArray_DIM(ARRAY(loop->cells), 1);
+    return (CELL(int32_t, loop->sizes, row) = pack_into(&CELL(char, loop->cells, row), room, info, loop->dump_member)) != 0;
 }
 
+/* `result` has five values, or the four of a task's own `step`. In both, the flags lie between reward and info. */
 static int store_usual(Loop *loop, Py_ssize_t row, PyObject *result) {
-    if (!PyTuple_CheckExact(result) || PyTuple_GET_SIZE(result) != 4) return 0;
-    PyObject *given = PyTuple_GET_ITEM(result, 1), *done = PyTuple_GET_ITEM(result, 2);
-    if (done != Py_False && done != PyArrayScalar_False) return 0;
+    Py_ssize_t last = PyTuple_CheckExact(result) ? PyTuple_GET_SIZE(result) - 1 : 0;
+    if (last != 3 && last != 4) return 0;
+    for (Py_ssize_t place = 2; place < last; place++)
+        if (PyTuple_GET_ITEM(result, place) != Py_False && PyTuple_GET_ITEM(result, place) != PyArrayScalar_False) return 0;
+    PyObject *given = PyTuple_GET_ITEM(result, 1);
     double reward;
     int64_t whole;
     if (PyFloat_CheckExact(given) || Py_IS_TYPE(given, &PyDoubleArrType_Type)) reward = PyFloat_AS_DOUBLE(given);
@@ -105,7 +84,7 @@ static int store_usual(Loop *loop, Py_ssize_t row, PyObject *result) {
     else if (PyLong_CheckExact(given) && read_integer(given, &whole)) reward = (double)whole;
     else return 0;
     if (!write_state(loop->states, row, PyTuple_GET_ITEM(result, 0))) return 0;
-    if (!write_info(loop, row, PyTuple_GET_ITEM(result, 3))) return 0;
+    if (!write_info(loop, row, PyTuple_GET_ITEM(result, last))) return 0;
     CELL(double, loop->rewards, row) = reward;
     CELL(double, loop->returns, row) += reward;
     CELL(int64_t, loop->lengths, row) += 1;
@@ -114,7 +93,8 @@ static int store_usual(Loop *loop, Py_ssize_t row, PyObject *result) {
 }
 
 /* One row of an array that `can_split`, as `one_per_task` would give it. */
-static PyObject *action_at(PyArrayObject *actions, Py_ssize_t place) {
+static PyObject *action_at(Loop *loop, PyArrayObject *actions, Py_ssize_t place) {
+    if (PyArray_NDIM(actions) == 1 && loop->as_given) return PyArray_ToScalar(PyArray_GETPTR1(actions, place), actions);
     if (PyArray_NDIM(actions) == 1) return PyLong_FromLongLong(CELL(int64_t, actions, place));
     PyObject *action = PyArray_SimpleNew(PyArray_NDIM(actions) - 1, PyArray_DIMS(actions) + 1, PyArray_TYPE(actions));
     if (action) memcpy(PyArray_DATA(ARRAY(action)), PyArray_GETPTR1(actions, place), row_bytes(actions));
@@ -139,9 +119,16 @@ static int report_failure(Loop *loop, Py_ssize_t row) {
 
 static int step_task(Loop *loop, Py_ssize_t row, PyObject *action) {
     ((volatile int64_t *)loop->progress.buf)[RUNNING] = PyLong_AsLongLong(PyList_GET_ITEM(loop->tasks, row));
-    PyObject *step = Py_NewRef(PyList_GET_ITEM(loop->steps, row)), *result = PyObject_CallOneArg(step, action);
-    Py_DECREF(step);
-    if (result && !store_usual(loop, row, result)) Py_SETREF(result, PyObject_CallFunction(loop->store, "nO", row, result));
+    PyObject *result;
+    if (CELL(npy_bool, loop->finished, row)) {
+        result = PyObject_CallFunction(loop->step_finished, "nO", row, action);
+    } else {
+        PyObject *step = Py_NewRef(PyList_GET_ITEM(loop->steps, row));
+        result = PyObject_CallOneArg(step, action);
+        Py_DECREF(step);
+        if (result && !store_usual(loop, row, result))
+            Py_SETREF(result, PyErr_Occurred() ? NULL : PyObject_CallFunction(loop->store, "nO", row, result));
+    }
     if (!result) return report_failure(loop, row);
     Py_DECREF(result);
     return 0;
@@ -165,7 +152,7 @@ static PyObject *loop_run(Loop *loop, PyObject *const *args, Py_ssize_t nargs) {
         }
         PyObject *action = NULL;
         if (row < 0 || row >= tasks) PyErr_Format(PyExc_IndexError, "Expected rows below %zd.", tasks);
-        else action = listed ? PySequence_GetItem(listed, place) : action_at(ARRAY(args[1]), place);
+        else action = listed ? PySequence_GetItem(listed, place) : action_at(loop, ARRAY(args[1]), place);
         failed = !action || step_task(loop, row, action) < 0;
         Py_XDECREF(action);
     }
@@ -173,20 +160,20 @@ static PyObject *loop_run(Loop *loop, PyObject *const *args, Py_ssize_t nargs) {
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-/* Loop(steps, out, progress, one_per_task, store), where `out` is a `BatchOutputs`. */
+/* Loop(steps, out, progress, as_given, one_per_task, store, step_finished, dump_member), with a `BatchOutputs`. */
 static PyObject *loop_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Loop *loop = (Loop *)type->tp_alloc(type, 0);
-    PyObject *steps, *out, *one_per_task, *store, *buffers = NULL;
-    int ready = loop && PyArg_ParseTuple(args, "O!Ow*OO", &PyList_Type, &steps, &out, &loop->progress, &one_per_task, &store);
-    if (ready) {
-        loop->steps = Py_NewRef(steps), loop->out = Py_NewRef(out);
-        loop->one_per_task = Py_NewRef(one_per_task), loop->store = Py_NewRef(store);
+    PyObject *steps, *out, *one_per_task, *store, *step_finished, *dump_member, *buffers = NULL, *infos = NULL;
+    int ready = loop && PyArg_ParseTuple(args, "O!Ow*pOOOO", &PyList_Type, &steps, &out, &loop->progress, &loop->as_given,
+                                         &one_per_task, &store, &step_finished, &dump_member);
+#define KEEP(name) (loop->name = Py_NewRef(name))
 #define FROM(owner, name) (loop->name = PyObject_GetAttrString(owner, #name))
-        ready = FROM(out, tasks) && FROM(out, states) && (loop->forms = PyObject_GetAttrString(out, "latest_forms")) &&
-                (buffers = PyObject_GetAttrString(out, "buffers")) && FROM(buffers, rewards) && FROM(buffers, ends) &&
-                FROM(buffers, returns) && FROM(buffers, lengths) && FROM(buffers, info_ids) && FROM(buffers, info_numbers);
-    }
-    Py_XDECREF(buffers);
+    ready = ready && KEEP(steps) && KEEP(out) && KEEP(one_per_task) && KEEP(store) && KEEP(step_finished) &&
+            KEEP(dump_member) && FROM(out, tasks) && FROM(out, states) && (buffers = PyObject_GetAttrString(out, "buffers")) &&
+            FROM(buffers, rewards) && FROM(buffers, ends) && FROM(buffers, returns) && FROM(buffers, lengths) &&
+            FROM(buffers, finished) && (infos = PyObject_GetAttrString(buffers, "infos")) && FROM(infos, sizes) &&
+            FROM(infos, cells);
+    Py_XDECREF(buffers), Py_XDECREF(infos);
     if (!ready) Py_CLEAR(loop);
     return (PyObject *)loop;
 }

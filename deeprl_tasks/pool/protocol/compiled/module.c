@@ -38,8 +38,7 @@ static PyObject *copy_actions(PyObject *module, PyObject *const *args, Py_ssize_
     return fits ? copy_of(actions) : PyObject_Vectorcall(args[0], args + 4, 2, NULL);
 }
 
-/* `rows` as a new reference to an array of indices, each of which is checked to be below `count`. */
-static PyArrayObject *checked_rows(PyObject *rows, npy_intp count) {
+PyArrayObject *checked_rows(PyObject *rows, npy_intp count) {
     PyArrayObject *indices = ARRAY(PyArray_FROMANY(rows, NPY_INTP, 1, 1, NPY_ARRAY_CARRAY_RO));
     for (npy_intp place = 0; indices && place < PyArray_SIZE(indices); place++) {
         npy_intp row = ((npy_intp *)PyArray_DATA(indices))[place];
@@ -81,41 +80,62 @@ static PyObject *copy_rows(PyObject *module, PyObject *const *args, Py_ssize_t n
     return copies;
 }
 
+/* The rows whose end has one of these flags, or None. `chosen` has the `count` rows to look at, or is NULL. */
+static PyObject *rows_with(int flags, const uint8_t *ends, const npy_intp *chosen, npy_intp count) {
+    npy_intp matches = 0;
+    for (npy_intp place = 0; place < count; place++) matches += (ends[chosen ? chosen[place] : place] & flags) != 0;
+    PyObject *rows = matches ? PyArray_SimpleNew(1, &matches, NPY_INTP) : Py_NewRef(Py_None);
+    for (npy_intp place = 0, found = 0; rows && found < matches && place < count; place++) {
+        npy_intp row = chosen ? chosen[place] : place;
+        if (ends[row] & flags) ((npy_intp *)PyArray_DATA(ARRAY(rows)))[found++] = row;
+    }
+    return rows;
+}
+
 /* read_ends(ends, rows) */
 static PyObject *read_ends(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 2)) return NULL;
     if (!is_plain_array(args[0]) || PyArray_TYPE(ARRAY(args[0])) != NPY_UINT8)
         return PyErr_Format(PyExc_TypeError, "Expected an array of uint8.");
     const uint8_t *ends = PyArray_DATA(ARRAY(args[0]));
-    npy_intp count = PyArray_SIZE(ARRAY(args[0])), ended = 0, *row = NULL;
+    npy_intp count = PyArray_SIZE(ARRAY(args[0])), *row = NULL;
     PyArrayObject *indices = NULL;
     if (args[1] != Py_None) {
         if (!(indices = checked_rows(args[1], count))) return NULL;
         count = PyArray_SIZE(indices), row = PyArray_DATA(indices);
     }
-    PyObject *dones = PyArray_SimpleNew(1, &count, NPY_BOOL), *done_rows = NULL, *result = NULL;
+    PyObject *dones = PyArray_SimpleNew(1, &count, NPY_BOOL), *ended = NULL, *began = NULL;
     if (dones) {
         npy_bool *done = PyArray_DATA(ARRAY(dones));
-        for (npy_intp place = 0; place < count; place++) ended += done[place] = ends[row ? row[place] : place] != 0;
-        done_rows = ended ? PyArray_SimpleNew(1, &ended, NPY_INTP) : Py_NewRef(Py_None);
-        for (npy_intp place = 0, found = 0; done_rows && found < ended; place++)
-            if (done[place]) ((npy_intp *)PyArray_DATA(ARRAY(done_rows)))[found++] = row ? row[place] : place;
+        uint8_t seen = 0;
+        for (npy_intp place = 0; place < count; place++) {
+            uint8_t end = ends[row ? row[place] : place];
+            seen |= end;
+            done[place] = (end & (TERMINATED | TRUNCATED)) != 0;
+        }
+        ended = rows_with(TERMINATED | TRUNCATED, ends, row, seen ? count : 0);
+        began = ended ? rows_with(BEGAN, ends, row, seen & BEGAN ? count : 0) : NULL;
     }
-    if (done_rows) result = PyTuple_Pack(2, dones, done_rows);
-    Py_XDECREF(indices), Py_XDECREF(dones), Py_XDECREF(done_rows);
+    PyObject *result = began ? PyTuple_Pack(3, dones, ended, began) : NULL;
+    Py_XDECREF(indices), Py_XDECREF(dones), Py_XDECREF(ended), Py_XDECREF(began);
     return result;
 }
+
+PyObject *underscore;
 
 #define FUNCTION(name, function) {name, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
 static PyMethodDef functions[] = {
     FUNCTION("copy_actions", copy_actions), FUNCTION("copy_rows", copy_rows), FUNCTION("read_ends", read_ends),
-    FUNCTION("post_all", post_all),         FUNCTION("wait", wait_for_slots), {NULL},
+    FUNCTION("post_all", post_all),         FUNCTION("wait", wait_for_slots), FUNCTION("take_packed", take_packed),
+    FUNCTION("pack", pack),                 FUNCTION("unpack", unpack),       FUNCTION("batch_infos", batch_infos),
+    {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_step", "The compiled step path.", -1, functions};
 
 PyMODINIT_FUNC PyInit__step(void) {
     import_array();
-    PyObject *module = PyModule_Create(&definition);
+    underscore = PyUnicode_InternFromString("_");
+    PyObject *module = underscore ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &SlotType) < 0 || PyModule_AddType(module, &LoopType) < 0))
         Py_CLEAR(module);
     return module;

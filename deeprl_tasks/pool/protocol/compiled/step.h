@@ -30,6 +30,16 @@ static inline int has_arguments(Py_ssize_t found, Py_ssize_t expected) {
     return found == expected;
 }
 
+/* The flags of `End` in tasks/engine.py. */
+enum { TERMINATED = 1, TRUNCATED = 2, BEGAN = 16 };
+
 extern PyTypeObject SlotType, LoopType;
-PyObject *post_all(PyObject *, PyObject *const *, Py_ssize_t);
-PyObject *wait_for_slots(PyObject *, PyObject *const *, Py_ssize_t);
+extern PyObject *underscore;
+
+/* `rows` as a new reference to an array of indices, each of which is checked to be below `count`. */
+PyArrayObject *checked_rows(PyObject *rows, npy_intp count);
+/* Returns the size of the packed value. That is 0 if it needs a pickle or more room, and after a Ctrl-C. */
+Py_ssize_t pack_into(char *target, Py_ssize_t room, PyObject *value, PyObject *dump_member);
+
+typedef PyObject *Function(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+Function post_all, wait_for_slots, pack, unpack, take_packed, batch_infos;

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
-from deeprl_tasks.pool.protocol.messages import Play, Reply
+from deeprl_tasks.pool.protocol.messages import Play
+from deeprl_tasks.pool.protocol.packed import unpack
 
 
 class UnfitInfo(ValueError):
@@ -24,36 +24,27 @@ class InfoArrays:
         #: A key gets its array when its first value shows the shape.
         self.arrays: dict[str, NDArray[np.float64]] = {}
 
-    def add(self, step: int, reply: Reply[Any]) -> None:
-        """Read the infos of the step that has just been taken, from the buffers and from its reply."""
-        buffers, keys = self._buffers, self._request.info_keys
-        for form_id in set(buffers.info_ids.tolist()) & buffers.info_forms.keys():
-            form, (rows,) = buffers.info_forms[form_id], (buffers.info_ids == form_id).nonzero()
-            for key in keys:
-                if key in form.keys:
-                    self._put(key, step, rows, form.column(buffers.info_numbers, key)[rows])
-        for task, pickled in reply.infos.items():
-            info = pickling.load(pickled)
-            for key in keys:
-                if info.get(key) is not None:
-                    self._put(key, step, [task - self._request.tasks[0]], [info[key]])
+    def add(self, step: int) -> None:
+        """Read the infos of the step that has just been taken."""
+        for row, info in enumerate(map(unpack, self._buffers.infos.take(None) or ())):
+            for key in self._request.info_keys:
+                if (value := info.get(key)) is not None:
+                    self._put(key, step, row, value)
 
-    def _put(self, key: str, step: int, rows: Any, values: Any) -> None:
+    def _put(self, key: str, step: int, row: int, value: Any) -> None:
         request, array = self._request, self.arrays.get(key)
         try:
-            numbers = np.asarray(values)
+            numbers = np.asarray(value)
         except ValueError:  # its rows have different lengths
             numbers = np.array([None])
-        if numbers.dtype.kind not in "biuf" or (array is not None and array.shape[2:] != numbers.shape[1:]):
+        if numbers.dtype.kind not in "biuf" or (array is not None and array.shape[2:] != numbers.shape):
             expected = "numbers" if array is None else f"numbers of shape {array.shape[2:]}"
             error = UnfitInfo(
-                f"Expected info[{key!r}] to be {expected}, but found {values[0]!r:.80}. "
+                f"Expected info[{key!r}] to be {expected}, but found {value!r:.80}. "
                 "Leave it out of info_keys."
             )
-            error.task = request.tasks[rows[0]]
+            error.task = request.tasks[row]
             raise error
         if array is None:
-            array = self.arrays[key] = np.full(
-                (request.steps, len(request.tasks), *numbers.shape[1:]), np.nan
-            )
-        array[step, rows] = numbers
+            array = self.arrays[key] = np.full((request.steps, len(request.tasks), *numbers.shape), np.nan)
+        array[step, row] = numbers

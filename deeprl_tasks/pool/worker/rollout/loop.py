@@ -12,7 +12,7 @@ from deeprl_tasks.pool.protocol.actions import Actions, action_checker
 from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, batch_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos
-from deeprl_tasks.pool.protocol.messages import Play, Reply
+from deeprl_tasks.pool.protocol.messages import Play
 from deeprl_tasks.pool.protocol.rollout.policies import PolicyOutput
 from deeprl_tasks.pool.protocol.rollout.trajectory import Carry, Trajectory
 from deeprl_tasks.pool.worker.rollout.driver import AgentsDriver, Driver
@@ -24,14 +24,14 @@ def play(
     driver: Driver,
     action_space: Any,
     agents: Agents | None,
-    take_step: Callable[[Actions], Reply[Any]],
+    take_step: Callable[[Actions], None],
     buffers: Buffers,
     seen: Columns,
     states: Columns | None = None,
 ) -> Trajectory:
     """Play the tasks of ``request``, which have the rows of ``buffers``.
 
-    ``take_step`` leaves its results in ``buffers`` and in its reply, and the states for the policy in
+    ``take_step`` leaves its results in ``buffers``, and the states for the policy in
     ``seen``. These are recorded in ``states``, or else in new arrays.
     """
     steps, layout, count = request.steps, buffers.layout, len(request.tasks)
@@ -51,10 +51,11 @@ def play(
 
     def infos() -> Infos:
         """Of the step that has just been taken."""
-        ended = None if done is None else Endings(done + request.tasks[0], endings[-1], layout, 0, True, None)
-        return Infos(
-            request.tasks, (buffers.info_ids, buffers.info_numbers), buffers.info_forms, reply, ended
-        )
+        ended = None
+        if done is not None:
+            reset_infos = buffers.reset_infos.take(done)
+            ended = Endings(done + request.tasks[0], endings[-1], True, reset_infos, None, layout, 0, None)
+        return Infos(request.tasks, buffers.infos.take(None), ended)
 
     for step in range(steps):
         for kept, column in pairs:
@@ -68,16 +69,16 @@ def play(
             trajectory.add_extras({})
         actions = check(output, count)
         trajectory.actions.append(actions)
-        reply = take_step(actions)
+        take_step(actions)
         trajectory.rewards[step] = buffers.rewards
-        dones, done = read_ends(buffers.ends, None)
+        dones, done, _ = read_ends(buffers.ends, None)
         if done is not None:
             trajectory.ends[step] = buffers.ends
             endings.append(copy_rows(buffers.end_arrays, done))
             for info in infos()[dones] if request.keywords else ():
                 trajectory.last_infos.append({key: info[key] for key in request.keywords if key in info})
         if request.info_keys:
-            chosen_infos.add(step, reply)
+            chosen_infos.add(step)
         if driver.is_actor:
             driver.observe(buffers.shown_rewards(), dones, infos() if request.masked else None)
     trajectory.carry = Carry.after(
@@ -99,8 +100,7 @@ def play(
 
 
 def _keeping_parts(
-    take_step: Callable[[Actions], Reply[Any]], buffers: Buffers, kept: list[Any], actions: Actions
-) -> Reply[Any]:
-    reply = take_step(actions)
+    take_step: Callable[[Actions], None], buffers: Buffers, kept: list[Any], actions: Actions
+) -> None:
+    take_step(actions)
     kept.append(buffers.part_rewards.copy())
-    return reply

@@ -9,7 +9,7 @@ from deeprl_tasks.pool.protocol import captured
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers, rollout_states
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.messages import Act, Play, Reply
+from deeprl_tasks.pool.protocol.messages import Act, Play
 from deeprl_tasks.pool.protocol.progress import LOADING, RUNNING, STOPPED, TICK, Progress, running
 from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, unpack_policy
 from deeprl_tasks.pool.protocol.rollout.policies import asker
@@ -49,14 +49,12 @@ class Player:
         reply, ticket = out.reply, request.ticket
         self._code = request.policy.code or self._code
 
-        def take_step(actions: Actions) -> Reply[Any]:
-            reply.infos.clear()
+        def take_step(actions: Actions) -> None:
             step(None, actions)
             progress[RUNNING] = first
             progress[TICK] += 1
             if reply.failures or progress[STOPPED] == ticket:
                 raise _CutShort
-            return reply
 
         def method_masks() -> list[Any]:
             masks = []
@@ -74,7 +72,6 @@ class Player:
             columns = rollout_states(layout, request.steps, count, request.slot, self._open_rollout)
             shared = [column[:, first : first + len(request.tasks)] for column in columns]
         space, buffers = gymnasium_space(batch.tasks[0].task.action_space), batch.buffers
-        usually_read, out.read_each_step = out.read_each_step, False
         try:
             with self._loaded(batch, request, request.policy._replace(code=self._code)) as ask:
                 driver = Driver(ask, request.tasks, request.actor, method_masks)
@@ -83,13 +80,12 @@ class Player:
                 )
             played.states = [] if shared else played.states
             reply.values[first] = played
+            for row in played.ends.max(0).nonzero()[0].tolist():
+                reply.reset_infos[first + row] = buffers.reset_infos.get(row)
         except _CutShort:
             pass
         except BaseException as error:
             reply.fail(failure_of(error, first))
-        finally:
-            out.read_each_step = usually_read
-        reply.infos.clear()
         if first not in reply.values:
             reply.not_done.update(request.tasks)  # all have run ahead of what the caller will get
 
