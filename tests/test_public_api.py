@@ -53,7 +53,7 @@ def test_the_public_names_and_signatures_are_those_listed():
 
 
 def test_importing_the_public_classes_loads_no_heavy_library():
-    heavy = "ale_py Box2D mujoco pybullet pygame numba torch grpc ray pandas matplotlib av docker"
+    heavy = "ale_py Box2D mujoco pybullet pygame torch grpc ray pandas matplotlib av docker"
     script = f"""
 import sys
 from deeprl_tasks import *

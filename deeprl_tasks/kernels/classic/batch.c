@@ -95,7 +95,6 @@ static bool step_row(Batch *batch, Row *row, Number action, bool autoreset) {
     Outcome outcome = physics->advance(body, action);
     int end = (outcome.terminated ? TERMINATED : 0) | (++row->elapsed >= row->time_limit ? TRUNCATED : 0);
     row->moved = true;
-    if (outcome.terminated) end = TERMINATED;
     *OUT(npy_uint8, ENDS) = end;
     *OUT(double, REWARDS) = outcome.reward;
     *OUT(double, RETURNS) += outcome.reward;

@@ -81,10 +81,9 @@ class Health:
 
     def note_ends(self, tasks: NDArray[Any], lengths: NDArray[Any]) -> None:
         """Note that the caller gets these tasks' ends. A length of 0 means that no episode ended."""
-        if self.restarts or self.restarted:
-            self.restarted.difference_update(tasks.tolist())
-            for task in tasks[lengths > 0].tolist():
-                self.restarts.pop(task, None)
+        self.restarted.difference_update(tasks.tolist())
+        for task in tasks[lengths > 0].tolist():
+            self.restarts.pop(task, None)
 
     def note_beginnings(self, tasks: list[int]) -> None:
         """Note that the caller gets the results of steps that were resets."""

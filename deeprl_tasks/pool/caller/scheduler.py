@@ -26,6 +26,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from functools import cache, partial
+from itertools import repeat
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -227,14 +228,22 @@ class Scheduler:
             self.carries.note_step(tasks)
         if began is not None:
             self.health.note_beginnings(began.tolist())
-            self.table.take_reset_infos(buffers, began)
+            self.take_reset_infos(began)
         if endings is not None:
             log, (_, returns, lengths, *_) = self.log, endings.rows
-            self.health.note_ends(ended, lengths)
+            if self.health.restarts or self.health.restarted:
+                self.health.note_ends(ended, lengths)
             log.record(ended, returns, lengths, endings.time, infos[dones] if log.keywords else ())
         if reply is not None and reply.extra_episodes:
             self.log.record_extra(reply.extra_episodes)
         return states, rewards, dones, infos
+
+    def take_reset_infos(self, tasks: NDArray[np.intp]) -> list[bytes] | None:
+        """Note the infos of the resets that a step has made, and return them unless all are empty."""
+        packed = self.buffers.reset_infos.take(tasks)
+        if packed or self.table.reset_infos:
+            self.table.note_reset_infos(zip(tasks.tolist(), packed or repeat(b""), strict=False))
+        return packed
 
     def _endings(self, tasks: NDArray[np.intp]) -> Endings:
         buffers, log, were_reset = self.buffers, self.log, self.table.autoreset is _SAME_STEP
@@ -246,7 +255,7 @@ class Scheduler:
             tasks,
             self._copy_rows(buffers.end_arrays, tasks),
             were_reset,
-            self.table.take_reset_infos(buffers, tasks) if were_reset else None,
+            self.take_reset_infos(tasks) if were_reset else None,
             buffers.given_last_states.take(tasks) if were_reset and self.as_given else None,
             buffers.layout,
             time.monotonic() - log.started,

@@ -1,14 +1,11 @@
 """What the caller knows of each task, and can therefore give back to one that is rebuilt."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
-from numpy.typing import NDArray
 
 from deeprl_tasks.errors import TaskError
-from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Operation, Reset
 from deeprl_tasks.pool.protocol.seeds import Seeds
@@ -56,13 +53,6 @@ class TaskTable:
                 self.reset_infos[task] = info
             else:
                 self.reset_infos.pop(task, None)
-
-    def take_reset_infos(self, buffers: Buffers, tasks: NDArray[Any]) -> list[bytes] | None:
-        """Note the infos of the resets that a step has made, and return them unless all are empty."""
-        packed = buffers.reset_infos.take(tasks)
-        if packed or self.reset_infos:
-            self.note_reset_infos(zip(tasks.tolist(), packed or repeat(b""), strict=False))
-        return packed
 
     def name_of(self, task: int) -> str | None:
         return self.specs[task].name if task in self.specs else None

@@ -98,7 +98,7 @@ class TaskLoop(Engine):
         if pooled.recorders and (episodes := pooled.claim_episodes()):
             self._out.reply.extra_episodes += [(pooled.index, *episode) for episode in episodes]
         self.write(buffers.states, row, state)
-        return pack_info(getattr(task, "reset_info", None))
+        return pack_info(info) if (info := getattr(task, "reset_info", None)) else b""
 
     def begin_episode(self, row: int) -> None:
         """Start counting a task's episode anew."""
@@ -148,7 +148,9 @@ class TaskLoop(Engine):
         except BaseException as error:
             self._out.fail(row, error, "reset")
             return None
-        self._out.put(self._buffers.reset_infos, row, info)
+        self._buffers.reset_infos.sizes[row] = 0
+        if info:
+            self._out.put(self._buffers.reset_infos, row, info)
         return info
 
     def _step_of(self, row: int) -> Callable[[Any], Any]:
@@ -179,7 +181,9 @@ class TaskLoop(Engine):
         out.returns[row] += reward
         out.lengths[row] += 1
         # The state and the info are copied before any reset, which may reuse the env's arrays.
-        out.set_info(row, info)
+        buffers.infos.sizes[row] = 0
+        if info:
+            out.set_info(row, info)
         end = (_TERMINATED if terminated else 0) | (_TRUNCATED if truncated else 0)
         if not (end and out.autoreset):
             self.write(buffers.states, row, state)

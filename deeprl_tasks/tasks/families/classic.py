@@ -7,7 +7,6 @@ from gymnasium import spaces
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym.ids import ids_in, package_of
 from deeprl_tasks.tasks.gym.task import GymTask

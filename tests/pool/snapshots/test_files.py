@@ -72,7 +72,7 @@ def test_files_of_version_1_still_load(name, task, expected):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:], "damaged"),
         (lambda data: pickle.dumps({"version": 1}), "not a pool's snapshot"),
-        (lambda data: data[:22] + b"\x03" + data[23:], "version 3.*upgrade"),
+        (lambda data: data[:22] + b"\x04" + data[23:], "version 4.*upgrade"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(spoil, cause, tmp_path):

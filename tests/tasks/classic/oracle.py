@@ -81,7 +81,7 @@ class Oracle:
         self.length += 1
         if not (terminated or truncated):
             return state, float(reward), None
-        self.flags = terminated, not terminated
+        self.flags = terminated, truncated
         end = state, self.total, self.length, not terminated
         self.episodes.append((self.total, self.length))
         return self.reset() if autoreset else state, float(reward), end

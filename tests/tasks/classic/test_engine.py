@@ -262,6 +262,12 @@ def test_two_tasks_may_share_a_generator_of_any_kind(kind):
     pair.play(100)
 
 
+def test_an_end_at_the_time_limit_has_both_flags():
+    pair = Pair("CartPole-v1", count=1, limit=1, attributes={"x_threshold": 0})
+    pair.play(1)
+    assert pair.outputs.ends[0] == End.TERMINATED | End.TRUNCATED
+
+
 @pytest.mark.parametrize("actions", [[3], [-1], [math.nan], [0, 0]])
 def test_actions_that_the_pool_would_refuse_are_an_error(actions):
     with pytest.raises(ValueError, match="Expected"):

@@ -27,7 +27,7 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
         dispatcher.wait(share)
         reply, (done,) = dispatcher.deliver(share) or Reply(), buffers.ends.nonzero()
         scheduler.health.note_ends(done + share.start, buffers.final_lengths[done])
-        table.take_reset_infos(scheduler.buffers, done + share.start)
+        scheduler.take_reset_infos(done + share.start)
         answer.extra_episodes += reply.extra_episodes
 
     def method_masks() -> list[Any]:
