@@ -29,8 +29,7 @@ from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, StepResult
-from deeprl_tasks.pool.caller.snapshots import caller as snapshots
-from deeprl_tasks.pool.caller.snapshots import captures, files
+from deeprl_tasks.pool.caller.snapshots import files, loading, saving
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
@@ -353,7 +352,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def capture(self, ids: Ids = None) -> list[bytes]:
         """Each task in mid-episode, with its episode's return so far, for ``restore``."""
-        return captures.capture(self._scheduler, self._tasks(ids))
+        return saving.capture(self._scheduler, self._tasks(ids))
 
     def restore(self, saved: bytes | Sequence[bytes], ids: Ids = None, *, seed: Seed = None) -> Any:
         """Put tasks where captures were made, in any pool, and return a batch of their states.
@@ -374,7 +373,7 @@ class ParallelizedTask(Records, AgentAttributes):
         seeds = {
             task: each for task, each in zip(tasks, task_seeds(seed, tasks), strict=True) if each is not None
         }
-        return captures.restore(self._scheduler, dict(zip(tasks, cycle(listed), strict=False)), seeds)
+        return loading.restore(self._scheduler, dict(zip(tasks, cycle(listed), strict=False)), seeds)
 
     def clone(self, source: int, ids: Ids = None, *, seed: Seed = None) -> Any:
         """Make tasks copies of the task ``source``, as ``restore`` does, and return their states."""
@@ -385,7 +384,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
         While a collector is open, this waits for the rollouts under way, and stores them too.
         """
-        return files.seal(snapshots.take(self._scheduler, self._sampler))
+        return files.seal(saving.take(self._scheduler, self._sampler))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
         """Go back to a snapshot, and return the tasks' states.
@@ -393,7 +392,7 @@ class ParallelizedTask(Records, AgentAttributes):
         A task that does not come back exactly is an error that leaves the pool as it was; with
         ``strict=False`` it starts anew, and its entry of ``reset_infos`` has ``restarted``.
         """
-        return snapshots.load(self._scheduler, self._sampler, files.unseal(state, "The state_dict"), strict)
+        return loading.load(self._scheduler, self._sampler, files.unseal(state, "The state_dict"), strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot. Killed at any moment, this leaves the old file or the new one."""
@@ -402,7 +401,7 @@ class ParallelizedTask(Records, AgentAttributes):
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
         """``load_state_dict`` from a file that ``save`` wrote."""
         snapshot = files.unseal(files.read(path), os.fspath(path))
-        return snapshots.load(self._scheduler, self._sampler, snapshot, strict)
+        return loading.load(self._scheduler, self._sampler, snapshot, strict)
 
     def close(self) -> None:
         """Close every task, and end the workers and whatever they started. See ``close_timeout``."""

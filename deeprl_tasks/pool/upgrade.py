@@ -29,8 +29,21 @@ def keep_pickled_names() -> None:
         sys.modules[f"{__package__}.{old}"] = _MovedModule(f"{__package__}.{old}")
 
 
-def replay(record: dict[str, Any], specs: Any) -> None:
-    """Rewrite the replay in a task's record of version 1 or 2. ``specs`` are those of the loading pool."""
+def rollout(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of a pickled ``Rollout``."""
+    return {"infos": {}} | attributes
+
+
+def snapshot(tree: Any) -> None:
+    """Add the entries that earlier snapshots lack."""
+    tree.setdefault("undelivered", [])
+    tree["log"] = {"keywords": {}, "monitor_files": {}} | tree["log"]
+
+
+def task_record(record: dict[str, Any], specs: Any) -> None:
+    """Rewrite a task's record of version 1 or 2. ``specs`` are those of the loading pool."""
+    if "carry" not in record and record.get("episode", (0, 0))[1]:
+        record["carry"] = {"starts": False, "reward": 0.0, "mask": None, "memory": []}
     origin = record.get("origin")
     if origin is None or "automatic" in origin:
         return

@@ -120,14 +120,14 @@ class EpisodeLog:
         """Go on from ``position``, in new files that say which rows of the earlier ones they follow."""
         self.commit()
         self.started = time.monotonic() - position["elapsed"]
-        gaps, saved = [math.nan] * len(position["tasks"]), position.get("keywords", {})
+        gaps, saved = [math.nan] * len(position["tasks"]), position["keywords"]
         self._keep(
             [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
         # An entry with "monitor" is of a file that only the monitor writes by now.
         self.files.resume([entry for entry in position["files"] if "monitor" not in entry])
-        sb3.put_back(position.get("monitor_files", {}), self._monitor_files)
+        sb3.put_back(position["monitor_files"], self._monitor_files)
 
     def _write(
         self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info]

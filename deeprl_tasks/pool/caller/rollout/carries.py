@@ -98,15 +98,13 @@ class CarryTable:
         memory = () if latest.starts else self.memories.get(task, ())
         return latest._asdict() | {"memory": list(map(np.asarray, memory))}
 
-    def load(self, task: int, tree: Mapping[str, Any]) -> None:
-        """Take over the ``carry`` in a task's record. Of an older record, only its episode's length tells."""
+    def load(self, task: int, saved: Mapping[str, Any] | None) -> None:
+        """Take over what ``saved`` gave. A task that had never been reset has None."""
         self.note_reset([task])
-        if saved := tree.get("carry"):
+        if saved:
             self.unstepped[task] = saved["starts"], saved["reward"], saved["mask"]
             if saved["memory"]:
                 self.memories[task] = saved["memory"]
-        elif tree.get("episode", (0, 0))[1]:
-            self.unstepped[task] = False, 0.0, None
 
     def _latest(self, task: int, buffers: Buffers, masked: bool) -> _Latest:
         if task in self.unstepped:

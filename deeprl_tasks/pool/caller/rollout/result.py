@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool import upgrade
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -49,4 +51,4 @@ class Rollout:
     agent_terminal_observations: Any = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"infos": {}} | state)  # earlier releases pickled none
+        vars(self).update(upgrade.rollout(state))

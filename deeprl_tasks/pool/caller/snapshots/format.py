@@ -24,6 +24,8 @@ from deeprl_tasks.pool.protocol.messages import (
 )
 from deeprl_tasks.pool.worker.checkpoint import UNRECORDED
 
+_FOR_THE_CALLER = ("changes", "events", "carry", "reset_info")
+
 
 def tree_of(saved: SavedTask) -> dict[str, Any]:
     tree: dict[str, Any] = pickling.load(saved.checkpoint or b"")
@@ -41,11 +43,9 @@ def saved_tasks(trees: dict[int, dict[str, Any]], table: TaskTable) -> dict[int,
     """What ``tree_of`` was given, for each task of the pool with this ``table``."""
     distinct = {id(tree): tree for tree in trees.values()}  # a clone has one tree for many tasks
     for tree in distinct.values():
-        upgrade.replay(tree, table.specs[0])
+        upgrade.task_record(tree, table.specs[0])
     checkpoints = {
-        key: pickling.dump_data(
-            {name: part for name, part in tree.items() if name not in ("changes", "events", "carry")}
-        )
+        key: pickling.dump_data({name: part for name, part in tree.items() if name not in _FOR_THE_CALLER})
         for key, tree in distinct.items()
     }
     return {

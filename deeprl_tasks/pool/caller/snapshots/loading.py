@@ -4,25 +4,134 @@ First the workers stage the saved tasks beside the present ones, and say which d
 are they told to commit. Loading a snapshot and restoring captures both go this way.
 """
 
-from deeprl_tasks.errors import SnapshotError, TaskError
-from deeprl_tasks.pool.caller.scheduler import Scheduler
-from deeprl_tasks.pool.caller.task_table import TaskTable
-from deeprl_tasks.pool.protocol.messages import Commit, Mismatch, Reply, Stage
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+from deeprl_tasks.common.notices import logger
+from deeprl_tasks.errors import SnapshotError, TaskError
+from deeprl_tasks.pool import upgrade
+from deeprl_tasks.pool.caller.health import Status
+from deeprl_tasks.pool.caller.rollout.joining import Undelivered
+from deeprl_tasks.pool.caller.sampling import ActionSampler
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.caller.snapshots import codec, files, format
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.layout import space_like
+from deeprl_tasks.pool.protocol.messages import Commit, Mismatch, Operation, Reply, Reseed, SavedTask, Stage
+from deeprl_tasks.pool.protocol.packed import pack_info, unpack
+from deeprl_tasks.tasks.state.options import difference
+
+#: The decoded record of each task.
+_Trees: TypeAlias = dict[int, dict[str, Any]]
+
+_NOT_STRICT = "Pass strict=False to start such tasks anew."
 _ONE_PROCESS = (
     "The pool is as it was. A load builds new tasks while the present ones are still open. If the simulator "
     "can be open only once in a process, that cannot work with processes=0; give each task a process."
 )
 
 
-def replace_tasks(
-    scheduler: Scheduler, stage: Stage, strict: bool, advice: str
-) -> dict[int, Mismatch] | TaskError:
-    """Within a call: returns the tasks that did not come back, or the error that refuses it all.
+def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, Any], strict: bool) -> Any:
+    """Go back to what ``saving.take`` gave, and return the tasks' states."""
+    table = scheduler.table
+    if len(snapshot["tasks"]) != len(table.tasks):
+        raise SnapshotError(
+            f"The snapshot has {len(snapshot['tasks'])} tasks, but this pool has {len(table.tasks)}. "
+            f"Make the pool with num_workers={len(snapshot['tasks'])}."
+        )
+    upgrade.snapshot(snapshot)
+    finished = set(snapshot["finished"])
+    trees = {
+        task: codec.decode(data) | {"finished": task in finished, "reset_info": snapshot["reset_infos"][task]}
+        for task, data in enumerate(snapshot["tasks"])
+    }
 
-    Unless it is refused, the caller must go on to ``Dispatcher.adopt``.
+    def go_on(mismatches: dict[int, Mismatch]) -> None:
+        table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
+        table.rollouts, sampler.generator = snapshot["rollouts"], snapshot["sampler"]
+        scheduler.undelivered = deque(
+            Undelivered.loaded(codec.decode(each)) for each in snapshot["undelivered"]
+        )
+        scheduler.health.set_status(table.tasks if scheduler.undelivered else (), Status.AHEAD)
+        scheduler.log.resume(snapshot["log"])
+        if anew := sorted(mismatches):
+            scheduler.recovery.rebuild(anew, scheduler.transport.shares)
+            scheduler.reset(table.reset_request(anew, {}, {}, new_game=True))
+        for task in anew:
+            logger.warning(
+                "Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason
+            )
+            table.reset_infos[task] = pack_info(
+                unpack(table.reset_infos.get(task, b"")) | {"restarted": True}
+            )
+
+    return _replace_tasks(scheduler, table.tasks, trees, go_on, strict=strict, in_place=False)
+
+
+def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, int]) -> Any:
+    """Restore each task's capture, give some tasks new random numbers, and return the states."""
+    table = scheduler.table
+    opened = {each: files.unseal_capture(each) for each in set(captures.values())}
+    trees = {task: opened[each] for task, each in captures.items()}
+    differences = {task: difference(trees[task]["identity"], table.specs[task].identity) for task in trees}
+    if mismatches := {task: Mismatch(how) for task, how in differences.items() if how}:
+        raise _refusal(table, mismatches, "Restore a capture of the same kind of task.")
+
+    def go_on(_: object) -> None:
+        scheduler.drop_undelivered()
+        for task in trees:
+            table.seeds.used(task)  # or its next reset would part from the original's
+        if seeds:
+            table.raise_first(scheduler.ask(Reseed(list(seeds), seeds)).failures)
+
+    return _replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
+
+
+def _replace_tasks(
+    scheduler: Scheduler,
+    tasks: Sequence[int],
+    trees: _Trees,
+    go_on: Callable[[dict[int, Mismatch]], None],
+    *,
+    strict: bool,
+    in_place: bool,
+) -> Any:
+    """Returns the states. Unless it is refused, ``go_on`` is called with the tasks that did not come back.
+
+    With ``in_place``, a present task is overwritten where that gives the same as building a new one.
     """
-    table, transport, damaged = scheduler.table, scheduler.transport, scheduler.health.damaged
+    table, transport = scheduler.table, scheduler.transport
+    saved = format.saved_tasks(trees, table)
+
+    def replace(_: None) -> Any:
+        # For tasks that declare no space, a saved state shows the layout, as a first reset would.
+        for task, tree in trees.items() if transport.buffers is None else ():
+            if "state" in tree and not difference(tree["identity"], table.specs[task].identity):
+                scheduler.attach(space_like(tree["state"]))
+                break
+        present = scheduler.dispatcher.history.up_to_now(dict.fromkeys(tasks if in_place else (), b""), None)
+        missing = {task: _missing_changes(present[task].changes, saved[task].all_changes) for task in present}
+        staying = {task: changes for task, changes in missing.items() if changes is not None}
+        staged = _stage_and_commit(scheduler, Stage(tasks, saved, staying), strict)
+        if staged.failures:
+            return table.error(staged.failures[0], _ONE_PROCESS if transport.settings.processes == 0 else "")
+        if strict and staged.values:
+            return _refusal(table, staged.values, "" if in_place else _NOT_STRICT)
+        _adopt(scheduler, trees, saved, staged.values)
+        go_on(staged.values)
+        return transport.buffers and scheduler.states(tasks)
+
+    result = scheduler.call(replace, None, tasks, Purpose.RESET)
+    if isinstance(result, TaskError):
+        raise result  # outside the call, since the pool is as it was
+    return result
+
+
+def _stage_and_commit(scheduler: Scheduler, stage: Stage, strict: bool) -> Reply[Mismatch]:
+    """Commits nothing after a failure, nor after a mismatch if ``strict``."""
+    transport, damaged = scheduler.transport, scheduler.health.damaged
     staged = scheduler.ask(stage)
     # A constructor may have failed because its simulator can be open only once in a process.
     failed = [failure.index for failure in staged.failures if not failure.lost]
@@ -31,22 +140,55 @@ def replace_tasks(
     for share in retried:
         staged.failures = [failure for failure in staged.failures if failure.index not in share]
         damaged.update(share)
-        staged.add(_stage_in_new_worker(scheduler, stage.only(share), share))
-
-    refused = bool(staged.failures or (strict and staged.values))
-    if refused:
+        transport.set_aside(share)
+        if failures := scheduler.builder.rebuild(share, share):
+            staged.failures += failures
+        else:
+            staged.add(transport.ask(Stage(share, stage.saved, {}, use_present=True)))
+    if refused := bool(staged.failures or (strict and staged.values)):
         for share in retried:
             transport.put_back(share)
             damaged.difference_update(share)
     else:
-        damaged.update(stage.tasks)
+        damaged.update(stage.tasks)  # until `_adopt` has recorded their new past
     accepted = {task: not refused and task not in staged.values for task in stage.tasks}
-    table.raise_first(scheduler.ask(Commit(stage.tasks, accepted)).failures)
+    scheduler.table.raise_first(scheduler.ask(Commit(stage.tasks, accepted)).failures)
     transport.dismiss_set_aside()
-    return _refusal(table, staged, transport.settings.processes == 0, advice) if refused else staged.values
+    return staged
 
 
-def refusal_of(table: TaskTable, mismatches: dict[int, Mismatch], advice: str) -> SnapshotError:
+def _adopt(
+    scheduler: Scheduler, trees: _Trees, saved: dict[int, SavedTask], mismatches: dict[int, Mismatch]
+) -> None:
+    """Take over what the records say of each task."""
+    table = scheduler.table
+    # A task of another kind keeps its own changes and options.
+    others = {task for task, mismatch in mismatches.items() if mismatch.other_task}
+    for task, tree in trees.items():
+        status = Status.READY if "state" in tree else Status.NEVER_RESET
+        scheduler.health.set_status([task], Status.FINISHED if tree["finished"] else status)
+        scheduler.carries.load(task, tree.get("carry"))
+        table.note_reset_infos([(task, pack_info(tree["reset_info"]))])
+        if task not in others:
+            table.options[task] = pickling.dump_options(tree["options"])
+    table.restores += 1
+    scheduler.dispatcher.adopt({task: each for task, each in saved.items() if task not in others})
+    # Starting a video again also ends the one of the abandoned episode.
+    table.raise_first(scheduler.builder.reapply(trees.keys() - mismatches.keys()))
+
+
+def _missing_changes(present: list[Operation], wanted: list[Operation]) -> list[Operation] | None:
+    """The ``wanted`` changes that a task with the ``present`` ones lacks. None if it must be built anew."""
+    pairs = enumerate(zip(present, wanted, strict=False))
+    common = next((place for place, (one, other) in pairs if one != other), min(len(present), len(wanted)))
+    extra, missing = present[common:], wanted[common:]
+    # A change cannot be undone, but a value can be overwritten before any call reads it.
+    only_values = all(change.kind == "set" for change in (*extra, *missing))
+    overwritten = {change.name for change in extra} <= {change.name for change in missing}
+    return missing if not extra or (only_values and overwritten) else None
+
+
+def _refusal(table: TaskTable, mismatches: dict[int, Mismatch], advice: str) -> SnapshotError:
     task, *others = sorted(mismatches)
     return SnapshotError.from_fields(
         f"Task {task} ({table.name_of(task)}) does not come back: {mismatches[task].reason}."
@@ -54,16 +196,3 @@ def refusal_of(table: TaskTable, mismatches: dict[int, Mismatch], advice: str) -
         task,
         advice=f"The pool is as it was. {advice}".strip(),
     )
-
-
-def _stage_in_new_worker(scheduler: Scheduler, stage: Stage, share: range) -> Reply[Mismatch]:
-    scheduler.transport.set_aside(share)
-    if failures := scheduler.builder.rebuild(share, share):
-        return Reply(failures=failures)
-    return scheduler.transport.ask(Stage(share, stage.saved, {}, use_present=True))
-
-
-def _refusal(table: TaskTable, staged: Reply[Mismatch], one_process: bool, advice: str) -> TaskError:
-    if staged.failures:
-        return table.error(staged.failures[0], _ONE_PROCESS if one_process else "")
-    return refusal_of(table, staged.values, advice)

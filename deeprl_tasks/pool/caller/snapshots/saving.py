@@ -1,0 +1,109 @@
+"""Takes a snapshot of a pool, or captures: single tasks in mid-episode, as bytes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from deeprl_tasks.common.notices import logger, notice
+from deeprl_tasks.errors import NotReady, SnapshotError
+from deeprl_tasks.pool.caller.health import NEEDS_RESET, Status
+from deeprl_tasks.pool.caller.rollout.joining import Undelivered
+from deeprl_tasks.pool.caller.sampling import ActionSampler
+from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.caller.snapshots import codec, files, format
+from deeprl_tasks.pool.caller.task_table import TaskTable
+from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.packed import unpack
+
+
+def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
+    """The pool as a tree of plain data."""
+    with scheduler.stream.at_rest() if scheduler.stream else nullcontext():
+        return _tree(scheduler, sampler)
+
+
+def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
+    table = scheduler.table
+    encoded = [_encoded_task(table, *each) for each in enumerate(_task_trees(scheduler, table.tasks))]
+    reset_infos = [_plain_items(table.reset_infos.get(task)) for task in table.tasks]
+    for task in scheduler.health.restarted:  # no step of the loading pool will say so
+        reset_infos[task]["restarted"] = True
+    return {
+        "names": [table.specs[task].name for task in table.tasks],
+        "tasks": encoded,
+        "reset_infos": reset_infos,
+        "finished": [task for task in table.tasks if scheduler.status(task) is Status.FINISHED],
+        "seeds": {"latest": table.seeds.latest, "owed": table.seeds.unused},
+        "rollouts": table.rollouts,
+        "sampler": sampler.generator,
+        "log": scheduler.log.position(),
+        "undelivered": list(map(_encoded_rollout, scheduler.undelivered)),
+    }
+
+
+def capture(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
+    table, captures = scheduler.table, []
+    for task, tree in zip(tasks, _task_trees(scheduler, tasks), strict=True):
+        who = f"Task {task} ({table.name_of(task)})"
+        if "state" not in tree:
+            raise NotReady(f"{who} {NEEDS_RESET[Status.NEVER_RESET]}. Call reset() before capture().")
+        if "unsaved" in tree:
+            raise SnapshotError(f"{who} cannot be captured: {tree['unsaved']}.", task)
+        tree["finished"] = scheduler.status(task) is Status.FINISHED
+        tree["reset_info"] = _plain_items(table.reset_infos.get(task))
+        captures.append(files.seal_capture(_encoded_task(table, task, tree)))
+    return captures
+
+
+def _task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any]]:
+    table = scheduler.table
+    if any(scheduler.status(task) is Status.UNKNOWN for task in tasks):
+        raise NotReady(
+            f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
+        )
+    reply = scheduler.call(scheduler.dispatcher.save, tasks, tasks, Purpose.INSPECT)
+    table.raise_first(reply.failures)
+    trees = [format.tree_of(reply.values[task]) for task in tasks]
+    for task, tree in zip(tasks, trees, strict=True):
+        tree["options"] = pickling.load_options(table.options[task])
+        if "state" in tree:
+            restarted = task in scheduler.health.restarted
+            tree["carry"] = scheduler.carries.saved(task, scheduler.buffers, restarted)
+    return trees
+
+
+def _encoded_rollout(undelivered: Undelivered) -> bytes:
+    try:
+        return codec.encode(undelivered.saved())
+    except codec.NotPlainData as error:
+        raise SnapshotError(
+            f"A rollout under way cannot be saved: {error}. Its states, actions and extras may hold only "
+            "numbers, text and arrays of these. With ahead=0, none is under way."
+        ) from None
+
+
+def _encoded_task(table: TaskTable, task: int, tree: dict[str, Any]) -> bytes:
+    who = f"Task {task} ({table.name_of(task)})"
+    if "unsaved" in tree:
+        logger.warning("%s will not come back from this snapshot: %s.", who, tree["unsaved"])
+    try:
+        return codec.encode(tree)
+    except codec.NotPlainData as error:
+        raise SnapshotError(
+            f"{who} cannot be saved: {error}. Its state, options, set_attr values and lasting calls "
+            "may hold only numbers, text, bytes, numpy arrays, and lists, tuples, sets and dicts of these.",
+            task,
+        ) from None
+
+
+def _plain_items(packed_info: bytes | None) -> dict[Any, Any]:
+    """A reset info, less what a snapshot cannot hold. No later step depends on it."""
+    plain = {}
+    for key, value in unpack(packed_info or b"").items():
+        try:
+            codec.encode((key, value))
+        except codec.NotPlainData as error:
+            notice(f"Snapshots leave {key!r} out of the reset infos: {error}.")
+            continue
+        plain[key] = value
+    return plain
