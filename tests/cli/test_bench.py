@@ -64,6 +64,12 @@ def test_procgen_meets_its_bare_engine_and_envpool():
     assert (task_id, settings["num_levels"]) == ("MazeEasy-v0", 7)
 
 
+@pytest.mark.parametrize("name", ["deeprl_tasks:Pendulum", "examples.custom_task:Corridor"])
+def test_a_task_that_is_more_than_its_env_meets_a_loop(name):
+    result = bench_here(name, "-n", 2, "--processes", 0, "--against", "loop")
+    assert result.exit_code == 0, result.output
+
+
 def test_a_parallel_env_meets_the_peers_that_take_agents():
     report = results("mpe2.simple_spread_v4:parallel_env", "N=2", "-n", 2, "--processes", 0)
     assert set(report["ratios"]["pool(0)"]) == {"limit", "loop", "pufferlib", "supersuit"}

@@ -14,7 +14,7 @@ from deeprl_tasks.cli.bench.race import CannotRun
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.tasks.agents import MultiAgentTask
-from deeprl_tasks.tasks.base import TRUNCATED, BaseTask
+from deeprl_tasks.tasks.base import BaseTask, five_values
 from deeprl_tasks.tasks.gym.spaces import Space, gymnasium_space
 from deeprl_tasks.tasks.registry import make
 
@@ -118,11 +118,7 @@ class _TaskEnv(gymnasium.Env[Any, Any]):
         return self._task.reset(), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        state, reward, done, info = self._step(action)
-        if not done:
-            return state, reward, False, False, info
-        cut_short = bool(info.get(TRUNCATED))
-        return state, reward, not cut_short, cut_short, info
+        return five_values(self._task, self._step(action))
 
     def close(self) -> None:
         self._task.close()
