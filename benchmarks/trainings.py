@@ -75,36 +75,35 @@ def measure(label, options):
     """A row of the table for each vector class."""
     training = TRAININGS[label]
     library, steps = training.library, training.steps_per_update * (options.updates or training.updates)
-    classes = [(library.module, library.in_process), (OURS, library.in_process), (OURS, library.subprocess)]
-    if options.their_subprocess:
-        classes.append((library.module, library.subprocess))
-    seconds, expected = {each: [] for each in classes}, None
+    classes = [
+        (module, name)
+        for name in (library.in_process, library.subprocess)
+        for module in (library.module, OURS)
+    ]
+    before, _, slowest, _ = classes
+    seconds, expected = {each: [] for each in classes}, {}
     for turn in range(options.rounds):
         for module, name in classes[:: -1 if turn % 2 else 1]:
+            if turn and (module, name) == slowest:  # it runs for the sake of its weights
+                continue
             taken, weights = train(training, steps, module, name)
             seconds[module, name].append(taken)
-            expected = expected or weights
-            if not all(torch.equal(weights[key], expected[key]) for key in expected):
-                sys.exit(f"{label}: with {module}.{name}, the weights differ from the first run's.")
+            # By name, since SB3's own two classes differ in the rewards' dtype, and so in the weights.
+            if not all(map(torch.equal, weights.values(), expected.setdefault(name, weights).values())):
+                sys.exit(f"{label}: with {module}.{name}, the weights differ from the first run of a {name}.")
     for (module, name), turns in seconds.items():
-        gain = np.median(np.divide(seconds[classes[0]], turns))
-        yield [
-            label,
-            f"{steps:,}",
-            f"{module.partition('.')[0]} {name}",
-            f"{np.median(turns):.1f}",
-            ratio_text(gain),
-        ]
+        gain = np.median(np.divide(seconds[before][: len(turns)], turns))
+        title = f"{module.partition('.')[0]} {name}"
+        yield [label, f"{steps:,}", title, f"{np.median(turns):.1f}", ratio_text(gain)]
 
 
 def main():
     parser = row_parser(__doc__, rounds=2)
     parser.add_argument("--updates", type=positive(int), help="of each training's policy, for another length")
-    parser.add_argument("--their-subprocess", action="store_true", help="also time the library's other class")
     options = parser.parse_args()
     rows = [row for label in chosen(parser, options, TRAININGS) for row in measure(label, options)]
-    print_table(["Training", "Steps", "Vector class", "Seconds", "Speed-up"], rows)
-    print("All runs of each training ended with the same weights.")
+    print_table(["Training", "Steps", "Vector class", "Seconds", "Speed over the first"], rows)
+    print("Each of our classes gave the same weights as its namesake.")
 
 
 if __name__ == "__main__":

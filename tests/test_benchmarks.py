@@ -41,6 +41,8 @@ def test_the_pool_races_a_checkout_of_another_version():
 
 
 def test_a_training_is_timed_in_each_class():
-    (rows,) = tables("trainings", "--only", "SB3", "--updates", "1", "--rounds", "1")
-    classes = ["stable_baselines3 DummyVecEnv", "deeprl_tasks DummyVecEnv", "deeprl_tasks SubprocVecEnv"]
+    (rows,) = tables("trainings", "--only", "HalfCheetah", "--updates", "1", "--rounds", "1")
+    classes = [
+        f"{owner} {kind}VectorEnv" for kind in ("Sync", "Async") for owner in ("gymnasium", "deeprl_tasks")
+    ]
     assert [row["Vector class"] for row in rows] == classes

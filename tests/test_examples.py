@@ -2,16 +2,23 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
+from stable_baselines3.common import vec_env
 
-from deeprl_tasks import load_results
+from deeprl_tasks import adapters, load_results
+from deeprl_tasks.kernels import missing_kernels
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+GYMNASIUM_CLASSES, SB3_CLASSES = ("SyncVectorEnv", "AsyncVectorEnv"), ("DummyVecEnv", "SubprocVecEnv")
+#: Steps that have nothing to save, and ale-py's, which its kernel calls for all but the screen.
+CALLED_BY_KERNELS = {"Wrapper.step", "Monitor.step", "EpisodicLifeEnv.step", "AtariEnv.step"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*CartPole-v0 is out of date")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 
 
 @pytest.fixture
@@ -66,8 +73,83 @@ def test_a2c(run):
     assert len(load_results("logs")) > 0
 
 
-def test_ppo_atari(run):
-    assert score(run("ppo_atari", "--steps 128 --tasks 1 --episodes 1"), 1) >= 0
+def python_steps(env, action):
+    """The layers' own steps that run in one step of ``env``, and the layers that can have no kernel."""
+    ran = []
+
+    def note(frame, event, _):
+        if (
+            event == "call"
+            and frame.f_code.co_name == "step"
+            and "deeprl_tasks" not in frame.f_globals["__name__"]
+        ):
+            ran.append(frame.f_code.co_qualname)
+
+    env.reset()
+    env.step(action)  # Gymnasium's checker looks at the first step itself
+    sys.setprofile(note)
+    try:
+        env.step(action)
+    finally:
+        sys.setprofile(None)
+    return [*(name for name in ran if name not in CALLED_BY_KERNELS), *missing_kernels(env)]
+
+
+def watched(vector_class, without_kernels):
+    """``vector_class``, which notes on closing the layers of each env that ran without a kernel."""
+
+    class Watched(vector_class):
+        def close(self, **arguments):
+            action = getattr(self, "single_action_space", self.action_space).sample()
+            if hasattr(self, "tasks"):
+                without_kernels.extend(self.tasks.apply(lambda task: python_steps(task.env, action)))
+            else:
+                without_kernels.extend(python_steps(env, action) for env in self.envs)
+            super().close(**arguments)
+
+    return Watched
+
+
+def forking(vector_class):
+    """Unless it forks, SB3's class imports torch again in each worker."""
+    return (
+        partial(vector_class, start_method="fork") if vector_class is vec_env.SubprocVecEnv else vector_class
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "arguments", "library", "classes"),
+    [
+        ("ppo_continuous", "--task Hopper-v4 --steps 256 --rollout 64", gymnasium.vector, GYMNASIUM_CLASSES),
+        # Breakout, since random play loses a life within these few steps.
+        ("ppo_atari", "--game Breakout --steps 128 --rollout 32", gymnasium.vector, GYMNASIUM_CLASSES),
+        ("sb3", "--task Hopper-v4 --steps 512", vec_env, SB3_CLASSES),
+    ],
+    ids=["continuous", "atari", "sb3"],
+)
+def test_a_script_trains_on_kernels_to_the_same_weights(
+    example, arguments, library, classes, run, monkeypatch
+):
+    def train(vector_class):
+        with monkeypatch.context() as patch:
+            patch.setattr(adapters, classes[0], vector_class)  # as if the script's import were changed
+            output = run(example, f"{arguments} --tasks 2 --save weights.pt")
+        return torch.load("weights.pt"), output.splitlines()[-1]
+
+    # Each class has its own namesake: SB3's two differ in the rewards' dtype, and so in the weights.
+    for name in classes:
+        expected_weights, expected_score = train(forking(getattr(library, name)))
+        without_kernels = []
+        weights, last_line = train(watched(getattr(adapters, name), without_kernels))
+        torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+        assert last_line == expected_score
+        assert without_kernels and not any(without_kernels)
+
+
+def test_ppo_continuous_learns_to_balance(run):
+    output = run("ppo_continuous", "--task InvertedPendulum-v4 --steps 16384 --rollout 256")
+    assert score(output) > 30  # random play gets 6
 
 
 def test_rollout_beats_random_play(run):
@@ -99,7 +181,7 @@ def test_custom_task(run):
 
 
 def test_sb3_beats_random_play(run):
-    assert score(run("sb3", "--task CartPole-v0 --steps 5000")) > 40
+    assert score(run("sb3", "--task CartPole-v0 --steps 10000")) > 40
 
 
 def test_planning_from_clones_swings_the_pendulum_up(run):
