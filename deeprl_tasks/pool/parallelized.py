@@ -21,19 +21,21 @@ from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
+from deeprl_tasks.pool.caller import arguments, resets
 from deeprl_tasks.pool.caller.agents.attributes import AgentAttributes
 from deeprl_tasks.pool.caller.agents.scheduler import scheduler_for
+from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler, StepResult
+from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
 from deeprl_tasks.pool.caller.snapshots import files, loading, saving
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply, Reset
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply
 from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.protocol.seeds import task_seeds
@@ -96,7 +98,7 @@ class ParallelizedTask(Records, AgentAttributes):
             backend=backend,
             ray_options=dict(ray_options or {}),
             seed=seed,
-            autoreset=_mode(autoreset),
+            autoreset=arguments.autoreset_mode(autoreset),
             copy=bool(copy),
             info_keywords=checked_keywords(info_keywords),
             timeout=timeout,
@@ -170,7 +172,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
-        self._configure({}, _mode(value))
+        self._configure({}, arguments.autoreset_mode(value))
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -193,7 +195,7 @@ class ParallelizedTask(Records, AgentAttributes):
     @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
-        return self._scheduler.finished()
+        return self._scheduler.guard.finished()
 
     @property
     def restores(self) -> int:
@@ -203,7 +205,7 @@ class ParallelizedTask(Records, AgentAttributes):
     def latest_states(self) -> Any:
         """A batch of every task's present state, or None if a task has never been reset."""
         if (
-            Status.NEVER_RESET in map(self._scheduler.status, self._all_tasks)
+            Status.NEVER_RESET in map(self._scheduler.guard.status, self._all_tasks)
             and not self._scheduler.as_given
         ):
             return None
@@ -241,21 +243,17 @@ class ParallelizedTask(Records, AgentAttributes):
         seeds = listed if scheduler.as_given and type(listed) is list else task_seeds(listed, tasks)
         self._note_seeds(seeds)
         by_task = dict(zip(tasks, seeds, strict=True))
-        pickled = zip(tasks, _pickled_options(options, len(tasks)), strict=True)
+        pickled = zip(tasks, arguments.pickled_options(options, len(tasks)), strict=True)
         given = {task: each for task, each in pickled if each}
 
-        def request() -> Reset:
-            return scheduler.prepared(table.reset_request(tasks, by_task, given, new_game))
-
-        def finish(reset: Reset) -> Any:
-            scheduler.reset(reset, started=True)
+        def deliver() -> Any:
             if seed is not None and i is None and not scheduler.as_given:
                 table.rollouts = 0
                 self._sampler.seed(table.seeds.for_sampling())
             states = scheduler.states(tasks)
             return scheduler.state(tasks[0]) if single else states
 
-        return scheduler.start(request, finish, tasks, Purpose.RESET)
+        return resets.start(scheduler, tasks, by_task, given, new_game, deliver)
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
@@ -283,17 +281,17 @@ class ParallelizedTask(Records, AgentAttributes):
 
         ``info_keys`` name the numbers in the infos that the rollout is to carry.
         """
-        scheduler, earlier = self._scheduler, self._scheduler.stream
+        scheduler, earlier = self._scheduler, self._scheduler.guard.stream
         try:
             # Through `collect`, which a normalised pool overrides.
             with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
-                if scheduler.stream:
-                    scheduler.stream.single = True
+                if scheduler.guard.stream:
+                    scheduler.guard.stream.single = True
                 return next(rollouts)
         except BaseException:
             # An interrupt may have come before the block began, or while it was closing the collector.
-            if scheduler.stream and scheduler.stream is not earlier:
-                scheduler.stream.close()
+            if scheduler.guard.stream and scheduler.guard.stream is not earlier:
+                scheduler.guard.stream.close()
             raise
 
     def collect(
@@ -339,7 +337,7 @@ class ParallelizedTask(Records, AgentAttributes):
     def set_options(self, options: Options | Sequence[Options], ids: Ids = None) -> None:
         """Set the options of the resets to come, without forcing one. None clears them."""
         tasks = self._tasks(ids)
-        pickled = _pickled_options(options, len(tasks))
+        pickled = arguments.pickled_options(options, len(tasks))
         self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
 
     def sample_actions(self) -> Any:
@@ -361,13 +359,7 @@ class ParallelizedTask(Records, AgentAttributes):
         numbers that the original did; with one, each draws its own.
         """
         tasks = self._tasks(ids)
-        listed = [saved] if isinstance(saved, bytes) else saved
-        if not isinstance(listed, Sequence) or not all(isinstance(each, bytes) for each in listed):
-            raise TypeError(
-                f"Expected bytes that capture() gave, or a list of them, but found {saved!r:.80}."
-            )
-        if len(listed) not in (1, len(tasks)):
-            raise ValueError(f"Expected one capture or {len(tasks)}, one per task, but found {len(listed)}.")
+        listed = arguments.listed_captures(saved, len(tasks))
         if not tasks:
             return self.reset([])
         seeds = {
@@ -480,35 +472,7 @@ class ParallelizedTask(Records, AgentAttributes):
         self._scheduler.call(self._scheduler.configure, request, tasks, Purpose.RESET)
 
     def _tasks(self, ids: Ids) -> Sequence[int]:
-        if ids is None:
-            return self._table.tasks
-        count, array = self.num_workers, np.atleast_1d(ids)
-        if array.dtype == bool and array.shape == (count,):
-            array = array.nonzero()[0]
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError(f"Expected task indices, or a mask of {count} bools, but found {ids!r}.")
-        tasks: list[int] = array.tolist()
-        if tasks and not 0 <= min(tasks) <= max(tasks) < count:
-            raise ValueError(f"Expected task indices from 0 to {count - 1}, but found {tasks}.")
-        if len(set(tasks)) != len(tasks):
-            raise ValueError(f"Expected each task at most once, but found {tasks}.")
-        return tasks
-
-
-def _mode(autoreset: Any) -> AutoresetMode:
-    if isinstance(autoreset, AutoresetMode):
-        return autoreset
-    return AutoresetMode.SAME_STEP if autoreset else AutoresetMode.DISABLED
-
-
-def _pickled_options(options: Any, count: int) -> list[bytes]:
-    if options is None or isinstance(options, Mapping):
-        return [pickling.dump_options(options)] * count
-    if not isinstance(options, list | tuple):
-        raise TypeError(f"options must be a dict, or a list with one per task, but is {options!r}.")
-    if len(options) != count:
-        raise ValueError(f"Expected one dict of options or {count}, one per task, but found {len(options)}.")
-    return [_pickled_options(each, 1)[0] for each in options]
+        return self._table.tasks if ids is None else arguments.chosen_tasks(ids, self.num_workers)
 
 
 def _unpickled(task: int, name: str, pickled: bytes) -> Any:

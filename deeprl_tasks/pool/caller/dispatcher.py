@@ -13,7 +13,7 @@ from deeprl_tasks.pool.caller.history import ActionHistory
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import messages
 from deeprl_tasks.pool.protocol.buffers import Buffers
-from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, SavedTask, Step
+from deeprl_tasks.pool.protocol.messages import QUIET, Episode, Reply, Request, SavedTask, Step
 from deeprl_tasks.pool.transports.base import Transport
 
 _REQUESTS_BETWEEN_COMPACTIONS = 256
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Dispatcher:
-    """Carries out the requests of one pool, and keeps the replies to steps until they are delivered."""
+    """Carries out the requests of one pool."""
 
     #: `Recovery.retry`, which needs this object in turn.
     retry: Callable[[Request[Any], Reply[Any]], None]
@@ -36,8 +36,9 @@ class Dispatcher:
         self.checkpoints = Checkpoints(transport, self.history, table.tasks) if mode == "resume" else None
         #: The states that the caller got last, with which a restarted task's episode ends.
         self.shown = None if mode == "raise" else StateCopy(table.tasks)
-        #: The replies to steps that have not been delivered, and to the command that is under way.
-        self._step_replies: Reply[Any] | None = None
+        #: The extra episodes of the steps that have not been delivered.
+        self.held_episodes: list[Episode] = []
+        #: The reply to the command that is under way.
         self.answer: Reply[Any] = Reply()
         #: Each worker's reply to its rollout, until it is taken from here. Its failures await `retry`.
         self.played: dict[range, Reply[Any]] = {}
@@ -48,8 +49,10 @@ class Dispatcher:
 
     def follow(self, buffers: Buffers | None) -> None:
         """Called when the pool gets its buffers, and with None when it lets go of them."""
-        for follower in filter(None, (self.shown, self.checkpoints)):
-            follower.follow(buffers)
+        if self.shown:
+            self.shown.follow(buffers)
+        if self.checkpoints:
+            self.checkpoints.follow(buffers)
 
     # Steps
 
@@ -79,17 +82,11 @@ class Dispatcher:
             if reply.not_done and type(request) is not messages.Play:
                 self.retry(request, reply)
 
-    def deliver(self, tasks: Sequence[int]) -> Reply[Any] | None:
-        """Note that the caller gets the results of these tasks' step, and return its reply if it has one."""
+    def deliver(self, tasks: Sequence[int]) -> list[Episode]:
+        """Note that the caller gets the results of these tasks' step, and return its extra episodes."""
         if self.shown:
             self.shown.update(tasks)
-        reply = self._step_replies
-        if reply is not None and len(tasks) < len(self._all_tasks):
-            part = reply.extract(set(tasks))
-            self._step_replies = reply if reply.extra_episodes else None
-            return part
-        self._step_replies = None
-        return reply
+        return self.held_episodes and self._take_episodes(tasks)
 
     # Other requests
 
@@ -128,20 +125,19 @@ class Dispatcher:
 
     def accept(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Take in the part of one worker's reply that succeeded."""
-        reply.extract(reply.not_done)
+        reply.forget(reply.not_done)
         done = request.without(reply.not_done)
         if isinstance(request, messages.Play):
             done = messages.Steps(done.tasks, reply.values[done.tasks[0]].actions if done.tasks else [])
             self._until_compaction -= len(done.actions)
         if done.tasks:
             self.record(done, reply)
-        success = Reply(reply.values, extra_episodes=reply.extra_episodes)
         if isinstance(request, Step):
-            self.hold(success)
+            self.held_episodes += reply.extra_episodes
         elif isinstance(request, messages.Play):
             self.played[self._transport.share_of(request.tasks[0])] = reply
         else:
-            self.answer.add(success)
+            self.answer.add(Reply(reply.values, extra_episodes=reply.extra_episodes))
 
     def record(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Note a request that all its tasks have carried out."""
@@ -160,18 +156,15 @@ class Dispatcher:
         elif request.is_history:
             self.history.add(request)
 
-    def hold(self, reply: Reply[Any]) -> None:
-        """Keep ``reply`` for the delivery of its tasks' step."""
-        if self._step_replies is None:
-            self._step_replies = reply
-        else:
-            self._step_replies.add(reply)
-
     def drop_results(self, tasks: Collection[int]) -> None:
         """Forget these tasks' results that have not been delivered."""
         self._health.restarted.difference_update(tasks)
-        if self._step_replies is not None:
-            self._step_replies.extract(set(tasks))
+        self._take_episodes(tasks)
+
+    def _take_episodes(self, tasks: Collection[int]) -> list[Episode]:
+        held = self.held_episodes
+        self.held_episodes = [episode for episode in held if episode[0] not in tasks]
+        return [episode for episode in held if episode[0] in tasks]
 
     def adopt(self, saved: dict[int, SavedTask]) -> None:
         """Take ``saved`` as the past of these tasks, which a load has just replaced."""

@@ -182,7 +182,7 @@ class Recovery:
             if reply.failures:
                 return reply.failures
             dispatcher.record(reset, reply)
-            dispatcher.hold(reply)
+            dispatcher.held_episodes += reply.extra_episodes
         buffers.clear_results(tasks)
         for task in tasks:
             reset_info = table.reset_infos.get(task, b"")

@@ -1,7 +1,7 @@
-"""The scheduler: it submits steps, waits for them and delivers their results. It guards every call.
+"""The scheduler: it submits steps, waits for them and delivers their results.
 
     ParallelizedTask.step      checks the actions
-      Scheduler.step           submit, wait, deliver
+      Scheduler.step           within a Scheduler.call: submit, wait, deliver
         Dispatcher             records what is done; after a failure, Recovery raises, restarts or resumes
           Transport  -- Step -->  ProcessWrapper.handle     in each worker
                      <- Reply --    Engine.step             steps its tasks
@@ -18,30 +18,24 @@ unknown, waits for or replaces each busy worker, and refuses to step until the t
 from a task is handled in the same way.
 """
 
-import os
 import time
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from enum import Enum, auto
 from functools import cache, partial
 from itertools import repeat
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
-from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog
+from deeprl_tasks.pool.caller.guard import CallGuard, Phase, Purpose
 from deeprl_tasks.pool.caller.health import Health, Status
 from deeprl_tasks.pool.caller.recovery import Recovery
 from deeprl_tasks.pool.caller.rollout.carries import CarryTable
-from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages
 from deeprl_tasks.pool.protocol.actions import action_checker, actions_as_given
@@ -58,52 +52,9 @@ R = TypeVar("R", bound=Request[Any])
 _POLL_SECONDS = 0.001
 
 
-class Purpose(Enum):
-    """What a call does with its tasks, which decides the statuses that it accepts."""
-
-    STEP = auto()
-    INSPECT = auto()
-    #: Lost workers are replaced first. For the other two purposes, they are an error.
-    RESET = auto()
-
-
-class _Phase(Enum):
-    """What the pool as a whole is doing."""
-
-    IDLE = auto()
-    IN_CALL = auto()
-    #: A collector is open, and between two of its calls.
-    STREAMING = auto()
-    #: A request has been started, and nobody has waited for it yet. The next call does.
-    STARTED = auto()
-    BROKEN = auto()
-    CLOSED = auto()
-    #: This process is a fork of the one that made the pool.
-    FORKED = auto()
-
-
 # Looking up a member on its enum is slow, and every step needs these.
-_IDLE, _IN_CALL, _BROKEN, _TO_STEP = _Phase.IDLE, _Phase.IN_CALL, _Phase.BROKEN, Purpose.STEP
+_IDLE, _IN_CALL, _BROKEN = Phase.IDLE, Phase.IN_CALL, Phase.BROKEN
 _SAME_STEP, _NEXT_STEP, _FINISHED = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, Status.FINISHED
-
-_REFUSALS = {
-    _Phase.CLOSED: CLOSED,
-    _Phase.FORKED: "The pool belongs to the process that made it. Make another in this one.",
-    _Phase.IN_CALL: "The pool is in the middle of another call. Use it from one thread at a time, "
-    "and have a signal handler only set a flag that your loop checks.",
-    _Phase.STREAMING: "The pool's collector is open, and only state_dict() and save() reach the tasks "
-    "meanwhile. Leave its `with` block, or close() it.",
-}
-
-
-class OpenStream(Protocol):
-    """What the rest of the pool needs of a collector's ``Stream``."""
-
-    single: bool
-
-    def at_rest(self) -> AbstractContextManager[None]: ...
-
-    def close(self) -> None: ...
 
 
 class Scheduler:
@@ -115,7 +66,6 @@ class Scheduler:
     def __init__(self, settings: Settings, table: TaskTable, builder: Builder) -> None:
         self.table, self.builder, self.transport = table, builder, builder.transport
         self._all_tasks = table.tasks
-        self._phase = _IDLE
         self.health = Health(table.tasks)
         space, self.as_given = table.specs[0].action_space, table.specs[0].as_given
         self._check_actions = partial(actions_as_given, space) if self.as_given else action_checker(space)
@@ -129,10 +79,7 @@ class Scheduler:
         self.dispatcher = Dispatcher(self.transport, table, self.health)
         self.recovery = Recovery(builder, table, self.health, self.dispatcher)
         self.carries = CarryTable(table)
-        #: The open collector's stream, and the rollouts that have been played but not delivered.
-        self.stream: OpenStream | None = None
-        self.undelivered: deque[Undelivered] = deque()
-        _schedulers.add(self)
+        self.guard = CallGuard(table, self.health, self.log)
         if (states := table.specs[0].observation_space) is not None:
             self.attach(states)
 
@@ -162,15 +109,15 @@ class Scheduler:
             self.health.set_status(step.tasks, Status.PENDING)
             self.dispatcher.submit(step)
 
-        self.call(submit, step, step.tasks, _TO_STEP)
+        self.call(submit, step, step.tasks, Purpose.STEP)
 
     def recv(self, min_ready: int | None) -> tuple[Sequence[int], StepResult]:
-        self._check_phase()
+        self.guard.check_phase()
         pending = set(self.health.having(Status.PENDING))
         if not pending:
             dropped = " A failure or an interrupt dropped what was sent; call reset()."
             raise NotReady(
-                f"Nothing is pending. Call send() before recv().{dropped * (self._phase is _BROKEN)}"
+                f"Nothing is pending. Call send() before recv().{dropped * (self.guard.phase is _BROKEN)}"
             )
 
         def receive(wanted: int) -> tuple[Sequence[int], StepResult]:
@@ -196,10 +143,10 @@ class Scheduler:
                 self.dispatcher.collect(False)
             return not busy
 
-        phase = self._phase
-        self._phase = _IDLE if phase is _Phase.STARTED else phase
+        guard, phase = self.guard, self.guard.phase
+        guard.phase = _IDLE if phase is Phase.STARTED else phase
         finishes = self.call(wait, time.monotonic() + seconds, (), Purpose.INSPECT)
-        self._phase = phase if phase is _Phase.STARTED else self._phase
+        guard.phase = phase if phase is Phase.STARTED else guard.phase
         return finishes
 
     def _admit_finished(self, tasks: Sequence[int]) -> None:
@@ -222,7 +169,7 @@ class Scheduler:
         rewards = columns.pop()
         states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
         dones, ended, began = self._read_ends(buffers.ends, rows)
-        reply, endings = self.dispatcher.deliver(tasks), None if ended is None else self._endings(ended)
+        extra, endings = self.dispatcher.deliver(tasks), None if ended is None else self._endings(ended)
         infos = Infos(tasks, buffers.infos.take(rows), endings, began)
         if self.carries.unstepped:
             self.carries.note_step(tasks)
@@ -234,8 +181,8 @@ class Scheduler:
             if self.health.restarts or self.health.restarted:
                 self.health.note_ends(ended, lengths)
             log.record(ended, returns, lengths, endings.time, infos[dones] if log.keywords else ())
-        if reply is not None and reply.extra_episodes:
-            self.log.record_extra(reply.extra_episodes)
+        if extra:
+            self.log.record_extra(extra)
         return states, rewards, dones, infos
 
     def take_reset_infos(self, tasks: NDArray[np.intp]) -> list[bytes] | None:
@@ -262,47 +209,13 @@ class Scheduler:
             log.games,
         )
 
-    # Other requests. `start` makes its own calls, and the others run within one.
-
-    def start(
-        self, request_of: Callable[[], R], finish: Callable[[R], T], tasks: Sequence[int], purpose: Purpose
-    ) -> Callable[[], T]:
-        """Send a request, and return the function that waits for it. ``finish`` must ask with ``started``."""
-
-        def send(_: None) -> R:
-            self.dispatcher.start(request := request_of())
-            return request
-
-        @cache
-        def wait() -> T:
-            if self._phase is _Phase.STARTED:
-                self._phase = _IDLE
-            return self.call(finish, request, (), Purpose.INSPECT)
-
-        request = self.call(send, None, tasks, purpose)
-        self._wait_for_started, self._phase = wait, _Phase.STARTED
-        return wait
+    # Other requests. These run within a call.
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
         reply = self.dispatcher.ask(request, started)
         if reply.extra_episodes:
             self.log.record_extra(reply.extra_episodes)
         return reply
-
-    def prepared(self, reset: messages.Reset) -> messages.Reset:
-        """A worker whose tasks all get seeds seeds its global generators too."""
-        for share in self.transport.shares_of(reset.tasks) if not self.as_given else ():
-            if all(reset.seeds.get(task) is not None for task in share):
-                reset.global_seeds[share.start] = self.table.seeds.for_globals(share.start)
-        self.drop_undelivered()
-        return reset
-
-    def reset(self, reset: messages.Reset, started: bool = False) -> None:
-        spaces = self.ask(reset if started else self.prepared(reset), started).values
-        self.carries.note_reset(reset.tasks)
-        self.health.set_status(reset.tasks, Status.READY)
-        if self.transport.buffers is None and spaces:
-            self.attach(spaces[min(spaces)])
 
     def configure(self, request: messages.Configure) -> None:
         table = self.table
@@ -329,121 +242,59 @@ class Scheduler:
         return state_of(self.buffers.layout, self.buffers.states, task)
 
     def latest_states(self) -> Any:
-        self._check_phase()
+        self.guard.check_phase()
         self.health.check(self._all_tasks, to_step=False)
         return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
 
-    # A collector's stream, which has the pool to itself
-
-    def begin_stream(self, stream: OpenStream) -> None:
-        self._check_phase()
-        if self.undelivered:
-            self.health.set_status(self._all_tasks, Status.READY)
-        self.health.check(self._all_tasks, to_step=True)
-        self.stream, self._phase = stream, _Phase.STREAMING
-
-    def admit_stream(self) -> None:
-        """Let the stream's own calls through, until ``resume_stream``."""
-        if self._phase is _Phase.STREAMING:
-            self._phase = _IDLE
-        self._check_phase()
-
-    def resume_stream(self) -> bool:
-        """False if the stream cannot go on, because a call has raised or the pool is closed."""
-        if self._phase is _IDLE and self.stream:
-            self._phase = _Phase.STREAMING
-        return self._phase is _Phase.STREAMING
-
-    def end_stream(self, drops: bool) -> None:
-        """If the stream ``drops`` rollouts, the pool is as after an interrupt."""
-        if self._phase in (_Phase.STREAMING, _IDLE):
-            self.log.commit()
-            self.health.set_status(self._all_tasks if self.undelivered else (), Status.AHEAD)
-            self._phase = _BROKEN if drops else _IDLE
-        if self._phase is not _IDLE:
-            self.undelivered.clear()
-        self.stream = None
-
-    def drop_undelivered(self) -> None:
-        """Forget the rollouts that a snapshot stored, since the tasks will not go on from them."""
-        if self.undelivered:
-            logger.warning("The %d rollouts that the snapshot stored are dropped.", len(self.undelivered))
-            self.undelivered.clear()
-            self.health.set_status(self.health.having(Status.AHEAD), Status.READY)
-
-    @property
-    def is_forked(self) -> bool:
-        return self._phase is _Phase.FORKED
-
-    # Statuses, and the guard around every call
-
-    def status(self, task: int) -> Status:
-        return Status.UNKNOWN if self._phase is _BROKEN else self.health.statuses.get(task, Status.READY)
-
-    def finished(self) -> list[int]:
-        return (
-            self.health.having(Status.FINISHED) if self.health.statuses and self._phase is not _BROKEN else []
-        )
+    # What surrounds every call
 
     def call(self, work: Callable[[Any], T], argument: Any, tasks: Sequence[int], purpose: Purpose) -> T:
         """Return ``work(argument)``. Any exception from it leaves all tasks in need of a reset."""
-        phase = self._phase
+        guard = self.guard
+        phase = guard.phase
         if phase is not _IDLE or self.health.statuses:
-            self._check_phase()
-            mode = self.table.autoreset
-            steps_on = mode is _NEXT_STEP or (self.as_given and mode is not _SAME_STEP)
-            self.health.check(tasks, purpose is _TO_STEP, _FINISHED if steps_on else None)
+            guard.admit(tasks, purpose)
         if self.log.uncommitted:
             self.log.commit()
         try:
-            self._phase = _IN_CALL
+            guard.phase = _IN_CALL
             if phase is _BROKEN:
                 self.recovery.clean_up(may_rebuild=purpose is Purpose.RESET)
             result = work(argument)
             if self.dispatcher.commanded:
                 self.dispatcher.compact_if_due(self.dispatcher.commanded)
-            if self._phase is not _IN_CALL:  # a signal handler has closed the pool
+            if guard.phase is not _IN_CALL:  # a signal handler has closed the pool
                 raise NotReady(CLOSED)
-            self._phase = _IDLE
+            guard.phase = _IDLE
             return result
         except BaseException:
-            if self._phase is _IN_CALL or self._phase is _IDLE:
-                self._phase = _BROKEN
+            if guard.phase is _IN_CALL or guard.phase is _IDLE:
+                guard.phase = _BROKEN
             self.log.roll_back()
             raise
 
+    def start(
+        self, request_of: Callable[[], R], finish: Callable[[R], T], tasks: Sequence[int], purpose: Purpose
+    ) -> Callable[[], T]:
+        """Send a request, and return the function that waits for it. ``finish`` must ask with ``started``."""
+
+        def send(_: None) -> R:
+            self.dispatcher.start(request := request_of())
+            return request
+
+        @cache
+        def wait() -> T:
+            if self.guard.phase is Phase.STARTED:
+                self.guard.phase = _IDLE
+            return self.call(finish, request, (), Purpose.INSPECT)
+
+        request = self.call(send, None, tasks, purpose)
+        self.guard.wait_for_started, self.guard.phase = wait, Phase.STARTED
+        return wait
+
     def close(self) -> None:
         """If an interrupt cuts this short, calling it again finishes the job."""
-        if not self.is_forked:
-            if self.stream:
-                self.stream.close()
-            self._phase = _Phase.CLOSED
+        if not self.guard.is_forked:
+            self.guard.close()
             self.dispatcher.follow(None)
             self.table.raise_first(self.transport.close())
-
-    def disown(self) -> None:
-        """In a fork of the caller: refuse every call, and leave the workers to the process that has them."""
-        self._phase = _Phase.FORKED
-
-    def _check_phase(self) -> None:
-        if self._phase is _Phase.STARTED:
-            self._wait_for_started()
-        if self._phase in _REFUSALS:
-            raise NotReady(_REFUSALS[self._phase])
-        if self._phase is _BROKEN:
-            self.health.set_status(self._all_tasks, Status.UNKNOWN)
-            self.health.resetting.clear()
-            self.undelivered.clear()
-            self.log.roll_back()  # a second interrupt may have cut the first attempt short
-
-
-_schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
-
-
-def _disown_in_child() -> None:
-    for scheduler in _schedulers:
-        scheduler.disown()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_in_child)

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
@@ -18,6 +18,8 @@ from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
 
 T = TypeVar("T")
+#: A task, and the return and length of an episode of it.
+Episode: TypeAlias = tuple[int, float, int]
 
 
 @dataclass(slots=True)
@@ -28,8 +30,8 @@ class Reply(Generic[T]):
     values: dict[int, T] = field(default_factory=dict)
     #: The packed info of each task's latest reset, unless a step made that reset.
     reset_infos: dict[int, bytes] = field(default_factory=dict)
-    #: The task, return and length of each episode that ended outside a step's result, as inside a reset.
-    extra_episodes: list[tuple[int, float, int]] = field(default_factory=list)
+    #: The episodes that ended outside a step's result, as inside a reset.
+    extra_episodes: list[Episode] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     #: The tasks that have not carried out the request.
     not_done: set[int] = field(default_factory=set)
@@ -54,14 +56,11 @@ class Reply(Generic[T]):
         self.not_done |= other.not_done
         self.notices += other.notices
 
-    def extract(self, tasks: Collection[int]) -> "Reply[T]":
-        """Remove the infos and episodes of these tasks, and return them."""
-        extra = [episode for episode in self.extra_episodes if episode[0] in tasks]
+    def forget(self, tasks: Collection[int]) -> None:
+        """Remove the infos and episodes of these tasks."""
         self.extra_episodes = [episode for episode in self.extra_episodes if episode[0] not in tasks]
-        return Reply(
-            reset_infos={task: self.reset_infos.pop(task) for task in tasks if task in self.reset_infos},
-            extra_episodes=extra,
-        )
+        for task in tasks:
+            self.reset_infos.pop(task, None)
 
 
 _reply_fields = operator.attrgetter(*(each.name for each in dataclasses.fields(Reply)))

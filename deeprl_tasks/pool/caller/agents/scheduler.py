@@ -67,7 +67,7 @@ class AgentsScheduler(PartsScheduler):
 
     def latest(self) -> Self:
         """For reading ``flags`` and ``global_states``, which change at any time while a collector runs."""
-        if self.stream:
+        if self.guard.stream:
             raise NotReady("A collector is playing the tasks. Its rollouts say who acts in each step.")
         return self
 

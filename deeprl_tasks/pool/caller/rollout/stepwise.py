@@ -25,10 +25,10 @@ def step_through(scheduler: Scheduler, request: Play, share: range) -> Reply[Tra
     def take_step(actions: Actions) -> None:
         dispatcher.submit(Step(share, actions))
         dispatcher.wait(share)
-        reply, (done,) = dispatcher.deliver(share) or Reply(), buffers.ends.nonzero()
+        (done,) = buffers.ends.nonzero()
         scheduler.health.note_ends(done + share.start, buffers.final_lengths[done])
         scheduler.take_reset_infos(done + share.start)
-        answer.extra_episodes += reply.extra_episodes
+        answer.extra_episodes += dispatcher.deliver(share)
 
     def method_masks() -> list[Any]:
         operation = Operation("apply", masks.METHOD, pickling.dump_code(mask_from_method))

@@ -26,9 +26,10 @@ from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.rollout.joining import Part, Undelivered, join
 from deeprl_tasks.pool.caller.rollout.stepwise import step_through
-from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.protocol.buffers import Slot
 from deeprl_tasks.pool.protocol.messages import Play, Reply
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, leaves_of
@@ -78,25 +79,25 @@ class Stream:
     def open(self) -> None:
         if self._scheduler.table.autoreset is not AutoresetMode.SAME_STEP:
             raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
-        for stored in self._scheduler.undelivered:
+        for stored in self._scheduler.guard.undelivered:
             _check_alike(stored, self._steps, self._info_keys)
-        self._scheduler.begin_stream(self)
+        self._scheduler.guard.begin_stream(self)
 
     @property
     def is_open(self) -> bool:
-        return self._scheduler.stream is self
+        return self._scheduler.guard.stream is self
 
     def next(self, policy: PickledPolicy, first_memory: FirstMemory | None, notes: list[Any]) -> Undelivered:
         """Order rollouts with ``policy`` until ``ahead`` follow the oldest, and deliver that."""
         scheduler = self._scheduler
 
         def deliver(_: None) -> Undelivered:
-            if (missing := self._ahead + 1 - len(scheduler.undelivered) - len(self._orders)) > 0:
+            if (missing := self._ahead + 1 - len(scheduler.guard.undelivered) - len(self._orders)) > 0:
                 self._order(policy, first_memory, notes, missing)
             self._advance(block=False)
-            if not scheduler.undelivered:
+            if not scheduler.guard.undelivered:
                 self._finish_oldest()
-            oldest = scheduler.undelivered.popleft()
+            oldest = scheduler.guard.undelivered.popleft()
             oldest.log(scheduler.log)
             return oldest
 
@@ -125,16 +126,16 @@ class Stream:
     def close(self) -> None:
         """Tell the workers to stop, without waiting for them."""
         scheduler = self._scheduler
-        if not self.is_open or scheduler.is_forked:
+        if not self.is_open or scheduler.guard.is_forked:
             return
         self._stop_thread()
         scheduler.transport.stop_rollouts()
-        drops = bool(self._orders or (scheduler.undelivered and not self.single))
+        drops = bool(self._orders or (scheduler.guard.undelivered and not self.single))
         if drops and self._ahead:
             # How far each task got is a matter of timing, so its next reset must start from a seed.
             for task in scheduler.table.tasks:
                 scheduler.table.seeds.renew(task)
-        scheduler.end_stream(drops)
+        scheduler.guard.end_stream(drops)
         self._orders, self._playing = deque(), {}
 
     # Ordering and playing
@@ -227,7 +228,7 @@ class Stream:
             scheduler.log,
             order.notes,
         )
-        scheduler.undelivered.append(joined)
+        scheduler.guard.undelivered.append(joined)
         self._orders.popleft()
 
     def _history(self, order: _Order) -> list[Any] | None:
@@ -241,11 +242,11 @@ class Stream:
     @contextmanager
     def _callers_turn(self) -> Iterator[None]:
         self._stop_thread()
-        self._scheduler.admit_stream()
+        self._scheduler.guard.admit_stream()
         try:
             yield
         finally:
-            if not self._scheduler.resume_stream():
+            if not self._scheduler.guard.resume_stream():
                 self.close()
             elif self._needs_thread():
                 self._caller_is_back.clear()

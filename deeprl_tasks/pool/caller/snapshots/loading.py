@@ -11,10 +11,12 @@ from typing import Any, TypeAlias
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.pool import upgrade
+from deeprl_tasks.pool.caller import resets
+from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.caller.snapshots import codec, files, format
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
@@ -51,14 +53,13 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
     def go_on(mismatches: dict[int, Mismatch]) -> None:
         table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
         table.rollouts, sampler.generator = snapshot["rollouts"], snapshot["sampler"]
-        scheduler.undelivered = deque(
+        scheduler.guard.undelivered = deque(
             Undelivered.loaded(codec.decode(each)) for each in snapshot["undelivered"]
         )
-        scheduler.health.set_status(table.tasks if scheduler.undelivered else (), Status.AHEAD)
+        scheduler.health.set_status(table.tasks if scheduler.guard.undelivered else (), Status.AHEAD)
         scheduler.log.resume(snapshot["log"])
         if anew := sorted(mismatches):
-            scheduler.recovery.rebuild(anew, scheduler.transport.shares)
-            scheduler.reset(table.reset_request(anew, {}, {}, new_game=True))
+            resets.start_anew(scheduler, anew)
         for task in anew:
             logger.warning(
                 "Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason
@@ -80,7 +81,7 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
         raise _refusal(table, mismatches, "Restore a capture of the same kind of task.")
 
     def go_on(_: object) -> None:
-        scheduler.drop_undelivered()
+        scheduler.guard.drop_undelivered()
         for task in trees:
             table.seeds.used(task)  # or its next reset would part from the original's
         if seeds:

@@ -6,10 +6,11 @@ from typing import Any
 
 from deeprl_tasks.common.notices import logger, notice
 from deeprl_tasks.errors import NotReady, SnapshotError
+from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import NEEDS_RESET, Status
 from deeprl_tasks.pool.caller.rollout.joining import Undelivered
 from deeprl_tasks.pool.caller.sampling import ActionSampler
-from deeprl_tasks.pool.caller.scheduler import Purpose, Scheduler
+from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.caller.snapshots import codec, files, format
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
@@ -18,7 +19,7 @@ from deeprl_tasks.pool.protocol.packed import unpack
 
 def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     """The pool as a tree of plain data."""
-    with scheduler.stream.at_rest() if scheduler.stream else nullcontext():
+    with scheduler.guard.stream.at_rest() if scheduler.guard.stream else nullcontext():
         return _tree(scheduler, sampler)
 
 
@@ -32,12 +33,12 @@ def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
         "names": [table.specs[task].name for task in table.tasks],
         "tasks": encoded,
         "reset_infos": reset_infos,
-        "finished": [task for task in table.tasks if scheduler.status(task) is Status.FINISHED],
+        "finished": [task for task in table.tasks if scheduler.guard.status(task) is Status.FINISHED],
         "seeds": {"latest": table.seeds.latest, "owed": table.seeds.unused},
         "rollouts": table.rollouts,
         "sampler": sampler.generator,
         "log": scheduler.log.position(),
-        "undelivered": list(map(_encoded_rollout, scheduler.undelivered)),
+        "undelivered": list(map(_encoded_rollout, scheduler.guard.undelivered)),
     }
 
 
@@ -49,7 +50,7 @@ def capture(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
             raise NotReady(f"{who} {NEEDS_RESET[Status.NEVER_RESET]}. Call reset() before capture().")
         if "unsaved" in tree:
             raise SnapshotError(f"{who} cannot be captured: {tree['unsaved']}.", task)
-        tree["finished"] = scheduler.status(task) is Status.FINISHED
+        tree["finished"] = scheduler.guard.status(task) is Status.FINISHED
         tree["reset_info"] = _plain_items(table.reset_infos.get(task))
         captures.append(files.seal_capture(_encoded_task(table, task, tree)))
     return captures
@@ -57,7 +58,7 @@ def capture(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
 
 def _task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any]]:
     table = scheduler.table
-    if any(scheduler.status(task) is Status.UNKNOWN for task in tasks):
+    if any(scheduler.guard.status(task) is Status.UNKNOWN for task in tasks):
         raise NotReady(
             f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
         )
