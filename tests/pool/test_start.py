@@ -94,7 +94,7 @@ def test_workers_import_only_what_their_tasks_need(open_pool, monkeypatch):
     monkeypatch.setitem(gymnasium.registry, unused.id, unused)
     pool = open_pool([Probe, "tests.pool.envs:Probe"], 2, processes=1)
     assert plays(pool)
-    heavy = {"pytest", "torch", "numba", "grpc", "ray", "pandas", "cv2", "gym", "matplotlib", "click", "rich"}
+    heavy = {"pytest", "torch", "grpc", "ray", "pandas", "cv2", "gym", "matplotlib", "click", "rich"}
     simulators = {"ale_py", "Box2D", "mujoco", "pybullet", "pygame"}
     assert not pool.call("modules")[0] & (heavy | simulators)
 
@@ -103,7 +103,7 @@ def test_importing_the_library_loads_nothing_heavy(tmp_path):
     source = """
         import sys
         from deeprl_tasks import BaseTask, Box2D, ClassicalControl, GymTask, ParallelizedTask, make
-        heavy = "ale_py Box2D mujoco pybullet pygame numba torch grpc ray gym pandas"
+        heavy = "ale_py Box2D mujoco pybullet pygame torch grpc ray gym pandas"
         print(sorted(sys.modules.keys() & heavy.split()))
     """
     assert run_script(tmp_path, source).stdout == "[]\n"

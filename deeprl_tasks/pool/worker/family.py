@@ -45,10 +45,11 @@ class FamilyEngine(Engine):
         self.active = False
         #: The task that the engine refused last. It most likely still does, which saves trying the others.
         self._refused = 0
+        self._steps_without = 0
         self._activate()
 
     def step(self, rows: Sequence[int] | None, actions: Actions) -> None:
-        if not self.active:
+        if not self.active and not self._retry():
             return self._loop.step(rows, actions)
         self._progress[RUNNING] = self._out.tasks[0]
         try:
@@ -66,6 +67,7 @@ class FamilyEngine(Engine):
 
     def restore(self, rows: Sequence[int], options: Sequence[Any] = ()) -> bool:
         self._loop.restore(rows)
+        self._steps_without = 0
         self._take_back(rows)
         if not self.active:
             self._activate()
@@ -79,6 +81,13 @@ class FamilyEngine(Engine):
 
     def _activate(self) -> None:
         self.active = all(map(self._hand_over, [self._refused, *range(len(self._tasks))]))
+
+    def _retry(self) -> bool:
+        """Steps may remove the cause of a refusal, so ask again before steps 2, 4, 8 and so on."""
+        self._steps_without += 1
+        if self._steps_without > 1 and self._steps_without.bit_count() == 1:
+            self._activate()
+        return self.active
 
     def _hand_over(self, row: int) -> bool:
         pooled = self._tasks[row]

@@ -8,6 +8,7 @@ import pytest
 
 from deeprl_tasks import ClassicalControl, ParallelizedTask, TaskError, load_results
 from deeprl_tasks.pool.worker.batch import Batch
+from deeprl_tasks.tasks.gym.classic import ClassicEngine
 from tests.tasks.classic.oracle import (
     NAMES,
     WIDE_STARTS,
@@ -229,3 +230,13 @@ def test_a_task_whose_actions_pass_unchecked_is_left_to_its_layers():
     with Mirror("CartPole-v1", with_another_action_dim, processes=0) as mirror:
         mirror.play(LIMIT)
         assert on_engine(mirror.pool) == [False] * COUNT
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_a_bare_env_gets_the_engine_once_gymnasium_has_checked_it(name, monkeypatch):
+    steps, step = [], ClassicEngine.step
+    monkeypatch.setattr(ClassicEngine, "step", lambda *arguments: steps.append(step(*arguments)))
+    with Mirror(name, lambda: gymnasium.make(name, max_episode_steps=LIMIT), processes=0) as mirror:
+        mirror.play(2 * LIMIT)
+        assert len(steps) == 2 * LIMIT - 3
+        assert all(mirror.pool.get_attr("checked_step"))
