@@ -56,7 +56,7 @@ def test_on_ray(name, ray_cluster):
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_an_episode_crosses_to_the_plain_path_and_back(name, tmp_path):
+def test_a_wrapper_or_a_video_in_mid_episode_keeps_the_kernel(name, tmp_path):
     def wrap(task):
         task.env = gymnasium.wrappers.TransformReward(task.env, lambda reward: reward - 3)
 
@@ -66,14 +66,14 @@ def test_an_episode_crosses_to_the_plain_path_and_back(name, tmp_path):
     with Twins(task_fn(name), 2) as twins:
         twins.play(7)
         twins.both("apply", wrap, [0])
-        twins.expect("plain")
+        twins.expect("kernel")
         twins.play(30)
         twins.both("apply", unwrap, [0])
         twins.play(30)
         twins.expect("kernel")
         twins.fast.record_video(tmp_path, ids=[1])
         twins.play(3)
-        twins.expect("plain")
+        twins.expect("kernel")
         twins.fast.stop_recording()
         twins.play(30)
         twins.expect("kernel")
@@ -81,8 +81,12 @@ def test_an_episode_crosses_to_the_plain_path_and_back(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_a_subclass_takes_the_plain_path(name):
-    with make(name) as task:
-        assert task.pool_hooks().engine is not None
+def test_a_subclass_of_the_task_keeps_the_kernel(name):
+    def subclassed(log_dir):
+        task = task_fn(name)(log_dir)
         task.__class__ = type("Subclass", (type(task),), {})
-        assert task.pool_hooks().engine is None
+        return task
+
+    with Twins(subclassed, 1) as twins:
+        twins.play(5)
+        twins.expect("kernel")
