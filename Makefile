@@ -31,7 +31,7 @@ WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or 
 	or log_of_a_resumed_run or actions_change_precision)"
 
 .PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
-	test-rest test-skipped test-windows procgen system-packages clean
+	test-metaworld bench-metaworld test-rest test-skipped test-windows procgen system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
@@ -42,14 +42,14 @@ bench: .venv/.peers-ready system-packages procgen
 
 test: lint docs test-local
 	@echo "Passed. This leaves out any test listed as SKIPPED above, the slow tests ('make test-slow'),"
-	@echo "real containers, Ray, RLlib, and Python $(NEWEST). As root, 'make test-all' runs those too."
+	@echo "real containers, Ray, RLlib, Meta-World and Python $(NEWEST). As root, 'make test-all' runs those too."
 
 test-all: test
 	$(MAKE) test-rest
 
 # What `make test` has left out. It installs the Debian packages first.
 test-rest: system-packages
-	$(MAKE) SKIPS=--no-skips test-skipped test-slow test-containers test-ray test-rllib test-newest
+	$(MAKE) SKIPS=--no-skips test-skipped test-slow test-containers test-ray test-rllib test-metaworld test-newest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .
@@ -83,6 +83,14 @@ test-ray: .venv/.test-ready
 # RLlib pins an older Gymnasium, so it has an environment of its own.
 test-rllib: .venv-rllib/.ready
 	tests/isolated.sh .venv-rllib/bin/$(PYTEST) tests/rllib
+
+# So has Meta-World, which pins an older MuJoCo.
+test-metaworld: .venv-metaworld/.ready
+	.venv-metaworld/bin/$(PYTEST) $(ON_TWO_CORES) tests/metaworld
+
+bench-metaworld: .venv-metaworld/.ready
+	.venv-metaworld/bin/pip install -q -c tests/metaworld/constraints.txt envpool==1.2.5
+	.venv-metaworld/bin/python benchmarks/sawyer.py
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/$(PYTEST) $(ON_TWO_CORES) $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
@@ -130,6 +138,15 @@ $(BIN)/python:
 	.venv-rllib/bin/pip install -q -c tests/rllib/constraints.txt -e ".[atari,rllib]" torch pytest pytest-timeout
 	touch $@
 
+.venv-metaworld/.pinned: tests/metaworld/constraints.txt
+	$(PYTHON) -m venv .venv-metaworld
+	.venv-metaworld/bin/pip install -q --no-compile -r tests/metaworld/constraints.txt
+	touch $@
+
+.venv-metaworld/.ready: setup.cfg $(C_SOURCES) .venv-metaworld/.pinned
+	.venv-metaworld/bin/pip install -q -c tests/metaworld/constraints.txt -e ".[metaworld]"
+	touch $@
+
 # The system's own newest Python if it has one, and else conda-forge's.
 .venv-newest/bin/python:
 	if python$(NEWEST) -c "" 2>/dev/null; then python$(NEWEST) -m venv .venv-newest; \
@@ -150,4 +167,4 @@ $(BIN)/python:
 	touch $@
 
 clean:
-	rm -rf .venv .venv-rllib .venv-newest .windows build dist *.egg-info
+	rm -rf .venv .venv-rllib .venv-metaworld .venv-newest .windows build dist *.egg-info

@@ -12,8 +12,9 @@ from tests.documents import code_in, parse
 
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ROOT / "README.rst", ROOT / "docs" / "tutorial.rst"
+META_WORLD = ROOT / "docs" / "metaworld.rst"  # tests/metaworld runs it
 PAGES = [README, *sorted((ROOT / "docs").glob("*.rst"))]
-WITH_EXAMPLES = [page for page in PAGES if page != TUTORIAL and code_in(page, "python")]
+WITH_EXAMPLES = [page for page in PAGES if page not in (TUTORIAL, META_WORLD) and code_in(page, "python")]
 
 
 def run_python(*arguments, folder):

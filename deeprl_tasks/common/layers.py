@@ -23,3 +23,8 @@ def class_at(path: str) -> type | None:
     """The class at "module.Class", or None if nothing has imported that module yet."""
     module, _, name = path.rpartition(".")
     return getattr(sys.modules.get(module), name, None)
+
+
+def derives(kind: type, base: str, package: str = "") -> bool:
+    """Whether ``kind`` derives from the class at the path ``base``, in a module whose name starts so."""
+    return issubclass(kind, class_at(base) or ()) and kind.__module__.startswith(package)

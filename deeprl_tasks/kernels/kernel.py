@@ -34,6 +34,8 @@ class Kernel:
     replaces: tuple[str, ...] = ()
     #: How long the trial plays each example.
     trial_steps: int = 40
+    #: Whether its function only calls the method of the layer's class, which may then be anyone's code.
+    wraps: bool = False
 
 
 #: For a layer whose own step has nothing left to save, so that it is not reported as slow.

@@ -22,7 +22,9 @@ def build(layer: Any, kernel: Kernel) -> dict[str, Any]:
     methods = {}
     for name in _METHODS:
         if builder := getattr(kernel, name):
-            originals = {each: original_method(layer, each) for each in (name, *kernel.replaces)}
+            originals = {
+                each: original_method(layer, each, kernel.wraps) for each in (name, *kernel.replaces)
+            }
             methods[name] = FastMethod(layer, name, builder(layer), originals)
     return methods
 
@@ -54,24 +56,26 @@ def was_installed(layer: Any) -> bool:
 
 def _state_without_kernel(layer: Any) -> Any:
     """Pickles and copies ask the layer for this. A shallow copy with our methods would step the original."""
-    kind: Any = type(layer)
-    state = kind.__getstate__(layer)
-    if type(state) is not dict:
-        return state
-    return {
-        name: value
-        for name, value in state.items()
-        if type(value) is not FastMethod and name != "__getstate__"
-    }
+    attributes = vars(layer)
+    # Taken out meanwhile, since a class's own `__getstate__` may put the attributes anywhere in its answer.
+    ours = {name: attributes.pop(name) for name in _METHODS if type(attributes.get(name)) is FastMethod}
+    ours["__getstate__"] = attributes.pop("__getstate__")
+    try:
+        state = layer.__getstate__()
+        return dict(state) if state is attributes else state
+    finally:
+        attributes.update(ours)
 
 
-def original_method(layer: Any, name: str) -> Any:
+def original_method(layer: Any, name: str, anyones: bool = False) -> Any:
     """The method or property of the layer's class, or None if it has none. It must be the library's own."""
     kind: type = type(layer)
     method = getattr(kind, name, None)
     # Judged by its code's file, which functools.wraps does not copy onto a patch.
     code = getattr(getattr(method, "fget", method), "__code__", None)
-    is_foreign = method is not None and getattr(code, "co_filename", None) not in _source_files(kind)
+    is_foreign = (
+        method is not None and not anyones and getattr(code, "co_filename", None) not in _source_files(kind)
+    )
     if is_foreign or name in vars(layer):
         raise Unsupported(f"its {name} has been replaced")
     return method

@@ -1,8 +1,8 @@
-"""Every kernel, by the exact class of its layer. A subclass may change anything, so it has none."""
+"""Every kernel, by the exact class of the layer that it is for. A subclass may change anything."""
 
 from importlib import import_module
 
-from deeprl_tasks.common.layers import class_at
+from deeprl_tasks.common.layers import class_at, derives
 from deeprl_tasks.kernels.kernel import Kernel, Unsupported
 
 #: Each class as "module.Class", and its kernel as "module:NAME" within this package.
@@ -71,14 +71,23 @@ KERNELS: dict[str, str] = {
     "stable_baselines3.common.monitor.Monitor": "kernel:OWN_STEP",
     "deeprl_tasks.tasks.gym.repeats.ActionRepeat": "kernel:OWN_STEP",
     "deeprl_tasks.tasks.gym.repeats.Pixels": "kernel:OWN_STEP",
+    "deeprl_tasks.tasks.families.metaworld.Attempts": "kernel:OWN_STEP",
     "deeprl_tasks.monitor.wrapper.Monitor": "wrappers.episodes:MONITOR",
 }
 
+#: For other classes, kernels that run the class's own code: a base, the class's package, and the kernel.
+BY_BASE = (
+    ("metaworld.sawyer_xyz_env.SawyerXYZEnv", "metaworld.", "metaworld.sawyer:SAWYER"),
+    ("gymnasium.envs.mujoco.mujoco_env.MujocoEnv", "", "mujoco.simulation:UNTIMED"),
+    ("gymnasium_robotics.core.GoalEnv", "gymnasium_robotics.", "mujoco.simulation:UNTIMED"),
+)
+
 
 def place_of(kind: type) -> str:
-    """The class's entry in `KERNELS`, or "" if it has none."""
+    """The class's entry in `KERNELS` or `BY_BASE`, or "" if it has none."""
     paths = (path for path in KERNELS if path.endswith(kind.__name__) and class_at(path) is kind)
-    return KERNELS.get(next(paths, ""), "")
+    inherited = (place for base, package, place in BY_BASE if derives(kind, base, package))
+    return KERNELS.get(next(paths, "")) or next(inherited, "")
 
 
 def kernel_for(kind: type) -> Kernel:

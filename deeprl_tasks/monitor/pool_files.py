@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deeprl_tasks.monitor.recorder import logged_value
+from deeprl_tasks.monitor.recorder import is_episode_sum, logged_value
 from deeprl_tasks.monitor.writer import EpisodeFile, FileEnd
 
 
@@ -29,7 +29,9 @@ class PoolFiles:
         self._places, self._keywords, self._part_keys = places, [*dict.fromkeys(keywords)], part_keys
         self._all_alike = all(each == places[0] for each in places)
         #: The keys that ``write`` reads from an info. If there are none, it needs no infos.
-        self.info_keys = (*keywords, "episode") if part_keys or "cost" in keywords else keywords
+        self.info_keys = (
+            (*keywords, "episode") if part_keys or any(map(is_episode_sum, keywords)) else keywords
+        )
         distinct = dict.fromkeys(place for each in places for place in each)
         self._files = {place: EpisodeFile(*place, self._keywords) for place in distinct}
         #: Files that no snapshot refers to, and that refer to none.

@@ -77,8 +77,8 @@ def add_episode(info: dict[str, Any], episode: dict[str, Any]) -> None:
 
 
 def is_episode_sum(key: object) -> bool:
-    """Whether this key of ``info["episode"]`` holds the cost, or a part of the return."""
-    return key == "cost" or str(key).startswith("r/")
+    """Whether this key of ``info["episode"]`` holds the cost, the success, or a part of the return."""
+    return key in ("cost", "success") or str(key).startswith("r/")
 
 
 def logged_value(info: Mapping[str, Any], keyword: str) -> Any:
@@ -143,7 +143,7 @@ class EpisodeCounter:
         """End the episode, and return ``info`` with its ``episode``. A record that is already there stays."""
         total, length = reported_episode(info) or (self.total, self.length)
         episode = {"r": total, "l": length, "t": round(time.monotonic() - self._started, 6)}
-        episode |= self.part_returns()
+        episode |= self.part_returns() | info.get(EPISODE_SUMS, {})
         self._report(episode)
         self.begin()
         finished = dict(info)
@@ -193,6 +193,6 @@ class EpisodeRecorder(EpisodeCounter):
             return
         if self._file is not None:
             file = self._file.for_evaluation if self.evaluating else self._file
-            file.add_columns([key for key in episode if key.startswith("r/")])
+            file.add_columns([key for key in episode if is_episode_sum(key)])
             file.write([episode["r"]], [episode["l"]], [[episode.get(key) for key in file.keywords]])
         super()._report(episode)  # after the write, which may fail

@@ -51,6 +51,13 @@ class Results:
         """NaN if there is no episode."""
         return float(self.returns.mean()) if len(self) else float("nan")
 
+    @property
+    def success_rate(self) -> float:
+        """The mean of the column ``success``, over the episodes that have a number there. NaN if none has."""
+        column = self.columns.get("success", np.empty(0))
+        known = column[~np.isnan(column)] if column.dtype.kind in "biuf" else np.empty(0)
+        return float(known.mean()) if known.size else float("nan")
+
     def by_game(self) -> dict[str, "Results"]:
         """The episodes of each game, in the order of the games' names."""
         names = sorted(set(self.games.tolist()))
@@ -75,4 +82,5 @@ class Results:
         return Results(self.returns[rows], self.lengths[rows], self.times[rows], self.games[rows], columns)
 
     def __repr__(self) -> str:
-        return f"<Results: {len(self)} episodes, mean return {self.mean_return:.6g}>"
+        success = "" if np.isnan(rate := self.success_rate) else f", success rate {rate:.1%}"
+        return f"<Results: {len(self)} episodes, mean return {self.mean_return:.6g}{success}>"

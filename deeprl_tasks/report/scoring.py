@@ -128,4 +128,8 @@ def column_title(runs: list[Run], column: str) -> str:
     if column == "r" or column.startswith("r/"):
         part = "" if column == "r" else f" ({column})"
         return ("Normalised return" if normalized else "Return") + part
-    return f"Normalised {column}" if normalized else {"l": "Episode length"}.get(column, column)
+    return (
+        f"Normalised {column}"
+        if normalized
+        else {"l": "Episode length", "success": "Success rate"}.get(column, column)
+    )

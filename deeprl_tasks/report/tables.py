@@ -14,7 +14,9 @@ from deeprl_tasks.report.scoring import ScoringStep, scored_groups
 
 
 def summary_table(runs: Iterable[Run], *, window: int = 100) -> Any:
-    """A pandas ``DataFrame`` with a row per run. ``recent_return`` covers the last ``window`` episodes."""
+    """A pandas ``DataFrame`` with a row per run. ``recent_return`` covers the last ``window`` episodes,
+    and so does ``success_rate``, which is there if the logs have the column ``success``.
+    """
     window = whole_number("window", window, 1)
     return as_frame([_summary(run, window) for run in checked_runs(runs)])
 
@@ -31,6 +33,7 @@ def _summary(run: Run, window: int) -> dict[str, Any]:
         "recent_return": results[-window:].mean_return,
         "best_return": results.returns.max() if played else math.nan,
         "mean_length": results.lengths.mean() if played else math.nan,
+        **({"success_rate": results[-window:].success_rate} if "success" in results.columns else {}),
         "status": run.status or "",
     }
 

@@ -88,6 +88,8 @@ class BaseTask(Recording):
     needs_process: str = ""
     #: For a task that seeds do not reach: what a pool says when it is given one.
     seed_notice: str = ""
+    #: What a pool logs of each episode's last info, besides its own ``info_keywords``.
+    logged_keys: tuple[str, ...] = ()
 
     _next_seed: int | None = None
     _next_options: Options = None

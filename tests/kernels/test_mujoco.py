@@ -296,3 +296,21 @@ def test_squares_are_added_in_numpys_order(dtype):
 def test_clipping_is_numpys(bounds):
     values = np.array([[np.nan, -np.inf, np.inf, -0.0], [0.0, 1.0, -1.0, 0.5]])
     assert fingerprint(_compiled.clipped(values, *bounds)) == fingerprint(np.clip(values, *bounds))
+
+
+@pytest.mark.parametrize("module", [__name__, "a_notebook"])
+def test_a_subclass_runs_its_own_step_without_timers(module):
+    def step(env, action):
+        state, reward, *rest = hopper_v5.HopperEnv.step(env, action)
+        return state, 2 * reward, *rest
+
+    kind = type("Doubled", (hopper_v5.HopperEnv,), {"step": step, "__module__": module})
+    plain, fast = kind(), accelerate(kind())
+    results = [[env.reset(seed=0), *map(env.step, np.eye(3))] for env in (plain, fast)]
+    assert has_kernel(fast) and fingerprint(results[0]) == fingerprint(results[1])
+    assert plain.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration > 0
+    assert fast.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration == 0
+    with pytest.raises(ValueError, match="dimension"):
+        fast.step(np.ones(4))
+    mujoco.mj_step(fast.model, fast.data)
+    assert fast.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration > 0

@@ -29,6 +29,7 @@ def runs_sheet(rows: Rows, window: int) -> Sheet:
         "recent_return": f"last {window}",
         "best_return": "best",
         "mean_length": "mean length",
+        **({"success_rate": f"success, last {window}"} if rows and "success_rate" in rows[0] else {}),
     }
     return _sheet(
         "", rows, labels, headings.values(), [[_shown(row[key]) for key in headings] for row in rows]

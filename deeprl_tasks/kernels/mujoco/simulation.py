@@ -39,7 +39,9 @@ def _clock_address() -> int:
     return 0
 
 
-_CLOCK = _clock_address()
+CLOCK = _clock_address()
+#: For any other env on MuJoCo: its own step, while the clock stands still.
+UNTIMED = Kernel(lambda env: partial(untimed, CLOCK, type(env).step, env), lambda env: (), wraps=True)
 
 
 class Simulation:
@@ -77,7 +79,7 @@ class Simulation:
         mujoco.mj_resetData(self.model, self.data)
         positions, speeds = self.noise()
         self.qpos[:], self.qvel[:] = env.init_qpos + positions, env.init_qvel + speeds
-        untimed(_CLOCK, mujoco.mj_forward, self.model, self.data)
+        untimed(CLOCK, mujoco.mj_forward, self.model, self.data)
         return self.observe(), env._get_reset_info()
 
     def make_views(self, data: Any) -> None:
@@ -97,7 +99,7 @@ class Simulation:
 
     def advance(self) -> Any:
         """Simulate the frames of one step. Returns the env's ``dt``."""
-        untimed(_CLOCK, mujoco.mj_step, self.model, self.data, self.env.frame_skip)
+        untimed(CLOCK, mujoco.mj_step, self.model, self.data, self.env.frame_skip)
         mujoco.mj_rnePostConstraint(self.model, self.data)
         return self.options.timestep * self.env.frame_skip
 
@@ -151,14 +153,14 @@ def _examples(env: Any) -> list[Callable[[], Any]]:
             others[name] = not value
         elif type(value) in (int, float) and name.endswith(("_weight", "_reward", "_scale")):
             others[name] = value + 0.013 * (len(others) + 1)
-    return [partial(_copy, env, {}), partial(_copy, env, others)]
+    return [partial(twin_of, env, {}), partial(twin_of, env, others)]
 
 
-def _copy(env: Any, options: dict[str, Any]) -> Any:
+def twin_of(env: Any, options: dict[str, Any]) -> Any:
     """An env with the same model, but with data of its own. That is quicker than compiling the model."""
     twin: Any = object.__new__(type(env))
     # A function among the attributes may be bound to the original.
     vars(twin).update({name: value for name, value in vars(env).items() if not callable(value)}, **options)
-    twin.data, twin.init_qpos = mujoco.MjData(env.model), env.init_qpos.copy()
+    twin.data, twin.init_qpos = mujoco.MjData(twin.model), env.init_qpos.copy()
     twin.render_mode = twin.mujoco_renderer = None
     return twin

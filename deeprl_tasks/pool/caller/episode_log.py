@@ -28,6 +28,9 @@ class EpisodeLog:
 
     def __init__(self, specs: Mapping[int, TaskSpecs], keywords: Sequence[str]) -> None:
         self.started = time.monotonic()
+        keywords = [
+            *dict.fromkeys([*keywords, *(key for each in specs.values() for key in each.logged_keys)])
+        ]
         self._names = [specs[task].name for task in sorted(specs)]
         #: Each task's name, if the pool has several games.
         self.games = self._names if len(set(self._names)) > 1 else None

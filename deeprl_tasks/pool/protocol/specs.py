@@ -35,3 +35,4 @@ class TaskSpecs(NamedTuple):
     as_given: bool = False
     #: The class of each layer that has no kernel, and the reason.
     missing_kernels: tuple[tuple[str, str], ...] = ()
+    logged_keys: tuple[str, ...] = ()

@@ -96,6 +96,7 @@ class PooledTask:
             self.monitor_files,
             self.hooks.as_given,
             tuple(self._missing_kernels),
+            task.logged_keys,
         )
 
     def _places(self) -> tuple[Place, ...]:

@@ -19,10 +19,12 @@ from deeprl_tasks.report.scoring import column_of
 #: For each game, the scores that become 0 and 1.
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 
-PUBLISHED = ("atari", "procgen", "procgen-easy", "procgen-hard")
+PUBLISHED = ("atari", "procgen", "procgen-easy", "procgen-hard", "metaworld")
 
 # What the ids of one game add to its name, as in ALE/Pong-v5, PongNoFrameskip-v4 and procgen:coinrun.
-_AROUND_NAME = re.compile(r"^(ale_py-)?ale-|^(procgen-)+|(-ram)?(noframeskip|deterministic)?(-v\d+)?$")
+_AROUND_NAME = re.compile(
+    r"^(ale_py-)?ale-|^(procgen-|metaworld-)+|(-ram)?(noframeskip|deterministic)?(-v\d+)?$"
+)
 
 
 def normalize_scores(
@@ -55,6 +57,11 @@ def normalize_scores(
 def _table(ranges: str | os.PathLike[str] | Ranges, runs: list[Run]) -> Ranges:
     if ranges == "atari":
         return RANDOM_AND_HUMAN
+    if ranges == "metaworld":
+        from deeprl_tasks.tasks.families.metaworld import MetaWorld
+
+        # Each of 500 steps gives a reward from 0 to 10.
+        return {name.partition(":")[2]: (0.0, 5000.0) for name in MetaWorld.MT50}
     if ranges in PUBLISHED:
         from deeprl_tasks.tasks.families.procgen.games import GAMES
 

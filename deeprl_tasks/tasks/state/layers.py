@@ -101,7 +101,7 @@ class TaskState:
             if self._is_mujoco and self._parts[position] is self._core:
                 mujoco.set_state(self._core, own)
             else:
-                self._parts[position].set_state(copy.deepcopy(own))
+                simulators.saver_of(self._parts[position]).set_state(copy.deepcopy(own))
         for position, values in state["fields"]:
             for path in self._fields[position]:
                 if path in values:
@@ -156,7 +156,7 @@ class TaskState:
         own = []
         for position in self._own:
             try:
-                own.append((position, copy.deepcopy(self._parts[position].get_state())))
+                own.append((position, copy.deepcopy(simulators.saver_of(self._parts[position]).get_state())))
             except Exception:
                 if strict:
                     raise
@@ -185,7 +185,7 @@ def _survey(parts: list[Any]) -> tuple[list[int], list[int]]:
             # Only a family's outermost task is known to keep all of its state in its env.
             if not declared or position > 0 or len(parts) == 1:
                 unknown.append(position)
-        elif _saves_itself(part):
+        elif _saves_itself(simulators.saver_of(part)):
             own.append(position)
         elif not (wrappers.is_known(part) or simulators.simulator_of(part)):
             unknown.append(position)

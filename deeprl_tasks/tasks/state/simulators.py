@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deeprl_tasks.tasks.gym.envs import class_at
-from deeprl_tasks.tasks.state import mujoco, options
+from deeprl_tasks.common.layers import class_at, derives
+from deeprl_tasks.tasks.state import metaworld, mujoco, options
 
 
 class Simulator(NamedTuple):
@@ -71,10 +71,17 @@ def carried_fields(env: Any) -> tuple[str, ...]:
     return next((paths for kind, paths in _CARRIED.items() if isinstance(env, class_at(kind) or ())), ())
 
 
+def saver_of(layer: Any) -> Any:
+    """What has the layer's ``get_state`` and ``set_state``: the layer itself, unless they are ours."""
+    if derives(type(layer), "metaworld.sawyer_xyz_env.SawyerXYZEnv", "metaworld."):
+        return metaworld.Env(layer)
+    return metaworld.Layer(layer) if derives(type(layer), "gymnasium.Wrapper", "metaworld.") else layer
+
+
 def simulator_of(env: Any) -> Simulator | None:
     """None if the env's whole state is not known. That includes subclasses, which may have more."""
     kind: type = type(env)
-    simulator = _simulator_of_class(kind)
+    simulator = _simulator_of_class(kind) if saver_of(env) is env else Simulator()
     return None if simulator and simulator.is_mujoco and mujoco.lets_bodies_sleep(env) else simulator
 
 
@@ -89,6 +96,8 @@ def settings(env: Any) -> dict[str, Any]:
     simulator = simulator_of(env)
     if simulator is None:
         return {}
+    if (saver := saver_of(env)) is not env:
+        return options.recorded(saver.settings(), {})
     floats, others = mujoco.constants(env) if simulator.is_mujoco else {}, {}
     for name, value in vars(env).items():
         if name in simulator.fields or name in _INCIDENTAL:
