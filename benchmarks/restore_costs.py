@@ -33,11 +33,11 @@ def cost_in_steps(name, count, restore):
 
 
 def main():
-    print(f"{'':12}{'1 task':>10}{'8 tasks':>10}{'8 clones':>10}")
-    for name in ("CartPole-v1", "Hopper-v5", "Pong"):
+    print(f"{'':18}{'1 task':>10}{'8 tasks':>10}{'8 clones':>10}")
+    for name in ("CartPole-v1", "Hopper-v5", "Pong", "dmc:cheetah-run", "dmc:walker-walk"):
         costs = [cost_in_steps(name, count, lambda pool, saved: pool.restore(saved)) for count in (1, 8)]
         costs.append(cost_in_steps(name, 8, lambda pool, saved: pool.restore(saved[0])))
-        print(f"{name:12}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
+        print(f"{name:18}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from .tasks.families.box2d import Box2D as Box2D
 from .tasks.families.box2d import Box2DContinuous as Box2DContinuous
 from .tasks.families.classic import ClassicalControl as ClassicalControl
 from .tasks.families.classic import Pendulum as Pendulum
+from .tasks.families.dmc import DMControl as DMControl
 from .tasks.families.metaworld import MetaWorld as MetaWorld
 from .tasks.families.procgen import Procgen as Procgen
 from .tasks.families.remote.task import RemoteTask as RemoteTask

@@ -13,6 +13,7 @@ _PACKAGES = {
     "atari": "ale-py",
     "box2d": "box2d pygame-ce",
     "classic": "pygame-ce",
+    "dmc": "dm-control",
     "metaworld": "metaworld",
     "mujoco": "mujoco imageio packaging",
     "pettingzoo": "pettingzoo",

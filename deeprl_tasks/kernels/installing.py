@@ -1,9 +1,10 @@
 """``accelerate``: gives each layer of an env its kernel, and tells which layers have none."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from deeprl_tasks.common.layers import layers
+from deeprl_tasks.common.layers import class_at, layers
 from deeprl_tasks.common.notices import remark
 from deeprl_tasks.kernels import methods
 from deeprl_tasks.kernels.kernel import Unsupported
@@ -33,12 +34,21 @@ def report_missing(missing: Iterable[tuple[str, str]]) -> None:
 def missing_kernels(env: Any) -> list[tuple[str, str]]:
     """Accelerate ``env``. Returns the class of each layer that is left without a kernel, and the reason."""
     missing = []
-    for layer in reversed(list(layers(env))):
+    for layer in reversed(_all_layers(env)):
         try:
             _accelerate_layer(layer)
         except Unsupported as reason:
             missing.append((type(layer).__name__, str(reason)))
     return missing
+
+
+def _all_layers(env: Any) -> list[Any]:
+    """shimmy and dm_control's wrappers keep the env that they hold in ``_env``."""
+    found = list(layers(env))
+    with suppress(AttributeError, IndexError):
+        held = object.__getattribute__(found[-1], "_env")  # it may be a slot
+        found += _all_layers(held) if isinstance(held, class_at("dm_env.Environment") or ()) else []
+    return found
 
 
 def _accelerate_layer(layer: Any) -> None:

@@ -29,6 +29,11 @@ def build(layer: Any, kernel: Kernel) -> dict[str, Any]:
     return methods
 
 
+def watch(helper: Any, *names: str) -> Any:
+    """For an object that a layer holds. The answer's ``applies`` says whether these methods are untouched."""
+    return FastMethod(helper, "", None, {"": None} | {name: original_method(helper, name) for name in names})
+
+
 def install(layer: Any, methods: dict[str, Any]) -> None:
     vars(layer).update(methods, __getstate__=partial(_state_without_kernel, layer))
 

@@ -34,6 +34,10 @@ KERNELS: dict[str, str] = {
         for version in (4, 5)
     },
     "gymnasium.envs.mujoco.pusher_v5.PusherEnv": "mujoco.mounted:PUSHER",
+    # dm_control
+    "dm_control.rl.control.Environment": "dm_control.environment:ENVIRONMENT",
+    "shimmy.dm_control_compatibility.DmControlCompatibilityV0": "dm_control.shimmy:COMPATIBILITY",
+    "deeprl_tasks.tasks.families.dmc.SuiteEnv": "kernel:OWN_STEP",
     # Atari and Procgen, and wrappers for images
     "ale_py.env.AtariEnv": "atari.screens:ENV",
     "deeprl_tasks.tasks.families.atari.env.AtariEnv": "kernel:OWN_STEP",

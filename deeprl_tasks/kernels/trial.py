@@ -8,6 +8,7 @@ import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def require_trial(layer: Any, kernel: Kernel) -> None:
 def fingerprint(value: Any) -> Any:
     """Equal for values that have the same bits and types. Of an object that is not data, only its type."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in _PLAIN or isinstance(value, Enum):
         return kind, value
     if kind is float:
         return kind, value.hex()
@@ -68,7 +69,8 @@ def _fault(layer: Any, kernel: Kernel) -> str | None:
 def _plays_alike(example: Callable[[], Any], kernel: Kernel) -> bool:
     plain, fast = example(), example()
     methods.install(fast, methods.build(fast, kernel))
-    plays = zip(_play(plain, kernel.trial_steps), _play(fast, kernel.trial_steps), strict=False)
+    play = _play if hasattr(plain, "action_space") else _play_dm_env
+    plays = zip(play(plain, kernel.trial_steps), play(fast, kernel.trial_steps), strict=False)
     return all(expected == found for expected, found in plays)
 
 
@@ -84,6 +86,14 @@ def _play(env: Any, steps: int) -> Iterator[Any]:
             yield _attributes(env)
         if ended:
             yield fingerprint(env.reset()), _attributes(env)
+
+
+def _play_dm_env(env: Any, steps: int) -> Iterator[Any]:
+    """Such an env is seeded when it is built, and its step starts the next episode."""
+    spec, generator = env.action_spec(), np.random.default_rng(0)
+    for count in range(steps):
+        action = generator.uniform(spec.minimum, spec.maximum)
+        yield fingerprint(env.step(_varied(action, count))), _attributes(env)
 
 
 def _varied(action: Any, count: int) -> Any:

@@ -21,6 +21,8 @@ def normalized(folder, game, total, ranges):
         ("ALE-MsPacman-ram-v5", 6951.6, "atari", 1),
         ("BreakoutNoFrameskip-v4", 59.3, "atari", 2),
         ("up_n_down", 533.4, "atari", 0),
+        ("dmc-ball_in_cup-catch", 950, "dmc", 0.95),
+        ("dm_control-cheetah-run-v0", 250, "dmc", 0.25),
         ("procgen-starpilot", 64, "procgen-easy", 1),
         ("procgen:procgen-starpilot-v0", 18.25, "procgen-hard", 0.5),
         ("CartPole-v1", 50, {"cartpole": (0, 200)}, 0.25),
@@ -47,6 +49,7 @@ def test_the_published_games_are_57_that_can_be_played(tmp_path):
         ("A", {"A": (0, float("nan"))}, "two different numbers"),
         ("A", {"A": 5}, "two different numbers"),
         ("A b", {"a-b": (0, 1), "AB": (0, 2)}, "Several ranges"),
+        ("dmc-lqr-lqr_2_1", "dmc", "Cannot normalise dmc-lqr"),
         ("procgen-maze", "procgen", "procgen-easy or procgen-hard"),
     ],
 )

@@ -91,7 +91,6 @@ def output_without(libraries, script):
     return run.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.needs("OSMesa or EGL")
 def test_mujoco_and_dm_control_draw_side_by_side_on_each_library_that_is_there(no_display):
     pytest.importorskip("dm_control")

@@ -54,8 +54,7 @@ class Simulation:
 
     def __init__(self, env: Any) -> None:
         self.env, self.is_v4 = env, type(env).__module__.endswith("_v4")
-        if any(getattr(mujoco, f"get_mjcb_{name}")() for name in _CALLBACKS):
-            raise Unsupported("a MuJoCo callback is set, which would be called in the trial")
+        refuse_callbacks()
         if not self._attach():
             raise Unsupported("its model lacks a part that the kernel reads")
 
@@ -127,6 +126,11 @@ class Simulation:
             return False  # if it is an error for the env too, the env will say so
         self.model, self.data = model, data
         return True
+
+
+def refuse_callbacks() -> None:
+    if any(getattr(mujoco, f"get_mjcb_{name}")() for name in _CALLBACKS):
+        raise Unsupported("a MuJoCo callback is set, which would be called in the trial")
 
 
 def motion_info(place: Any, before: Any, after: Any, dt: Any) -> dict[str, Any]:

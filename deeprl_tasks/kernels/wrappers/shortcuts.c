@@ -56,6 +56,29 @@ PyObject *flattened(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     return flat;
 }
 
+/* For a Dict of Boxes that all have one dtype. It is bound to the class Box, and then as above with the class Dict. */
+PyObject *flattened_dict(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 7)) return NULL;
+    PyObject *spaces = lookup(box_attributes(args + 1, NAME(observation_space), NAME(_observation_space)), NAME(spaces));
+    PyObject *given = args[6], *key, *space, *part = NULL;
+    if (!spaces || !PyDict_CheckExact(spaces) || !PyDict_CheckExact(given)) Py_RETURN_NOTIMPLEMENTED;
+    npy_intp size = 0;
+    for (Py_ssize_t place = 0; PyDict_Next(spaces, &place, &key, &space); size += PyArray_SIZE(ARRAY(part))) {
+        PyObject *dtype = Py_IS_TYPE(space, (PyTypeObject *)args[0]) ? lookup(attributes_of(space), NAME(dtype)) : NULL;
+        if (part && (PyObject *)PyArray_DESCR(ARRAY(part)) != dtype) Py_RETURN_NOTIMPLEMENTED;
+        part = lookup(given, key);
+        if (!part || !is_plain_array(part) || (PyObject *)PyArray_DESCR(ARRAY(part)) != dtype) Py_RETURN_NOTIMPLEMENTED;
+    }
+    if (!part) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *flat = PyArray_SimpleNew(1, &size, PyArray_TYPE(ARRAY(part)));
+    for (Py_ssize_t place = 0, start = 0; flat && PyDict_Next(spaces, &place, &key, NULL);) {
+        part = lookup(given, key);
+        memcpy(PyArray_BYTES(ARRAY(flat)) + start, PyArray_DATA(ARRAY(part)), PyArray_NBYTES(ARRAY(part)));
+        start += PyArray_NBYTES(ARRAY(part));
+    }
+    return flat;
+}
+
 PyObject *clipped_action(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 6)) return NULL;
     PyObject *box = box_attributes(args, NAME(action_space), NAME(_action_space)), *action = args[5];

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import Wrapper
 from gymnasium.spaces import Box, Dict
-from gymnasium.wrappers import DtypeObservation, TimeAwareObservation, utils
+from gymnasium.wrappers import DtypeObservation, FilterObservation, TimeAwareObservation, utils
 
 from deeprl_tasks.kernels.kernel import Builder, Kernel, Unsupported
 from deeprl_tasks.kernels.methods import original_method
@@ -41,7 +41,12 @@ def _transform(
 
 
 def _flatten(func: Any, env: Any) -> Shortcut:
+    space_property = Wrapper.observation_space
+
     def flatten_dict(layer: Any, observation: Any) -> Any:
+        flat = compiled.flattened_dict(Box, Dict, space_property, func, env, layer, observation)
+        if flat is not NotImplemented:
+            return flat
         space = env.observation_space
         parts = space.spaces.items() if type(space) is Dict else ()
         if layer.func is not func or {type(part) for _, part in parts} != {Box}:
@@ -50,7 +55,7 @@ def _flatten(func: Any, env: Any) -> Shortcut:
 
     if type(env.observation_space) is Dict:
         return flatten_dict
-    return partial(compiled.flattened, Box, Wrapper.observation_space, func, env)
+    return partial(compiled.flattened, Box, space_property, func, env)
 
 
 def _clip_action(func: Any, env: Any) -> Shortcut:
@@ -102,12 +107,18 @@ def _pendulum_in_dict() -> Any:
     return TimeAwareObservation(pendulum(), flatten=False)
 
 
+def _pendulum_alone_in_dict() -> Any:
+    return FilterObservation(_pendulum_in_dict(), ["obs"])
+
+
 TRANSFORM_ACTION = _transform("action", np.negative, None)
 CLIP_ACTION = _transform("action", shortcut=_clip_action)
 RESCALE_ACTION = _transform("action", np.float32(0), np.float32(1))
 
 TRANSFORM_OBSERVATION = _transform("observation", np.negative, None)
-FLATTEN_OBSERVATION = _transform("observation", shortcut=_flatten, envs=(pendulum, _pendulum_in_dict))
+FLATTEN_OBSERVATION = _transform(
+    "observation", shortcut=_flatten, envs=(pendulum, _pendulum_in_dict, _pendulum_alone_in_dict)
+)
 FILTER_OBSERVATION = _transform("observation", ["obs"], envs=(_pendulum_in_dict,))
 RESHAPE_OBSERVATION = _transform("observation", (3, 1))
 RESCALE_OBSERVATION = _transform("observation", np.float32(0), np.float32(1))

@@ -40,4 +40,5 @@ static inline int store(PyObject *attributes, PyObject *name, PyObject *value) {
 PyObject *normalized_observation(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *normalized_reward(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *flattened(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *flattened_dict(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *clipped_action(PyObject *module, PyObject *const *args, Py_ssize_t nargs);

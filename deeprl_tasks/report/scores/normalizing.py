@@ -19,11 +19,11 @@ from deeprl_tasks.report.scoring import column_of
 #: For each game, the scores that become 0 and 1.
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 
-PUBLISHED = ("atari", "procgen", "procgen-easy", "procgen-hard", "metaworld")
+PUBLISHED = ("atari", "procgen", "procgen-easy", "procgen-hard", "dmc", "metaworld")
 
 # What the ids of one game add to its name, as in ALE/Pong-v5, PongNoFrameskip-v4 and procgen:coinrun.
 _AROUND_NAME = re.compile(
-    r"^(ale_py-)?ale-|^(procgen-|metaworld-)+|(-ram)?(noframeskip|deterministic)?(-v\d+)?$"
+    r"^(ale_py-)?ale-|^((procgen|metaworld|dmc|dm_control)-)+|(-ram)?(noframeskip|deterministic)?(-v\d+)?$"
 )
 
 
@@ -35,6 +35,7 @@ def normalize_scores(
     ``ranges`` gives each game's low and high. It is "atari" for the published random and human scores,
     "procgen-easy" or "procgen-hard" for Procgen's ranges, the path of a CSV file with the columns game, low
     and high, or a dict from game to ``(low, high)``. "procgen" takes the mode from the runs' records.
+    "dmc" stands for the lowest and the highest return in dm_control's suite.
     """
     runs = checked_runs(runs)
     if column == "l":
@@ -57,6 +58,11 @@ def normalize_scores(
 def _table(ranges: str | os.PathLike[str] | Ranges, runs: list[Run]) -> Ranges:
     if ranges == "atari":
         return RANDOM_AND_HUMAN
+    if ranges == "dmc":
+        from deeprl_tasks.tasks.families.dmc import NAMES
+
+        # Each of 1,000 steps gives a reward from 0 to 1. Those of lqr have no lower bound.
+        return {name.partition(":")[2]: (0.0, 1000.0) for name in NAMES if "lqr" not in name}
     if ranges == "metaworld":
         from deeprl_tasks.tasks.families.metaworld import MetaWorld
 

@@ -41,7 +41,7 @@ class TaskState:
         self._own, self._unknown = _survey(parts)
         self.surely_native = not self._unknown
         #: Whether `set` calls any part's own `set_state`.
-        self.calls_set_state = bool(self._own)
+        self.calls_set_state = any(_saves_itself(parts[each]) for each in self._own)
         # A stateless wrapper may still change a simulator's constants, which are not part of its state.
         self.native = self.surely_native or (
             simulator is None and all(wrappers.looks_stateless(parts[each]) for each in self._unknown)

@@ -48,30 +48,34 @@ def get_state(env: Any) -> dict[str, Any]:
 def set_state(env: Any, state: dict[str, Any]) -> None:
     library, model, data = sys.modules["mujoco"], env.model, env.data
     everything = library.mjtState.mjSTATE_INTEGRATION
-    integration, derived = state["integration"], state["derived"]
-    targets = [getattr(data, name) for name in _DERIVED]
-    expected = (library.mj_stateSize(model, everything), sum([target.size for target in targets]))
-    if (len(integration), len(derived)) != expected:
-        raise ValueError(
-            f"Expected MuJoCo arrays of the sizes {expected}, but found {len(integration), len(derived)}. "
-            "Use the model and the version of mujoco that it was saved with."
-        )
+    integration = np.empty(library.mj_stateSize(model, everything))
+    fill([integration], state["integration"])
     library.mj_setState(model, data, integration, everything)
     # This replaces the contacts and all else that is left of the previous state. It may change the
     # solver's warm start, so the state is then set again.
     library.mj_forward(model, data)
     library.mj_setState(model, data, integration, everything)
+    fill([getattr(data, name) for name in _DERIVED], state["derived"])
+
+
+def fill(targets: list[Any], values: Any) -> None:
+    """Undo ``np.concatenate(targets, axis=None)``."""
+    if len(values) != (expected := sum([target.size for target in targets])):
+        raise ValueError(
+            f"Expected MuJoCo arrays of the size {expected}, but found {len(values)}. "
+            "Use the model and the version of mujoco that it was saved with."
+        )
     start = 0
     for target in targets:
-        target.ravel()[:] = derived[start : (start := start + target.size)]
+        target.ravel()[:] = values[start : (start := start + target.size)]
 
 
-def constants(env: Any) -> dict[str, Any]:
+def constants(env: Any, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
     """The physical constants of the env's model, by the paths that ``set_attr`` takes."""
     model, options = env.model, env.model.opt
     return {
         "model.opt.gravity": options.gravity.tolist(),
         "model.opt.wind": options.wind.tolist(),
         **{f"model.opt.{name}": getattr(options, name) for name in _OPTIONS},
-        **{f"model.{name}": checksum(getattr(model, name)) for name in _CONSTANTS},
+        **{f"model.{name}": checksum(getattr(model, name)) for name in _CONSTANTS if name not in leave_out},
     }

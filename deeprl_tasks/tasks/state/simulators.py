@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deeprl_tasks.common.layers import class_at, derives
-from deeprl_tasks.tasks.state import metaworld, mujoco, options
+from deeprl_tasks.tasks.state import dm_control, metaworld, mujoco, options
 
 
 class Simulator(NamedTuple):
@@ -73,6 +73,8 @@ def carried_fields(env: Any) -> tuple[str, ...]:
 
 def saver_of(layer: Any) -> Any:
     """What has the layer's ``get_state`` and ``set_state``: the layer itself, unless they are ours."""
+    if dm_control.holds_suite_task(layer):
+        return dm_control.Env(layer)
     if derives(type(layer), "metaworld.sawyer_xyz_env.SawyerXYZEnv", "metaworld."):
         return metaworld.Env(layer)
     return metaworld.Layer(layer) if derives(type(layer), "gymnasium.Wrapper", "metaworld.") else layer
