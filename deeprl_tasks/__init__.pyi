@@ -3,7 +3,7 @@ from .errors import SnapshotError as SnapshotError
 from .errors import TaskError as TaskError
 from .errors import TaskTimeout as TaskTimeout
 from .errors import WorkerDied as WorkerDied
-from .evaluation import evaluate as evaluate
+from .evaluation.scoring import evaluate as evaluate
 from .kernels import accelerate as accelerate
 from .monitor.results import Results as Results
 from .pool.caller.rollout.collector import Collector as Collector

@@ -201,7 +201,7 @@ def test_an_actor_gets_the_masks(lone, place):
         assert evaluate(tasks, Counting(), 3).lengths.tolist() == [3] * 3
 
 
-def test_an_actor_has_its_own_memory_and_training_goes_on_from_start():
+def test_an_actor_has_its_own_memory_and_training_keeps_its():
     actor = Counting()
     with ParallelizedTask(lambda: Counter(5), 2, processes=0) as tasks:
         tasks.reset()
@@ -210,7 +210,7 @@ def test_an_actor_has_its_own_memory_and_training_goes_on_from_start():
         evaluate(tasks, actor, 3)
         assert actor.shown[0][1] == [20, 20]
         rollout = tasks.rollout(actor, 1)
-    assert rollout.memory["steps"].tolist() == [20, 20] and not rollout.states.any()
+    assert rollout.memory["steps"].tolist() == [23, 23]
 
 
 class Reaching(Counter):

@@ -36,7 +36,7 @@ def test_a_lone_task_with_several_agents_is_evaluated_as_in_a_pool(name):
     alone, pooled = FirstLegal(1), FirstLegal(1)
     with make(name) as task, ParallelizedTask(name, 1, processes=0) as tasks:
         found, expected = evaluate(task, alone, 3, seed=5), evaluate(tasks, pooled, 3, seed=[5])
-        assert len(task.episode_results()) >= 3
+        assert len(task.episode_results()) == 0
     assert alone.log == pooled.log
     frames = [results.to_frame().drop(columns="t") for results in (found, expected)]
     assert frames[0].round(9).equals(frames[1].round(9))

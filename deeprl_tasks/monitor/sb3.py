@@ -41,16 +41,19 @@ def appending() -> Iterator[None]:
         writer_class.__init__ = construct
 
 
+def monitors_among(layers: Iterable[Any]) -> list[Any]:
+    return [layer for layer in layers if isinstance(layer, class_at(f"{_MODULE}.Monitor") or ())]
+
+
 def hold_rows(layers: Iterable[Any], hold: Callable[[Callable[[], None]], None]) -> tuple[str, ...]:
     """Have the monitors among ``layers`` give ``hold`` a function that writes each row.
 
     Returns the paths of their files.
     """
-    monitor_class, writer_class = (class_at(f"{_MODULE}.{name}") for name in ("Monitor", "ResultsWriter"))
-    monitors: list[Any] = [layer for layer in layers if isinstance(layer, monitor_class or ())]
+    writer_class = class_at(f"{_MODULE}.ResultsWriter")
     return tuple(
         _hold_rows_of(monitor.results_writer, monitor.t_start, hold)
-        for monitor in monitors
+        for monitor in monitors_among(layers)
         if type(monitor.results_writer) is writer_class
     )
 

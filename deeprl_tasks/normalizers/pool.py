@@ -1,7 +1,8 @@
 """A pool, seen through normalisers that run in the caller's process on whole batches."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -56,15 +57,15 @@ class NormalizedPool(ParallelizedTask):
         """Of one task's normalised states."""
         return self._fitted().dims(self.pool.state_dim)
 
-    @property
-    def inside_evaluate(self) -> bool:
-        """While this is true, the normalisers learn nothing."""
-        return self.pool.inside_evaluate
-
-    @inside_evaluate.setter
-    def inside_evaluate(self, value: bool) -> None:
-        self._normalization.hold(value)
-        self.pool.inside_evaluate = value
+    @contextmanager
+    def evaluating(self, seed: Seed = None) -> Iterator[list[int]]:
+        """Meanwhile the normalisers learn nothing, and the tasks' discounted returns wait."""
+        returns = self._normalization.rewards.get_state()
+        try:
+            with self._normalization.frozen(), self.pool.evaluating(seed) as seeds:
+                yield seeds
+        finally:
+            self._normalization.rewards.set_state(returns)
 
     def latest_states(self) -> Any:
         return self._without_learning(self.pool.latest_states())

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import partial
 from itertools import cycle
@@ -31,7 +31,7 @@ from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
-from deeprl_tasks.pool.caller.snapshots import files, loading, saving
+from deeprl_tasks.pool.caller.snapshots import evaluating, files, loading, saving
 from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
@@ -184,15 +184,6 @@ class ParallelizedTask(Records, AgentAttributes):
         self._configure({}, AutoresetMode(mode))
 
     @property
-    def inside_evaluate(self) -> bool:
-        """Set by ``evaluate``. While it is true, episodes are logged as evaluation."""
-        return self._scheduler.log.files.evaluating
-
-    @inside_evaluate.setter
-    def inside_evaluate(self, value: bool) -> None:
-        self._scheduler.log.files.evaluating = value
-
-    @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
         return self._scheduler.guard.finished()
@@ -338,7 +329,8 @@ class ParallelizedTask(Records, AgentAttributes):
         """Set the options of the resets to come, without forcing one. None clears them."""
         tasks = self._tasks(ids)
         pickled = arguments.pickled_options(options, len(tasks))
-        self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
+        with self._scheduler.guard.at_rest():
+            self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
 
     def sample_actions(self) -> Any:
         """A random action for each task. A seeded pool repeats them."""
@@ -370,6 +362,11 @@ class ParallelizedTask(Records, AgentAttributes):
     def clone(self, source: int, ids: Ids = None, *, seed: Seed = None) -> Any:
         """Make tasks copies of the task ``source``, as ``restore`` does, and return their states."""
         return self.restore(self.capture(whole_number("source", source)), ids, seed=seed)
+
+    def evaluating(self, seed: Seed = None) -> AbstractContextManager[list[int]]:
+        """For ``evaluate``: after this block the pool is as before it. Gives the seeds of its first reset."""
+        self._note_seeds(seeds := task_seeds(seed, self._all_tasks))
+        return evaluating.evaluating(self._scheduler, self._sampler, seeds)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint.
@@ -453,7 +450,9 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
         request, scheduler = self._access_request(kind, name, payload, ids, lasting), self._scheduler
-        return self._answers(request, scheduler.call(scheduler.ask, request, request.tasks, Purpose.INSPECT))
+        with scheduler.guard.at_rest():
+            reply = scheduler.call(scheduler.ask, request, request.tasks, Purpose.INSPECT)
+        return self._answers(request, reply)
 
     def _access_request(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> Access:
         if not isinstance(name, str):

@@ -4,9 +4,11 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.recorder import EpisodeCounter, EpisodeRecorder, reported_episode
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
@@ -27,10 +29,10 @@ class Recording(Records):
     _next_seed: int | None
 
     _film_camera: Camera
-    _film_hooks: "_MethodHooks | None" = None
+    _film_hooks: "MethodHooks | None" = None
     _counted_steps = 0
-    #: Inside `evaluate`, the layers whose statistics it has stopped. None outside.
-    _held_layers: list[Any] | None = None
+    #: Inside `evaluate`, what undoes its changes to the layers. None outside.
+    _end_evaluation: Callable[[], None] | None = None
     # A subclass's own `reset` may never call ours. Each end must then count as an episode.
     _counts_resets = False
 
@@ -44,18 +46,23 @@ class Recording(Records):
     @property
     def inside_evaluate(self) -> bool:
         """Set by ``evaluate``. While it is true, normalisers stand still and episodes are logged as such."""
-        return self._held_layers is not None
+        return self._end_evaluation is not None
 
     @inside_evaluate.setter
     def inside_evaluate(self, inside: bool) -> None:
-        for layer in self._held_layers or ():
-            layer.update_running_mean = True
-        learning = [layer for layer in normalizing_layers(self) if layer.update_running_mean]
-        self._held_layers = learning if inside else None
-        for layer in self._held_layers or ():
-            layer.update_running_mean = False
-        for recorder in self._all_recorders():
-            recorder.evaluating = inside
+        if self._end_evaluation:
+            self._end_evaluation()
+        undo = ExitStack()
+        self._end_evaluation = undo.close if inside else None
+        changes = [
+            *((layer, "update_running_mean", False) for layer in normalizing_layers(self)),
+            *((monitor, "results_writer", None) for monitor in sb3.monitors_among(all_layers(self))),
+            *((recorder, "evaluating", True) for recorder in self._all_recorders()),
+        ]
+        for holder, name, value in changes if inside else ():
+            if (before := getattr(holder, name)) != value:
+                undo.callback(setattr, holder, name, before)
+                setattr(holder, name, value)
 
     def record_video(self, folder: str | os.PathLike[str], episodes: Episodes = "all") -> None:
         """From the next step on, write an MP4 of each chosen episode to ``folder``.
@@ -79,7 +86,7 @@ class Recording(Records):
         self._film_camera = Camera(series, episodes, self.name, index, _frame_rate(self))
         # A script that never closes its task still gets its last video.
         self._finish_video = weakref.finalize(self, self._film_camera.end_episode)
-        self._film_hooks = _MethodHooks(
+        self._film_hooks = MethodHooks(
             self, step=self._filmed_step, reset=self._filmed_reset, close=self._filmed_close
         )
         self.video_series.append(series)
@@ -148,7 +155,7 @@ class Recording(Records):
             close(*args, **kwargs)
 
 
-class _MethodHooks:
+class MethodHooks:
     """Sends the calls of some of an object's methods through ``hook(method, ...)``, until ``remove``.
 
     Wrapping the object catches the calls whatever a subclass overrides, and does not slow other tasks.

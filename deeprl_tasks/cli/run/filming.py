@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from deeprl_tasks.evaluation import PlayedStep
+from deeprl_tasks.evaluation.scoring import PlayedStep
 from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 

@@ -14,7 +14,7 @@ from deeprl_tasks.cli.run.random_policy import random_policy
 from deeprl_tasks.cli.run.settings import Settings
 from deeprl_tasks.cli.run.totals import Totals
 from deeprl_tasks.errors import SnapshotError, TaskError
-from deeprl_tasks.evaluation import play, shares
+from deeprl_tasks.evaluation.scoring import play, shares
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.worker.rollout.driver import Driver

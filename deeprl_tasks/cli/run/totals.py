@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from deeprl_tasks.evaluation import PlayedStep
+from deeprl_tasks.evaluation.scoring import PlayedStep
 
 RECENT = 100
 

@@ -67,6 +67,8 @@ class EpisodeLog:
             self._committed_bytes, self.uncommitted = len(all_tasks), True
         if self._has_files:
             self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
+        if self.files.evaluating:  # the episodes in memory are those of training
+            return
         if self._kept:
             self._values += [_cells(self._kept, info) for info in infos or [{}] * len(tasks)]
         all_tasks += tasks.tobytes()

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Protocol
 
@@ -52,8 +52,8 @@ _REFUSALS = {
     Phase.FORKED: "The pool belongs to the process that made it. Make another in this one.",
     Phase.IN_CALL: "The pool is in the middle of another call. Use it from one thread at a time, "
     "and have a signal handler only set a flag that your loop checks.",
-    Phase.STREAMING: "The pool's collector is open, and only state_dict() and save() reach the tasks "
-    "meanwhile. Leave its `with` block, or close() it.",
+    Phase.STREAMING: "The pool's collector is open, and only it may step or reset the tasks. "
+    "Leave its `with` block, or close() it.",
 }
 
 
@@ -130,6 +130,10 @@ class CallGuard:
             self._health.set_status(self._table.tasks, Status.READY)
         self._health.check(self._table.tasks, to_step=True)
         self.stream, self.phase = stream, Phase.STREAMING
+
+    def at_rest(self) -> AbstractContextManager[None]:
+        """In this block an open collector has played all that it has ordered, and other calls may go in."""
+        return self.stream.at_rest() if self.stream else nullcontext()
 
     def admit_stream(self) -> None:
         """Let the stream's own calls through, until ``resume_stream``."""

@@ -18,6 +18,8 @@ from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.tasks.gym.spaces import Space
 
 T = TypeVar("T")
+#: The attribute of a task that tells it of an evaluation.
+INSIDE_EVALUATE = "inside_evaluate"
 #: A task, and the return and length of an episode of it.
 Episode: TypeAlias = tuple[int, float, int]
 

@@ -12,7 +12,7 @@ from deeprl_tasks.tasks.state.generators import seed_globals
 
 # Some simulators take only a signed 32-bit seed.
 _LIMIT = 2**31
-_REBUILD, _GLOBALS, _SAMPLING, _POLICY = range(1, 5)
+_REBUILD, _GLOBALS, _SAMPLING, _POLICY, _EVALUATION = range(1, 6)
 
 
 def task_seeds(seed: Any, tasks: Sequence[int]) -> list[int | None]:
@@ -40,6 +40,8 @@ class Seeds:
         given = task_seeds(seed, range(count))
         self.latest = [(other or 0) if one is None else one for one, other in zip(given, fresh, strict=True)]
         self.unused: dict[int, int] = dict(enumerate(self.latest))
+        #: The number of evaluations since a seed was last given.
+        self.evaluations = 0
 
     def for_reset(self, task: int, given: int | None) -> int | None:
         """The seed to reset ``task`` with. It is given again until ``used`` is called."""
@@ -47,6 +49,7 @@ class Seeds:
             return given  # only a task that takes its seeds as given gets one like this
         if given is not None:
             self.unused[task] = self.latest[task] = given
+            self.evaluations = 0
         return self.unused.get(task)
 
     def used(self, task: int) -> None:
@@ -55,6 +58,15 @@ class Seeds:
     def renew(self, task: int) -> None:
         """Give a rebuilt task a seed that it has not played, and that the same run would give again."""
         self.unused[task] = self.latest[task] = _derive(_REBUILD, self.latest[task])
+
+    def for_evaluation(self, given: Sequence[int | None]) -> "Seeds":
+        """Those of one more evaluation. Only the first may play the seeds that no reset has used yet."""
+        unused, self.evaluations = {} if self.evaluations else self.unused, self.evaluations + 1
+        own = [
+            unused.get(task, _derive(_EVALUATION, latest, self.evaluations))
+            for task, latest in enumerate(self.latest)
+        ]
+        return Seeds([other if one is None else one for one, other in zip(given, own, strict=True)], len(own))
 
     def for_globals(self, first_task: int) -> int:
         return _derive(_GLOBALS, self.latest[first_task], first_task)

@@ -12,7 +12,7 @@ from deeprl_tasks.monitor.pool_files import Place
 from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import log_folder, safe_name
 from deeprl_tasks.pool.protocol import captured, pickling
-from deeprl_tasks.pool.protocol.messages import Operation
+from deeprl_tasks.pool.protocol.messages import INSIDE_EVALUATE, Operation
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
@@ -130,6 +130,8 @@ class PooledTask:
         payload = pickling.load(operation.payload)
         if operation.kind == "apply":
             return payload(self.task)
+        if operation[:2] == ("set", INSIDE_EVALUATE):  # even where attributes are otherwise the env's
+            return setattr(self.task, INSIDE_EVALUATE, payload)
         if operation.kind == "set":
             return self._attributes.set(operation.name, payload)
         name = operation.name

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from deeprl_tasks.common.layers import innermost
 from deeprl_tasks.common.notices import holding_notices
 from deeprl_tasks.monitor import sb3
 from deeprl_tasks.pool.protocol import messages, pickling, shipping
@@ -247,7 +248,8 @@ class ProcessWrapper:
         for new in staging.new_tasks:
             if new is not (present := self._tasks[new.index]):
                 self._tasks[new.index], unused = (new, present) if new.index in wanted else (present, new)
-                self._discard(unused)
+                if innermost(new.task) is not innermost(present.task):  # a `task_fn` may give one env again
+                    self._discard(unused)
         if replaced and staging.replayer:
             self._copy_positions(staging.replayer.buffers, order, replaced)
             self._start_batch()

@@ -180,7 +180,8 @@ class PettingZooTask(MultiAgentTask):
             if dones.get(agent):
                 add_episode(infos[agent], {"r": total, "l": length})
                 del self._scores[agent]
-        if self._was_reset:  # by a pool, which counts the task's episodes itself
+        # A pool counts the task's episodes itself, but not the one in which a lone task is evaluated.
+        if self._was_reset and not self.inside_evaluate:
             return
         parts = np.array([rewards.get(agent, 0.0) for agent in self.possible_agents])
         for counter in filter(None, (self._episode_counter, self._recorder)):

@@ -59,6 +59,10 @@ class TaskState:
         paths = [*map(generators.attributes_of, parts[:-1]), generators.paths_in(self._core)]
         self._generators = [(position, path) for position, each in enumerate(paths) for path in each]
 
+    def unknown_parts(self) -> list[Any]:
+        """Those that may have more state than ``get`` holds."""
+        return [self._parts[position] for position in self._unknown]
+
     def get(self) -> dict[str, Any]:
         """All state that can be read."""
         state = self._read(self._fields, strict=True)

@@ -30,6 +30,10 @@ class MultiTaskState(TaskState):
         else:
             self._players, self._states = [], []
 
+    def unknown_parts(self) -> list[Any]:
+        own = [] if type(self._parts[0]) is MultiTask else super().unknown_parts()
+        return own + [part for state in self._states for part in state.unknown_parts()]
+
     def get(self) -> dict[str, Any]:
         counts = [[(each.total, each.length) for each in player.recorders()] for player in self._players]
         return self._joined(super().get(), [state.get() for state in self._states]) | {"counts": counts}

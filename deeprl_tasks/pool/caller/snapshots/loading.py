@@ -21,7 +21,16 @@ from deeprl_tasks.pool.caller.snapshots import codec, files, format
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.layout import space_like
-from deeprl_tasks.pool.protocol.messages import Commit, Mismatch, Operation, Reply, Reseed, SavedTask, Stage
+from deeprl_tasks.pool.protocol.messages import (
+    INSIDE_EVALUATE,
+    Commit,
+    Mismatch,
+    Operation,
+    Reply,
+    Reseed,
+    SavedTask,
+    Stage,
+)
 from deeprl_tasks.pool.protocol.packed import pack_info, unpack
 from deeprl_tasks.tasks.state.options import difference
 
@@ -52,6 +61,7 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
 
     def go_on(mismatches: dict[int, Mismatch]) -> None:
         table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
+        table.seeds.evaluations = snapshot["seeds"].get("evaluations", 0)
         table.rollouts, sampler.generator = snapshot["rollouts"], snapshot["sampler"]
         scheduler.guard.undelivered = deque(
             Undelivered.loaded(codec.decode(each)) for each in snapshot["undelivered"]
@@ -68,7 +78,7 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
                 unpack(table.reset_infos.get(task, b"")) | {"restarted": True}
             )
 
-    return _replace_tasks(scheduler, table.tasks, trees, go_on, strict=strict, in_place=False)
+    return replace_tasks(scheduler, table.tasks, trees, go_on, strict=strict, in_place=False)
 
 
 def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, int]) -> Any:
@@ -87,10 +97,10 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
         if seeds:
             table.raise_first(scheduler.ask(Reseed(list(seeds), seeds)).failures)
 
-    return _replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
+    return replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
 
 
-def _replace_tasks(
+def replace_tasks(
     scheduler: Scheduler,
     tasks: Sequence[int],
     trees: _Trees,
@@ -180,6 +190,7 @@ def _adopt(
 
 def _missing_changes(present: list[Operation], wanted: list[Operation]) -> list[Operation] | None:
     """The ``wanted`` changes that a task with the ``present`` ones lacks. None if it must be built anew."""
+    present = [change for change in present if change.name != INSIDE_EVALUATE]  # an evaluation undoes it
     pairs = enumerate(zip(present, wanted, strict=False))
     common = next((place for place, (one, other) in pairs if one != other), min(len(present), len(wanted)))
     extra, missing = present[common:], wanted[common:]

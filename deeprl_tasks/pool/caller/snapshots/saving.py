@@ -1,7 +1,6 @@
 """Takes a snapshot of a pool, or captures: single tasks in mid-episode, as bytes."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from deeprl_tasks.common.notices import logger, notice
@@ -14,12 +13,15 @@ from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.caller.snapshots import codec, files, format
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.packed import unpack
 
 
 def take(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
     """The pool as a tree of plain data."""
-    with scheduler.guard.stream.at_rest() if scheduler.guard.stream else nullcontext():
+    if scheduler.log.files.evaluating:
+        raise NotReady("The pool is in the middle of an evaluation. Save it before or after that.")
+    with scheduler.guard.at_rest():
         return _tree(scheduler, sampler)
 
 
@@ -34,7 +36,11 @@ def _tree(scheduler: Scheduler, sampler: ActionSampler) -> dict[str, Any]:
         "tasks": encoded,
         "reset_infos": reset_infos,
         "finished": [task for task in table.tasks if scheduler.guard.status(task) is Status.FINISHED],
-        "seeds": {"latest": table.seeds.latest, "owed": table.seeds.unused},
+        "seeds": {
+            "latest": table.seeds.latest,
+            "owed": table.seeds.unused,
+            "evaluations": table.seeds.evaluations,
+        },
         "rollouts": table.rollouts,
         "sampler": sampler.generator,
         "log": scheduler.log.position(),
@@ -57,20 +63,25 @@ def capture(scheduler: Scheduler, tasks: Sequence[int]) -> list[bytes]:
 
 
 def _task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, Any]]:
-    table = scheduler.table
     if any(scheduler.guard.status(task) is Status.UNKNOWN for task in tasks):
         raise NotReady(
             f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
         )
-    reply = scheduler.call(scheduler.dispatcher.save, tasks, tasks, Purpose.INSPECT)
-    table.raise_first(reply.failures)
-    trees = [format.tree_of(reply.values[task]) for task in tasks]
-    for task, tree in zip(tasks, trees, strict=True):
+    trees, failures = trees_of(scheduler, tasks)
+    scheduler.table.raise_first(failures)
+    return [trees[task] for task in tasks]
+
+
+def trees_of(scheduler: Scheduler, tasks: Sequence[int]) -> tuple[dict[int, dict[str, Any]], list[Failure]]:
+    """The record of each task, and the failures of those that have none."""
+    table, reply = scheduler.table, scheduler.call(scheduler.dispatcher.save, tasks, tasks, Purpose.INSPECT)
+    trees = {task: format.tree_of(reply.values[task]) for task in sorted(reply.values)}
+    for task, tree in trees.items():
         tree["options"] = pickling.load_options(table.options[task])
         if "state" in tree:
             restarted = task in scheduler.health.restarted
             tree["carry"] = scheduler.carries.saved(task, scheduler.buffers, restarted)
-    return trees
+    return trees, reply.failures
 
 
 def _encoded_rollout(undelivered: Undelivered) -> bytes:

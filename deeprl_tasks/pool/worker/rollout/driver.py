@@ -39,7 +39,7 @@ class Driver:
         actor: ActorStart | None,
         method_masks: MethodMasks | None,
     ) -> None:
-        self._ask, self._ids, self._method_masks = ask, np.array(tasks, np.int64), method_masks
+        self.ask, self._ids, self._method_masks = ask, np.array(tasks, np.int64), method_masks
         self.is_actor = actor is not None
         if actor is not None:
             self._first, self._carry = actor
@@ -79,12 +79,14 @@ class Driver:
     def act(self, states: Any, acting: Any = None, present: Any = None) -> Any:
         """The policy's output for the states of all tasks: their actions, or a ``PolicyOutput``."""
         if not self.is_actor:
-            return self._ask(states)
+            output = self.ask(states)
+            # Stable-Baselines3's `predict` also returns a memory, which most models leave None.
+            return output[0] if type(output) is tuple and len(output) == 2 and output[1] is None else output
         starts, rewards, info_masks, memory = self._carry
         seen = Seen(
             states, starts.copy(), rewards.copy(), self._ids.copy(), self._mask(states), acting, present
         )
-        result = self._ask(seen, self._first.nest(memory))
+        result = self.ask(seen, self._first.nest(memory))
         if type(result) is not tuple or len(result) != 2:
             raise TypeError(
                 f"Expected the actor's act() to return (actions, memory), but found {result!r:.80}. "

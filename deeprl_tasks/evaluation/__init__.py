@@ -1,0 +1,1 @@
+"""Scoring a policy, without disturbing the training that goes on around it."""
