@@ -114,9 +114,7 @@ def test_a_pool_goes_on_as_if_nothing_had_happened(build):
 
 def test_atari_goes_on_in_the_middle_of_its_game():
     def build():
-        return ParallelizedTask(
-            lambda: PixelAtari("Breakout", max_num_frames_per_episode=200), 1, seed=0, processes=0
-        )
+        return ParallelizedTask(lambda: PixelAtari("Breakout", max_frames=200), 1, seed=0, processes=0)
 
     with build() as plain, build() as tasks:
         assert_equal(train(tasks, lambda: evaluate(tasks, still, 1), 6), train(plain, lambda: None, 6))
@@ -281,7 +279,7 @@ def test_a_lone_task_goes_on_too(build, tmp_path):
             seen.append(task.step(action)[:3])
             if step % 7 == 6:
                 seen.append(task.reset())
-        return [*seen, task.episode_results().returns]
+        return [*seen, sorted(task.episode_results().returns)]
 
     scores = []
     with build(tmp_path) as task, build(None) as plain:
@@ -289,9 +287,7 @@ def test_a_lone_task_goes_on_too(build, tmp_path):
         assert_equal(found, trained(plain, lambda _: None))
     results = load_results(tmp_path)
     assert len(set(scores)) == 3
-    np.testing.assert_allclose(
-        sorted(results.returns[~results.columns["evaluation"]]), sorted(found[-1]), 1e-6
-    )
+    np.testing.assert_allclose(sorted(results.returns[~results.columns["evaluation"]]), found[-1], 1e-6)
     np.testing.assert_allclose(results.returns[results.columns["evaluation"]].sum(), sum(scores), 1e-6)
 
 

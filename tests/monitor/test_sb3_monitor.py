@@ -226,10 +226,10 @@ def test_a_snapshot_puts_no_rows_into_another_folder(tmp_path):
     assert logged(tmp_path / "second") == []
 
 
-def test_the_monitor_logs_the_episodes_of_evaluate_too(tmp_path):
+def test_the_monitor_leaves_out_the_episodes_of_evaluate(tmp_path):
     with ParallelizedTask(lake, 2, tmp_path, seed=0, processes=0) as tasks:
-        results = evaluate(tasks, lambda states: [1, 1], 4)
-    assert logged(tmp_path) == sorted(results.lengths)
+        evaluate(tasks, lambda states: [1, 1], 4)
+    assert logged(tmp_path) == []
 
 
 @pytest.mark.slow

@@ -188,6 +188,55 @@ def test_stored_rollouts_keep_nested_states_and_text(make_pool):
     np.testing.assert_equal(fields(pool.rollout(lambda states: states, 5)), expected)
 
 
+class Course(Counter):
+    """Shows its level in its rewards."""
+
+    level = 0
+
+    def promote(self, level):
+        self.level = level
+        return level
+
+    def step(self, action):
+        state, _, *rest = super().step(action)
+        return state, self.level, *rest
+
+
+@on_transports("inline", "pipes", "ray")
+@pytest.mark.parametrize("ahead", [0, 1, 3])
+def test_a_curriculum_takes_effect_with_the_next_rollout_that_is_ordered(make_pool, ahead):
+    pool, levels = make_pool(lambda: Course(100), 2), []
+    pool.reset()
+    with pool.collect(zeros, 2, ahead=ahead) as rollouts:
+        for update in range(1, 7):
+            rollout = next(rollouts)
+            assert rollout.states[0, 0, 1] == 2 * (update - 1)
+            levels.append(set(rollout.rewards.flat))
+            if update % 2:
+                pool.set_attr("level", update)
+            else:
+                assert pool.call("promote", update) == pool.get_attr("level") == [update] * 2
+            with pytest.raises(TaskError, match="lacking"):
+                pool.call("lacking")
+    assert levels == [{max(0, number - ahead)} for number in range(6)]
+
+
+@on_transports("inline", "pipes")
+def test_options_that_are_set_during_a_stream_reach_the_resets_of_a_fixed_rollout(make_pool):
+    class Offset(Counter):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0] + (options or {}).get("offset", 0), {}
+
+    pool = make_pool(lambda: Offset(2), 2)
+    pool.reset()
+    with pool.collect(zeros, 2) as rollouts:
+        first = next(rollouts).next_states
+        pool.set_options({"offset": 5})
+        assert [(next(rollouts).next_states - first).max() for _ in range(2)] == [0, 5]
+        with pytest.raises(NotReady, match="collector"):
+            pool.autoreset = False
+
+
 @on_transports("inline", "pipes", "ray")
 def test_other_calls_are_refused_during_a_stream_which_then_goes_on(make_pool):
     pool = make_pool(lambda: Counter(100), 2)
@@ -196,8 +245,7 @@ def test_other_calls_are_refused_during_a_stream_which_then_goes_on(make_pool):
     with pool.collect(zeros, 2) as rollouts:
         for first_step in (0, 2):
             for name, *arguments in [
-                *(["step", [0, 0]], ["send", [0, 0]], ["recv"], ["reset"], ["latest_states"], ["render"]),
-                *(["get_attr", "steps"], ["set_attr", "steps", 9], ["set_options", {}], ["apply", print]),
+                *(["step", [0, 0]], ["send", [0, 0]], ["recv"], ["reset"], ["latest_states"]),
                 *(["capture"], ["restore", captured], ["clone", 0], ["load_state_dict", saved]),
                 *(["rollout", zeros, 1], ["collect", zeros, 1]),
             ]:
