@@ -1,7 +1,7 @@
 """Puts a kernel's functions into a layer's own ``__dict__``, where they hide the methods of its class."""
 
 import inspect
-from functools import cache, partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -86,6 +86,6 @@ def original_method(layer: Any, name: str, anyones: bool = False) -> Any:
     return method
 
 
-@cache
+@lru_cache(256)
 def _source_files(kind: type) -> frozenset[str]:
     return frozenset(inspect.getfile(base) for base in kind.__mro__ if base is not object)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _PLAIN = (bool, int, str, bytes, type(None))
 # The keys and attributes that hold the time of day, in the wrappers that count episodes.
 _CLOCKS = frozenset({"t", "t_start", "episode_start_time", "time_queue", "episode_times"})
 
-_faults: dict[type, str | None] = {}
+_faults: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
 
 
 def require_trial(layer: Any, kernel: Kernel) -> None:

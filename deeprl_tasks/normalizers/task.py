@@ -10,7 +10,7 @@ from deeprl_tasks.monitor.recorder import EPISODE_SUMS, POOLED, EpisodeRecorder,
 from deeprl_tasks.monitor.writer import LogDir, log_folder
 from deeprl_tasks.normalizers.normalization import Normalization
 from deeprl_tasks.pool.protocol.layout import space_like
-from deeprl_tasks.tasks.base import BaseTask, Info, Options, reset_task
+from deeprl_tasks.tasks.base import BaseTask, Info, Options, envs_of, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.rewards import as_parts, reward_parts
@@ -118,6 +118,9 @@ class NormalizedTask(BaseTask):
         if self.observation_space is None:
             self._fit(space_like(state))
         return self._normalization.states(state), info
+
+    def _envs(self) -> list[Any]:
+        return envs_of(self.task)
 
     def _checked(self, action: Any) -> Any:
         return action  # the task's own `step` does that

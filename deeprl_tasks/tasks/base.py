@@ -262,6 +262,9 @@ class BaseTask(Recording):
             info[EPISODE_SUMS], self._episode_cost = {"cost": self._episode_cost}, 0.0
         return state, reward, terminated, truncated, info
 
+    def _envs(self) -> list[Any]:
+        return [] if self.env is None else [self.env]
+
     def _is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(BaseTask, name)
 
@@ -351,8 +354,7 @@ def five_values(task: BaseTask, result: tuple[Any, ...]) -> tuple[Any, Any, Any,
 
 def envs_of(task: BaseTask) -> list[Any]:
     """The task's env, or those of the tasks that it consists of."""
-    inner = [env for each in task._inner_tasks() for env in envs_of(each)]
-    return inner or ([task.env] if hasattr(task.env, "step") else [])
+    return task._envs()
 
 
 def checked_action(action: Any, space: Space | None) -> Any:

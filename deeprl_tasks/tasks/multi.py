@@ -94,6 +94,9 @@ class MultiTask(MultiAgentTask):
         """Close every task, even if one of them fails to."""
         self._closers.close()
 
+    def _envs(self) -> list[Any]:
+        return [env for task in self.tasks.values() for env in task._envs()]
+
     def _inner_tasks(self) -> Iterable[BaseTask]:
         return self.tasks.values()
 

@@ -12,9 +12,10 @@ import gymnasium
 import pytest
 from gymnasium import wrappers
 
-from deeprl_tasks import accelerate
+from deeprl_tasks import MultiTask, ParallelizedTask, accelerate, make
 from deeprl_tasks.common.layers import layers
 from deeprl_tasks.kernels import has_kernel
+from deeprl_tasks.normalizers import normalize
 from tests.kernels.foreign import KeepsOldStates, LikeTimeLimit
 from tests.kernels.twins import Twins
 
@@ -116,3 +117,9 @@ def test_an_accelerated_env_is_freed():
     del env
     gc.collect()
     assert not any(reference() for reference in references)
+
+
+def test_a_pool_accelerates_the_envs_of_tasks_within_tasks():
+    for task_fn in (lambda: normalize(make("CartPole-v1")), lambda: MultiTask({"a": "CartPole-v1"})):
+        with ParallelizedTask(task_fn, 1, processes=0) as tasks:
+            assert tasks.paths == ["kernel"]
