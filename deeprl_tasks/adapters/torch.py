@@ -13,7 +13,7 @@ from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
 from deeprl_tasks.pool.protocol.agents.layout import AGENTS
-from deeprl_tasks.pool.protocol.infos import Infos
+from deeprl_tasks.pool.protocol.infos import Infos, View
 from deeprl_tasks.pool.protocol.rollout.memory import map_memory
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 
@@ -135,6 +135,7 @@ class TorchPool:
 
     def _step_result(self, result: StepResult) -> tuple[Any, Any, Any, Infos]:
         states, rewards, dones, infos = result
+        infos.view = View(infos.view.layout, infos.view.forms, self._tensors)
         with_last_states = infos[dones] if np.count_nonzero(dones) else []
         if self._has_agents:
             for row, index in zip(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.caller.snapshots import files
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
 from deeprl_tasks.pool.protocol.agents.layout import AGENTS
+from deeprl_tasks.pool.protocol.infos import View
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.tasks.base import Options
@@ -168,6 +170,10 @@ class NormalizedPool(ParallelizedTask):
             self._normalization.fit(self.pool.observation_space)
         return self._normalization
 
+    @cached_property
+    def _view(self) -> View:
+        return View(Layout(self.observation_space), {})
+
     def _rows(self, ids: Ids) -> Any:
         return ALL if ids is None else self._tasks(ids)
 
@@ -180,6 +186,7 @@ class NormalizedPool(ParallelizedTask):
         if normalization.agents:
             return self._normalized_agents(result, self._rows(ids), normalization.agents)
         states = normalization.states(states)
+        infos.states, infos.view = states, self._view
         if dones.any():
             with normalization.frozen():
                 for ending in infos.endings():
@@ -196,13 +203,19 @@ class NormalizedPool(ParallelizedTask):
         normalization, present = self._normalization, self._present(rows)
         ended = infos.array("terminated") | infos.array("truncated")
         states = normalization.states(states, present if self.autoreset else present | ended & dones[:, None])
+        raw, infos.states, infos.view = infos.states, states, self._view
         if ended.any():
             with normalization.frozen():
+                if (left := ended & ~dones[:, None]).any():  # these have zeros among the states
+                    infos.states = normalization.states(raw, present | left)
                 for row, index in zip(*ended.nonzero(), strict=True):
                     own = infos[row][AGENTS][self.agents[index]]
                     own[_LAST] = agents.mappers[self.agents[index]](own[_LAST])
-                for row in dones.nonzero()[0].tolist():
-                    infos[row][_LAST] = normalization.states(infos[row][_LAST], ended[row])
+                for ending in infos.endings():
+                    row = ending.position
+                    ending.last_state = infos[row][_LAST] = normalization.states(
+                        ending.last_state, ended[row]
+                    )
         if normalization.changes_rewards:
             rewarded = rewarded_agents(present, ended, dones) & ~infos.began[:, None]
             rewards = normalization.rewards(rewards[None], ended[None], rows, rewarded[None])[0]

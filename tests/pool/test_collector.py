@@ -11,7 +11,16 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from deeprl_tasks import Actor, NotReady, PolicyOutput, SnapshotError, TaskError, load_results
+from deeprl_tasks import (
+    Actor,
+    NotReady,
+    ParallelizedTask,
+    PolicyOutput,
+    SnapshotError,
+    TaskError,
+    load_results,
+)
+from deeprl_tasks.normalizers import RescaleNormalizer, normalize
 from deeprl_tasks.pool.caller.snapshots import codec, files
 from deeprl_tasks.pool.protocol import shared_memory as memory
 from tests.pool.conftest import on_transports
@@ -186,6 +195,26 @@ def test_stored_rollouts_keep_nested_states_and_text(make_pool):
         saved, expected = pool.state_dict(), fields(next(rollouts))
     pool.load_state_dict(saved)
     np.testing.assert_equal(fields(pool.rollout(lambda states: states, 5)), expected)
+
+
+@pytest.mark.parametrize("ahead", [0, 1, 3])
+def test_in_this_process_a_policy_that_cannot_be_pickled_plays_itself_with_the_same_lag(ahead):
+    class Device:
+        def __init__(self):
+            self.handle, self.version, self.seen = threading.Lock(), 0, []
+
+        def __call__(self, states):
+            self.seen.append(states[0, 1])
+            return PolicyOutput(zeros(states), {"version": np.full(len(states), self.version)})
+
+    device, versions = Device(), []
+    with normalize(ParallelizedTask(lambda: Counter(100), 2, processes=0), RescaleNormalizer(-1)) as pool:
+        pool.reset()
+        with pool.collect(device, 2, ahead=ahead) as rollouts:
+            for device.version in range(6):
+                versions.append(set(next(rollouts).extras["version"].flat))
+    assert versions == [{max(0, number - ahead)} for number in range(6)]
+    assert device.seen == [-step for step in range(2 * (6 + ahead))]
 
 
 class Course(Counter):
@@ -379,7 +408,7 @@ def test_what_a_policy_writes_into_its_weights_is_gone_after_each_rollout(make_p
         weights = np.zeros(2**16)
 
 
-@on_transports("inline", "fork")
+@on_transports("fork")
 def test_bad_arguments_and_a_policy_that_cannot_be_sent_spoil_nothing(make_pool):
     pool, learner = make_pool(Walk, 2), Learner()
     with pytest.raises(NotReady, match="reset"):

@@ -119,8 +119,9 @@ def test_the_pools_own_keys_are_always_there_for_array(open_pool):
     infos = pool.step([0, 0])[3]
     for key in ("restarted", "TimeLimit.truncated"):
         assert infos.array(key).tolist() == [False, False]
-    for key in ("episode", "terminal_observation", "reset_info", "game"):
+    for key in ("episode", "reset_info", "game"):
         assert infos.array(key).tolist() == [None, None]
+    assert np.isnan(infos.array("terminal_observation")).all()
 
 
 def test_a_step_and_an_episodes_end_run_in_at_most_nine_files(open_pool):

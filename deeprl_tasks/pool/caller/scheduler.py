@@ -40,7 +40,7 @@ from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, messages
 from deeprl_tasks.pool.protocol.actions import action_checker, actions_as_given
 from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
-from deeprl_tasks.pool.protocol.infos import Endings, Infos
+from deeprl_tasks.pool.protocol.infos import Endings, Infos, View
 from deeprl_tasks.pool.protocol.messages import Reply, Request, Step
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import CLOSED
@@ -89,6 +89,7 @@ class Scheduler:
         finally:
             if self.transport.buffers is not None:
                 self.buffers = self.transport.buffers
+                self._view = View(self.buffers.layout, {})
                 self.dispatcher.follow(self.buffers)
 
     # The step. `step` runs within a `call`, and `send` and `recv` make their own.
@@ -170,7 +171,7 @@ class Scheduler:
         states = columns[0] if buffers.layout.flat else batch_of(buffers.layout, columns)
         dones, ended, began = self._read_ends(buffers.ends, rows)
         extra, endings = self.dispatcher.deliver(tasks), None if ended is None else self._endings(ended)
-        infos = Infos(tasks, buffers.infos.take(rows), endings, began)
+        infos = Infos(tasks, buffers.infos.take(rows), endings, began, states, self._view)
         if self.carries.unstepped:
             self.carries.note_step(tasks)
         if began is not None:

@@ -1,6 +1,6 @@
 """A step's infos, built only when somebody reads them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.monitor.recorder import add_episode
-from deeprl_tasks.pool.protocol.buffers import state_of
+from deeprl_tasks.pool.protocol.batches import stacked, with_rows
+from deeprl_tasks.pool.protocol.buffers import batch_of, state_of
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.engine import End
+from deeprl_tasks.tasks.gym.spaces import copy_of
 
 UNSET: Any = object()
 #: The keys that the pool adds at an end, and what a task without one gets in ``Infos.array``.
@@ -22,6 +24,7 @@ _POOL_KEYS = {
     **dict.fromkeys(("terminal_observation", "reset_info", "episode", "game")),
 }
 _TERMINATED, _TRUNCATED = int(End.TERMINATED), int(End.TRUNCATED)
+_OBJECTS = np.empty(0, object)
 
 
 class Endings(NamedTuple):
@@ -58,13 +61,30 @@ class Ending:
     game: str | None
 
 
+class View(NamedTuple):
+    """How a pool, or a wrapper of one, shows the infos of all its steps."""
+
+    #: That of the states.
+    layout: Layout
+    #: What `Infos.array` gave last for each key and type of default, without its rows.
+    forms: dict[tuple[str, type], NDArray[Any]]
+    #: Applied to the flags and to the successors.
+    convert: Callable[[Any], Any] = lambda value: value
+
+
 class Infos(Sequence[Info]):
     """One dict per task. Slices, masks and lists of positions give lists of the same dicts."""
 
-    __slots__ = ("_began", "_built", "_ended", "_endings", "_packed", "_tasks")
+    __slots__ = ("_began", "_built", "_ended", "_endings", "_packed", "_tasks", "states", "view")
 
     def __init__(
-        self, tasks: Sequence[int], packed: Sequence[bytes] | None, endings: Endings | None, began: Any = None
+        self,
+        tasks: Sequence[int],
+        packed: Sequence[bytes] | None,
+        endings: Endings | None,
+        began: Any = None,
+        states: Any = None,
+        view: Any = None,
     ) -> None:
         """``began`` has the tasks whose step was a reset, if there are any."""
         self._began = began
@@ -73,23 +93,50 @@ class Infos(Sequence[Info]):
         self._endings = endings
         self._ended: list[Ending] | None = None
         self._built: list[Info] | None = None
+        #: The successors of the tasks that are not done. A wrapper of the pool replaces these two.
+        self.states = states
+        self.view: View = view
 
     @classmethod
-    def of(cls, infos: Sequence[Info]) -> "Infos":
-        """Infos over dicts that exist already."""
-        wrapped = cls(range(len(infos)), None, None)
-        wrapped._built = list(infos)
+    def of(
+        cls, infos: Sequence[Info], ends: Any = None, began: Any = None, successors: Any = None
+    ) -> "Infos":
+        """Infos over dicts that exist already. Without each task's ``End``, the dicts say how it ended."""
+        if ends is None:
+            ends = [
+                ("terminal_observation" in info) * (_TRUNCATED if info.get(TRUNCATED) else _TERMINATED)
+                for info in infos
+            ]
+        unknown: Any = None
+        endings = Endings(np.arange(len(infos)), [np.array(ends, int)], False, None, None, unknown, 0, None)
+        wrapped = cls(range(len(infos)), None, endings, began, successors, View(unknown, {}))
+        wrapped._built, wrapped._ended = list(infos), []
         return wrapped
 
     @property
     def terminated(self) -> NDArray[np.bool_]:
         """For each task, whether this step ended its episode by the rules of the game."""
-        return self._flags_of(_TERMINATED)
+        return self.view.convert(self._flags_of(_TERMINATED))  # type: ignore[no-any-return]
 
     @property
     def truncated(self) -> NDArray[np.bool_]:
         """For each task, whether this step cut its episode short. As in Gymnasium, both may be true."""
-        return self._flags_of(_TRUNCATED)
+        return self.view.convert(self._flags_of(_TRUNCATED))  # type: ignore[no-any-return]
+
+    @property
+    def successors(self) -> Any:
+        """A new batch of the states that the actions led to. A task that is done has its last state here."""
+        layout = self.view.layout
+        if self._endings and self._ended is None:  # no wrapper has changed the last states
+            rows, last = self._positions(self._endings), batch_of(layout, self._endings.rows[3:])
+        elif endings := self.endings():
+            rows, last = (
+                [each.position for each in endings],
+                stacked(layout, [each.last_state for each in endings]),
+            )
+        else:
+            return self.view.convert(copy_of(self.states))
+        return self.view.convert(with_rows(layout, self.states, rows, last))
 
     @property
     def began(self) -> NDArray[np.bool_]:
@@ -110,16 +157,26 @@ class Infos(Sequence[Info]):
         """Each task's value for ``key``.
 
         Tasks without one get ``default``, or else False among bools, NaN among numbers and None otherwise.
+        The shape and the dtype are those of the earlier steps, unless this step's values need others.
         """
-        present = [info[key] for info in self if key in info]
-        if default is UNSET and len(present) < len(self):
-            if not present and key not in _POOL_KEYS:
+        rows = {row: info[key] for row, info in enumerate(self) if key in info}
+        name, has_gaps = (key, type(default)), len(rows) < len(self)
+        form = self.view.forms.get(name)
+        if key == "terminal_observation" and self.states is not None:
+            form, has_gaps = self.states[:0] if isinstance(self.states, np.ndarray) else _OBJECTS, True
+        if form is None and has_gaps and not rows and default is UNSET:
+            if key not in _POOL_KEYS:
                 keys = sorted({repr(key) for info in self for key in info})
                 raise KeyError(f"No info has {key!r}; their keys are [{', '.join(keys)}]. Pass default=.")
-            default = _gap_among(present) if present else _POOL_KEYS[key]
-        values = present if len(present) == len(self) else [info.get(key, default) for info in self]
-        numbers = _numbers(values)
-        return np.fromiter(values, object, len(values)) if numbers is None else numbers
+            return np.full(len(self), _POOL_KEYS[key])
+        form = self.view.forms[name] = _form_for(form, list(rows.values()), default, has_gaps)
+        gap = {"b": False, "O": None}.get(form.dtype.kind, np.nan) if default is UNSET else default
+        if form.dtype == object:
+            return np.fromiter((rows.get(row, gap) for row in range(len(self))), object, len(self))
+        array = np.full((len(self), *form.shape[1:]), gap if has_gaps else 0, form.dtype)
+        if rows:
+            array[list(rows)] = list(rows.values())
+        return array
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -148,7 +205,8 @@ class Infos(Sequence[Info]):
         return isinstance(other, Infos | list | tuple) and self._dicts() == list(other)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Infos.of, (self._dicts(),)
+        ends = self._flags_of(_TERMINATED) * _TERMINATED | self._flags_of(_TRUNCATED) * _TRUNCATED
+        return Infos.of, (self._dicts(), ends, self.began.nonzero()[0], self.successors)
 
     def __repr__(self) -> str:
         return f"Infos({self._dicts()!r})"
@@ -163,9 +221,6 @@ class Infos(Sequence[Info]):
         flags = np.zeros(len(self._tasks), bool)
         if endings := self._endings:
             flags[self._positions(endings)] = [end & flag for end in endings.rows[0].tolist()]
-        elif self._packed is None and self._built:  # a copy, which has only the dicts
-            done = np.array(["terminal_observation" in info for info in self._built])
-            flags = done & (self.array(TRUNCATED) == (flag == _TRUNCATED))
         return flags
 
     def _each_ending(self, endings: Endings) -> Iterator[Ending]:
@@ -197,16 +252,29 @@ class Infos(Sequence[Info]):
         return self._built
 
 
-def _numbers(values: list[Any]) -> NDArray[Any] | None:
+def _form_for(earlier: NDArray[Any] | None, values: list[Any], default: Any, has_gaps: bool) -> NDArray[Any]:
+    """An array without rows that can hold ``values``, the gaps between them, and what ``earlier`` could."""
+    given = [] if default is UNSET else [default]
+    form = _numbers(values or given) if values or earlier is None else earlier
+    dtype = form.dtype
+    if earlier is not None and (earlier is _OBJECTS or earlier.shape[1:] == form.shape[1:]):
+        dtype = np.promote_types(earlier.dtype, dtype)
+    if given:
+        gap = _numbers(given)
+        if gap.dtype == object or gap.shape[1:] not in ((), form.shape[1:]):
+            return _OBJECTS
+        with np.errstate(invalid="ignore"):
+            fits = dtype.kind == "O" or np.array_equal(gap.astype(dtype), gap, equal_nan=True)
+        dtype = dtype if fits else np.promote_types(dtype, gap.dtype)
+    elif has_gaps and dtype.kind in "iu":
+        dtype = np.promote_types(dtype, np.float32)  # for NaN
+    return _OBJECTS if dtype.kind == "O" else np.empty((0, *form.shape[1:]), dtype)
+
+
+def _numbers(values: list[Any]) -> NDArray[Any]:
+    """``values`` as one array of numbers, or else ``_OBJECTS``."""
     try:
         array = np.array(values)
     except ValueError:
-        return None
-    return array if array.dtype.kind in "biufc" else None
-
-
-def _gap_among(values: list[Any]) -> Any:
-    numbers = _numbers(values)
-    if numbers is None:
-        return None
-    return np.full(numbers.shape[1:], False if numbers.dtype == bool else np.nan)
+        return _OBJECTS
+    return array if array.dtype.kind in "biufc" else _OBJECTS

@@ -84,6 +84,10 @@ class Layout:
         #: Whether a value is just one array. Most are, and take shorter paths.
         self.flat = not self.nested and not self.leaves[0].loose
 
+    @property
+    def loose_paths(self) -> tuple[str, ...]:
+        return tuple(leaf.path for leaf in self.leaves if leaf.loose)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.space, self.reward_parts)
 

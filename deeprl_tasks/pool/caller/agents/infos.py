@@ -1,5 +1,6 @@
 """A step's infos in a pool of multi-agent tasks."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from deeprl_tasks.pool.protocol.agents.layout import (
     Agents,
     has,
 )
-from deeprl_tasks.pool.protocol.infos import UNSET, Infos
+from deeprl_tasks.pool.protocol.infos import UNSET, Ending, Infos, View
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym.spaces import copy_of
 
@@ -30,14 +31,24 @@ class AgentsInfos(Infos):
 
     __slots__ = ("_agents", "_flags", "_left", "_plain")
 
-    def __init__(self, plain: Infos, agents: Agents, flags: NDArray[np.uint8], left: dict[int, Any]) -> None:
-        super().__init__(plain._tasks, None, None, plain._began)  # noqa: SLF001
+    def __init__(
+        self, plain: Infos, agents: Agents, flags: NDArray[np.uint8], left: dict[int, Any], view: View
+    ) -> None:
+        super().__init__(plain._tasks, None, None, plain._began, plain.states[STATES], view)  # noqa: SLF001
         self._plain, self._agents, self._flags, self._left = plain, agents, flags, left
 
     def array(self, key: str, default: Any = UNSET) -> NDArray[Any]:
         if key in _ENDS and self._built is None:
             return has(self._flags, _ENDS[key])
         return super().array(key, default)
+
+    def endings(self) -> list[Ending]:
+        if self._ended is None:
+            states_in = self._agents.states_in
+            self._ended = [
+                replace(each, last_state=states_in(each.last_state)) for each in self._plain.endings()
+            ]
+        return self._ended
 
     def _flags_of(self, flag: int) -> NDArray[np.bool_]:
         return self._plain._flags_of(flag)  # noqa: SLF001

@@ -43,6 +43,8 @@ def unpacked(rollout: Rollout, agents: Agents) -> Rollout:
         global_states=before.get(GLOBAL),
         next_global_states=after.get(GLOBAL),
         terminal_global_states=last.get(GLOBAL),
+        loose_parts=agents.observations.layout.loose_paths,
+        agent_axis=agents.observations.has_axis,
     )
 
 

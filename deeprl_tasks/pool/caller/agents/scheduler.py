@@ -26,6 +26,7 @@ from deeprl_tasks.pool.protocol.agents.layout import (
 )
 from deeprl_tasks.pool.protocol.batches import with_rows
 from deeprl_tasks.pool.protocol.buffers import batch_of, state_of
+from deeprl_tasks.pool.protocol.infos import View
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import Step
 from deeprl_tasks.pool.settings import Settings
@@ -55,6 +56,7 @@ class AgentsScheduler(PartsScheduler):
     def __init__(self, settings: Settings, table: TaskTable, builder: Builder, agents: Agents) -> None:
         super().__init__(settings, table, builder)
         self.agents, self._check = agents, AgentsActionChecker(agents.actions)
+        self._agents_view = View(agents.observations.layout, {})
         #: A copy for the caller, who may edit its spaces.
         self.shown_agents = copy.deepcopy(agents)
         self.flags = np.zeros((len(table.tasks), len(agents.names)), np.uint8)
@@ -89,7 +91,12 @@ class AgentsScheduler(PartsScheduler):
         buffers, flags = self.buffers, packed[FLAGS].copy()
         self._keep(tasks, packed)
         if not np.count_nonzero(flags & ENDED) and not np.count_nonzero(dones):  # as in most steps
-            return packed[STATES], rewards, dones, AgentsInfos(infos, self.agents, flags, {})
+            return (
+                packed[STATES],
+                rewards,
+                dones,
+                AgentsInfos(infos, self.agents, flags, {}, self._agents_view),
+            )
         going_on = (has(flags, ENDED).any(1) & ~dones).nonzero()[0].tolist()
         left = {place: state_of(buffers.layout, buffers.states, tasks[place]) for place in going_on}
         if dones.any():
@@ -98,7 +105,12 @@ class AgentsScheduler(PartsScheduler):
             flags[dones] = flags_at_end(last, has(buffers.ends[done], End.RESTARTED.value))
             if self.table.autoreset is not AutoresetMode.SAME_STEP:
                 self.flags[done] = 0
-        return self.agents.states_in(packed), rewards, dones, AgentsInfos(infos, self.agents, flags, left)
+        return (
+            self.agents.states_in(packed),
+            rewards,
+            dones,
+            AgentsInfos(infos, self.agents, flags, left, self._agents_view),
+        )
 
     def _keep(self, tasks: Sequence[int], packed: Any) -> None:
         self.flags[self._rows(tasks)] = packed[FLAGS]

@@ -43,7 +43,13 @@ class Collector:
                 policy, note = each.prepare(policy)
                 notes.insert(0, note)
         first = first_memory(policy, self._pool.observation_space, self._pool.action_space)
-        delivered = self._stream.next(PickledPolicy(policy), first, notes)
+        try:
+            pickled = PickledPolicy(policy)
+        except TypeError:
+            if not self._stream.is_in_process:
+                raise
+            pickled = PickledPolicy(policy, self._policy)
+        delivered = self._stream.next(pickled, first, notes)
         rollout, its_notes = delivered.rollout, iter(delivered.notes)
         for each in self._filters:
             rollout = each.deliver(rollout, next(its_notes, None) if each.prepare else None)

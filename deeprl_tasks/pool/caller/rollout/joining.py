@@ -111,6 +111,7 @@ def join(
         episodes=_episodes([each[episodes] for each in (returns, lengths, *ends.nonzero())], last_infos, log),
         memory=request.actor and request.actor.first_memory.nest(memory),
         infos=_joined_infos(request.info_keys, [each.infos for each in trajectories], shares, request.steps),
+        loose_parts=layout.loose_paths,
     )
     if specs.agents:
         rollout = unpacked(rollout, specs.agents)

@@ -67,6 +67,7 @@ class Stream:
         #: Whether it serves one call of `rollout`. It then always copies the states, and closing it drops
         #: none of the rollouts that a snapshot stored.
         self.single = False
+        self.is_in_process = scheduler.transport.settings.processes == 0
         self._orders: deque[_Order] = deque()
         #: The request that each busy worker is playing, and the order that it belongs to.
         self._playing: dict[range, tuple[Play, _Order]] = {}
@@ -95,7 +96,9 @@ class Stream:
             if (missing := self._ahead + 1 - len(scheduler.guard.undelivered) - len(self._orders)) > 0:
                 self._order(policy, first_memory, notes, missing)
             self._advance(block=False)
-            if not scheduler.guard.undelivered:
+            if policy.original is not None:  # it is no copy, so it must play before the caller changes it
+                self._finish_all()
+            elif not scheduler.guard.undelivered:
                 self._finish_oldest()
             oldest = scheduler.guard.undelivered.popleft()
             oldest.log(scheduler.log)
@@ -114,13 +117,8 @@ class Stream:
     def at_rest(self) -> Iterator[None]:
         """In this block all rollouts have been played, and the pool takes other calls."""
 
-        def finish_all(_: None) -> None:
-            while self._orders:
-                self._advance(block=False)
-                self._finish_oldest()
-
         with self._callers_turn():
-            self._scheduler.call(finish_all, None, (), Purpose.STEP)
+            self._scheduler.call(self._finish_all, None, (), Purpose.STEP)
             yield
 
     def close(self) -> None:
@@ -208,6 +206,11 @@ class Stream:
         next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
         order.parts[share] = Part(request, trajectory, next_states, reply.extra_episodes)
 
+    def _finish_all(self, _: None = None) -> None:
+        while self._orders:
+            self._advance(block=False)
+            self._finish_oldest()
+
     def _finish_oldest(self) -> None:
         scheduler, order = self._scheduler, self._orders[0]
         transport = scheduler.transport
@@ -257,7 +260,7 @@ class Stream:
         """Whether a worker has another order waiting, or a reply that only the caller's asking will fetch."""
         settings = self._scheduler.transport.settings
         busy = [order for share, (_, order) in self._playing.items() if share not in self._stuck]
-        return settings.processes != 0 and any(
+        return not self.is_in_process and any(
             settings.backend == "ray" or order is not self._orders[-1] for order in busy
         )
 

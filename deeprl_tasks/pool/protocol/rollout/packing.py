@@ -43,18 +43,24 @@ class PackedPolicy(NamedTuple):
     spans: tuple[tuple[int, int], ...]
     #: The bytes, or their place in the transport's shared memory.
     weights: NDArray[np.uint8] | range
+    #: What `code` refers to and does not hold. Only the worker in the caller's process gets one.
+    original: Any = None
 
 
 class PickledPolicy:
     """A policy's code, and views of its arrays, which are still the policy's own until ``pack``."""
 
-    def __init__(self, policy: Any) -> None:
-        self._store = ArrayStore(0, _ALIGNMENT)
+    def __init__(self, policy: Any, original: Any = None) -> None:
+        """``original`` is ``policy`` or a part of it, and is not pickled."""
+        self._store, self.original = ArrayStore(0, _ALIGNMENT), original
+        pickler = _Pickler(self._store)
+        pickler.original = original
         try:
-            self._packed = _Pickler(self._store).pack(policy)
+            self._packed = pickler.pack(policy)
         except Exception as error:
             raise TypeError(
-                f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled."
+                f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled, "
+                "or use processes=0."
             ) from error
         #: The bytes that the weights need.
         self.size = self._store.size
@@ -66,7 +72,7 @@ class PickledPolicy:
             for offset, buffer in self._store.arrays.items():
                 array, start = buffer.raw(), offset + (weights.start if shared else 0)
                 memory[start : start + len(array)] = array
-        return PackedPolicy(*self._packed, weights)
+        return PackedPolicy(*self._packed, weights, self.original)
 
 
 def unpack_policy(packed: PackedPolicy, seed: int, open_weights: Callable[[range], Any] | None) -> Any:
@@ -76,13 +82,17 @@ def unpack_policy(packed: PackedPolicy, seed: int, open_weights: Callable[[range
     else:
         memory = _aligned_copy(np.asarray(packed.weights))
     arrays = Packed(packed.code, packed.spans).arrays_in(memory)
-    return _Unpickler(packed.code, arrays, seed).load()
+    return _Unpickler(packed, arrays, seed).load()
 
 
 class _Pickler(ArrayPickler):
     """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
 
+    original: Any
+
     def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
+        if value is self.original is not None:
+            return "original", 0, ""
         kind = type(value)
         if kind not in _KINDS and kind is not getattr(sys.modules.get("torch"), "Generator", None):
             return None
@@ -98,15 +108,16 @@ class _Pickler(ArrayPickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, code: bytes, arrays: Sequence[Any], seed: int) -> None:
-        super().__init__(io.BytesIO(code), buffers=arrays)
+    def __init__(self, packed: PackedPolicy, arrays: Sequence[Any], seed: int) -> None:
+        super().__init__(io.BytesIO(packed.code), buffers=arrays)
+        self._original = packed.original
         self._seeds = random.Random(seed)
         self._made: dict[int, Any] = {}
 
     def persistent_load(self, name: tuple[str, int, str]) -> Any:
         kind, key, device = name
         if not key:
-            return _global_generators()[kind]
+            return self._original if kind == "original" else _global_generators()[kind]
         if key not in self._made:
             seed = self._seeds.getrandbits(32)
             self._made[key] = (
