@@ -41,7 +41,7 @@ TRAININGS = {
         "ppo_continuous", "--task HalfCheetah-v4", GYMNASIUM, 8 * 2048, 4
     ),
     "CleanRL-style PPO, Pong": Training("ppo_atari", "--game Pong", GYMNASIUM, 8 * 128, 2),
-    "SB3's PPO, Hopper": Training("sb3", "--task Hopper-v4", SB3, 8 * 128, 32),
+    "SB3's PPO, Hopper": Training("sb3", "--task Hopper-v4", SB3, 8 * 128, 24),
 }
 
 
