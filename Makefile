@@ -69,6 +69,9 @@ test-local: .venv/.test-ready procgen
 test-skipped: build/skipped/local build/skipped/grpc
 	for list in $^; do [ ! -s $$list ] || $(BIN)/$(PYTEST) $(ON_TWO_CORES) @$$list || exit 1; done
 
+build/skipped/%:
+	$(MAKE) test-local
+
 test-slow: .venv/.peers-ready procgen
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and slow"
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(PEER_TESTS)
