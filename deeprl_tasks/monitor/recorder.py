@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.monitor.writer import EpisodeFile, LogDir, log_folder
+from deeprl_tasks.monitor.writer import EpisodeFile, EvaluationSwitch, LogDir, log_folder
 
 # How many finished episodes a lone task remembers.
 RECENT_EPISODES = 10_000
@@ -162,7 +162,7 @@ class EpisodeCounter:
         self.recent.append((episode["r"], episode["l"], episode["t"]))
 
 
-class EpisodeRecorder(EpisodeCounter):
+class EpisodeRecorder(EpisodeCounter, EvaluationSwitch):
     """A counter that also logs each finished episode to a file in ``log_dir``, if there is one.
 
     Made inside ``pooled_recorders``, it only puts them in ``unclaimed``, and the pool writes the rows.
@@ -175,8 +175,6 @@ class EpisodeRecorder(EpisodeCounter):
         self.unclaimed: list[dict[str, Any]] = []
         pool = POOLED.get()
         self.in_pool = pool is not None
-        #: While this is set, episodes go to a file that is marked as evaluation.
-        self.evaluating = False
         self._file = None
         if pool is not None:
             pool.append(self)
@@ -192,7 +190,7 @@ class EpisodeRecorder(EpisodeCounter):
             self.unclaimed.append(episode)
             return
         if self._file is not None:
-            file = self._file.for_evaluation if self.evaluating else self._file
+            file = self._file.for_evaluation(start) if (start := self.evaluation_start) else self._file
             file.add_columns([key for key in episode if is_episode_sum(key)])
             file.write([episode["r"]], [episode["l"]], [[episode.get(key) for key in file.keywords]])
         super()._report(episode)  # after the write, which may fail

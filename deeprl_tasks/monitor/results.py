@@ -14,6 +14,7 @@ class Results:
 
     ``times`` are seconds since the run began (NaN if not given). ``games`` holds each episode's task
     name; one name stands for all. ``columns`` has whatever else was logged, by name.
+    ``global_steps`` are the steps that the run had taken by each episode's end; ``steps`` if not given.
     """
 
     def __init__(
@@ -23,6 +24,7 @@ class Results:
         times: ArrayLike | None = None,
         games: ArrayLike = UNKNOWN_GAME,
         columns: Mapping[str, ArrayLike] | None = None,
+        global_steps: ArrayLike | None = None,
     ) -> None:
         self.returns: NDArray[np.float64] = np.asarray(returns, np.float64)
         self.lengths: NDArray[np.int64] = np.asarray(lengths, np.int64)
@@ -36,6 +38,7 @@ class Results:
         self.columns: dict[str, NDArray[Any]] = {
             name: np.asarray(values) for name, values in (columns or {}).items()
         }
+        self._global_steps = None if global_steps is None else np.asarray(global_steps, np.int64)
         own = {"returns": self.returns, "lengths": self.lengths, "times": self.times, "games": self.games}
         for name, values in (*own.items(), *self.columns.items()):
             if values.shape != (count,):
@@ -45,6 +48,13 @@ class Results:
     def steps(self) -> NDArray[np.int64]:
         """For each episode, the steps in it and in all before it."""
         return np.cumsum(self.lengths)
+
+    @property
+    def global_steps(self) -> NDArray[np.int64]:
+        """For each episode, the steps of training by its end, those of unfinished episodes included."""
+        # A pickled `Results` may lack the attribute.
+        recorded: NDArray[np.int64] | None = getattr(self, "_global_steps", None)
+        return self.steps if recorded is None else recorded
 
     @property
     def mean_return(self) -> float:
@@ -79,7 +89,9 @@ class Results:
         if not isinstance(rows, slice) and not rows.size:
             rows = slice(0)  # numpy makes floats of an empty list
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return Results(self.returns[rows], self.lengths[rows], self.times[rows], self.games[rows], columns)
+        own = self.returns, self.lengths, self.times, self.games, self.global_steps
+        returns, lengths, times, games, global_steps = (values[rows] for values in own)
+        return Results(returns, lengths, times, games, columns, global_steps)
 
     def __repr__(self) -> str:
         success = "" if np.isnan(rate := self.success_rate) else f", success rate {rate:.1%}"

@@ -423,7 +423,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def episode_results(self) -> Results:
         """The latest 10,000 finished episodes. A game with several lives is one episode."""
-        return Results(*self._scheduler.log.recent())
+        return self._scheduler.log.recent()
 
     def record_video(
         self, folder: str | os.PathLike[str], episodes: Episodes = "all", *, ids: Any = None

@@ -5,6 +5,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 #: The modules that users' pickles name, each with its class and the module that has that class now.
 _MOVED = {
     "infos": ("Infos", "protocol.infos"),
@@ -37,7 +39,8 @@ def rollout(attributes: dict[str, Any]) -> dict[str, Any]:
 def snapshot(tree: Any) -> None:
     """Add the entries that earlier snapshots lack."""
     tree.setdefault("undelivered", [])
-    tree["log"] = {"keywords": {}, "monitor_files": {}} | tree["log"]
+    steps = {"steps": 0, "global_steps": np.zeros_like(tree["log"]["tasks"])}
+    tree["log"] = {"keywords": {}, "monitor_files": {}} | steps | tree["log"]
 
 
 def task_record(record: dict[str, Any], specs: Any) -> None:

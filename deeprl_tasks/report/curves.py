@@ -12,7 +12,7 @@ from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.text import printable
 from deeprl_tasks.report.figures import add_legend, add_note, colours_for, line_names, picture
 from deeprl_tasks.report.runs import NEARLY, Run, checked_runs, grouped, natural_order
-from deeprl_tasks.report.scoring import column_title, trailing_means
+from deeprl_tasks.report.scoring import column_title, scored_episodes, trailing_means
 from deeprl_tasks.report.tables import ci95
 
 AXES = ("steps", "episodes", "time")
@@ -54,6 +54,10 @@ def plot_curves(
     played = [run for run in checked_runs(runs) if len(run.results)]
     if not played:
         raise ValueError("There is no curve to draw, since no run has finished an episode yet.")
+    if played[0].evaluation and x != "steps":
+        raise ValueError(
+            f'Evaluations are drawn against the steps of training, so x must be "steps", but is {x!r}.'
+        )
     return picture(lambda figure: _fill(figure, played, x, column, window, band), path)
 
 
@@ -77,7 +81,12 @@ def _fill(figure: Any, runs: list[Run], x: str, column: str, window: int, band: 
         panel.set_xlim(left=0)
         panel.xaxis.set_major_formatter(_short_number)
         panel.locator_params(axis="x", nbins=6, integer=x != "time")
-    note = f"Mean of the last {window:,} episodes" if window > 1 else "Single episodes"
+    evaluation = runs[0].evaluation
+    note = (
+        f"Mean of the {scored_episodes(evaluation, window)}"
+        if window > 1 or evaluation
+        else "Single episodes"
+    )
     if any(len(seeds) > 1 for _, seeds in groups):
         note += f"; band: {BANDS[band]} over seeds"
     if dotted:
@@ -105,19 +114,17 @@ def _time_unit(runs: list[Run]) -> tuple[str, float]:
 def _positions(run: Run, x: str) -> NDArray[Any]:
     if x == "episodes":
         return np.arange(1, len(run.results) + 1)
-    return run.results.steps if x == "steps" else run.results.times
+    return run.results.global_steps if x == "steps" else run.results.times
 
 
 def _curve(seeds: list[Run], x: str, column: str, window: int, band: str) -> _Curve:
     positions = [_positions(run, x) for run in seeds]
     # A mean of the very first episodes is mostly noise, and would set the scale of the picture.
-    start = max(places[min(window - 1, len(places) // 100)] for places in positions)
+    skipped = 0 if seeds[0].evaluation else window - 1
+    start = max(places[min(skipped, len(places) // 100)] for places in positions)
     end = max(places[-1] for places in positions)
-    if sum(map(len, positions)) <= _POINTS:
-        grid = np.unique(np.concatenate(positions))
-        grid = grid[grid >= start]
-    else:
-        grid = np.linspace(start, end, _POINTS)
+    grid = np.unique(np.concatenate(positions))
+    grid = grid[grid >= start] if len(grid) <= _POINTS else np.linspace(start, end, _POINTS)
     ends = [end if places[-1] >= NEARLY * end else places[-1] for places in positions]
     scores = np.ma.masked_array(
         [

@@ -1,6 +1,8 @@
 """The episodes in a folder of episode files."""
 
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +44,38 @@ def merged(parts: list[Log]) -> Results:
         np.concatenate([part.times for part in parts]),
         np.repeat(np.array([part.game for part in parts], object), sizes),
         columns,
+        np.concatenate(_global_steps(parts)),
     )
     in_order = (results.times[1:] >= results.times[:-1]).all()
     return results if in_order else results[np.argsort(results.times, kind="stable")]
+
+
+def _global_steps(parts: list[Log]) -> list[NDArray[np.int64]]:
+    """Each row's step, plus the steps that its game had by then in files of other tasks or runs."""
+    if len({part.chain for part in parts}) == 1:
+        return [part.steps for part in parts]
+    groups = defaultdict(list)
+    for part in parts:
+        groups[part.game, ""].append(part)
+        groups[part.game, part.chain].append(part)
+    steps_by = {
+        key: _steps_by_time([part for part in group if not part.evaluation]) for key, group in groups.items()
+    }
+    return [
+        part.steps + steps_by[part.game, ""](part.times) - steps_by[part.game, part.chain](part.times)
+        for part in parts
+    ]
+
+
+def _steps_by_time(parts: list[Log]) -> Callable[[NDArray[Any]], NDArray[np.int64]]:
+    # The steps after a file's last episode count from just after it.
+    times = np.concatenate([[-np.inf], *(np.append(part.times, part.times[-1] + 1e-7) for part in parts)])
+    gains = np.concatenate(
+        [[0], *(np.diff(part.steps, prepend=part.first_step, append=part.last_step) for part in parts)]
+    )
+    order = np.argsort(times, kind="stable")
+    times, steps = times[order], gains[order].cumsum()
+    return lambda moments: steps[times.searchsorted(moments, side="right") - 1]
 
 
 def _joined(columns: list[NDArray[Any] | None], sizes: list[int]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.results import UNKNOWN_GAME
-from deeprl_tasks.monitor.writer import FORMAT_VERSION
+from deeprl_tasks.monitor.writer import FORMAT_VERSION, GLOBAL_STEP
 from deeprl_tasks.report.rows import CORE, DELIMITERS, Columns, Dialect, no_rows, read_json_rows, read_rows
 
 # Early versions of Baselines wrote one JSON object per line.
@@ -53,11 +53,24 @@ class Log:
     lengths: NDArray[np.int64]
     times: NDArray[np.float64]
     columns: Columns
+    #: The run's steps where the file begins, at each row, and where it ends.
+    first_step: int
+    steps: NDArray[np.int64]
+    last_step: int
+    #: Whether a pool has counted these. If not, they are the steps of the file's finished episodes.
+    has_steps: bool
     #: Whether it holds the episodes of ``evaluate``, and then the name of the file whose clock it shares.
     evaluation: bool = False
     beside: str = ""
     #: Whether another library's monitor counted the episodes.
     foreign: bool = False
+    #: From ``unbroken_run``: a name that all files of its run share, and when it begins in the folder's time.
+    chain: str = ""
+    start: float = 0.0
+
+    @property
+    def has_played(self) -> bool:
+        return bool(len(self.returns)) or self.last_step > self.first_step
 
 
 def episode_files(folder: Path) -> list[Path]:
@@ -106,7 +119,21 @@ def read_log(path: Path) -> Log:
     # Pools once wrote the file of Stable-Baselines3's monitor in our format, under that monitor's name.
     foreign = "format" not in header or bool(_SB3_NAME.fullmatch(path.name))
     marks = header.get("evaluation") is True, str(header.get("beside", "")), foreign
-    return Log(path, game, t_start, resumes, returns, lengths.astype(np.int64), times, columns, *marks)
+    lengths = lengths.astype(np.int64)
+    steps = _steps_in(header, columns, lengths)
+    return Log(path, game, t_start, resumes, returns, lengths, times, columns, *steps, *marks)
+
+
+def _steps_in(header: dict[str, Any], columns: Columns, lengths: Any) -> tuple[int, Any, int, bool]:
+    """The fields of a ``Log`` about steps. Their column is taken out of ``columns``."""
+    first, last = (
+        int(step) if _is_number(step := header.get(key)) else None for key in ("first_step", "last_step")
+    )
+    steps = None if first is None else columns.pop(GLOBAL_STEP, None)
+    # Someone may have deleted the column, or added rows that lack it.
+    is_whole = steps is not None and steps.dtype != object and np.isfinite(steps).all()
+    steps = steps.astype(np.int64) if steps is not None and is_whole else (first or 0) + np.cumsum(lengths)
+    return first or 0, steps, int(steps.max(initial=last or first or 0)), first is not None
 
 
 def as_utf8(data: bytes) -> bytes:

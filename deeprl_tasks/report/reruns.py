@@ -18,27 +18,18 @@ class Stretch(NamedTuple):
     end: float
 
     @property
-    def has_episodes(self) -> bool:
-        return any(len(log.returns) for log in self.logs)
+    def has_played(self) -> bool:
+        return any(log.has_played for log in self.logs)
 
 
 def resumed_stretches(logs: list[Log]) -> list[Stretch]:
     """Each first file with those that continue it. ``logs`` are in the order that ``read_folder`` gives."""
-    chains: list[list[Log]] = []
+    by_name: dict[str, list[Log]] = {}
     for log in logs:
-        earlier = log.beside or (log.resumes and log.resumes.file)
-        if chains and any(each.path.name == earlier for each in chains[-1]):
-            chains[-1].append(log)
-        else:
-            chains.append([log])
-    origin = min((first.t_start for first, *_ in chains if first.t_start is not None), default=0.0)
+        by_name.setdefault(log.chain, []).append(log)
     stretches = [
-        Stretch(
-            chain,
-            start=0.0 if chain[0].t_start is None else chain[0].t_start - origin,
-            end=max(log.times.max(initial=-math.inf) for log in chain),
-        )
-        for chain in chains
+        Stretch(chain, chain[0].start, max(log.times.max(initial=-math.inf) for log in chain))
+        for chain in by_name.values()
     ]
     return sorted(stretches, key=lambda stretch: stretch.start)
 
@@ -52,7 +43,7 @@ def chosen_among_reruns(
     if not recorded:
         stretches = _overlapping_joined(stretches)
     elif len(stretches) > len(records):  # a run that is killed as it starts may leave an empty file
-        stretches = [stretch for stretch in stretches if stretch.has_episodes]
+        stretches = [stretch for stretch in stretches if stretch.has_played]
     if reruns is None and len(stretches) > 1:
         # Without records, a later run may well be a training that went on from its own checkpoint.
         reruns = "latest" if recorded else "join"
@@ -71,6 +62,6 @@ def _overlapping_joined(stretches: list[Stretch]) -> list[Stretch]:
         if runs and stretch.start <= runs[-1].end:
             logs, start, end = runs.pop()
             runs.append(Stretch(logs + stretch.logs, start, max(end, stretch.end)))
-        elif stretch.has_episodes:
+        elif stretch.has_played:
             runs.append(stretch)
     return runs

@@ -1,48 +1,39 @@
-"""Joins the files of a resumed run into the run that it would have been without the break."""
+"""Joins the files of a resumed run into the run that it would have been without the break.
 
-from collections.abc import Sequence
+Each load begins a file that names the one before, so the files of a run form a tree. The run is the chain to
+the newest file in which training went on. What other branches played at later steps is superseded.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.report.reader import Log
 
 
 def unbroken_run(logs: Sequence[Log]) -> list[Log]:
-    """The parts of one folder's ``logs`` that count, with all times measured from the run's start."""
-    by_name = {log.path.name: log for log in logs}
-    # An evaluation file counts as far as the file beside it does. It is on its own if that one is absent
-    # or, having an earlier start, is from an earlier run.
-    evaluations, others = {}, []
-    for log in logs:
-        if log.beside in by_name and (log.t_start or 0.0) <= (by_name[log.beside].t_start or 0.0):
-            evaluations[log.beside, log.t_start] = log
-        else:
-            others.append(log)
-    chains = _newest_chains(others, by_name)
-    origin = min((first.t_start for first, *_ in chains if first.t_start is not None), default=0.0)
-    parts = []
-    for chain in chains:
-        start = 0.0 if chain[0].t_start is None else chain[0].t_start - origin
-        for log, link in zip(chain, [*(successor.resumes for successor in chain[1:]), None], strict=True):
-            if link and len(log.returns) < link.rows:
-                notice(f"{log.path} has {len(log.returns)} rows, but had {link.rows} when its run was saved.")
-            parts.append(_part(log, link.rows if link else None, start))
-            if evaluation := evaluations.get((log.path.name, log.t_start)):
-                parts.append(
-                    _part(evaluation, int((evaluation.times <= link.t).sum()) if link else None, start)
-                )
-            start += link.t if link else 0.0
-    return parts
-
-
-def _newest_chains(logs: Sequence[Log], by_name: dict[str, Log]) -> list[list[Log]]:
-    """For each first file, the chain of files from it to the newest one that goes on from it."""
-    chains = [_chain(log, by_name) for log in logs]
-    resumed = {chain[-2].path for chain in chains if len(chain) > 1}
-    # The last chain wins. Those that were resumed sort first, so they lose even if the clock was set back.
-    chains.sort(key=lambda chain: (chain[-1].path not in resumed, chain[-1].t_start or 0.0))
-    newest = {chain[0].resumes.file if chain[0].resumes else chain[0].path.name: chain for chain in chains}
-    return list(newest.values())
+    """The parts of one folder's ``logs`` that count, with times and steps measured from the run's start."""
+    starts = {log.path.name: log.t_start or 0.0 for log in logs}
+    # An evaluation file is on its own if the file beside it is absent, or is from an earlier run.
+    beside = [log for log in logs if (log.t_start or 0.0) <= starts.get(log.beside, -math.inf)]
+    evaluations = {(log.beside, log.t_start): log for log in beside}
+    others = {log.path.name: log for log in logs if (log.beside, log.t_start) not in evaluations}
+    chains = [_chain(log, others) for log in others.values()]
+    origin = min((log.t_start for log, *_ in _newest_chains(chains) if log.t_start is not None), default=0.0)
+    placed = {chain[-1].path: _placed(chain[-1], chain, origin) for chain in chains}
+    run = [[placed[log.path] for log in chain] for chain in _newest_chains(chains)]
+    evaluated = [
+        ([placed[log.path] for log in chain], _placed(_with_steps(evaluation, chain[-1]), chain, origin))
+        for chain in chains
+        if (evaluation := evaluations.get((chain[-1].path.name, chain[-1].t_start)))
+    ]
+    return [*(part for chain in run for part in _parts_of(chain)), *_evaluations_of(run, evaluated)]
 
 
 def _chain(log: Log, by_name: dict[str, Log]) -> list[Log]:
@@ -57,11 +48,71 @@ def _chain(log: Log, by_name: dict[str, Log]) -> list[Log]:
     return chain[::-1]
 
 
-def _part(log: Log, rows: int | None, start: float) -> Log:
-    return replace(
-        log,
-        returns=log.returns[:rows],
-        lengths=log.lengths[:rows],
-        times=log.times[:rows] + start,
-        columns={name: values[:rows] for name, values in log.columns.items()},
-    )
+def _name_of(chain: list[Log]) -> str:
+    return chain[0].resumes.file if chain[0].resumes else chain[0].path.name
+
+
+def _newest_chains(chains: list[list[Log]]) -> list[list[Log]]:
+    """For each first file, the chain of files from it to the newest one in which training went on."""
+    resumed = {log.path for chain in chains if chain[-1].has_played for log in chain[:-1]}
+
+    def rank(chain: list[Log]) -> tuple[bool, bool, float]:
+        # A file that was resumed loses even if the clock was set back.
+        return chain[-1].has_played, chain[-1].path not in resumed, chain[-1].t_start or 0.0
+
+    return list({_name_of(chain): chain for chain in sorted(chains, key=rank)}.values())
+
+
+def _placed(log: Log, chain: list[Log], origin: float) -> Log:
+    """``log`` in the times and steps of its run. It is the last of ``chain``, or lies beside that."""
+    start, steps = 0.0 if chain[0].t_start is None else chain[0].t_start - origin, 0
+    for before, link in ((before, after.resumes) for before, after in pairwise(chain) if after.resumes):
+        start += link.t
+        if not before.has_steps:  # the count starts again after it
+            steps += int(before.lengths[: link.rows].sum())
+    first, each, last = log.first_step + steps, log.steps + steps, log.last_step + steps
+    log = replace(log, first_step=first, steps=each, last_step=last)
+    return replace(log, times=log.times + start, start=start, chain=_name_of(chain))
+
+
+def _with_steps(evaluation: Log, training: Log) -> Log:
+    if evaluation.has_steps:
+        return evaluation
+    episodes = training.times.searchsorted(evaluation.times, side="right")
+    return replace(evaluation, steps=np.append(0, training.steps)[episodes])
+
+
+def _parts_of(chain: list[Log]) -> Iterator[Log]:
+    for log, after in pairwise(chain):
+        rows = after.resumes.rows if after.resumes else 0
+        if len(log.returns) < rows:
+            notice(f"{log.path} has {len(log.returns)} rows, but had {rows} when its run was saved.")
+        yield replace(_rows_of(log, slice(rows)), last_step=after.first_step)
+    yield chain[-1]
+
+
+def _evaluations_of(run: list[list[Log]], evaluated: list[tuple[list[Log], Log]]) -> Iterator[Log]:
+    """``evaluated`` has each evaluation file, after the chain to the file beside it."""
+    # For each file of the run, the step and the time at which the run leaves it.
+    exits: dict[Path, tuple[float, float]] = {chain[-1].path: (math.inf, math.inf) for chain in run}
+    exits |= {log.path: (after.first_step, after.start) for chain in run for log, after in pairwise(chain)}
+    repeated = {
+        (log.chain, log.first_step)
+        for (*_, log), evaluation in evaluated
+        if log.path in exits and log.resumes and log.first_step in evaluation.steps
+    }
+    for chain, evaluation in evaluated:
+        log = chain[-1]
+        shared = [exits[each.path][0] for each in chain if each.path in exits][-1:]
+        step = min([*shared, *(each.first_step for each in chain if each.path not in exits)])
+        counts = evaluation.steps <= step
+        if log.last_step > step and (log.chain, step) in repeated:
+            # This attempt was given up, and the run has evaluated the same snapshot again.
+            saved = exits[log.path][1] if log.path in exits else -math.inf
+            counts &= (evaluation.steps < step) | (evaluation.times <= saved)
+        yield _rows_of(evaluation, counts)
+
+
+def _rows_of(log: Log, rows: Any) -> Log:
+    arrays = {name: getattr(log, name)[rows] for name in ("returns", "lengths", "times", "steps")}
+    return replace(log, **arrays, columns={name: values[rows] for name, values in log.columns.items()})

@@ -28,8 +28,6 @@ _MEANINGS = {"r": "a return", "l": "a whole number of steps", "t": "a time in se
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 # One row, with line breaks allowed inside quotes. Early Pythons 3.11 match a possessive group wrongly.
 _OWN_ROW = re.compile(rb'(?>[^"\n]+|(?<=[,"])"[^"]*"|(?<![,"])")*\n')
-# No monitor writes a time with more decimals, so one that has six was not cut short.
-_WHOLE_TIME = re.compile(r"\s*\d+\.\d{6}\s*")
 _STYLES = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -83,7 +81,7 @@ def read_json_rows(path: Path, body: bytes) -> Columns:
 
 
 def _without_torn_row(path: Path, body: bytes, dialect: Dialect) -> bytes:
-    """Every monitor ends its rows. So a last row without a line end counts only if it is surely whole."""
+    """A last row without a line end was cut short, or an editor has saved the file. Its last cell tells."""
     end = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
     if dialect.own and b'"' in body and (end < len(body) or body.count(b'"') % 2):
         end = 0  # that line end may be inside quotes
@@ -93,11 +91,27 @@ def _without_torn_row(path: Path, body: bytes, dialect: Dialect) -> bytes:
     if not last.strip(DELIMITERS + " "):
         return body[:end]
     cells = next(csv.reader(io.StringIO(last, newline=""), delimiter=dialect.delimiter))
-    has_whole_time = dialect.names[-1] == "t" and _WHOLE_TIME.fullmatch(cells[-1])
-    if len(cells) >= len(dialect.names) and (dialect.resaved or has_whole_time):
-        return body
+    cut_in_text = last.count('"') % 2 or last.endswith("\N{REPLACEMENT CHARACTER}")
+    if len(cells) >= len(dialect.names) and not cut_in_text:
+        # This library's rows end in a quote or in a time with six decimals.
+        if dialect.resaved or last.endswith('"') or _precision(last, dialect) >= 6:
+            return body
+        # Other rows have no such mark. All but their last cell are whole, so the episode counts.
+        above = [line for line in body[:end].decode().splitlines() if line.strip()]
+        if _precision(last, dialect) >= min((_precision(line, dialect) for line in above), default=1):
+            if dialect.names[-1] != "t":
+                notice(
+                    f"The last row of {path} has no line end, so its {dialect.names[-1]!r} may be cut short."
+                )
+            return body
     _notice_torn(path, dialect.first_line + len(body[:end].splitlines()))
     return body[:end]
+
+
+def _precision(line: str, dialect: Dialect) -> int:
+    """The decimals of the time that ends a row. For any other last cell, whether it has begun."""
+    cell = line.rpartition(dialect.delimiter)[2].strip()
+    return len(cell.partition(".")[2]) if dialect.names[-1] == "t" else bool(cell)
 
 
 def _notice_torn(path: Path, line: int) -> None:

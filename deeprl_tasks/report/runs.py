@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.text import first_few
 from deeprl_tasks.monitor.results import UNKNOWN_GAME, Results
+from deeprl_tasks.monitor.writer import EVALUATION_START
 from deeprl_tasks.report.atari import counts_frames
 from deeprl_tasks.report.folders import merged, read_folder
 from deeprl_tasks.report.patterns import Labels, Pattern, default_labels
@@ -18,7 +21,7 @@ from deeprl_tasks.report.reader import Log, folders_with_logs
 from deeprl_tasks.report.reruns import RERUNS, Stretch, chosen_among_reruns, resumed_stretches
 from deeprl_tasks.report.run_records import GameRecord, read_records
 
-# A run with this share of some steps counts as having them all, since its last episodes are not logged.
+# A run with this share of some steps counts as having them all, since budgets are rounded to whole batches.
 NEARLY = 0.95
 # Above this share of the steps in unfinished episodes, a score gets a warning.
 MANY_UNFINISHED = 0.1
@@ -34,13 +37,17 @@ class Run:
     results: Results
     #: From the record of ``deeprl-tasks run``: "running", "finished", "interrupted" or "failed". Else None.
     status: str | None
-    #: The steps taken: those in the log, or more if the record says so.
+    #: The steps taken, as a pool or the record counted them. Otherwise those of the finished episodes.
     steps: int
     record: GameRecord | None = None
     #: Whether the lengths were logged by a monitor that probably counts Atari frames.
     logged_frames: bool = False
     #: The column that ``normalize_scores`` has rescaled, if any.
     normalized: str | None = None
+    #: Whether ``results`` has the run's evaluations, in the order of their steps, and not its training.
+    evaluation: bool = False
+    #: Not 0 if the run went on from a snapshot whose own episodes are elsewhere.
+    first_step: int = 0
 
 
 def load_runs(
@@ -48,6 +55,7 @@ def load_runs(
     pattern: str | None = None,
     reruns: str | None = None,
     frames_per_step: int | None = None,
+    evaluation: bool = False,
 ) -> list[Run]:
     """A run for each game in each folder with episode files, at or below ``folders``.
 
@@ -57,6 +65,9 @@ def load_runs(
     Where a folder holds several runs of a game, ``reruns`` says whether to keep the "latest" or to "join"
     them end to end. ``frames_per_step`` divides the lengths in Stable-Baselines3's Atari logs, which count
     frames. Each case gives a warning if its argument is left out.
+
+    With ``evaluation``, the runs hold what ``evaluate`` played. Tables and curves then score a run at each
+    step by all the episodes of its latest evaluation, whatever their ``window``.
     """
     if not folders:
         raise TypeError("load_runs needs at least one folder.")
@@ -68,7 +79,13 @@ def load_runs(
     for root in folders:
         for folder, labels in _labelled_folders(Path(os.path.expanduser(root)), matcher).items():
             labelled.setdefault(folder.resolve(), (folder, labels))
-    runs = [run for folder, labels in labelled.values() for run in _runs_in(folder, labels, reruns)]
+    runs = [
+        run for folder, labels in labelled.values() for run in _runs_in(folder, labels, reruns, evaluation)
+    ]
+    if evaluation and not any(len(run.results) for run in runs):
+        raise ValueError(
+            f"There is no evaluation in {first_few(folders)}. Call evaluate on tasks with a log_dir."
+        )
     runs.sort(key=lambda run: natural_order(str(run.folder)))
     if matcher is not None:
         _check_distinct(runs)
@@ -94,16 +111,20 @@ def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]
     return labelled
 
 
-def _runs_in(folder: Path, labels: Labels, reruns: str | None) -> list[Run]:
+def _runs_in(folder: Path, labels: Labels, reruns: str | None, evaluation: bool) -> list[Run]:
     logs = read_folder(folder)
     stretches, records = resumed_stretches(logs), read_records(folder)
-    has_training = any(len(log.returns) and not log.evaluation for log in logs)
+    has_training = evaluation or any(len(log.returns) and not log.evaluation for log in logs)
 
     def counted(logs: Iterable[Log]) -> list[Log]:
         return [log for log in logs if not (log.evaluation and has_training)]
 
     # An empty file that names no game is not a game of its own.
-    games = {log.game for log in counted(logs) if len(log.returns) or log.game != UNKNOWN_GAME}
+    games = {
+        log.game
+        for log in (logs if evaluation else counted(logs))
+        if len(log.returns) or log.game != UNKNOWN_GAME
+    }
     runs = []
     for game in sorted(games) or [UNKNOWN_GAME]:
         own_stretches = [
@@ -116,22 +137,55 @@ def _runs_in(folder: Path, labels: Labels, reruns: str | None) -> list[Run]:
         if "game" in labels and len(games) > 1:
             label = f"{label}/{game}"
         kept = chosen_among_reruns(f"{game} in {folder}", own_stretches, own_records, reruns)
-        runs.append(_run(folder, {**labels, "game": label}, *kept))
+        evaluations = [log for log in logs if log.evaluation and log.game == game] if evaluation else None
+        runs.append(_run(folder, {**labels, "game": label}, *kept, evaluations))
     return runs
 
 
-def _run(folder: Path, labels: Labels, stretches: list[Stretch], records: list[GameRecord]) -> Run:
+def _run(
+    folder: Path,
+    labels: Labels,
+    stretches: list[Stretch],
+    records: list[GameRecord],
+    evaluations: list[Log] | None,
+) -> Run:
     logs = [log for stretch in stretches for log in stretch.logs]
     # The clock starts with this game, and not with whatever the folder held before.
-    results = merged([replace(log, times=log.times - stretches[0].start) for log in logs])
-    steps = max(int(results.lengths.sum()), sum(record.steps for record in records))
+    start = stretches[0].start if stretches else 0.0
+    later = [log for log in evaluations or () if log.times.max(initial=start) >= start]
+    results = merged([replace(log, times=log.times - start) for log in (*logs, *later)])
+    first = min((log.first_step for log in logs), default=0)
+    steps = max(
+        sum(log.last_step - log.first_step for log in logs) + first, sum(record.steps for record in records)
+    )
+    if evaluations is not None:
+        results = _evaluations_in(results) if any(len(log.returns) for log in later) else results[:0]
+    elif any(log.evaluation for log in logs):  # they stand in for training, and so have steps of their own
+        results, steps = (
+            Results(results.returns, results.lengths, results.times, results.games, results.columns),
+            0,
+        )
+    steps = int(results.global_steps.max(initial=steps))
     record = records[-1] if records else None
-    status = record.status if record else None
-    return Run(folder, labels, results, status, steps, record, any(map(counts_frames, logs)))
+    status, frames = record.status if record else None, any(map(counts_frames, logs))
+    return Run(folder, labels, results, status, steps, record, frames, None, evaluations is not None, first)
+
+
+def _evaluations_in(results: Results) -> Results:
+    """The episodes of the latest evaluation at each step, by step."""
+    results = results[results.columns["evaluation"]]
+    starts = np.nan_to_num(results.columns.get(EVALUATION_START, np.zeros(len(results))))
+    order = np.lexsort((starts, results.global_steps))
+    steps, starts = results.global_steps[order], starts[order]
+    return results[order[starts == starts[steps.searchsorted(steps, side="right") - 1]]]
 
 
 def _notice_unfinished_episodes(runs: list[Run]) -> None:
-    shares = [(1 - run.results.lengths.sum() / run.steps, run) for run in runs if run.steps]
+    shares = [
+        (1 - run.results.lengths.sum() / (run.steps - run.first_step), run)
+        for run in runs
+        if run.steps > run.first_step and not run.evaluation
+    ]
     named = [
         f"{run.folder} ({run.labels['game']}, {share:.0%})"
         for share, run in shares
@@ -141,7 +195,7 @@ def _notice_unfinished_episodes(runs: list[Run]) -> None:
         notice(
             f"Many steps lie in episodes that never finished, in {first_few(named)}. Long episodes are the "
             "likeliest to be cut off, so these scores favour short ones. To score a policy, play whole "
-            "episodes with `deeprl-tasks run --episodes N`."
+            "episodes with `evaluate` or `deeprl-tasks run --episodes N`."
         )
 
 
@@ -159,6 +213,10 @@ def _notice_frames(runs: list[Run], frames_per_step: int | None) -> None:
 
 def _in_steps(run: Run, frames_per_step: int) -> Run:
     old = run.results
+    if run.evaluation:  # only the steps of its training are frames
+        steps = old.global_steps // frames_per_step
+        results = Results(old.returns, old.lengths, old.times, old.games, old.columns, steps)
+        return replace(run, results=results, steps=run.steps // frames_per_step)
     lengths = -(-old.lengths // frames_per_step)  # rounded up, since a game may end inside a step
     results = Results(old.returns, lengths, old.times, old.games, old.columns)
     return replace(run, results=results, steps=int(lengths.sum()))

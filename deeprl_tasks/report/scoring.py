@@ -41,13 +41,18 @@ def scored_groups(runs: list[Run], step: ScoringStep, column: str, window: int) 
         ends = [run.steps if common == "end" else common for run in seeds]
         group = ScoredGroup(labels, (min(ends), max(ends)), [], [])
         for run, at in zip(seeds, ends, strict=True):
-            episodes = int(np.searchsorted(run.results.steps, at, side="right"))
+            episodes = int(np.searchsorted(run.results.global_steps, at, side="right"))
             score, flaw = _score(run, at, episodes, column, window)
             if flaw:
                 group.unfinished.append(f"{run.folder} ({flaw})")
             if score is not None:
                 group.scores.append(score)
-                if run.record and run.record.in_episodes and min(episodes, window) < len(run.results):
+                if (
+                    not run.evaluation
+                    and run.record
+                    and run.record.in_episodes
+                    and min(episodes, window) < len(run.results)
+                ):
                     cut.append(run)
         groups.append(group)
     _notice_cut(cut)
@@ -68,9 +73,9 @@ def _score(run: Run, step: int, episodes: int, column: str, window: int) -> tupl
     if run.steps < NEARLY * step:
         return None, f"{status}left out: ends at step {run.steps:,}"
     if not episodes:
-        return None, f"{status}left out: no episode by step {step:,}"
-    if not _present(run, column)[:episodes][-window:].any():
-        return None, f"{status}left out: no {column} in its last {window} episodes"
+        return None, f"{status}left out: no {'evaluation' if run.evaluation else 'episode'} by step {step:,}"
+    if not _present(run, column)[latest(run, episodes, window)].any():
+        return None, f"{status}left out: no {column} in its {scored_episodes(run.evaluation, window)}"
     return float(score), status and f"{status}counted"
 
 
@@ -85,14 +90,27 @@ def _notice_cut(runs: list[Run]) -> None:
 
 
 def trailing_means(run: Run, column: str, counts: Sequence[int] | NDArray[Any], window: int) -> NDArray[Any]:
-    """For each of ``counts``, the mean of ``column`` over the ``window`` last of that many episodes."""
+    """For each of ``counts``, the mean of ``column`` over the ``latest`` of that many episodes."""
     values, present = column_of(run, column), _present(run, column)
     means = np.full(len(counts), np.nan)
     for index, count in enumerate(counts):
-        recent = slice(max(int(count) - window, 0), count)
+        recent = latest(run, int(count), window)
         if present[recent].any():
             means[index] = values[recent][present[recent]].mean()
     return means
+
+
+def latest(run: Run, count: int, window: int) -> slice:
+    """Which of the run's first ``count`` episodes are scored: the last ``window``, or an evaluation's."""
+    if run.evaluation and count:
+        steps = run.results.global_steps
+        return slice(int(steps.searchsorted(steps[count - 1])), count)
+    return slice(max(count - window, 0), count)
+
+
+def scored_episodes(evaluation: bool, window: int) -> str:
+    """The same in words."""
+    return "latest evaluation" if evaluation else f"last {window:,} episodes"
 
 
 def _present(run: Run, column: str) -> NDArray[np.bool_]:
@@ -124,6 +142,10 @@ def column_of(run: Run, name: str) -> NDArray[Any]:
 
 def column_title(runs: list[Run], column: str) -> str:
     """What a table or an axis calls ``column``."""
+    return _title(runs, column) + " in evaluation" * runs[0].evaluation
+
+
+def _title(runs: list[Run], column: str) -> str:
     normalized = all(run.normalized == column for run in runs)
     if column == "r" or column.startswith("r/"):
         part = "" if column == "r" else f" ({column})"

@@ -10,7 +10,7 @@ import numpy as np
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.report.patterns import Labels
 from deeprl_tasks.report.runs import Run, checked_runs
-from deeprl_tasks.report.scoring import ScoringStep, scored_groups
+from deeprl_tasks.report.scoring import ScoringStep, latest, scored_groups
 
 
 def summary_table(runs: Iterable[Run], *, window: int = 100) -> Any:
@@ -23,17 +23,18 @@ def summary_table(runs: Iterable[Run], *, window: int = 100) -> Any:
 
 def _summary(run: Run, window: int) -> dict[str, Any]:
     results, played = run.results, len(run.results) > 0
+    recent = results[latest(run, len(results), window)]
     return {
         "run": str(run.folder),
         "game": run.labels["game"],
         "episodes": len(results),
-        "steps": int(results.lengths.sum()),
-        "seconds": results.times[-1] if played else math.nan,
+        "steps": run.steps,
+        "seconds": results.times.max() if played else math.nan,
         "mean_return": results.mean_return,
-        "recent_return": results[-window:].mean_return,
+        "recent_return": recent.mean_return,
         "best_return": results.returns.max() if played else math.nan,
         "mean_length": results.lengths.mean() if played else math.nan,
-        **({"success_rate": results[-window:].success_rate} if "success" in results.columns else {}),
+        **({"success_rate": recent.success_rate} if "success" in results.columns else {}),
         "status": run.status or "",
     }
 

@@ -68,6 +68,6 @@ def test_a_file_cut_inside_text_with_line_breaks_gives_its_whole_rows(tmp_path):
     texts = ['a\n"b"\n', "c\r\nd"]
     path = written(tmp_path, texts)
     data = path.read_bytes()
-    for size in range(data.rindex(b"1.000000,1,"), len(data)):
+    for size in range(data.rindex(b"1.000000,1,"), len(data) - 1):
         path.write_bytes(data[:size])
         assert load_results(path).columns["cell"].tolist() == texts[:1], data[:size]

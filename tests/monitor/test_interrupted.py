@@ -131,4 +131,5 @@ def test_a_pool_logs_and_saves_only_what_its_step_returned(tmp_path):
         snapshot = tasks.state_dict()
         tasks.step([0, 0])
         tasks.load_state_dict(snapshot)
-    assert len(load_results(tmp_path)) == 4
+        tasks.step([0, 0])
+    assert len(load_results(tmp_path)) == 6

@@ -47,7 +47,7 @@ def test_the_parent_writes_one_file_that_sb3_reads(make_pool, tmp_path):
     assert sorted(episodes) == [(1, 1)] * 24 + [(3, 3)] * 8
     (file,) = folder.iterdir()
     header, columns, *_ = file.read_text().splitlines()
-    assert (json.loads(header[1:])["env_id"], columns) == ("Counter", "r,l,t")
+    assert (json.loads(header[1:])["env_id"], columns) == ("Counter", "r,l,t,global_step")
     assert rows(folder) == episodes
     frame = sb3_results(str(folder))
     assert sorted(zip(frame.r, frame.l, strict=True)) == sorted(episodes)

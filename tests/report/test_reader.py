@@ -95,13 +95,29 @@ def test_a_file_cut_anywhere_gives_its_whole_rows(tmp_path, line_end):
     for size in range(len(content) + 1):
         results = load(tmp_path, content[:size])
         whole = sum(row.encode() in content[:size] for row in ROWS.splitlines())
+        # With no row above it, a time that has begun its decimals could be whole.
+        whole = max(whole, b"12.500000,20,0.5" in content[:size])
         assert list(zip(results.returns, results.lengths, strict=True)) == rows[:whole]
 
 
-@pytest.mark.parametrize("tail", ["2.0,2", "2.0,2,2.0,", "2.0,2,2.0,ca", '2.0,2,2.0,"a, '])
+@pytest.mark.parametrize("tail", ["2.0,2", "2.0,2,2.0,", '2.0,2,2.0,"a, '])
 def test_a_torn_row_is_reported(tmp_path, caplog, tail):
     assert len(load(tmp_path, f"{HEADER}r,l,t,level\n1.0,1,1.0,cave\n{tail}")) == 1
     assert "0.monitor.csv, from line 4 on" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "warns"),
+    [
+        ("r,l,t,score", "1.0,1,1.0,15\n2.0,2,2.0,1", True),
+        ("r,l,t,score", "1.0,1,1.0,\n2.0,2,2.0,", True),
+        ("r,l,t,score", '1.0,1,1.0,"15"\n2.0,2,2.0,"1"', False),
+        ("r,l,t", "1.0,1,1.25\n2.0,2,2.12345", False),
+    ],
+)
+def test_a_file_saved_without_its_last_line_end_keeps_its_last_episode(tmp_path, caplog, names, rows, warns):
+    assert load(tmp_path, f"{HEADER}{names}\n{rows}").returns.tolist() == [1, 2]
+    assert ("'score' may be cut short" in caplog.text) == warns == bool(caplog.text)
 
 
 @pytest.mark.parametrize("header", ['"#{""t_start"": 5}",,\r\nr,l,t', '#{"t_start": 5}\r\nr;l;t'])

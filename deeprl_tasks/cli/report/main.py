@@ -40,6 +40,7 @@ class Settings:
     step: ScoringStep
     column: str | None
     window: int
+    evaluation: bool
     normalize: str | None
     aggregate: bool
     seed: int
@@ -70,7 +71,17 @@ class Settings:
 
     @property
     def compares_groups(self) -> bool:
-        return any([self.pattern, self.step, self.column, self.normalize, self.aggregate, self.strict])
+        return any(
+            [
+                self.pattern,
+                self.step,
+                self.column,
+                self.normalize,
+                self.aggregate,
+                self.strict,
+                self.evaluation,
+            ]
+        )
 
 
 def _pattern(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -99,6 +110,9 @@ def _ranges(_context: click.Context, _option: click.Parameter, text: str | None)
 @click.option("--column", help="Compare and draw this logged column, or l for lengths.  [default: r]")
 @click.option(
     "--window", type=click.IntRange(1), default=100, show_default=True, help="Episodes in a trailing mean."
+)
+@click.option(
+    "--evaluation", is_flag=True, help="Score and draw what evaluate played, by the step of training."
 )
 @click.option(
     "--normalize",
@@ -132,8 +146,8 @@ def _ranges(_context: click.Context, _option: click.Parameter, text: str | None)
 def command(**options: Any) -> None:
     """Print a row for each run and game in or below DIR.
 
-    With --pattern, --step, --column, --normalize or --strict, a second table has a row for each group of
-    seeds: the mean, its 95% confidence interval, the number of seeds, and the runs that are unfinished.
+    With --pattern, --step, --column, --evaluation, --normalize or --strict, a second table has a row for each
+    group of seeds: the mean, its 95% confidence interval, the number of seeds, and the unfinished runs.
     --aggregate adds a third, with a row for each algorithm.
 
     \b
@@ -164,6 +178,7 @@ def _report(settings: Settings) -> list[str]:
         pattern=settings.pattern,
         reruns=settings.reruns,
         frames_per_step=settings.frames_per_step,
+        evaluation=settings.evaluation,
     )
     scored = normalize_scores(runs, settings.normalize, column=column) if settings.normalize else runs
     if not settings.column:
@@ -172,10 +187,10 @@ def _report(settings: Settings) -> list[str]:
     title = column_title(scored, column)
 
     tables: dict[str, Rows] = {"runs": summary_table(runs, window=settings.window).to_dict("records")}
-    shown = [sheets.runs_sheet(tables["runs"], settings.window)]
+    shown = [sheets.runs_sheet(tables["runs"], settings.window, settings.evaluation)]
     if settings.compares_groups:
         tables["groups"] = paper_table(scored, settings.step, **scoring).to_dict("records")
-        shown.append(sheets.groups_sheet(tables["groups"], title, settings.window))
+        shown.append(sheets.groups_sheet(tables["groups"], title, settings.window, settings.evaluation))
     last = shown[-1]
     if settings.aggregate:
         scoring |= {"step": settings.step, "seed": settings.seed}

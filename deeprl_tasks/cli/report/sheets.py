@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from deeprl_tasks.common.text import printable
 from deeprl_tasks.report.scores.bootstrap import AGGREGATES
+from deeprl_tasks.report.scoring import scored_episodes
 
 Rows: TypeAlias = list[dict[str, Any]]
 
@@ -19,24 +20,25 @@ class Sheet(NamedTuple):
     labels: int
 
 
-def runs_sheet(rows: Rows, window: int) -> Sheet:
+def runs_sheet(rows: Rows, window: int, evaluation: bool) -> Sheet:
+    recent = "latest" if evaluation else f"last {window}"
     labels = ["run", "game", *(["status"] if any(row["status"] for row in rows) else [])]
     headings = {
         "episodes": "episodes",
         "steps": "steps",
         "seconds": "seconds",
         "mean_return": "mean return",
-        "recent_return": f"last {window}",
+        "recent_return": recent,
         "best_return": "best",
         "mean_length": "mean length",
-        **({"success_rate": f"success, last {window}"} if rows and "success_rate" in rows[0] else {}),
+        **({"success_rate": f"success, {recent}"} if rows and "success_rate" in rows[0] else {}),
     }
     return _sheet(
         "", rows, labels, headings.values(), [[_shown(row[key]) for key in headings] for row in rows]
     )
 
 
-def groups_sheet(rows: Rows, title: str, window: int) -> Sheet:
+def groups_sheet(rows: Rows, title: str, window: int, evaluation: bool) -> Sheet:
     last, where = ("last_step", "of each run") if "last_step" in rows[0] else ("step", "up to the step")
     cells = [
         [
@@ -46,7 +48,7 @@ def groups_sheet(rows: Rows, title: str, window: int) -> Sheet:
         for row in rows
     ]
     return _sheet(
-        f"{title} over the last {window} episodes {where}, across seeds.",
+        f"{title} over the {scored_episodes(evaluation, window)} {where}, across seeds.",
         rows,
         _keys_before("step", rows),
         ["step", "mean", "±95%", "std", "seeds", "unfinished"],

@@ -14,13 +14,14 @@ from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
+from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
-# The task, the return, the length and the time of an end. All take 8 bytes.
-_DTYPES = (np.int64, np.float64, np.int64, np.float64)
+# The task, the return, the length, the time and the global step of an end. All take 8 bytes.
+_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int64)
 _MOST_BYTES = 4 * 8 * RECENT_EPISODES
-_float_bytes = struct.Struct("d").pack
+_float_bytes, _int_bytes = struct.Struct("d").pack, struct.Struct("q").pack
 
 
 class EpisodeLog:
@@ -60,14 +61,18 @@ class EpisodeLog:
         lengths: NDArray[Any],
         now: float,
         infos: Sequence[Info],
+        ago: NDArray[np.int64] | None = None,
     ) -> None:
-        """Log these ends. One of length 0 ended no episode. ``infos`` are needed only for ``keywords``."""
-        all_tasks, all_returns, all_lengths, all_times = self._columns
+        """Log these ends. One of length 0 ended no episode. ``infos`` are needed only for ``keywords``.
+
+        Their steps have been counted. In a rollout, ``ago`` says how many of its steps came after each.
+        """
+        all_tasks, all_returns, all_lengths, all_times, all_steps = self._columns
         if not self.uncommitted:
             self._committed_bytes, self.uncommitted = len(all_tasks), True
         if self._has_files:
-            self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos)
-        if self.files.evaluating:  # the episodes in memory are those of training
+            self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos, ago)
+        if self.files.evaluation_start:  # the episodes in memory are those of training
             return
         if self._kept:
             self._values += [_cells(self._kept, info) for info in infos or [{}] * len(tasks)]
@@ -75,6 +80,10 @@ class EpisodeLog:
         all_returns += returns.tobytes()
         all_lengths += lengths.tobytes()
         all_times += _float_bytes(now) * len(tasks)
+        steps = self.files.steps
+        all_steps += (
+            _int_bytes(steps) * len(tasks) if ago is None else (steps - ago * len(self._names)).tobytes()
+        )
 
     def record_extra(self, episodes: Sequence[tuple[int, float, int]]) -> None:
         """Log episodes that ended outside a step's result, as ``Reply.extra_episodes`` lists them."""
@@ -96,20 +105,20 @@ class EpisodeLog:
             self._columns = [column[: self._committed_bytes] for column in self._columns]
             del self._values[self._committed_bytes // 8 :]
 
-    def recent(self) -> tuple[list[float], list[int], list[float], list[str], dict[str, NDArray[Any]]]:
-        """The returns, lengths, times, games and keyword columns of the latest episodes."""
+    def recent(self) -> Results:
+        """The latest episodes of training."""
         columns, values = self._latest()
-        tasks, returns, lengths, times = (column.tolist() for column in columns)
+        tasks, returns, lengths, times, steps = (column.tolist() for column in columns)
         games = [self._names[task] for task in tasks]
         kept = _columns_of(self._kept, values)
         for key in self.part_keys:
             if key not in self.info_keywords and np.isnan(kept[key]).all():  # the env is scalarised
                 del kept[key]
-        return returns, lengths, times, games, kept
+        return Results(returns, lengths, times, games, kept, steps)
 
     def position(self) -> dict[str, Any]:
         """Where the log stands, for a snapshot."""
-        (tasks, returns, lengths, times), values = self._latest()
+        (tasks, returns, lengths, times, steps), values = self._latest()
         ends = np.column_stack([returns, lengths])
         return {
             "elapsed": self.elapsed,
@@ -118,6 +127,8 @@ class EpisodeLog:
             "tasks": tasks,
             "ends": ends,
             "times": times,
+            "steps": self.files.steps,
+            "global_steps": steps,
             "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
         }
 
@@ -127,17 +138,17 @@ class EpisodeLog:
         self.started = time.monotonic() - position["elapsed"]
         gaps, saved = [math.nan] * len(position["tasks"]), position["keywords"]
         self._keep(
-            [position["tasks"], position["ends"][:, 0], position["ends"][:, 1], position["times"]],
+            [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
         # An entry with "monitor" is of a file that only the monitor writes by now.
-        self.files.resume([entry for entry in position["files"] if "monitor" not in entry])
+        self.files.resume([entry for entry in position["files"] if "monitor" not in entry], position["steps"])
         sb3.put_back(position["monitor_files"], self._monitor_files)
 
     def _write(
-        self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info]
+        self, tasks: list[int], returns: list[float], lengths: list[int], infos: Sequence[Info], ago: Any
     ) -> None:
-        columns: Any = tasks, returns, lengths, infos
+        columns: Any = tasks, returns, lengths, infos, () if ago is None else ago.tolist()
         if 0 in lengths:
             rows = [row for row, length in enumerate(lengths) if length]
             columns = [column and [column[row] for row in rows] for column in columns]

@@ -177,6 +177,10 @@ class Scheduler:
         if began is not None:
             self.health.note_beginnings(began.tolist())
             self.take_reset_infos(began)
+        if (files := self.log.files).all_alike and not files.evaluation_start:
+            files.steps += len(tasks)  # what `count` would do, without the time of a call
+        else:
+            files.count(tasks)
         if endings is not None:
             log, (_, returns, lengths, *_) = self.log, endings.rows
             if self.health.restarts or self.health.restarted:
@@ -297,5 +301,6 @@ class Scheduler:
         """If an interrupt cuts this short, calling it again finishes the job."""
         if not self.guard.is_forked:
             self.guard.close()
+            self.log.files.record_steps()
             self.dispatcher.follow(None)
             self.table.raise_first(self.transport.close())

@@ -135,5 +135,5 @@ def _letters(name: str) -> str:
 def _rescaled(run: Run, column: str, low: float, high: float) -> Run:
     old = run.results
     columns = {"r": old.returns, **old.columns, column: (column_of(run, column) - low) / (high - low)}
-    results = Results(columns.pop("r"), old.lengths, old.times, old.games, columns)
+    results = Results(columns.pop("r"), old.lengths, old.times, old.games, columns, old.global_steps)
     return replace(run, results=results, normalized=column)

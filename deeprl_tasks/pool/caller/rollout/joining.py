@@ -44,12 +44,14 @@ class Undelivered(NamedTuple):
     def log(self, log: EpisodeLog) -> None:
         if self.extra_episodes:
             log.record_extra(self.extra_episodes)
+        steps, count = self.rollout.dones.shape
+        log.files.count(range(count), steps)
         if episodes := self.rollout.episodes:
             now = log.elapsed
-            tasks, returns, lengths = (
-                np.array([each[key] for each in episodes]) for key in ("task", "r", "l")
+            tasks, returns, lengths, ends = (
+                np.array([each[key] for each in episodes]) for key in ("task", "r", "l", "step")
             )
-            log.record(tasks, returns, lengths, now, self.last_infos)
+            log.record(tasks, returns, lengths, now, self.last_infos, steps - 1 - ends.astype(np.int64))
             for episode in episodes:
                 episode["t"] = round(now, 6)
 

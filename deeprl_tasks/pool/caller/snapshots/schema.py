@@ -43,13 +43,18 @@ def check_pool(snapshot: Any) -> None:
     _check(snapshot, layout, "")
     _check(snapshot.get("normalizers", []), [[dict]], "normalizers")
     _check(snapshot.get("undelivered", []), [bytes], "undelivered")
-    _check(texts := snapshot["log"].get("monitor_files", {}), dict, "log.monitor_files")
+    log = snapshot["log"]
+    _check(texts := log.get("monitor_files", {}), dict, "log.monitor_files")
     _check(list(texts.values()), [bytes], "log.monitor_files")
-    _check(keywords := snapshot["log"].get("keywords", {}), dict, "log.keywords")
+    _check(keywords := log.get("keywords", {}), dict, "log.keywords")
     _check(list(keywords.values()), [[lambda cell: type(cell) in (float, str)]], "log.keywords")
+    _check([each.get("steps", 0) for each in (log, *log["files"])], [_is_count], "log.steps")
+    _check(
+        steps := log.get("global_steps", log["tasks"]), lambda it: _is_array(it, "i", 1), "log.global_steps"
+    )
     if {len(snapshot["names"]), len(snapshot["reset_infos"]), len(snapshot["seeds"]["latest"])} != {count}:
         raise WrongLayout(f"it does not have a name, a reset info and a seed for each of its {count} tasks")
-    columns = [*(snapshot["log"][column] for column in ("tasks", "ends", "times")), *keywords.values()]
+    columns = [log["tasks"], log["ends"], log["times"], steps, *keywords.values()]
     if len(set(map(len, columns))) > 1:
         raise WrongLayout("the columns of its log differ in length")
 
