@@ -22,7 +22,8 @@ from deeprl_tasks.common.processes import blocking, own_group, search_path
 class Guardian:
     """Starts a guardian process, and tells it what to clean up if this process dies.
 
-    Watched processes have ``grace`` seconds to end by themselves, as idle workers do.
+    Watched processes have ``grace`` seconds to end by themselves, as idle workers do. One second before
+    that is over, they get ``INTERRUPT_SIGNAL``.
     """
 
     def __init__(self, grace: float = 2.5, *, grandchild: bool = False) -> None:
@@ -64,6 +65,11 @@ class Guardian:
     def remove_cleanup(self, key: str) -> None:
         self._send("remove", key, None)
 
+    def open_line(self) -> int:
+        """A new descriptor, for a child's ``ask_for_time``."""
+        # On Windows only the end of the pipe tells the guardian that its owner is gone.
+        return os.open(os.devnull, os.O_WRONLY) if sys.platform == "win32" else os.dup(self._pipe.fileno())
+
     def close(self) -> None:
         """End the guardian without any clean-up."""
         self._process.kill()
@@ -77,6 +83,12 @@ class Guardian:
     def _send(self, verb: str, key: int | str, value: object) -> None:
         with suppress(OSError, ValueError):  # a guardian that is gone must not stop its owner
             self._pipe.write(f"{json.dumps([verb, key, value])}\n".encode())
+
+
+def ask_for_time(line: int, seconds: float) -> None:
+    """In a watched process: if the owner is gone, have ``seconds`` from now to end."""
+    with suppress(OSError):
+        os.write(line, f"{json.dumps(['spare', os.getpid(), seconds])}\n".encode())
 
 
 def guard_this_process() -> Guardian:

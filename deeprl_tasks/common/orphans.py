@@ -26,7 +26,12 @@ if sys.platform == "win32":
 PREFIX = "DEEPRL_TASKS_WORKER_"
 #: Job schedulers signal every process of a job at once, which is just when the guardian is needed.
 IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+#: Makes a worker give up what it is doing. Programs have hardly any other use for this signal.
+INTERRUPT_SIGNAL = getattr(signal, "SIGIO", None)
 
+_TICK_SECONDS = 0.05
+# How long before its end a process is interrupted.
+_WARNING_SECONDS = 1.0
 _TERM_SECONDS = 0.5
 _RETRY_SECONDS = 10.0
 # Linux has not enforced this limit since version 2.4, so its value is free to carry a mark.
@@ -149,18 +154,21 @@ def _status_fields(pid: int) -> list[bytes]:
 
 
 def _lines_from(parent: int) -> Iterator[bytes]:
-    """The lines on stdin, until the pipe closes or ``parent`` is gone."""
-    rest = b""
+    """The lines on stdin. Once the pipe closes or ``parent`` is gone, an empty one marks each tick."""
+    rest, is_gone = b"", False
     while True:
-        # A fork of the parent may hold the pipe open after the parent is gone.
-        if sys.platform != "win32" and not select.select([0], [], [], 1.0)[0]:
-            if os.getppid() != parent:
-                return
+        # Workers and forks of the parent hold the pipe open after the parent is gone.
+        if sys.platform != "win32" and not select.select([0], [], [], 0 if is_gone else 0.25)[0]:
+            is_gone = is_gone or os.getppid() != parent
         elif more := os.read(0, 65536):
             *lines, rest = (rest + more).split(b"\n")
             yield from lines
+            continue
         else:
-            return
+            is_gone = True
+        if is_gone:
+            yield b""
+            time.sleep(_TICK_SECONDS)
 
 
 def _run_cleanups(cleanups: list[str], path: list[str]) -> None:
@@ -179,26 +187,40 @@ def _run_cleanups(cleanups: list[str], path: list[str]) -> None:
             time.sleep(0.2)
 
 
+def _is_over(leader: Leader, seconds_left: dict[int, float]) -> bool:
+    """Count one tick. True if the process has ended, or has no time left."""
+    left = seconds_left[leader.pid] = seconds_left[leader.pid] - _TICK_SECONDS
+    is_due = left < _WARNING_SECONDS <= left + _TICK_SECONDS
+    if is_due and INTERRUPT_SIGNAL and birth_of(leader.pid) == leader.birth:
+        _signal([leader.pid], INTERRUPT_SIGNAL)
+    return left <= 0 or (sys.platform != "win32" and not _signal([leader.pid], 0))
+
+
 def _guard(grace: float, path: list[str], parent: int) -> None:
     for name in IGNORED_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     leaders: dict[int, Leader] = {}
+    # Counted in ticks, which stop while the job is suspended.
+    seconds_left: dict[int, float] = {}
     cleanups: dict[str, str] = {}
     for line in _lines_from(parent):
-        match json.loads(line):
+        match json.loads(line or "null"):
             case "watch", pid, [birth, mark]:
-                leaders[pid] = Leader(pid, birth, mark)
+                leaders[pid], seconds_left[pid] = Leader(pid, birth, mark), grace
+            case "spare", pid, seconds:
+                seconds_left[pid] = seconds
             case "unwatch", pid, _:
                 leaders.pop(pid, None)
+                seconds_left.pop(pid, None)
             case "add", key, cleanup:
                 cleanups[key] = cleanup
             case "remove", key, _:
                 cleanups.pop(key, None)
-    deadline = time.monotonic() + grace
-    while leaders and time.monotonic() < deadline and (sys.platform == "win32" or _signal(list(leaders), 0)):
-        time.sleep(0.05)
-    end_all(list(leaders.values()))
+            case None:
+                end_all([leaders.pop(pid) for pid in list(leaders) if _is_over(leaders[pid], seconds_left)])
+                if not leaders:
+                    break
     if cleanups:
         _run_cleanups(list(cleanups.values()), path)
 

@@ -91,6 +91,7 @@ class ParallelizedTask(Records, AgentAttributes):
                 bool(check_finite),
                 initializer,
                 bool(global_state),
+                close_timeout,
             ),
             num_workers=self.num_workers,
             processes=processes,
@@ -103,7 +104,6 @@ class ParallelizedTask(Records, AgentAttributes):
             info_keywords=checked_keywords(info_keywords),
             timeout=timeout,
             start_timeout=start_timeout,
-            close_timeout=close_timeout,
             on_failure=on_failure,
             max_restarts=max_restarts,
         )

@@ -34,7 +34,6 @@ class Settings:
     info_keywords: Sequence[str]
     timeout: float | None
     start_timeout: float | None
-    close_timeout: float | None
     on_failure: str
     max_restarts: int
 
@@ -42,7 +41,7 @@ class Settings:
         task_seeds(self.seed, range(self.num_workers))
         seconds("timeout", self.timeout)
         seconds("start_timeout", self.start_timeout)
-        seconds("close_timeout", self.close_timeout)
+        seconds("close_timeout", self.recipe.close_timeout)
         whole_number("max_restarts", self.max_restarts)
         one_of("on_failure", self.on_failure, ("raise", "restart", "resume"))
         one_of("backend", self.backend, ("process", "ray"))

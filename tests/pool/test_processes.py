@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from deeprl_tasks import GymTask
 from deeprl_tasks.common.cores import usable_cores
+from tests.pool.cgroups import join_cgroups
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Sampler, Slow
 
@@ -63,6 +64,23 @@ def test_slurms_grant_bounds_the_default(shares, monkeypatch, granted, expected)
     monkeypatch.setattr(loky, "cpu_count", lambda: 4)
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
     assert len(shares(6)) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "expected"),
+    [
+        ("0::/job/step", {"job/step/cpu.max": "150000 100000"}, 2),
+        ("0::/job/step", {"job/cpu.max": "100000 100000", "job/step/cpu.max": "max 100000"}, 1),
+        ("0::/job", {"other/cpu.max": "100000 100000"}, 4),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": 3000, "cpu/job/cpu.cfs_period_us": 1000}, 3),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_period_us": 1000}, 4),
+        ("3:cpuset:/job", {"cpu/job/cpu.cfs_quota_us": 1000, "cpu/job/cpu.cfs_period_us": 1000}, 4),
+    ],
+)
+def test_a_quota_on_the_own_cgroup_or_above_it_counts(tmp_path, monkeypatch, line, files, expected):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 4)
+    join_cgroups(tmp_path, monkeypatch, line, files)
+    assert usable_cores() == expected
 
 
 def test_the_users_variable_wins_over_the_machine_but_not_the_argument(shares, monkeypatch):

@@ -1,5 +1,6 @@
 """A pool starts from any kind of program, and its workers are clean."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -7,15 +8,18 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.managers import SyncManager
 from types import ModuleType, SimpleNamespace
 
 import gymnasium
 import pytest
 
 from deeprl_tasks import ParallelizedTask, TaskError
+from deeprl_tasks.adapters import AsyncVectorEnv
 from deeprl_tasks.pool.transports import local, process
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Probe
+from tests.pool.reliability.watching import kill
 from tests.pool.scripts import run_script
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -110,7 +114,7 @@ def test_importing_the_library_loads_nothing_heavy(tmp_path):
 
 
 def test_an_unpicklable_closure_works_by_fork_with_one_notice(open_pool, caplog):
-    config = SimpleNamespace(length=5, queue=multiprocessing.Queue())
+    config = SimpleNamespace(length=5, queue=multiprocessing.get_context("fork").Queue())
     config.queue.put("the logger is running")
     assert config.queue.get(timeout=60)
 
@@ -135,6 +139,53 @@ def test_where_it_cannot_fork_the_error_names_the_variable(open_pool, monkeypatc
     for task_fn in (lambda: guard and Counter(length), partial(lambda guard: Counter(), guard=guard)):
         with pytest.raises(TypeError, match="'guard'"):
             open_pool(task_fn, 2, start_method="spawn" if can_fork else None)
+
+
+@pytest.mark.parametrize("method", [None, "spawn"])
+def test_multiprocessings_own_objects_arrive_without_a_fork(open_pool, monkeypatch, caplog, method):
+    monkeypatch.setattr(sys, "only_in_caller", True, raising=False)
+    context = multiprocessing.get_context("spawn")
+    queue, count, (near, far) = context.Queue(), context.Value("i", 0), context.Pipe()
+    ranks, private = context.Array("i", 4), ctypes.c_int(7)
+
+    def task_fn(rank):
+        with count.get_lock():
+            count.value += 1
+            far.send(rank)
+        far.close()  # a neighbour's copy stays open
+        ranks[rank] = rank
+        queue.put((private.value, hasattr(sys, "only_in_caller")))
+        return Counter()
+
+    pool = open_pool(task_fn, 4, processes=2, start_method=method, on_failure="restart")
+    far.close()
+    pool.reset()
+    kill(pool.pids[0])
+    pool.step([0] * 4)
+    assert (count.value, ranks[:]) == (6, [0, 1, 2, 3])
+    assert sorted(near.recv() for _ in range(6)) == [0, 0, 1, 1, 2, 3]
+    assert [queue.get(timeout=60) for _ in range(6)] == [(7, False)] * 6
+    pool.close()
+    with pytest.raises(EOFError):
+        near.recv()
+    assert "fork" not in caplog.text
+
+
+def test_a_proxy_of_a_manager_with_its_own_key_arrives(open_pool):
+    with SyncManager(authkey=b"secret", ctx=multiprocessing.get_context("spawn")) as manager:
+        ranks = manager.list()
+        open_pool(lambda rank: ranks.append(rank) or Counter(), 2, processes=1, start_method="spawn").close()
+        assert list(ranks) == [0, 1]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_drop_in_class_that_is_to_spawn_never_forks(method):
+    for lock, problem in (
+        (threading.Lock(), "lock"),
+        (multiprocessing.get_context("fork").Lock(), "get_context"),
+    ):
+        with pytest.raises(TypeError, match=problem):
+            AsyncVectorEnv([lambda lock=lock: Counter()], context=method)
 
 
 def test_a_class_from_a_module_without_a_file_works_by_fork(open_pool, monkeypatch):

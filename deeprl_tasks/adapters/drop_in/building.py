@@ -18,9 +18,8 @@ def pool_of(env_fns: Iterable[Callable[[], Any]], sb3: bool, keywords: dict[str,
         raise TypeError(f"Expected a list of functions that each build an env, but found {env_fns!r:.80}.")
     if "autoreset" in keywords:
         raise TypeError("This class decides when envs are reset. Drop autoreset=.")
-    # The namesakes' spawned workers can get a multiprocessing queue or lock. Here that takes a fork.
-    if keywords.get("start_method") in ("spawn", "forkserver"):
-        keywords = {**keywords, "start_method": None}
+    # The namesakes wait for ever, and an env may take long to write a video.
+    keywords = {"close_timeout": 60.0, **keywords}
     builders = {id(each): EnvBuilder(each, sb3) for each in functions}
     task_fns = [builders[id(each)] for each in functions]
     return with_own_errors(ParallelizedTask, task_fns, len(task_fns), **keywords)

@@ -28,6 +28,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.dispatcher import Dispatcher
@@ -137,16 +138,16 @@ class Scheduler:
     def finishes_within(self, seconds: float) -> bool:
         """Wait that long at most for all that has been started."""
 
-        def wait(deadline: float) -> bool:
+        def wait(clock: Stopwatch) -> bool:
             self.dispatcher.collect(False)
-            while (busy := self.transport.is_busy(self._all_tasks)) and time.monotonic() < deadline:
+            while (busy := self.transport.is_busy(self._all_tasks)) and clock.read() < seconds:
                 time.sleep(_POLL_SECONDS)
                 self.dispatcher.collect(False)
             return not busy
 
         guard, phase = self.guard, self.guard.phase
         guard.phase = _IDLE if phase is Phase.STARTED else phase
-        finishes = self.call(wait, time.monotonic() + seconds, (), Purpose.INSPECT)
+        finishes = self.call(wait, Stopwatch(), (), Purpose.INSPECT)
         guard.phase = phase if phase is Phase.STARTED else guard.phase
         return finishes
 

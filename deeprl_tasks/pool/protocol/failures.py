@@ -14,6 +14,10 @@ class WorkerTraceback(Exception):
     """Shows, under an exception from a worker, the traceback that it had there."""
 
 
+class GivenUp(KeyboardInterrupt):
+    """Raised in a task that is stuck while its pool closes. Like a Ctrl-C, it ends the whole request."""
+
+
 class UnpicklableError(Exception):
     """Stands in for an exception that could not cross the pipe."""
 

@@ -10,6 +10,8 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool.protocol import handles
+
 # Numpy pickles a scalar with its whole dtype, which is several times slower. Infos are full of them.
 _SCALARS: dict[type, Any] = {
     **dict.fromkeys((np.float64, np.float32), lambda number: (type(number), (float(number),))),
@@ -25,6 +27,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the file names that cloudpickle may blank, so that tracebacks show the user's lines."""
 
     def reducer_override(self, value: Any) -> Any:
+        if reducer := handles.reducer_for(value):
+            return reducer(value)
         if type(value) is not CodeType:
             try:
                 return super().reducer_override(value)

@@ -1,20 +1,18 @@
 """Memory that a parent shares with its workers. It has no name on disk, so it cannot outlive them."""
 
+import itertools
 import mmap
 import os
-import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
+from deeprl_tasks.common.cores import cgroups
+
 # For cgroups of version 2 and of version 1: the file with the limit, and the statistics of what the kernel
 # cannot take back, as it can the file cache.
-_CGROUPS = {
-    Path("/sys/fs/cgroup/memory.max"): ("anon", "shmem"),
-    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"): ("total_rss", "total_shmem"),
-}
+_LIMITS = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 
 
 def anonymous_file() -> int:
@@ -79,9 +77,9 @@ class SharedMemory:
 
 def _available_bytes() -> int:
     available = [psutil.virtual_memory().available]
-    for limit, held in _CGROUPS.items() if sys.platform == "linux" else ():
+    for folder, (limit, held) in itertools.product(cgroups("memory"), _LIMITS.items()):
         with suppress(OSError, ValueError):
-            lines = limit.with_name("memory.stat").read_text().splitlines()
-            used = sum(int(size) for name, size in map(str.split, lines) if name in held)
-            available.append(int(limit.read_text()) - used)
+            allowed, lines = int((folder / limit).read_text()), (folder / "memory.stat").read_text()
+            used = sum(int(size) for name, size in map(str.split, lines.splitlines()) if name in held)
+            available.append(allowed - used)
     return int(max(0, min(available)))

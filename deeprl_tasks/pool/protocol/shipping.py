@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool.protocol import captured, pickling
+from deeprl_tasks.pool.protocol import captured, handles, pickling
 from deeprl_tasks.pool.protocol.captured import CapturesPickler
 from deeprl_tasks.pool.protocol.output import OutputSettings
 from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
@@ -37,10 +37,13 @@ class TaskRecipe:
     #: Called once in each worker. It is packed if the task functions are.
     initializer: Any = None
     global_state: bool = False
+    close_timeout: float | None = None
     #: The env ids that the caller registered, with Gymnasium and with old Gym.
     registrations: Any = None
     #: The large arrays that the packed functions left out, unless the transport has them in a file.
     arrays: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    #: The descriptors that the packed functions need. Each worker has them under the same numbers.
+    descriptors: Sequence[handles.Descriptor] = ()
     #: None for the worker in the caller's own process.
     program: Program | None = None
     output: OutputSettings | None = None
@@ -61,15 +64,19 @@ def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
     store = ArrayStore(captured.LARGE_BYTES, mmap.ALLOCATIONGRANULARITY)
     pack_function = functools.partial(_pack_function, store=store, same_machine=same_machine)
     distinct = {id(task_fn): task_fn for task_fn in recipe.task_fns}
-    packed = {key: pack_function("task_fn", task_fn) for key, task_fn in distinct.items()}
+    with handles.collecting(same_machine) as descriptors:
+        packed = {key: pack_function("task_fn", task_fn) for key, task_fn in distinct.items()}
+        initializer = recipe.initializer and pack_function("initializer", recipe.initializer)
+        registrations = (
+            _pack_specs(gymnasium.registry, "gymnasium", same_machine),
+            _pack_specs(old_gym_ids(), "gym", same_machine),
+        )
     return dataclasses.replace(
         for_fork(recipe, same_machine),
         task_fns=[packed[id(task_fn)] for task_fn in recipe.task_fns],
-        initializer=recipe.initializer and pack_function("initializer", recipe.initializer),
-        registrations=(
-            _pack_specs(gymnasium.registry, "gymnasium", same_machine),
-            _pack_specs(old_gym_ids(), "gym", same_machine),
-        ),
+        initializer=initializer,
+        registrations=registrations,
+        descriptors=list(descriptors.values()),
         arrays=store.arrays,
     )
 

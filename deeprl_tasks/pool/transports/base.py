@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from deeprl_tasks.common.cores import usable_cores
 from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger, notice
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import NotReady, TaskTimeout
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot
 from deeprl_tasks.pool.protocol.failures import Failure
@@ -18,11 +19,13 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Play, Reply, Reques
 from deeprl_tasks.pool.protocol.output import deliver
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.connection import Connection
+from deeprl_tasks.pool.worker.closing import EXTRA_SECONDS
 from deeprl_tasks.pool.worker.waiting import HINT
 
 CLOSED = "The pool is closed. Make a new ParallelizedTask."
-# How long a worker may take to finish a request whose result nobody wants any more.
-_ABANDON_SECONDS = 3.0
+# How long a worker may take to finish a request whose result nobody wants any more; and before it is
+# interrupted, if it is to close its tasks.
+_ABANDON_SECONDS, _STUCK_SECONDS = 3.0, 2.0
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request[Any])
@@ -219,7 +222,8 @@ class Transport(ABC):
         return self._dismiss([*(self._connections[share] for share in shares), *self._set_aside.values()])
 
     def _dismiss(self, connections: list[Connection]) -> list[Failure]:
-        return self._drain(connections, self.settings.close_timeout or math.inf, then_exit=True)
+        limit = self.settings.recipe.close_timeout
+        return self._drain(connections, min(limit, _STUCK_SECONDS) if limit else math.inf, then_exit=True)
 
     def close(self) -> list[Failure]:
         """End all workers and free everything. Returns the failures in closing the tasks."""
@@ -233,34 +237,43 @@ class Transport(ABC):
                 self._free()
 
     def _drain(self, connections: list[Connection], seconds: float, then_exit: bool = False) -> list[Failure]:
-        """Wait for the requests in flight, and with ``then_exit`` for the workers' ends.
+        """Wait ``seconds`` for the requests in flight, and with ``then_exit`` for the workers' ends.
 
-        A worker has ``seconds`` for its request, as many for each task that it closes, and again to end.
+        A worker has ``close_timeout`` for each task that it closes, and again to end.
         """
+        clock, limit = Stopwatch(), self.settings.recipe.close_timeout or math.inf
         self.in_flight = [each for each in self.in_flight if each not in connections]
         for connection in connections:
             connection.queue.clear()
             if connection.torn:
                 connection.kill()
-        deadlines = {each: time.monotonic() + seconds for each in connections if each.alive}
+        deadlines = {each: seconds for each in connections if each.alive}
         exiting: set[Connection] = set()
+        interrupted: set[Connection] = set()
         failures: list[Failure] = []
         while deadlines:
             for connection in list(deadlines):
                 reply = connection.receive(False) if connection.busy else None
-                late = False
+                late, now = False, clock.read()
                 if reply is not None and connection in exiting:
                     self._unpack(Reply(notices=reply.notices, outputs=reply.outputs))
                     late = any(failure.error_class is TaskTimeout for failure in reply.failures)
                     failures += [failure for failure in reply.failures if failure.was_running and not late]
-                    deadlines[connection] = time.monotonic() + seconds
+                    deadlines[connection] = now + limit
                 if then_exit and connection.alive and not connection.busy and connection not in exiting:
                     exiting.add(connection)
-                    connection.send(Exit(connection.tasks), self.settings.close_timeout)
-                    deadlines[connection] = time.monotonic() + seconds * len(connection.tasks) + 1
+                    connection.send(
+                        Exit(connection.tasks), limit + EXTRA_SECONDS if limit < math.inf else None
+                    )
+                    deadlines[connection] = now + (limit + EXTRA_SECONDS) * len(connection.tasks) + 1
                 working = connection.alive and (connection.busy or (then_exit and connection.is_ending()))
-                if late or (working and time.monotonic() > deadlines[connection]):
-                    _warn_of_killing(connection, then_exit)
+                overdue = working and now > deadlines[connection]
+                if overdue and then_exit and connection not in exiting | interrupted:
+                    interrupted.add(connection)
+                    connection.interrupt()
+                    deadlines[connection] = now + connection.seconds_to_give_up
+                elif overdue or late:
+                    _warn_of_killing(connection, connection in exiting)
                     self._kill([connection])
                 if not (working and connection.alive):
                     del deadlines[connection]

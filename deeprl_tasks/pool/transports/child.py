@@ -12,8 +12,10 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from deeprl_tasks.common.guardian import ask_for_time
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.layout import Layout
@@ -23,6 +25,7 @@ from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, wire
 from deeprl_tasks.pool.transports.spool import SpoolWriter
+from deeprl_tasks.pool.worker.closing import accept_interrupts
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
@@ -51,6 +54,7 @@ class Inheritance(NamedTuple):
     control: int
     spool: int
     crash_file: int
+    guardian: int
 
 
 def progress_in(control: Any) -> Progress:
@@ -59,7 +63,9 @@ def progress_in(control: Any) -> Progress:
 
 def main() -> NoReturn:
     """The entry point of a clean interpreter. It ends as any Python program does."""
-    pipes, *files, channel.USE_SOCKETS, tracker = json.loads(sys.argv[1])
+    pipes, *files, channel.USE_SOCKETS, tracker, descriptors = json.loads(sys.argv[1])
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
     if sys.platform == "win32":
         import msvcrt
 
@@ -109,6 +115,7 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
     link = channel.Channel(inherited.pipes)
     _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)
+    accept_interrupts(progress)
     progress[BOOTED] = True
     states = SharedMemory(inherited.states)
 
@@ -122,6 +129,7 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
         SharedMemory(inherited.weights).open_privately,
         send_output=SpoolWriter(inherited.spool).send,
         array_file=inherited.arrays,
+        ask_for_time=partial(ask_for_time, inherited.guardian),
     )
     worker = ProcessWrapper(surroundings, recipe)
     try:

@@ -1,10 +1,10 @@
 """The caller's end of one worker, whatever carries the messages."""
 
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any
 
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import TaskError, TaskTimeout
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Reply, Request
@@ -12,7 +12,8 @@ from deeprl_tasks.pool.protocol.progress import IDLE, LOADING
 
 #: How long a wait may go without a look at whether the worker is alive and getting on.
 CHECK_SECONDS = 0.05
-_LOADING_SECONDS = 60.0
+#: However short a limit is, loading may take this long.
+LOADING_SECONDS = 60.0
 
 
 class Connection(ABC):
@@ -29,6 +30,8 @@ class Connection(ABC):
     torn = False
     #: The code of the policy that the worker played last.
     policy_code = b""
+    #: How long the worker has to answer after `interrupt`.
+    seconds_to_give_up = 0.7
 
     def __init__(self, tasks: range) -> None:
         self.tasks = tasks
@@ -53,6 +56,9 @@ class Connection(ABC):
     def stop_rollout(self, ticket: int) -> None:  # noqa: B027 (an inline worker has finished already)
         """Have the worker cut the rollout with this ticket short. This does not wait."""
 
+    def interrupt(self) -> None:  # noqa: B027 (only a local worker can be)
+        """Have the worker drop the request in flight, after which it is fit only to close its tasks."""
+
     def is_ending(self) -> bool:
         """After the worker has closed its tasks: whether its process is still on its way out."""
         return False
@@ -76,15 +82,7 @@ class Connection(ABC):
         return self.loss(TaskTimeout, running, what, trace)
 
 
-class StallClock:
-    """Notices a worker whose progress has stood still for too long, counted from the first look."""
-
-    def __init__(self) -> None:
-        self._seen: object = None
-        self._since = 0.0
-
-    def overdue(self, limit: float, running: int, tick: int, *other_signs: object) -> bool:
-        now, progress = time.monotonic(), (running, tick, other_signs)
-        if progress != self._seen:
-            self._seen, self._since = progress, now
-        return now - self._since > (max(limit, _LOADING_SECONDS) if tick == LOADING else limit)
+def is_overdue(clock: Stopwatch, limit: float, running: int, tick: int, sign: int, looks: int = 32) -> bool:
+    """Whether a worker's progress has stood still for too long. Ask about ``looks`` times in ``limit``."""
+    seconds = clock.read(running, tick, sign, every=max(limit / looks, CHECK_SECONDS))
+    return seconds > (max(limit, LOADING_SECONDS) if tick == LOADING else limit)

@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any
 
 from deeprl_tasks.common.guardian import Guardian
+from deeprl_tasks.common.orphans import INTERRUPT_SIGNAL
 from deeprl_tasks.common.processes import describe_status
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import WorkerDied
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.captured import write_arrays
@@ -19,7 +21,7 @@ from deeprl_tasks.pool.protocol.shared_memory import SharedMemory, anonymous_fil
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
-from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, StallClock
+from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, is_overdue
 from deeprl_tasks.pool.transports.process import Start, signals_held, start_worker
 from deeprl_tasks.pool.transports.spool import SpoolReader
 
@@ -28,8 +30,9 @@ class Site:
     """What the local workers of one pool have in common: how they start, their memory and their guardian."""
 
     def __init__(self, recipe: TaskRecipe, forks: bool) -> None:
-        self.recipe, self.forks = dataclasses.replace(recipe, arrays={}), forks
-        self.start = Start.now()
+        self.recipe, self.forks = dataclasses.replace(recipe, arrays={}, descriptors=()), forks
+        self._descriptors = recipe.descriptors
+        self.start = Start.now(recipe)
         self.exchange = compiled.extension()
         #: Whether the caller polls for replies before it sleeps.
         self.caller_polls = False
@@ -56,7 +59,7 @@ class Site:
     def let_go(self) -> None:
         """Close this process's handles, and leave the workers alone."""
         _open_sites.discard(self)
-        self.slots = []
+        self.slots, self._descriptors = [], ()
         for connection in self.launched:
             connection.let_go()
         self.guardian.let_go()
@@ -72,7 +75,7 @@ class LocalConnection(Connection):
         self._site = site
         #: How long one task may take over the request in flight.
         self.limit: float | None = None
-        self._clock = StallClock()
+        self._clock = Stopwatch()
         #: Whether the caller polls for the reply before it sleeps.
         self.polls = False
         self._loss: Reply[Any] | None = None
@@ -106,6 +109,8 @@ class LocalConnection(Connection):
             for descriptor in (*(memory.descriptor for memory in memories), self._crash_file):
                 files.append(os.dup(descriptor))
                 always.callback(os.close, files[-1])
+            files.append(site.guardian.open_line())
+            always.callback(os.close, files[-1])
             site.launched.append(self)
             on_failure.callback(site.launched.remove, self)
             self.process = start_worker(
@@ -116,9 +121,9 @@ class LocalConnection(Connection):
 
     def boots_within(self, seconds: float) -> bool:
         """False if the process is neither up nor dead by then."""
-        deadline = time.monotonic() + seconds
+        clock = Stopwatch()
         while not self._progress[child.BOOTED] and self.process.wait(0.001) is None:
-            if time.monotonic() > deadline:
+            if clock.read() > seconds:
                 return False
         return True
 
@@ -142,7 +147,7 @@ class LocalConnection(Connection):
         self.torn = False
 
     def expect_reply(self, limit: float | None) -> None:
-        self.limit, self._clock, self.polls = limit, StallClock(), self._site.caller_polls
+        self.limit, self._clock, self.polls = limit, Stopwatch(), self._site.caller_polls
         # Without a slot, nothing would tell whether an interrupt came before the request or after it.
         self.torn, self.busy = not self.slot, True
 
@@ -171,6 +176,10 @@ class LocalConnection(Connection):
 
     def stop_rollout(self, ticket: int) -> None:
         self._progress[STOPPED] = ticket
+
+    def interrupt(self) -> None:
+        if INTERRUPT_SIGNAL:
+            self.process.send_signal(INTERRUPT_SIGNAL)
 
     def is_ending(self) -> bool:
         return self.process.poll() is None
@@ -214,7 +223,7 @@ class LocalConnection(Connection):
                 self._died()
         elif self.limit is not None:
             running, tick, *_ = self._progress
-            if self._clock.overdue(self.limit, running, tick, self.channel.traffic):
+            if is_overdue(self._clock, self.limit, running, tick, self.channel.traffic):
                 self._loss = self.timeout(running, self.limit, self._stack())
                 self.kill()
         return self.alive

@@ -26,13 +26,17 @@ class Start(NamedTuple):
     thread_caps: dict[str, str]
     folder: str | None
     path: list[str]
+    #: The numbers of the recipe's descriptors.
+    descriptors: list[int]
 
     @classmethod
-    def now(cls) -> "Start":
+    def now(cls, recipe: TaskRecipe) -> "Start":
         folder, caps = None, thread_caps()
         with suppress(OSError):
             folder = os.getcwd()
-        return cls({**os.environ, **caps}, caps, folder, search_path())
+        return cls(
+            {**os.environ, **caps}, caps, folder, search_path(), [each.number for each in recipe.descriptors]
+        )
 
     def existing_folder(self) -> str | None:
         return self.folder if self.folder and os.path.isdir(self.folder) else None
@@ -67,8 +71,8 @@ def _spawn(inherited: child.Inheritance, start: Start) -> "subprocess.Popen[byte
             executable, variables = sys._base_executable, {**variables, "__PYVENV_LAUNCHER__": executable}
     else:
         tracker = _resource_tracker()
-        handles = [*inherited.pipes, *files, *([] if tracker is None else [tracker])]
-    settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, tracker])
+        handles = [*inherited.pipes, *files, *start.descriptors, *([] if tracker is None else [tracker])]
+    settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, tracker, start.descriptors])
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     popen = subprocess.Popen(
         [executable, *flags, "-u", *running_main(child.__name__, settings, start.path)],  # -u, for C's prints

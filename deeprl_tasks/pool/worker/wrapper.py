@@ -1,6 +1,8 @@
 """The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
 
+import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from deeprl_tasks.monitor import sb3
 from deeprl_tasks.pool.protocol import messages, pickling, shipping
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
+from deeprl_tasks.pool.protocol.failures import GivenUp
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 from deeprl_tasks.pool.protocol.output import Output, Send
@@ -22,6 +25,7 @@ from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, r
 from deeprl_tasks.pool.protocol.seeds import seed_global_generators
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
+from deeprl_tasks.pool.worker.closing import close_in_turn
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.pool.worker.replayer import Replayer
 from deeprl_tasks.pool.worker.rollout.player import Player
@@ -49,6 +53,8 @@ class Surroundings:
     send_output: Send = lambda output: None
     #: The descriptor of the file with the recipe's large arrays, if there is one.
     array_file: int = -1
+    #: Tells the guardian that the worker is closing its tasks, and may need that many seconds more.
+    ask_for_time: Callable[[float], None] = lambda seconds: None
 
 
 class ProcessWrapper:
@@ -83,10 +89,13 @@ class ProcessWrapper:
     def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
         self._progress[TICK] += 1
-        reply = self._take_step(request) if type(request) is Step else self._take_command(request)
-        if self._monitor_rows:
-            reply = self._write_monitor_rows(request, reply)
-        self._progress[RUNNING] = IDLE
+        try:
+            reply = self._take_step(request) if type(request) is Step else self._take_command(request)
+            if self._monitor_rows:
+                reply = self._write_monitor_rows(request, reply)
+            self._progress[RUNNING] = IDLE
+        except GivenUp:
+            reply, self._monitor_rows = Reply(), []
         return reply
 
     def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
@@ -277,10 +286,15 @@ class ProcessWrapper:
         # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
         for name in ("_batch", "_step"):
             vars(self).pop(name, None)
-        while self._tasks:
-            task = next(iter(self._tasks))
-            with self._running(task, "close"):
-                self._tasks.pop(task).task.close()
+        if self._tasks and self._surroundings.own_process:
+            limit, ask_for_time = self._recipe.close_timeout or math.inf, self._surroundings.ask_for_time
+            close_in_turn(deque(self._tasks), self._close, self._progress, limit, ask_for_time)
+        for task in list(self._tasks):
+            self._close(task)
+
+    def _close(self, task: int) -> None:
+        with self._running(task, "close"):
+            self._tasks.pop(task).task.close()
 
     def _start_batch(self) -> None:
         """Give the tasks, which have changed, a new engine."""

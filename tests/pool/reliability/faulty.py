@@ -175,10 +175,19 @@ def sleep_for_ever():
 
 def hold_the_gil():
     """Stuck in native code, where no Python thread or signal handler can run."""
+    if os.name != "nt":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])  # it would end the sleep
     while True:
         if os.name == "nt":
             ctypes.PyDLL("kernel32").Sleep(3_600_000)
         ctypes.PyDLL(None).sleep(3600)
+
+
+def ignore_interrupts():
+    """Stuck where other threads can run, but nothing gets this one out."""
+    while True:
+        with suppress(BaseException):
+            sleep_for_ever()
 
 
 FAULTS = {
@@ -190,6 +199,7 @@ FAULTS = {
     "kill": lambda: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)),
     "segfault": segfault,
     "sleep": sleep_for_ever,
+    "deaf": ignore_interrupts,
     "native": hold_the_gil,
     "dawdle": lambda: time.sleep(0.4),
     "ctrl-c": lambda: throw(KeyboardInterrupt()),

@@ -15,7 +15,8 @@ import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import NotReady, ParallelizedTask, TaskError
-from deeprl_tasks.pool.protocol import shared_memory as memory
+from deeprl_tasks.pool.transports import base
+from tests.pool.cgroups import join_cgroups
 from tests.pool.reliability.conftest import WORKERS, on_workers
 from tests.pool.reliability.family import Prolific, children_of_tasks
 from tests.pool.reliability.faulty import TIME, Walk
@@ -108,6 +109,31 @@ def test_close_ends_workers_that_are_stuck_stopped_or_dead(walks, traps, caplog)
     assert sum("did not answer in time" in message for message in caplog.messages) == 3
     check_freed(before)
     wait_for_the_end_of(processes)
+
+
+@pytest.mark.parametrize("faults", [["sleep"], ["deaf"], ["deaf", "deaf"]])
+def test_a_close_that_hangs_does_not_stop_the_others(walks, traps, caplog, faults):
+    pool = walks(processes=1, close_timeout=0.3)
+    for task, fault in enumerate(faults):
+        traps.set(task, "close", fault)
+    pool.close()
+    assert closed(traps) == ALL_CLOSED
+    assert caplog.messages == [
+        f"Task {task} did not close in time. Raise close_timeout." for task in range(len(faults))
+    ]
+
+
+@pytest.mark.parametrize("workers", ["fork", "spawn"])
+def test_a_stuck_step_is_given_up_and_all_tasks_are_closed(walks, traps, monkeypatch):
+    monkeypatch.setattr(base, "_STUCK_SECONDS", 0.1)
+    pool = walks(processes=1, close_timeout=3600)
+    pool.reset()
+    for task in (1, 2):
+        traps.set(task, "step", "sleep")
+    pool.send(ACTIONS)
+    wait_until(lambda: traps.left() == ["2.step"])
+    pool.close()
+    assert closed(traps) == ALL_CLOSED and traps.left() == ["2.step"]
 
 
 @on_workers("fork", "spawn")
@@ -237,10 +263,22 @@ def test_memory_that_the_kernel_refuses_is_an_error_at_the_start(walks):
     check_freed(before)
 
 
-def test_memory_that_a_container_has_in_use_is_not_counted_on(walks, tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text(f"{100 << 20}\n")
-    (tmp_path / "memory.stat").write_text(f"anon {50 << 20}\nfile {40 << 20}\nshmem {10 << 20}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", {tmp_path / "memory.max": ("anon", "shmem")})
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "prefix"),
+    [
+        ("0::/", ".", "memory.max", ""),
+        ("0::/slurm/job/step", "slurm/job", "memory.max", ""),
+        ("4:memory:/slurm/job", "memory/slurm/job", "memory.limit_in_bytes", "total_"),
+        ("4:memory:/docker/unseen", "memory", "memory.limit_in_bytes", "total_"),
+    ],
+)
+def test_memory_that_a_cgroup_has_in_use_is_not_counted_on(
+    walks, tmp_path, monkeypatch, line, folder, limit, prefix
+):
+    private = "total_rss" if prefix else "anon"
+    statistics = f"{private} {50 << 20}\nfile {40 << 20}\n{prefix}shmem {10 << 20}"
+    files = {f"{folder}/{limit}": 100 << 20, f"{folder}/memory.stat": statistics, "slurm/memory.max": "max"}
+    join_cgroups(tmp_path, monkeypatch, line, files)
     with pytest.raises(MemoryError, match="only 40 MiB are available"):
         walks(Huge)
 

@@ -173,6 +173,62 @@ def test_nothing_outlives_the_parent_though_a_worker_is_stuck_in_native_code(sta
     assert not {f"/dev/shm/{name}" for name in set(os.listdir("/dev/shm")) - shared} & mapped
 
 
+@pytest.mark.slow
+@on_workers("spawn")
+@pytest.mark.parametrize(
+    "work",
+    [
+        "pass",
+        "traps.set(0, 'step', 'sleep'); pool.send([0, 0, 0, 0])",
+        "pool.rollout(lambda states: (time.sleep(0.01), traps.note('ready'), [0] * 4)[2], 100_000)",
+    ],
+    ids=["idle", "stuck", "rollout"],
+)
+def test_all_tasks_are_closed_after_sigterm_to_the_parent(start, traps, work):
+    program = start(f"""
+        class Saver(Walk):
+            def close(self):
+                time.sleep(1)  # together, longer than the guardian waits for a silent worker
+                self.traps.note(f"saved {{self.rank}}")
+
+        pool.close()
+        pool = ParallelizedTask(lambda rank: Saver(rank, traps), 4, processes=1)
+        pool.reset()
+        {work}
+        wait_for_the_test()
+    """)
+    program.popen.terminate()
+    wait_for_the_end_of(program.descendants)
+    assert [event for event in traps.events() if "saved" in event] == [f"saved {task}" for task in range(4)]
+    assert not program.errors
+
+
+def test_time_in_which_the_job_is_suspended_counts_against_no_timeout(start, traps):
+    program = start("""
+        class Waiting(Walk):
+            def step(self, action):
+                traps.note("ready")
+                while "resumed" not in traps.events():
+                    time.sleep(0.01)
+                return super().step(action)
+
+        pool.close()
+        with ParallelizedTask(Waiting, 1, start_method="fork", timeout=2) as pool:
+            pool.reset()
+            pool.step([0])
+    """)
+    time.sleep(0.2)  # the timeout runs from the caller's first look
+    job = [psutil.Process(program.popen.pid), *program.descendants]
+    for process in job:
+        process.suspend()
+    time.sleep(2.2)
+    for process in job:
+        process.resume()
+    time.sleep(0.2)
+    traps.note("resumed")
+    assert (program.finish(), program.errors) == (0, "")
+
+
 def test_ctrl_c_in_mid_step_prints_one_traceback_and_closes_the_tasks(start, traps):
     program = start("""
         traps.note("ready")

@@ -1,13 +1,13 @@
 """The caller's end of one actor."""
 
 import dataclasses
-import time
 from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import TaskError, TaskTimeout, WorkerDied
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Build, Play, Reply, Request
@@ -15,12 +15,11 @@ from deeprl_tasks.pool.protocol.progress import IDLE
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.ray.host import Address
-from deeprl_tasks.pool.transports.ray.inspector import SILENCE_SECONDS, Inspectors
+from deeprl_tasks.pool.transports.ray.inspector import LOOKS_PER_LIMIT, SILENCE_SECONDS, Inspectors
 from deeprl_tasks.pool.transports.ray.session import Session
 
 # For when others take the room that there was, or a node is lost unnoticed. Ray would wait for ever.
 _START_SECONDS = 120.0
-_LOOKS_PER_LIMIT = 8
 # Fewer bytes of weights than this are quicker in the message than through the object store.
 _STORED_BYTES = 1 << 16
 
@@ -43,7 +42,8 @@ class RayConnection(Connection):
         self._session, self._inspectors = session, inspectors
         self._actor = actor
         self._address_reference = actor.call.remote("address")
-        self._launched = time.monotonic()
+        #: Runs from the first look at the actor.
+        self._clock = Stopwatch()
         #: A reference to the recipe, until the actor has been sent it.
         self._recipe = recipe
         self._loss: Reply[Any] | None = None
@@ -59,7 +59,7 @@ class RayConnection(Connection):
         if self.alive and self._session.open:
             self.due = self._call(request)
         self._requests += 1
-        self._limit, self._looked = limit, time.monotonic()
+        self._limit, self._looked = limit, self._clock.read()
         self.torn = False
 
     def receive(self, block: bool) -> Reply[Any] | None:
@@ -87,6 +87,7 @@ class RayConnection(Connection):
     def stop_rollout(self, ticket: int) -> None:
         if self.address and self._session.open and not (self.due and _is_ready(self.due)):
             self._inspectors.stop_rollout(self.address, ticket)
+            self.seconds_to_give_up = 6.0  # the inspector may have to start first
 
     def _call(self, request: Request[Any]) -> Any:
         if isinstance(request, Play) and len(request.policy.weights) >= _STORED_BYTES:
@@ -115,18 +116,18 @@ class RayConnection(Connection):
         self.pid, self.address = address.pid, address
 
     def _watch(self) -> None:
-        now, limit = time.monotonic(), self._limit
+        now, limit = self._clock.read(), self._limit
         if self.address is None:
             allowed = max(limit or 0, _START_SECONDS)
             if _is_ready(self._address_reference):
                 self._learn_address()
-            elif now - self._launched > allowed:
+            elif now > allowed:
                 advice = "Check that a node has room for its ray_options, or raise start_timeout"
                 self._lost(TaskTimeout, f"got no actor from Ray in {allowed:g} s. {advice}.")
         elif limit is None:
             return
         elif self._look is None:
-            if now - self._looked > limit / _LOOKS_PER_LIMIT:
+            if now - self._looked > limit / LOOKS_PER_LIMIT:
                 self._look = self._inspectors.look(self.address, self._requests, limit)
                 self._looked = now
         elif _is_ready(self._look):

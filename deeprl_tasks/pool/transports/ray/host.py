@@ -18,6 +18,7 @@ from deeprl_tasks.pool.protocol.output import Output
 from deeprl_tasks.pool.protocol.progress import LOADING, TICK
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.ray import trace
+from deeprl_tasks.pool.worker.closing import accept_interrupts
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 
@@ -38,6 +39,7 @@ class Host:
         # Ray's handler raises SystemExit, which would pass for the failure of a task.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         trace_file, self._progress = trace.begin()
+        accept_interrupts(self._progress)
         self._address = Address(os.getpid(), ray.get_runtime_context().get_node_id(), trace_file)
         if sys.platform != "win32":
             self._guardian = guard_this_process()

@@ -14,9 +14,10 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.pool.protocol.progress import LOADING
 from deeprl_tasks.pool.transports.child import STACK_SIGNAL
-from deeprl_tasks.pool.transports.connection import StallClock
+from deeprl_tasks.pool.transports.connection import is_overdue
 from deeprl_tasks.pool.transports.ray import trace
 from deeprl_tasks.pool.transports.ray.actor import ActorFactory
 from deeprl_tasks.pool.transports.ray.host import Address
@@ -24,6 +25,7 @@ from deeprl_tasks.pool.transports.ray.trace import Trace
 
 #: How long a node may give no answer. Ray needs about 20 s to call a killed node dead.
 SILENCE_SECONDS = 30.0
+LOOKS_PER_LIMIT = 8
 _STACK_SECONDS = 0.3
 
 
@@ -31,14 +33,14 @@ class Inspector:
     """The part that runs on the node."""
 
     def __init__(self) -> None:
-        self._clocks: dict[str, StallClock] = defaultdict(StallClock)
+        self._clocks: dict[str, Stopwatch] = defaultdict(Stopwatch)
 
     def look(self, worker: Address, request: int, limit: float) -> Trace | None:
         """Where the worker is, if it has stood still there for over ``limit`` seconds."""
         running, tick, _ = trace.read(worker.trace_file)
         if tick == LOADING and _is_stopped(worker.pid):
             tick = -1  # it is not waiting for the network, and so gets no extra time
-        if not self._clocks[worker.trace_file].overdue(limit, running, tick, request):
+        if not is_overdue(self._clocks[worker.trace_file], limit, running, tick, request, LOOKS_PER_LIMIT):
             return None
         if STACK_SIGNAL is not None:
             with suppress(OSError):
