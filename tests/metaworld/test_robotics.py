@@ -7,7 +7,14 @@ import pytest
 from deeprl_tasks import GymTask, ParallelizedTask
 from deeprl_tasks.kernels.trial import fingerprint
 
-NAMES = ["FetchPickAndPlace-v4", "HandManipulateBlock-v1", "AdroitHandRelocate-v1", "FrankaKitchen-v1"]
+NAMES = [
+    "PointMaze_UMaze-v3",
+    "AntMaze_UMaze-v5",
+    "FetchPickAndPlace-v4",
+    "HandManipulateBlock-v1",
+    "AdroitHandRelocate-v1",
+    "FrankaKitchen-v1",
+]
 
 
 def play(tasks, actions):

@@ -19,23 +19,23 @@ def attributes_of(part: Any) -> list[str]:
     return [name for name, value in getattr(part, "__dict__", {}).items() if isinstance(value, KINDS)]
 
 
-def paths_in(env: Any) -> list[str]:
+def paths_in(env: Any, holders: tuple[Any, ...] = ()) -> list[str]:
     """Dotted paths to the generators of an innermost env. They include two kinds that no attribute holds.
 
     ``np_random`` may be a property that forwards to a simulator, as in dm_control. And an env may drive
-    other envs without being their wrapper, as FrankaKitchen does.
+    other envs without being their wrapper, as FrankaKitchen and PointMaze do.
     """
     try:
         # Read it first: Gymnasium creates it on first use, which could otherwise be in mid-episode.
         main = env.np_random
     except Exception:  # it has none, or none before its first reset
         main = None
-    paths = attributes_of(env)
+    paths, holders = attributes_of(env), (*holders, env)
     if isinstance(main, KINDS) and not any(vars(env)[name] is main for name in paths):
         paths.append("np_random")
     for name, value in getattr(env, "__dict__", {}).items():
-        if isinstance(value, Env) and value.unwrapped is not env:
-            paths += [f"{name}.unwrapped.{inner}" for inner in attributes_of(value.unwrapped)]
+        if isinstance(value, Env) and all(value.unwrapped is not each for each in holders):
+            paths += [f"{name}.unwrapped.{inner}" for inner in paths_in(value.unwrapped, holders)]
     return paths
 
 

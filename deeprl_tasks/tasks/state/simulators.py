@@ -34,7 +34,7 @@ _MUJOCO = {
     "humanoidstandup_v{}.HumanoidStandupEnv": (),
     "inverted_double_pendulum_v{}.InvertedDoublePendulumEnv": (),
     "inverted_pendulum_v{}.InvertedPendulumEnv": (),
-    "pusher_v{}.PusherEnv": ("cylinder_pos", "goal_pos"),
+    "pusher_v{}.PusherEnv": ("cylinder_pos", "goal_pos", "init_qpos"),
     "reacher_v{}.ReacherEnv": ("goal",),
     "swimmer_v{}.SwimmerEnv": (),
     "walker2d_v{}.Walker2dEnv": (),

@@ -9,7 +9,8 @@ from deeprl_tasks.tasks.state.formats import OTHER_OPTIONS
 
 def is_comparable(name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     """Whether the record ``saved`` can be held to the option ``name``. One of format 1 is incomplete."""
-    if name == "token" and name not in current:  # a RemoteTask's secret, which is no longer recorded
+    # These are no longer recorded: a RemoteTask's secret, and what Pusher overwrites at each reset.
+    if name in ("token", "init_qpos") and name not in {**current, **(current.get(OTHER_OPTIONS) or {})}:
         return False
     if _has_idle_monitor(saved, current):
         return name in ("name", "actions")

@@ -38,6 +38,7 @@ from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Trajectory
 
 # How often the thread looks for workers that have finished.
 _POLL_SECONDS = 0.003
+_MOST_AHEAD = 1000
 
 _tickets = count(1)
 
@@ -63,6 +64,8 @@ class Stream:
         self._scheduler = scheduler
         self._steps = whole_number("steps", steps, minimum=1)
         self._ahead = whole_number("ahead", ahead, minimum=0)
+        if self._ahead > _MOST_AHEAD:
+            raise ValueError(f"ahead must be at most {_MOST_AHEAD}, but is {ahead}. Give 1 or 2, as a rule.")
         self._info_keys = _checked_keys(info_keys)
         #: Whether it serves one call of `rollout`. It then always copies the states, and closing it drops
         #: none of the rollouts that a snapshot stored.
@@ -74,6 +77,8 @@ class Stream:
         #: The workers that cannot go on by themselves, each with the reply that has its failures, if any.
         self._stuck: dict[range, Reply[Any] | None] = {}
         self._thread: threading.Thread | None = None
+        #: The thread holds this while it works. After a Ctrl-C in its `start`, nothing else tells if it runs.
+        self._threads_turn = threading.RLock()
         self._caller_is_back = threading.Event()
         self._thread_error: BaseException | None = None
 
@@ -266,16 +271,18 @@ class Stream:
 
     def _keep_busy(self) -> None:
         try:
-            while self._needs_thread() and not self._caller_is_back.wait(_POLL_SECONDS):
-                self._advance(block=False)
+            with self._threads_turn:
+                while not self._caller_is_back.wait(_POLL_SECONDS) and self._needs_thread():
+                    self._advance(block=False)
         except BaseException as error:
             self._thread_error = error
 
     def _stop_thread(self) -> None:
         self._caller_is_back.set()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
-            self._thread = None
+        with self._threads_turn:
+            thread, self._thread = self._thread, None
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
 
 
 def _checked_keys(info_keys: Any) -> tuple[str, ...]:
