@@ -31,5 +31,6 @@ def kernels_in(folder: Path) -> Extension:
 
 
 KERNELS = list(map(kernels_in, sorted({path.parent for path in Path("deeprl_tasks/kernels").rglob("*.c")})))
+KERNELS.append(kernels_in(Path("deeprl_tasks/common")))
 
 setup(ext_modules=KERNELS + ([STEP] if sys.platform == "linux" else []))

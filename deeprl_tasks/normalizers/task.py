@@ -63,6 +63,7 @@ class NormalizedTask(BaseTask):
         self.task, self._normalization = task, normalization
         self.env = _Statistics(task, normalization)
         self.name, self.waits, self.max_steps = task.name, task.waits, task.max_steps
+        self.needs_process, self.seed_notice = task.needs_process, task.seed_notice
         self.action_space, self.action_dim = task.action_space, task.action_dim
         self._fit(gymnasium_space(task.observation_space))
         self._parts = reward_parts(task)

@@ -124,6 +124,8 @@ class ParallelizedTask(Records, AgentAttributes):
         self.action_dim = first.action_dim
         # The pool never reads the spaces that it hands out, since scripts edit them.
         self.action_space: Any = deepcopy(first.action_space)
+        if seed is not None and self.action_space is not None:
+            self.action_space.seed(table.seeds.for_spaces())
         self._shown_space: Any = None
         self.copy = settings.copy
         #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.

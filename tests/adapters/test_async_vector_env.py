@@ -100,7 +100,7 @@ def test_functions_get_no_arguments(opened, tmp_path):
     )
 
 
-def test_functions_that_seed_numpy_get_a_process_each(opened, monkeypatch):
+def test_functions_that_seed_numpy_get_their_own_numbers(opened, monkeypatch):
     class Drawing(Witness):
         def draw(self):
             return np.random.random()

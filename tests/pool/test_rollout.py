@@ -185,19 +185,18 @@ def test_a_torch_module_is_a_policy(twins):
     assert len({*found.extras["noise"].flat, *following.extras["noise"].flat}) == 24
 
 
-def noisy(generator, with_globals):
+def noisy(generator):
     def policy(states):
-        draws = [generator.random, *([np.random.rand, random.random] if with_globals else [])]
+        draws = [generator.random, np.random.rand, random.random]
         return PolicyOutput([0] * len(states), {"noise": [[draw() for draw in draws] for _ in states]})
 
     return policy
 
 
-def test_a_random_policy_is_seeded_per_process_and_per_call(make_pool, transport):
+def test_a_random_policy_is_seeded_per_process_and_per_call(make_pool):
     def noise(pool, **reset):
         pool.reset(**reset)
-        # Inline, the global generators are the caller's, which a pool never seeds.
-        policy = noisy(np.random.default_rng(), with_globals=transport != "inline")
+        policy = noisy(np.random.default_rng())
         return np.array([pool.rollout(policy, 3).extras["noise"] for _ in range(2)])
 
     pool = make_pool(Counter, 4, seed=0)

@@ -77,8 +77,7 @@ def test_sampled_actions_differ_between_tasks_and_seeds(inline):
     assert len({tuple(column) for column in (*actions.T, *others.T)}) == 8
 
 
-@on_transports("pipes", "fork", "ray")
-def test_global_generators_are_seeded_per_worker(make_pool):
+def test_global_generators_are_seeded_for_each_task(make_pool):
     first = make_pool(GlobalNoise, 4, seed=0).reset()
     assert len(set(first.flat)) == 8
     pool = make_pool(GlobalNoise, 4, seed=0)

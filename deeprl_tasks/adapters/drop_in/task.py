@@ -1,12 +1,10 @@
 """A task that hands its env exactly what Gymnasium's or Stable-Baselines3's worker would."""
 
-import random
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.agents import MultiAgentTask
@@ -16,9 +14,6 @@ from deeprl_tasks.tasks.gym.pettingzoo import is_pettingzoo_env
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
 from deeprl_tasks.tasks.state.formats import saved_as
 
-# Where a Mersenne Twister stands right after it was seeded.
-_SEEDED_POSITION = 624
-
 
 class EnvBuilder:
     """A ``task_fn`` that calls ``env_fn`` with no arguments. ``sb3`` chooses whose rules apply."""
@@ -27,7 +22,6 @@ class EnvBuilder:
         self.env_fn, self.sb3 = env_fn, sb3
 
     def __call__(self) -> "DropInTask":
-        before = _global_generators()
         env = self.env_fn()
         if not is_env(env):
             raise TypeError(f"Expected each of env_fns to return an env, but one returned {env!r}.")
@@ -46,11 +40,7 @@ class EnvBuilder:
             )
         if self.sb3 and not isinstance(env, gymnasium.Env):
             env = vars(require("stable_baselines3.common.vec_env.patch_gym", "sb3"))["_patch_env"](env)
-        task = DropInTask(env, self.sb3)
-        for was, now in zip(before, _global_generators(), strict=True):
-            if now != was and now[-1] == _SEEDED_POSITION:
-                task.needs_process = "their functions seed a global random generator"
-        return task
+        return DropInTask(env, self.sb3)
 
 
 @saved_as("DropInTask")
@@ -100,9 +90,3 @@ class _EnvAttributes:
             setattr(self._env, name, value)  # Stable-Baselines3 sets it on the outermost wrapper
         else:
             self._env.set_wrapper_attr(name, value)
-
-
-def _global_generators() -> list[tuple[Any, ...]]:
-    """The states of Python's and numpy's, each ending in its position."""
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return [random.getstate()[1], (bytes(state.get("key", b"")), state.get("pos"))]

@@ -19,9 +19,7 @@ class Builder:
         self.transport, self._table = transport, table
 
     def build(self, tasks: Sequence[int], appends: bool = False) -> Reply[bytes]:
-        """Construct tasks in new workers. A worker's first task also seeds its global generators."""
-        firsts = {share.start for share in self.transport.shares}.intersection(tasks)
-        seeds = {task: self._table.seeds.for_globals(task) for task in firsts}
+        seeds = {task: self._table.seeds.built[task] for task in tasks}
         return self.transport.ask(Build(tasks, seeds, appends=appends))
 
     def attach(self, space: Space) -> None:
@@ -39,7 +37,7 @@ class Builder:
         connection = self.transport.connection(share)
         appends = any(self._table.specs[task].monitor_files for task in share)
         if connection.is_set_up:
-            return self.transport.ask(Build(tasks, {}, appends=appends)).failures
+            return self.build(tasks, appends).failures
         failures = self.build(share, appends).failures or self._attach(share)
         connection.is_set_up = not failures
         return failures

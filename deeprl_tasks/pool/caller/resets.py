@@ -49,13 +49,8 @@ def _request(
     options: dict[int, bytes],
     new_game: bool,
 ) -> Reset:
-    reset = scheduler.table.reset_request(tasks, seeds, options, new_game)
-    # A worker whose tasks all get seeds seeds its global generators too.
-    for share in scheduler.transport.shares_of(tasks) if not scheduler.as_given else ():
-        if all(reset.seeds.get(task) is not None for task in share):
-            reset.global_seeds[share.start] = scheduler.table.seeds.for_globals(share.start)
     scheduler.guard.drop_undelivered()
-    return reset
+    return scheduler.table.reset_request(tasks, seeds, options, new_game)
 
 
 def _finish(scheduler: Scheduler, reset: Reset) -> None:

@@ -148,8 +148,6 @@ class Reset(Request[Space]):
     #: Pickled, and empty for None.
     options: dict[int, bytes]
     new_game: bool = True
-    #: A seed for a worker's global generators, under its first task.
-    global_seeds: dict[int, int] = field(default_factory=dict)
     #: Whether it replays a reset that the worker made by itself.
     automatic: bool = False
 
@@ -165,7 +163,8 @@ class Exit(Request[None]):
 class Build(Request[bytes]):
     """Build the tasks, in place of any that there were. Each answers with its pickled ``TaskSpecs``."""
 
-    global_seeds: dict[int, int]
+    #: For the global generators in each task's constructor.
+    seeds: dict[int, int]
     #: The connection adds this for a worker that does not have it yet.
     recipe: TaskRecipe | None = None
     #: Whether the tasks were built before, with files of Stable-Baselines3's `Monitor` that must stay.

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.own_generators import SHARED
 from deeprl_tasks.pool.protocol import handles
 
 # Numpy pickles a scalar with its whole dtype, which is several times slower. Infos are full of them.
@@ -29,6 +30,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if reducer := handles.reducer_for(value):
             return reducer(value)
+        # `from random import choice` binds the global generator, and means that of whoever calls it.
+        if value is SHARED[0] or value is SHARED[1]:
+            return _shared_generator, (value is SHARED[1],)
         if type(value) is not CodeType:
             try:
                 return super().reducer_override(value)
@@ -104,6 +108,10 @@ class ArrayPickler(CodePickler):
             if value.dtype.kind in "mM":
                 return np.ndarray.view, (value.view(np.int64), value.dtype)
         return super().reducer_override(value)
+
+
+def _shared_generator(which: int) -> Any:
+    return SHARED[which]
 
 
 def _without_annotations(function: Any) -> Any:

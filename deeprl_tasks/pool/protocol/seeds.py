@@ -12,7 +12,10 @@ from deeprl_tasks.tasks.state.generators import seed_globals
 
 # Some simulators take only a signed 32-bit seed.
 _LIMIT = 2**31
-_REBUILD, _GLOBALS, _SAMPLING, _POLICY, _EVALUATION = range(1, 6)
+_REBUILD, _GLOBALS, _SAMPLING, _POLICY, _EVALUATION, _SPACES = range(1, 7)
+
+#: The seed that this worker last gave to torch.
+_torch_seeds: list[int] = []
 
 
 def task_seeds(seed: Any, tasks: Sequence[int]) -> list[int | None]:
@@ -40,6 +43,8 @@ class Seeds:
         given = task_seeds(seed, range(count))
         self.latest = [(other or 0) if one is None else one for one, other in zip(given, fresh, strict=True)]
         self.unused: dict[int, int] = dict(enumerate(self.latest))
+        #: What each task's constructor draws from, whenever the task is built. Only a load changes it.
+        self.built = [_derive(_GLOBALS, latest) for latest in self.latest]
         #: The number of evaluations since a seed was last given.
         self.evaluations = 0
 
@@ -68,11 +73,11 @@ class Seeds:
         ]
         return Seeds([other if one is None else one for one, other in zip(given, own, strict=True)], len(own))
 
-    def for_globals(self, first_task: int) -> int:
-        return _derive(_GLOBALS, self.latest[first_task], first_task)
-
     def for_policy(self, first_task: int, rollout: int) -> int:
         return _derive(_POLICY, self.latest[first_task], first_task, rollout)
+
+    def for_spaces(self) -> int:
+        return _derive(_SPACES, *self.built)
 
     def for_sampling(self) -> int:
         return _derive(_SAMPLING, *self.latest)
@@ -82,3 +87,11 @@ def seed_global_generators(seed: int) -> None:
     seed_globals(seed)
     if (torch := sys.modules.get("torch")) is not None:
         torch.manual_seed(seed)
+
+
+def seed_torch(*key: int, unless_seeded: bool = False) -> None:
+    """Its global generator is one for all tasks of a worker. With ``unless_seeded``, a task's seed stays."""
+    torch = sys.modules.get("torch")
+    if torch and not (unless_seeded and _torch_seeds not in ([], [torch.initial_seed()])):
+        _torch_seeds[:] = [_derive(_GLOBALS, *key)]
+        torch.manual_seed(*_torch_seeds)

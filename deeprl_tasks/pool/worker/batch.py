@@ -75,7 +75,7 @@ class Batch:
         activity = f"{_METHODS[operation.kind]}({operation.name!r})"
         with self.opened(request.tasks) as opened:
             for row, pooled in opened:
-                with running(self.progress, reply, pooled.index, activity):
+                with running(self.progress, reply, pooled.index, activity), pooled.generators.in_use:
                     result = pooled.operate(operation)
                     if operation[:2] == ("call", "reset") and not pooled.task.game_continues:
                         # The pool did not see this episode begin, so it cannot replay it.
@@ -86,7 +86,8 @@ class Batch:
     def reseed(self, request: Reseed) -> None:
         with self.opened(request.tasks) as opened:
             for _, pooled in opened:
-                with running(self.progress, self.out.reply, pooled.index, "seed"):
+                with running(self.progress, self.out.reply, pooled.index, "seed"), pooled.generators.in_use:
+                    pooled.generators.seed(request.seeds[pooled.index])
                     pooled.state.reseed(request.seeds[pooled.index])
 
     def configure(self, request: Configure) -> None:

@@ -21,7 +21,10 @@ def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
         "identity": pooled.identity,
         "versions": versions_of(pooled.task),
         "options": pooled.options,
+        "globals": pooled.generators.get(),
     }
+    if pooled.drew:
+        tree["built"] = pooled.seed
     if pooled.started:
         pooled.inspect()
         tree["state"] = state_of(buffers.layout, buffers.states, row)

@@ -86,6 +86,8 @@ class TaskLoop(Engine):
             new_game or (not hooks.as_given and (seed is not None or hooks.seed_is_pending()))
         ):
             task.abandon_game()
+        if seed is not None:
+            pooled.seed_globals(seed)
         if not (hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues):
             self.begin_episode(row)
             buffers.replayed[row] = replayed = not pooled.state.surely_native

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from deeprl_tasks.common.own_generators import OwnGenerators
 from deeprl_tasks.kernels import missing_kernels
 from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.pool_files import Place
@@ -13,6 +16,7 @@ from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import log_folder, safe_name
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import INSIDE_EVALUATE, Operation
+from deeprl_tasks.pool.protocol.seeds import seed_torch
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
@@ -35,7 +39,7 @@ class PooledTask:
     #: Set by a command that has changed only the task's state, which spares the slow `inspect` after it.
     skips_inspection = False
 
-    def __init__(self, index: int, task_fn: Any, recipe: TaskRecipe) -> None:
+    def __init__(self, index: int, task_fn: Any, recipe: TaskRecipe, seed: int) -> None:
         self.index, self._has_kernels = index, recipe.kernels
         log_dir, global_state = recipe.log_dir, recipe.global_state
         self.options: Options = None
@@ -44,8 +48,13 @@ class PooledTask:
         #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
         self.origin: dict[str, Any] | None = None
 
-        with pooled_recorders() as self.recorders:
+        self.generators, self._seeds_torch = OwnGenerators(seed), recipe.program is not None
+        if self._seeds_torch:
+            seed_torch(seed)
+        with pooled_recorders() as self.recorders, self.generators.in_use:
             self.task = make(task_fn) if isinstance(task_fn, str) else call_task_fn(task_fn, log_dir, index)
+        #: The seed of the global generators in the constructor, and whether it drew from them.
+        self.seed, self.drew = seed, len(self.generators.get()) > 1
         self._classes = captured.script_env_classes()
         try:
             #: None if the reward is one number.
@@ -111,8 +120,18 @@ class PooledTask:
         accelerated = envs_of(self.task) if self._has_kernels else []
         self._missing_kernels = [each for env in accelerated for each in missing_kernels(env)]
         hooks = self.task.pool_hooks()
-        self.hooks = self.parts.around(hooks) if self.parts else hooks
+        hooks, own = self.parts.around(hooks) if self.parts else hooks, self.generators.around
+        automatic = hooks.automatic_reset and own(hooks.automatic_reset)
+        self.hooks = replace(hooks, step=own(hooks.step), reset=own(hooks.reset), automatic_reset=automatic)
         self.state = state_keeper(self.task)
+        self._get_origin = own(self.state.get_origin)
+
+    def seed_globals(self, seed: Any) -> None:
+        """For a reset with ``seed``. A generator that the task has seeded goes on, as under Gymnasium."""
+        if isinstance(seed, int | np.integer) and seed >= 0:
+            self.generators.seed(int(seed), unless_seeded=True)
+            if self._seeds_torch:
+                seed_torch(int(seed), self.index, unless_seeded=True)
 
     def origin_now(self, seed: int | None, mode: AutoresetMode, automatic: bool) -> dict[str, Any]:
         """The ``origin`` of the episode that a reset with ``seed`` is about to start."""
@@ -121,7 +140,8 @@ class PooledTask:
             "options": self.options,
             "autoreset": mode.value,
             "automatic": automatic,
-            "carried": self.state.get_origin(),
+            "globals": self.generators.get(),
+            "carried": self._get_origin(),
         }
 
     def operate(self, operation: Operation) -> Any:

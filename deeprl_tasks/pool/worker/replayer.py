@@ -56,7 +56,7 @@ class Replayer:
     def restore(self, saved: dict[int, SavedTask]) -> None:
         """Bring each task to its checkpoint."""
         for row, pooled in enumerate(self.tasks):
-            with self._checking(pooled.index):
+            with self._checking(pooled.index), pooled.generators.in_use:
                 self._restore(row, saved[pooled.index])
 
     def catch_up(self, resume: Resume, kernels: bool) -> None:
@@ -83,6 +83,7 @@ class Replayer:
             _compare(tree["identity"], pooled.identity)
         if "unsaved" in tree or ("origin" in tree and not saved.complete):
             raise _Differs(tree.get("unsaved", UNRECORDED))
+        tree.setdefault("globals", pooled.generators.get())  # older snapshots have none
         for change in saved.changes if "origin" in tree else saved.all_changes:
             self._play_alone(Access([pooled.index], change))
         try:
@@ -95,6 +96,7 @@ class Replayer:
         except Exception as error:
             raise _Differs(f"{_describe(error)}{version_changes(tree['versions'], pooled.task)}") from error
         pooled.options = tree.get("options")
+        pooled.generators.set(tree["globals"])
 
     def _set_native(self, row: int, tree: dict[str, Any]) -> None:
         pooled = self.tasks[row]
@@ -106,6 +108,7 @@ class Replayer:
     def _replay_episode(self, row: int, tree: dict[str, Any], episode: Sequence[Request[Any]]) -> None:
         pooled, origin = self.tasks[row], tree["origin"]
         pooled.state.set(origin["carried"])
+        pooled.generators.set(origin.get("globals", tree["globals"]))
         self._batch.engine.restore([row])
         self._batch.out.set_mode(AutoresetMode(origin["autoreset"]))
         self._start_episode(pooled.index, origin["seed"], origin["options"], origin["automatic"])
@@ -182,7 +185,10 @@ class Replayer:
 def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
     """Write a checkpoint into a task that has a state of its own, and has been reset at some time."""
     pooled, buffers = batch.tasks[row], batch.buffers
-    pooled.state.set(tree["native"])
+    with pooled.generators.in_use:
+        pooled.state.set(tree["native"])
+    if "globals" in tree:
+        pooled.generators.set(tree["globals"])
     pooled.in_episode, pooled.origin = True, None
     buffers.returns[row], buffers.lengths[row] = tree["episode"]
     buffers.finished[row], buffers.reset_steps[row] = tree.get("finished", False), 0

@@ -19,7 +19,7 @@ class Staging:
     makes a new task, which is restored now.
     """
 
-    def __init__(self, batch: Batch, request: Stage, build: Callable[[int], PooledTask]) -> None:
+    def __init__(self, batch: Batch, request: Stage, build: Callable[[int, int], PooledTask]) -> None:
         self._batch, self._changes = batch, request.in_place
         #: The checkpoints of the tasks that will be overwritten.
         self._trees: dict[int, dict[str, Any]] = {}
@@ -31,8 +31,10 @@ class Staging:
         for task in request.tasks:
             present = batch.tasks[batch.row_of[task]]
             with running(batch.progress, reply, task, "its constructor"):
-                if task not in request.in_place or not self._keeps(present, request.saved[task].checkpoint):
-                    self.new_tasks.append(present if request.use_present else build(task))
+                tree = pickling.load(request.saved[task].checkpoint or b"")
+                seed = tree.get("built", present.seed)
+                if task not in request.in_place or seed != present.seed or not self._keeps(present, tree):
+                    self.new_tasks.append(present if request.use_present else build(task, seed))
         if self.new_tasks and not reply.failures:
             self.replayer = Replayer(self.new_tasks, batch.buffers.layout, batch.progress)
             self.replayer.restore(request.saved)
@@ -58,9 +60,8 @@ class Staging:
                     pooled.options = tree["options"]
                     pooled.skips_inspection = not pooled.state.calls_set_state  # which may replace parts
 
-    def _keeps(self, present: PooledTask, checkpoint: bytes | None) -> bool:
+    def _keeps(self, present: PooledTask, tree: dict[str, Any]) -> bool:
         """Whether the present task can stay, and take the checkpoint's state."""
-        tree = pickling.load(checkpoint or b"")
         if not (present.started and _is_native(present) and "native" in tree):
             return False
         # With changes still to be made, the constants can be compared only at the commit.

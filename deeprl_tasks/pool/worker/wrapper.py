@@ -22,7 +22,6 @@ from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 from deeprl_tasks.pool.protocol.output import Output, Send
 from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, running
-from deeprl_tasks.pool.protocol.seeds import seed_global_generators
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
 from deeprl_tasks.pool.worker.closing import close_in_turn
@@ -45,7 +44,7 @@ class Surroundings:
     open_rollout: Callable[[int], Any] | None = None
     #: Gives a copy, which is free until it is written to, of a policy's weights in shared memory.
     open_weights: Callable[[range], Any] | None = None
-    #: False in the caller's process, where the worker leaves the global generators alone.
+    #: False in the caller's process, where the worker leaves torch's generator and the modules alone.
     own_process: bool = True
     #: False if the caller cannot see the buffers, so that replies must carry the rows.
     shares_memory: bool = True
@@ -191,18 +190,16 @@ class ProcessWrapper:
                 self._task_fns.initialize()
             if not self._reply.failures:
                 with self._running(task, "its constructor"):
-                    self._construct(task, request.global_seeds.get(task), request.appends)
+                    self._construct(task, request.seeds[task], request.appends)
             if self._reply.failures:
                 return
         if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
             self._buffers = Buffers(self._buffers.layout, len(self._tasks))
         self._start_batch()
 
-    def _construct(self, task: int, global_seed: int | None, appends: bool) -> None:
+    def _construct(self, task: int, seed: int, appends: bool) -> None:
         with self._sharing.constructor():
-            task_fn = self._task_fns.get(task)
-            self._seed_globals(global_seed)  # now, since loading `task_fn` may import torch
-            pooled = self._pooled(task, task_fn, appends)
+            pooled = self._pooled(task, seed, appends)
         self._sharing.refuse_same_env(task, pooled.task, self._tasks)
         self._tasks[task] = pooled
         self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
@@ -222,7 +219,6 @@ class ProcessWrapper:
             self._start_batch()
 
     def _reset(self, request: messages.Reset) -> None:
-        self._seed_globals(next(iter(request.global_seeds.values()), None))
         self._batch.reset(request)
         if self._pool_buffers is None:
             for task in request.without(self._batch.out.reply.not_done).tasks[:1]:
@@ -238,7 +234,7 @@ class ProcessWrapper:
         rows = self._batch.rows(request.tasks)
         self._batch.engine.save(rows)
         for task, row in zip(request.tasks, rows, strict=True):
-            with self._running(task, "saving its state"):
+            with self._running(task, "saving its state"), self._tasks[task].generators.in_use:
                 self._reply.values[task] = checkpoint_of(self._tasks[task], self._buffers, row)
 
     def _stage(self, request: messages.Stage) -> None:
@@ -263,12 +259,12 @@ class ProcessWrapper:
             self._copy_positions(staging.replayer.buffers, order, replaced)
             self._start_batch()
 
-    def _new_task(self, task: int) -> PooledTask:
-        return self._pooled(task, self._task_fns.get(task), bool(self._tasks[task].monitor_files))
+    def _new_task(self, task: int, seed: int) -> PooledTask:
+        return self._pooled(task, seed, bool(self._tasks[task].monitor_files))
 
-    def _pooled(self, task: int, task_fn: Any, appends: bool) -> PooledTask:
+    def _pooled(self, task: int, seed: int, appends: bool) -> PooledTask:
         with sb3.appending() if appends else nullcontext():
-            pooled = PooledTask(task, task_fn, self._recipe)
+            pooled = PooledTask(task, self._task_fns.get(task), self._recipe, seed)
         pooled.hold_rows(lambda write: self._monitor_rows.append((task, write)))
         return pooled
 
@@ -347,7 +343,3 @@ class ProcessWrapper:
             self._progress[TICK] += 1
             with suppress(Exception):  # the caller wants to hear about the task that replaces it
                 pooled.task.close()
-
-    def _seed_globals(self, seed: int | None) -> None:
-        if seed is not None and self._surroundings.own_process:
-            seed_global_generators(seed)

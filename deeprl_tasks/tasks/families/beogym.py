@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 
 from deeprl_tasks.common.arguments import one_of, whole_number
+from deeprl_tasks.common.own_generators import OwnGenerators
 from deeprl_tasks.errors import MissingDependency
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info, Options
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.state.formats import saved_as
-from deeprl_tasks.tasks.state.generators import global_states, seed_globals, set_global_states
+from deeprl_tasks.tasks.state.generators import seed_globals
 
 _CITIES = ("Wall_Street", "Union_Square", "Hudson_River", "CMU", "Allegheny", "South_Shore")
 _HOW_TO_INSTALL = "install beogym from its makers' source, and get its panoramas"
@@ -43,8 +43,9 @@ class BeoGym(BaseTask):
         super().__init__()
         one_of("city", city, _CITIES)
         self.name = f"BeoGym-{city}"
-        self._generators = global_states()
-        with self._own_generators():
+        # BeoGym draws only from `random` and `np.random`. It has its own outside a pool too.
+        self._generators = OwnGenerators(0).in_use
+        with self._generators:
             seed_globals(0)
             self._city = _build(city, os.path.abspath(os.path.expanduser(data_path)))
         self._city.np_random = np.random.default_rng()
@@ -71,26 +72,15 @@ class BeoGym(BaseTask):
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
         if seed is not None:
             self._city.np_random = np.random.default_rng(seed)
-        with self._own_generators():
+        with self._generators:
             seed_globals(int(self._city.np_random.integers(2**32)))
             state, info = envs.reset_env(self.env, None, None)
         return self._in_space(state), info
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
-        with self._own_generators():
+        with self._generators:
             state, *rest = super()._advance(action)
         return self._in_space(state), *rest
-
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """BeoGym draws only from ``random`` and ``np.random``. In this block they have the task's states."""
-        outside = global_states()
-        set_global_states(self._generators)
-        try:
-            yield
-        finally:
-            self._generators = global_states()
-            set_global_states(outside)
 
     def _in_space(self, state: dict[str, Any]) -> dict[str, Any]:
         # BeoGym declares "aux" as float32 and returns float64.

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Env
 
+from deeprl_tasks.common.own_generators import BIT_GENERATORS
+
 KINDS = (np.random.Generator, np.random.RandomState, random.Random)
-BIT_GENERATORS = {
-    kind.__name__: kind
-    for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-}
 
 
 def attributes_of(part: Any) -> list[str]:

@@ -180,6 +180,8 @@ def _adopt(
         scheduler.health.set_status([task], Status.FINISHED if tree["finished"] else status)
         scheduler.carries.load(task, tree.get("carry"))
         table.note_reset_infos([(task, pack_info(tree["reset_info"]))])
+        if task not in mismatches and "built" in tree:
+            table.seeds.built[task] = tree["built"]
         if task not in others:
             table.options[task] = pickling.dump_options(tree["options"])
     table.restores += 1

@@ -67,6 +67,7 @@ def check_task(record: Any, where: str = "") -> None:
     for position, (kind, event) in enumerate(record.get("events", ())):
         if kind == "change":
             _check(event, change, f"{where}.events[{position}]")
+    _check(record.get("built", 0), _is_count, f"{where}.built")
     _check(record.get("origin", {}), dict, f"{where}.origin")
     if "carry" in record:
         carry = {"starts": bool, "reward": _is_reward, "mask": object, "memory": [np.ndarray]}

@@ -15,8 +15,10 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.own_generators import SHARED
 from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import reduce_torch
 
@@ -96,13 +98,13 @@ class _Pickler(ArrayPickler):
         kind = type(value)
         if kind not in _KINDS and kind is not getattr(sys.modules.get("torch"), "Generator", None):
             return None
-        # `from random import choice` binds the global generator, and means that of whichever process.
-        for name, shared in _global_generators().items():
-            if value is shared:
-                return name, 0, ""
+        if value is SHARED[0] or value is SHARED[1]:
+            return None
         return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Space) and vars(value).get("_np_random", 0) is None:
+            vars(value)["_np_random"] = np.random.default_rng()  # or each copy would make one, from no seed
         torch = sys.modules.get("torch")
         return (torch and reduce_torch(torch, value)) or super().reducer_override(value)
 
@@ -117,7 +119,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: tuple[str, int, str]) -> Any:
         kind, key, device = name
         if not key:
-            return self._original if kind == "original" else _global_generators()[kind]
+            return self._original
         if key not in self._made:
             seed = self._seeds.getrandbits(32)
             self._made[key] = (
@@ -126,10 +128,6 @@ class _Unpickler(pickle.Unpickler):
                 else _MAKERS[kind](seed)
             )
         return self._made[key]
-
-
-def _global_generators() -> dict[str, Any]:
-    return {"global random": random.random.__self__, "global numpy": np.random.random.__self__}  # type: ignore[attr-defined]
 
 
 def _aligned_copy(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:

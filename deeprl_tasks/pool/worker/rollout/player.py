@@ -1,10 +1,12 @@
 """A worker's side of a rollout: it loads the policy, and plays with it or only asks it for actions."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from deeprl_tasks.common.own_generators import OwnGenerators
 from deeprl_tasks.pool.protocol import captured
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers, rollout_states
@@ -17,7 +19,6 @@ from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.rollout.driver import Driver, mask_from_method
 from deeprl_tasks.pool.worker.rollout.info_arrays import UnfitInfo
 from deeprl_tasks.pool.worker.rollout.loop import play
-from deeprl_tasks.pool.worker.rollout.seeding import with_seeded_globals
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
 POLICY = "the rollout's policy"
@@ -43,6 +44,8 @@ class Player:
         self._open_rollout, self._open_weights = open_rollout, open_weights
         #: The code of the latest rollout's policy.
         self._code = b""
+        #: The state of torch's global generator for the policy.
+        self._torch_state: Any = None
 
     def play(self, batch: Batch, request: Play, pool_buffers: Buffers) -> None:
         out, progress, step, first = batch.out, batch.progress, batch.engine.step, request.tasks[0]
@@ -59,7 +62,7 @@ class Player:
         def method_masks() -> list[Any]:
             masks = []
             for pooled in batch.tasks:
-                with running(progress, reply, pooled.index, "action_masks"):
+                with running(progress, reply, pooled.index, "action_masks"), pooled.generators.in_use:
                     masks.append(mask_from_method(pooled.task))
             if reply.failures:
                 raise _CutShort
@@ -73,7 +76,10 @@ class Player:
             shared = [column[:, first : first + len(request.tasks)] for column in columns]
         space, buffers = gymnasium_space(batch.tasks[0].task.action_space), batch.buffers
         try:
-            with self._loaded(batch, request, request.policy._replace(code=self._code)) as ask:
+            with (
+                self._loaded(batch, request, request.policy._replace(code=self._code)) as ask,
+                self._own_torch(),
+            ):
                 driver = Driver(ask, request.tasks, request.actor, method_masks)
                 played = play(
                     request, driver, space, batch.tasks[0].agents, take_step, buffers, buffers.states, shared
@@ -95,9 +101,10 @@ class Player:
             if request.play is not None:
                 with self._loaded(batch, request.play, request.play.policy) as ask:
                     self._ask = ask
-            for arguments in request.calls:
-                batch.progress[TICK] += 1
-                reply.values[first] = self._ask(*arguments)
+            with self._own_torch():
+                for arguments in request.calls:
+                    batch.progress[TICK] += 1
+                    reply.values[first] = self._ask(*arguments)
 
     def _loaded(self, batch: Batch, request: Play, packed: PackedPolicy) -> AbstractContextManager[Any]:
         load = partial(self._load, batch.progress, request, packed)
@@ -107,7 +114,21 @@ class Player:
         tick, progress[RUNNING], progress[TICK] = progress[TICK], request.tasks[0], LOADING
         ask = asker(unpack_policy(packed, request.seed, self._open_weights))
         progress[TICK] = tick + 1
-        return with_seeded_globals(ask, request.seed) if self._own_process else ask
+        if torch := sys.modules.get("torch"):
+            self._torch_state = torch.Generator().manual_seed(request.seed).get_state()
+            if self._own_process:
+                torch.cuda.manual_seed_all(request.seed)
+        return OwnGenerators(request.seed).around(ask)
+
+    @contextmanager
+    def _own_torch(self) -> Iterator[None]:
+        if self._torch_state is None:
+            yield
+            return
+        with (torch := sys.modules["torch"]).random.fork_rng([]):
+            torch.set_rng_state(self._torch_state)
+            yield
+            self._torch_state = torch.get_rng_state()
 
 
 def failure_of(error: BaseException, first_task: int) -> Failure:

@@ -1,0 +1,196 @@
+"""States of ``random`` and ``np.random`` that belong to one task, or to one policy.
+
+Code binds their functions early, as in ``from random import choice``, so these must stay the same objects.
+Copying the states in and out would take longer than a cheap env's step. So ``switch.c`` changes what the
+functions point at. For numpy that is the bit generator of its one ``RandomState``. Python's module has two
+compiled functions, which are bound anew, and the methods of one ``Random``, which is made to follow them.
+"""
+
+import ctypes
+import random
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
+
+import numpy as np
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DRAW: Any = random.random
+_Compiled: Any = random.Random.__base__
+#: The objects whose methods are the functions of `random` and of `np.random`.
+SHARED: tuple[Any, Any] = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+# An env that builds a generator of its own from its seed must not get the same numbers from these.
+_OFFSET, _PRIME = 0x9E3779B9, 2**32 - 5
+
+
+class _Redirect(_Compiled):  # type: ignore[misc]
+    """``Random`` reaches its state through ``super()``, and so through this class."""
+
+    def seed(self, *seed: Any) -> None:
+        _DRAW.__self__.was_seeded = True
+        _Compiled.seed(_DRAW.__self__, *seed)
+
+    def getstate(self) -> Any:
+        return _Compiled.getstate(_DRAW.__self__)
+
+    def setstate(self, state: Any) -> None:
+        _Compiled.setstate(_DRAW.__self__, state)
+
+
+class _Following(random.Random, _Redirect):
+    """Has the state of the generator that ``random.random`` is bound to."""
+
+    was_seeded = False
+    gauss_next: Any = property(
+        lambda self: vars(_DRAW.__self__)["gauss_next"],
+        lambda self, value: vars(_DRAW.__self__).update(gauss_next=value),
+    )
+    getrandbits, random = staticmethod(random.getrandbits), staticmethod(_DRAW)
+
+    def __reduce__(self) -> Any:
+        return random.Random, (), self.getstate()
+
+
+class MT19937(np.random.MT19937):
+    """Notes a call of ``np.random.seed``. States carry the name of the class."""
+
+    was_seeded = False
+
+    def _legacy_seeding(self, seed: Any) -> None:
+        self.was_seeded = True
+        super()._legacy_seeding(seed)
+
+    def _state(self) -> dict[str, Any]:
+        """Ten times faster than numpy's, which matters at each reset."""
+        words = np.frombuffer(ctypes.string_at(self.ctypes.state_address, 625 * 4), np.uint32)
+        return {"bit_generator": "MT19937", "state": {"key": words[:-1].copy(), "pos": int(words[-1])}}
+
+    state: Any = property(_state, vars(np.random.MT19937)["state"].__set__)
+
+
+class _CopyingSwitch:
+    """The twin of ``switch.c``."""
+
+    def __init__(self, python: random.Random, bits: MT19937) -> None:
+        self._held: Any = python.getstate(), False, bits, None
+        self._depth = 0
+        self._seen: Any = None, None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._exchange()
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._exchange()
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self._call, function)
+
+    def moved(self) -> tuple[bool, bool]:
+        with self:
+            seen, self._seen = self._seen, (random.getstate(), _as_bytes(np.random.get_state(legacy=False)))
+        return seen[0] != self._seen[0], seen[1] != self._seen[1]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self:
+            return function(*arguments)
+
+    def _exchange(self) -> None:
+        python, was_seeded, bits, with_gauss = self._held
+        numpy = np.random.get_state(legacy=False)
+        self._held = (
+            random.getstate(),
+            SHARED[0].was_seeded,
+            np.random.get_bit_generator(),
+            numpy if numpy["has_gauss"] else None,
+        )
+        random.setstate(python)
+        SHARED[0].was_seeded = was_seeded
+        np.random.set_bit_generator(bits)
+        if with_gauss:  # this is slow, and only a normal number that is left over needs it
+            np.random.set_state(with_gauss)
+
+
+def _as_bytes(state: Mapping[str, Any]) -> list[bytes | str]:
+    return [each.tobytes() if isinstance(each, np.ndarray) else str(each) for each in state["state"].values()]
+
+
+def _switch(python: random.Random, bits: MT19937) -> Any:
+    SHARED[0].__class__ = _Following
+    with suppress(ImportError, TypeError):
+        compiled = import_module("deeprl_tasks.common._compiled")
+        return compiled.Switch(python, np.random.RandomState(bits), _DRAW, _Following.getrandbits, SHARED[1])
+    return _CopyingSwitch(python, bits)
+
+
+class OwnGenerators:
+    """Within ``with own.in_use``, and in what ``own.around`` gives, the two modules draw from these."""
+
+    def __init__(self, seed: int) -> None:
+        self._bits = MT19937(_NO_SEED)
+        self.in_use = _switch(random.Random(0), self._bits)
+        self._saved: dict[str, Any] = {}
+        self.seed(seed)
+
+    def around(self, function: F) -> F:
+        """``function``, for positional arguments."""
+        return self.in_use.around(function)  # type: ignore[no-any-return]
+
+    def seed(self, seed: int, unless_seeded: bool = False) -> None:
+        """With ``unless_seeded``, a generator that its user has seeded goes on."""
+        kept = self.get() if unless_seeded else {}
+        self.set({"seed": seed} | {name: kept[name] for name in _NAMES if name in kept and kept[name][1]})
+
+    def get(self) -> dict[str, Any]:
+        """Plain data, not to be changed: the seed, and each generator that has moved since.
+
+        That has its state, and whether its user has seeded it.
+        """
+        python, numpy = self.in_use.moved()
+        if python or numpy or len(self._saved) > 1:
+            saved = self._saved = dict(self._saved)
+            with self.in_use:
+                # Using up a normal number that was left over moves nothing.
+                if python or ("random" in saved and saved["random"][0][2] is not None):
+                    saved["random"] = random.getstate(), _DRAW.__self__.was_seeded
+                if numpy or ("numpy" in saved and saved["numpy"][0]["has_gauss"]):
+                    was_seeded = getattr(np.random.get_bit_generator(), "was_seeded", True)
+                    saved["numpy"] = np.random.get_state(legacy=False), was_seeded
+        return self._saved
+
+    def set(self, saved: Mapping[str, Any]) -> None:
+        """Go back to what ``get`` gave, here or elsewhere."""
+        with self.in_use:
+            random.seed(saved["seed"] + _OFFSET)
+            np.random.set_bit_generator(self._bits)
+            np.random.seed((saved["seed"] + _OFFSET) % _PRIME)
+            python, _DRAW.__self__.was_seeded = saved.get("random", (None, False))
+            numpy, self._bits.was_seeded = saved.get("numpy", (None, False))
+            if python:
+                random.setstate(python)
+            if numpy and numpy["bit_generator"] != "MT19937":
+                np.random.set_bit_generator(BIT_GENERATORS[numpy["bit_generator"]]())
+            if numpy:
+                np.random.set_state(numpy)
+        self.in_use.moved()
+        self._saved = dict(saved)
+
+
+class _Zeros(np.random.bit_generator.ISeedSequence):
+    """Spares working out a state that is overwritten at once."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return [0] * n_words
+
+
+_NAMES, _NO_SEED = ("random", "numpy"), _Zeros()
+BIT_GENERATORS = {
+    kind.__name__: kind
+    for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+}
