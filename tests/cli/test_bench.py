@@ -2,17 +2,15 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.table_peers import engines, puffer
 from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
-from deeprl_tasks.cli.bench import loops, peers, race
+from deeprl_tasks.cli.bench import engines, loops, puffer, race
 from deeprl_tasks.cli.bench.work import Work
 from tests.pool.agents.envs import KAZ
 
@@ -195,17 +193,6 @@ def test_a_peer_that_was_asked_for_must_run(monkeypatch):
 )
 def test_wrong_usage(arguments):
     assert bench_here(*arguments).exit_code == 2
-
-
-def test_an_installed_package_finds_the_peers_of_the_tables_only_in_a_clone(monkeypatch, tmp_path):
-    monkeypatch.setattr(peers, "__file__", str(tmp_path / "deeprl_tasks/cli/bench/peers.py"))
-    arguments = ["CartPole-v1", "--processes", 0, "--against", "numpy"]
-    monkeypatch.chdir(Path(__file__).parents[2])
-    assert bench_here(*arguments).exit_code == 0
-    monkeypatch.chdir(tmp_path)
-    result = bench_here(*arguments)
-    assert result.exit_code == 1
-    assert "root of a clone" in result.output
 
 
 def test_ratios_are_taken_within_rounds():

@@ -1,8 +1,10 @@
 """Plain Python loops over the envs: one in the caller, and an independent one on each core."""
 
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -128,3 +130,15 @@ def _stop(process: Any, pipe: Any) -> None:
     process.kill()
     process.join()
     pipe.close()
+
+
+def ending_with_parent(env_fn: Callable[[], Any]) -> Any:
+    """Build an env for a peer whose workers would otherwise outlive a killed parent."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    if (parent := multiprocessing.parent_process()) is not None:
+        threading.Thread(target=watch, args=(parent,), daemon=True).start()
+    return env_fn()

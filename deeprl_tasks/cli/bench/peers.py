@@ -1,20 +1,14 @@
 """The table of peers, and the vector envs that a pool usually replaces."""
 
-import multiprocessing
-import os
-import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 
-from deeprl_tasks.cli.bench import loops
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
+from deeprl_tasks.cli.bench import agents, engines, loops, native, puffer
+from deeprl_tasks.cli.bench.race import Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
 
 #: Past this many tasks, a peer that starts a process for each runs only when it is asked for.
@@ -39,7 +33,7 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
 
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
-    env_fn = partial(ending_with_parent, work.env_fn)
+    env_fn = partial(loops.ending_with_parent, work.env_fn)
     vec_env = library("stable_baselines3.common.vec_env", "stable-baselines3")
     vector = vec_env.SubprocVecEnv([env_fn] * work.count, start_method=loops.START_METHOD)
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
@@ -55,40 +49,16 @@ def _terminate(processes: list[Any]) -> None:
         process.join()
 
 
-def ending_with_parent(env_fn: Callable[[], Any]) -> Any:
-    """Build an env for a peer whose workers would otherwise outlive a killed parent."""
-
-    def watch(parent: Any) -> None:
-        parent.join()
-        os._exit(1)
-
-    if (parent := multiprocessing.parent_process()) is not None:
-        threading.Thread(target=watch, args=(parent,), daemon=True).start()
-    return env_fn()
-
-
-def _from_clone(key: str, work: Work, stack: ExitStack) -> tuple[Window, str]:
-    """A peer of the manual's tables. Its code is in a clone of the project, and not in the package."""
-    folders = (root / "benchmarks" for root in (Path(__file__).parents[3], Path.cwd()))
-    folder = next((str(folder) for folder in folders if (folder / "table_peers").is_dir()), None)
-    if folder is None:
-        raise CannotRun("its code is in the project's benchmarks/, so run this in the root of a clone")
-    if folder not in sys.path:
-        sys.path.append(folder)
-    started: tuple[Window, str] = import_module("table_peers").STARTS[key](work, stack)
-    return started
-
-
 # In the order of starting: those that fork come before those with threads.
 PEERS = {
     "limit": Peer("limit", loops.limit),
-    "bare": Peer("bare engine", partial(_from_clone, "bare")),
+    "bare": Peer("bare engine", engines.bare),
     "gymnasium": Peer("Gymnasium AsyncVectorEnv", _async_vector_env, process_per_task=True),
     "sb3": Peer("SB3 SubprocVecEnv", _subproc_vec_env, process_per_task=True),
-    "pufferlib": Peer("PufferLib", partial(_from_clone, "pufferlib")),
-    "supersuit": Peer("SuperSuit", partial(_from_clone, "supersuit")),
+    "pufferlib": Peer("PufferLib", puffer.best_layout),
+    "supersuit": Peer("SuperSuit", agents.supersuit),
     "loop": Peer("plain loop", loops.plain_loop),
-    "numpy": Peer("Gymnasium numpy CartPole", partial(_from_clone, "numpy")),
-    "envpool": Peer("EnvPool", partial(_from_clone, "envpool")),
-    "ale": Peer("ale-py AtariVectorEnv", partial(_from_clone, "ale")),
+    "numpy": Peer("Gymnasium numpy CartPole", native.numpy_cartpole),
+    "envpool": Peer("EnvPool", native.env_pool),
+    "ale": Peer("ale-py AtariVectorEnv", native.atari_vector_env),
 }

@@ -9,12 +9,11 @@ from typing import Any
 
 import psutil
 
-from deeprl_tasks.cli.bench.peers import ending_with_parent
+from deeprl_tasks.cli.bench.agents import batches_by_row, parallel_env_fn
+from deeprl_tasks.cli.bench.layouts import fastest
+from deeprl_tasks.cli.bench.loops import ending_with_parent
 from deeprl_tasks.cli.bench.race import Contender, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
-
-from .agents import batches_by_row, parallel_env_fn
-from .layouts import fastest
 
 
 def best_layout(work: Work, stack: ExitStack) -> tuple[Window, str]:

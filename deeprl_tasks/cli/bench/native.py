@@ -7,11 +7,10 @@ import gymnasium
 import numpy as np
 
 from deeprl_tasks import PixelAtari, Procgen
+from deeprl_tasks.cli.bench import engines
 from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.tasks.gym import ids as gym_ids
-
-from . import engines
 
 
 def numpy_cartpole(work: Work, stack: ExitStack) -> tuple[Window, str]:

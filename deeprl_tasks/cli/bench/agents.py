@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from deeprl_tasks.cli.bench.layouts import fastest
 from deeprl_tasks.cli.bench.loops import step_parallel
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, Window, counted, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
-
-from .layouts import fastest
 
 
 def parallel_env_fn(work: Work) -> Callable[[], Any]:
