@@ -28,7 +28,7 @@ from deeprl_tasks import (
     load_results,
     make,
 )
-from deeprl_tasks.adapters import AsyncVectorEnv, DummyVecEnv, SubprocVecEnv, SyncVectorEnv, to_torch
+from deeprl_tasks.adapters import AsyncVectorEnv, DummyVecEnv, SubprocVecEnv, SyncVectorEnv, to_sb3, to_torch
 from deeprl_tasks.normalizers import ReturnNormalizer, RunningStatsNormalizer, normalize
 from tests.pool.agents.envs import spread
 
@@ -332,6 +332,8 @@ def test_sb3_learns_the_same_weights_and_its_monitor_logs_the_same_rows(kind, tm
 def test_a_wrapped_vector_env_is_refused_since_the_policy_would_miss_the_wrapper():
     with pytest.raises(TypeError, match="normalize_obs"):
         evaluate(VecNormalize(DummyVecEnv([Drift])), still, 1)
+    with start(spread) as tasks, pytest.raises(TypeError, match="several"):
+        evaluate(to_sb3(tasks), still, 1)
 
 
 def test_the_global_generators_are_put_back_and_a_seed_repeats_a_random_policy():

@@ -10,7 +10,7 @@ import pytest
 import torch
 from stable_baselines3.common import vec_env
 
-from deeprl_tasks import adapters, load_results
+from deeprl_tasks import adapters, load_results, load_runs
 from deeprl_tasks.kernels import missing_kernels
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -170,6 +170,14 @@ def test_recurrent_ppo_needs_its_memory(run):
         score(run("recurrent_ppo", f"--steps 40000 {flag}")) for flag in ("", "--feed-forward")
     )
     assert remembering > 80 and forgetting < 65
+
+
+@pytest.mark.slow
+def test_sac_learns_pendulum_and_draws_its_evaluations(run):
+    assert score(run("sac", "--steps 10000 --evaluate-every 2500 --episodes 12"), 12) > -500  # random: -1200
+    (evaluations,) = load_runs("runs/sac", evaluation=True)
+    assert sorted(set(evaluations.results.global_steps)) == [2500, 5000, 7500, 10000]
+    assert Path("runs/sac/evaluation.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_tabular_reaches_the_goal(run):

@@ -29,6 +29,10 @@ def borrowed_pool(given: Any, seed: Seed) -> Iterator[tuple[ParallelizedTask, li
     """Gives the pool, and the seeds that its first reset will use."""
     pool = next((getattr(given, name) for path, name in _POOL_HOLDERS.items() if _is(given, path)), given)
     if isinstance(pool, ParallelizedTask):
+        if pool.agents and hasattr(given, "num_envs"):
+            raise TypeError(
+                f"Expected one agent in each env, but {pool.name} has several. Pass the adapter's `tasks`."
+            )
         with pool.evaluating(seed) as seeds:
             yield pool, seeds
         return

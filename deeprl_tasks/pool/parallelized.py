@@ -424,8 +424,12 @@ class ParallelizedTask(Records, AgentAttributes):
         raise TypeError("A pool cannot be pickled or copied. Keep its state_dict() instead.")
 
     def episode_results(self) -> Results:
-        """The latest 10,000 finished episodes. A game with several lives is one episode."""
+        """The latest 10,000 episodes of training. A game with several lives is one episode."""
         return self._scheduler.log.recent()
+
+    def new_episodes(self) -> Results:
+        """The episodes of training that have ended since the last call, however many they are."""
+        return self._scheduler.log.new()
 
     def record_video(
         self, folder: str | os.PathLike[str], episodes: Episodes = "all", *, ids: Any = None

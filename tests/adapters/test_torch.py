@@ -47,7 +47,7 @@ def test_every_method_of_the_pool_is_defined_or_hands_out_no_arrays():
         passed_on = {name for name in dir(ParallelizedTask) if name[0] != "_"} - set(vars(type(tasks)))
     assert passed_on == {
         *("apply", "call", "call_lasting", "get_attr", "set_attr", "set_options", "capture", "save"),
-        *("close", "finished", "evaluating", "observation_space", "paths", "pids", "render"),
+        *("close", "finished", "evaluating", "new_episodes", "observation_space", "paths", "pids", "render"),
         *("reset_infos", "restores", "state_dict", "average_return", "episode_results", "record_video"),
         *("stop_recording", "video_paths", "video_series", "open_videos", "delete_videos"),
         *("agents", "action_spaces", "observation_spaces", "turn_based"),

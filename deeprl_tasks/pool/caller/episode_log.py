@@ -5,16 +5,18 @@ import struct
 import time
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
 from deeprl_tasks.monitor.results import Results
+from deeprl_tasks.pool.caller.backlog import Backlog
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
@@ -22,6 +24,8 @@ from deeprl_tasks.tasks.base import Info
 _DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int64)
 _MOST_BYTES = 4 * 8 * RECENT_EPISODES
 _float_bytes, _int_bytes = struct.Struct("d").pack, struct.Struct("q").pack
+#: Some episodes: an array for each of `_DTYPES`, and each one's values of the keywords, if there are any.
+_Episodes: TypeAlias = tuple[list[NDArray[Any]], list[list[float | str]]]
 
 
 class EpisodeLog:
@@ -49,6 +53,10 @@ class EpisodeLog:
         #: Whether ends were recorded since the last `commit`, and the columns' size before them.
         self.uncommitted = False
         self._committed_bytes = 0
+        #: What `new` has yet to give: the episodes in the backlog, and those from this row of the columns on.
+        self._backlog, self._first_new = Backlog[_Episodes](), 0
+        #: How many of the latest episodes before that row are in the backlog.
+        self._backlog_size = 0
 
     @property
     def elapsed(self) -> float:
@@ -96,7 +104,10 @@ class EpisodeLog:
             self.files.commit()
         self.uncommitted = False
         if self._committed_bytes > _MOST_BYTES:
-            self._keep(*self._latest())
+            with interrupts_deferred():
+                self._backlog.add(new := self._episodes(self._first_new))
+                self._backlog_size += len(new[0][0])
+                self._keep(*self._latest())
 
     def roll_back(self) -> None:
         """Take back the episodes since the last ``commit``, because their call raised."""
@@ -107,9 +118,19 @@ class EpisodeLog:
 
     def recent(self) -> Results:
         """The latest episodes of training."""
-        columns, values = self._latest()
-        tasks, returns, lengths, times, steps = (column.tolist() for column in columns)
-        games = [self._names[task] for task in tasks]
+        return self._results(*self._latest())
+
+    def new(self) -> Results:
+        """The episodes of training since the last call."""
+        latest = self._episodes(self._first_new)
+        self._first_new, self._backlog_size = len(self._columns[0]) // 8, 0
+        columns, values = zip(*self._backlog.take(), latest, strict=True)
+        joined = list(map(np.concatenate, zip(*columns, strict=True)))
+        return self._results(joined, [row for rows in values for row in rows])
+
+    def _results(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> Results:
+        tasks, returns, lengths, times, steps = columns
+        games = np.array(self._names, object)[tasks]
         kept = _columns_of(self._kept, values)
         for key in self.part_keys:
             if key not in self.info_keywords and np.isnan(kept[key]).all():  # the env is scalarised
@@ -129,6 +150,7 @@ class EpisodeLog:
             "times": times,
             "steps": self.files.steps,
             "global_steps": steps,
+            "new": min(len(tasks), self._backlog_size + len(self._episodes(self._first_new)[0][0])),
             "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
         }
 
@@ -141,6 +163,8 @@ class EpisodeLog:
             [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
+        self._backlog, self._backlog_size = Backlog(), 0
+        self._first_new = max(0, self._first_new - position["new"])
         # An entry with "monitor" is of a file that only the monitor writes by now.
         self.files.resume([entry for entry in position["files"] if "monitor" not in entry], position["steps"])
         sb3.put_back(position["monitor_files"], self._monitor_files)
@@ -155,12 +179,16 @@ class EpisodeLog:
         if columns[0]:
             self.files.write(*columns)
 
-    def _latest(self) -> tuple[list[NDArray[Any]], list[list[float | str]]]:
+    def _latest(self) -> _Episodes:
+        return self._episodes(0, slice(-RECENT_EPISODES, None))
+
+    def _episodes(self, first_row: int, some: slice = slice(None)) -> _Episodes:
         columns = [
-            np.frombuffer(bytes(each), dtype) for each, dtype in zip(self._columns, _DTYPES, strict=True)
+            np.frombuffer(each[8 * first_row :], dtype)
+            for each, dtype in zip(self._columns, _DTYPES, strict=True)
         ]
-        rows = columns[2].nonzero()[0][-RECENT_EPISODES:]
-        values = self._values and [self._values[row] for row in rows.tolist()]
+        rows = columns[2].nonzero()[0][some]
+        values = self._values and [self._values[first_row + row] for row in rows.tolist()]
         return [column[rows] for column in columns], values
 
     def _keep(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> None:
@@ -168,7 +196,7 @@ class EpisodeLog:
         self._columns = [
             bytearray(each.astype(dtype).tobytes()) for each, dtype in zip(columns, _DTYPES, strict=True)
         ]
-        self._committed_bytes = 0
+        self._committed_bytes, self._first_new = 0, len(columns[0])
 
 
 def keyword_value(info: Info, keyword: str) -> Any:

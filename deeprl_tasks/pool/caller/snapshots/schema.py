@@ -48,6 +48,7 @@ def check_pool(snapshot: Any) -> None:
     _check(list(texts.values()), [bytes], "log.monitor_files")
     _check(keywords := log.get("keywords", {}), dict, "log.keywords")
     _check(list(keywords.values()), [[lambda cell: type(cell) in (float, str)]], "log.keywords")
+    _check([log.get("new", 0), snapshot["seeds"].get("evaluations", 0)], [_is_count], "its counts")
     _check([each.get("steps", 0) for each in (log, *log["files"])], [_is_count], "log.steps")
     _check(
         steps := log.get("global_steps", log["tasks"]), lambda it: _is_array(it, "i", 1), "log.global_steps"
