@@ -151,6 +151,28 @@ def test_a_change_between_two_steps_counts(change, monkeypatch):
     pair.play(4)
 
 
+HUMANOID_CHANGES = {
+    "a constant": lambda env, patch: patch(suite.humanoid, "_STAND_HEIGHT", 2.5),
+    "the speed": lambda env, patch: patch(env.task, "_move_speed", 0),
+    "the state": lambda env, patch: patch(env.task, "_pure_state", True),
+    "the observation": lambda env, patch: patch(env.task, "get_observation", lambda _: {}),
+    "a sensor": lambda env, patch: patch(type(env.physics), "head_height", lambda _: np.float64(1)),
+    "the model": lambda env, patch: env.physics.reload_from_xml_string(
+        *suite.humanoid.get_model_and_assets()
+    ),
+}
+
+
+@pytest.mark.parametrize("change", HUMANOID_CHANGES)
+def test_a_change_to_the_humanoid_counts(change, monkeypatch):
+    pair = Pair("humanoid")
+    pair.play(3)
+    pair.plain.step(np.zeros(21))
+    assert "Physics.extremities" not in names_called_by(lambda: pair.fast.step(np.zeros(21)))
+    pair.both(lambda env: HUMANOID_CHANGES[change](env, monkeypatch.setattr))
+    pair.play(4)
+
+
 def test_odd_actions_and_a_diverging_physics_get_dm_controls_own_answers():
     pair = Pair()
     pair.play(2)

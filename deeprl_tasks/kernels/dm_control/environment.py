@@ -1,6 +1,7 @@
-"""The step of dm_control's ``Environment``. Rewards and observations come from each task's own code."""
+"""The step of dm_control's ``Environment``. Rewards and observations come from the task's own code."""
 
 import copy
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from dm_control.utils import rewards
 from dm_env import StepType, TimeStep
 
 from deeprl_tasks.common.layers import derives
+from deeprl_tasks.kernels.dm_control.humanoid import Humanoid
 from deeprl_tasks.kernels.dm_control.stand_ins import (
     class_of_doubles,
     is_library_tolerance,
@@ -61,7 +63,8 @@ class _Player:
         if self.warnings.tobytes() != warnings:
             self._report(warnings)
         task.after_step(physics)
-        reward, observation = self.double.get_reward(physics), task.get_observation(physics)
+        scorer, observer = (self.rules,) * 2 if self.rules and self.rules.applies() else (self.double, task)
+        reward, observation = scorer.get_reward(physics), observer.get_observation(physics)
         if env._flat_observation:
             observation = flatten_observation(observation)
         env._step_count += 1
@@ -77,6 +80,9 @@ class _Player:
         self.wrapped_data, self.model, self.data = physics._data, physics.model.ptr, physics.data.ptr
         self.options, self.ctrl, self.warnings = self.model.opt, self.data.ctrl, physics._warnings
         physics._named = remembering(physics.named)
+        self.rules: Any = None
+        with suppress(Unsupported, KeyError):  # one of its methods has been replaced, or a body renamed
+            self.rules = Humanoid(self.task, physics) if type(self.task) is suite.humanoid.Humanoid else None
 
     def _simulate(self, count: int) -> None:
         """Like dm_control, it ends with the first half of the next step, so that the sensors are current."""
@@ -101,13 +107,13 @@ def _reset(env: Any, seed: Any, options: Any) -> Any:
 
 
 @cache
-def _walker() -> Any:
-    return suite.load("walker", "run", {"random": 0, "time_limit": 0.2})
+def _loaded(domain: str) -> Any:
+    return suite.load(domain, "walk", {"random": 0, "time_limit": 0.2})
 
 
-def example(integrator: int = 0) -> Any:
+def example(domain: str = "walker", integrator: int = _RUNGE_KUTTA) -> Any:
     """A copy takes a tenth of the time of a load."""
-    env = copy.deepcopy(_walker())
+    env = copy.deepcopy(_loaded(domain))
     env.physics.model.opt.integrator = integrator
     return env
 
@@ -115,6 +121,6 @@ def example(integrator: int = 0) -> Any:
 ENVIRONMENT = Kernel(
     step=lambda env: _Player(env).step,
     reset=lambda env: partial(_reset, env),
-    examples=lambda env: [example, partial(example, _RUNGE_KUTTA)],
+    examples=lambda env: [example, partial(example, "humanoid", 0)],
     trial_steps=12,
 )
