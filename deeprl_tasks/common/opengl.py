@@ -71,7 +71,11 @@ def _mujoco_context(*size: int, **named: int) -> Any:
 
 def _dm_control_context(*size: int, **named: int) -> Any:
     module = import_module(f"dm_control._render.pyopengl.{_library() or _refuse()}_renderer")
-    return (module.EGLContext if _library() == "egl" else module.OSMesaContext)(*size, **named)
+    if _library() == "egl":
+        return module.EGLContext(*size, **named)
+    # By default it draws on a thread of its own, which is gone when the context is freed at exit.
+    executor = module.base.executor.PassthroughRenderExecutor
+    return module.OSMesaContext(*size, **named, render_executor_class=executor)
 
 
 def _replace_glfw(contexts: Any, build: Callable[..., Any]) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.notices import logger
+from deeprl_tasks.common.opengl import allow_drawing_without_display
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.kernels import report_missing
 from deeprl_tasks.monitor.records import Records
@@ -81,6 +82,7 @@ class ParallelizedTask(Records, AgentAttributes):
         close_timeout: float | None = 8.0,
         global_state: bool = False,
     ) -> None:
+        allow_drawing_without_display()  # for the envs that a program keeps beside its pool
         self.task_fn = task_fn
         self.num_workers = whole_number("num_workers", num_workers, minimum=1)
         settings = Settings(

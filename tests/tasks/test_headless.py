@@ -87,7 +87,7 @@ def output_without(libraries, script):
     run = subprocess.run(
         [sys.executable, "-c", WITHOUT.format(libraries) + script], capture_output=True, text=True
     )
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
     return run.stdout
 
 
