@@ -5,6 +5,7 @@ from .drop_in.sb3 import DummyVecEnv as DummyVecEnv
 from .drop_in.sb3 import SubprocVecEnv as SubprocVecEnv
 from .drop_in.sync import SyncVectorEnv as SyncVectorEnv
 from .gymnasium import to_gymnasium as to_gymnasium
+from .minari import to_minari as to_minari
 from .pettingzoo import to_pettingzoo as to_pettingzoo
 from .rllib import RLlibGameReturns as RLlibGameReturns
 from .rllib import rllib_game_per_worker as rllib_game_per_worker

@@ -5,7 +5,7 @@ which terminates with no reward. Then no value is bootstrapped across it, and an
 follows an end, as recurrent policies and frame stacks expect.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from deeprl_tasks.common.tensors import to_numpy
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.layout import Layout, Leaf
 from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space, equal_spaces
 
 #: The key of each row's info that says whether its agent was out of the game.
@@ -88,6 +89,22 @@ class AgentRows:
         """The pool's batch of these actions."""
         columns = zip(self._actions.leaves, self._actions.split(to_numpy(by_row), "actions"), strict=True)
         return self._actions.join([self._by_task(leaf, column) for leaf, column in columns])
+
+    def action_masks(self, from_method: Sequence[Any]) -> list[Any]:
+        """Each row's flat mask, or None: from its task's method, else from its state, else from its info."""
+        in_states = masks.mask_in(self._tasks.latest_states())
+        found: list[Any] = []
+        for task, (given, in_infos) in enumerate(zip(from_method, self._tasks.info_masks, strict=True)):
+            joined = in_infos if given is None else given
+            for index, agent in enumerate(self.agents):
+                if given is None and in_states is not None:
+                    parts = in_states if isinstance(in_states, tuple) else (in_states,)
+                    found.append([part[task, index] for part in parts])
+                elif isinstance(joined, Mapping):
+                    found.append(joined.get(agent))
+                else:  # a method may give one mask for all
+                    found.append(joined[index] if np.ndim(joined) > 1 else joined)
+        return [None if mask is None else masks.flat_mask(mask).astype(bool) for mask in found]
 
     def reset_infos(self) -> list[Info]:
         """Each agent's own info from its task's latest reset."""

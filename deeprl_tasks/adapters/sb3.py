@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
 from deeprl_tasks.adapters.agent_rows import ABSENT, AgentRows
@@ -23,7 +24,10 @@ from deeprl_tasks.common.extras import require
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+from deeprl_tasks.pool.protocol.agents.layout import SAT_OUT
+from deeprl_tasks.pool.worker.rollout.driver import mask_from_method
 from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 
 if TYPE_CHECKING:
@@ -201,6 +205,29 @@ class _AgentsVecEnv(_TasksVecEnv):
     def __init__(self, tasks: ParallelizedTask, render_mode: str | None) -> None:
         self._rows = AgentRows(tasks)
         super().__init__(tasks, render_mode)
+        self._has_mask_method = super().has_attr(masks.METHOD)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return (attr_name == masks.METHOD and self._mask_size() > 0) or super().has_attr(attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """``action_masks`` gives each row its own agent's mask. Without one, all actions are allowed."""
+        if method_name != masks.METHOD or not (size := self._mask_size()):
+            return super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
+        given = self.tasks.apply(mask_from_method) if self._has_mask_method else [None] * len(self.tasks)
+        found, absent = self._rows.action_masks(given), self._rows.absent()
+        return [
+            np.ones(size, bool) if absent[row] or not np.any(found[row]) else found[row]
+            for row in self._ids(indices)
+        ]
+
+    def _mask_size(self) -> int:
+        space = self.action_space
+        if isinstance(space, spaces.MultiBinary):
+            return 2 * spaces.flatdim(space)
+        return spaces.flatdim(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
 
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Task ``i`` gets the seed ``seed + i`` at the next reset."""
@@ -238,4 +265,10 @@ class _AgentsVecEnv(_TasksVecEnv):
             if step.done:
                 step.info["terminal_observation"] = step.last_state
         dones, infos = np.array([step.done for step in steps]), [step.info for step in steps]
+        for task, info in enumerate(task_infos):
+            # `evaluate_policy` waits for every row's episodes. One that sat out gets the others' mean return.
+            for agent in info.get(SAT_OUT, ()):
+                mean = info["episode"]["r"] / (len(rows.agents) - len(info[SAT_OUT]))
+                row = rows.rows_of(task)[rows.agents.index(agent)]
+                infos[row]["episode"] = {"r": mean, "l": info["episode"]["l"]}
         return rows.states(states), rewards.astype(np.float32).ravel(), dones, infos

@@ -15,6 +15,7 @@ _PACKAGES = {
     "classic": "pygame-ce",
     "dmc": "dm-control",
     "metaworld": "metaworld",
+    "minari": '"minari[hdf5]" pillow',
     "mujoco": "mujoco imageio packaging",
     "pettingzoo": "pettingzoo",
     "plot": "matplotlib",

@@ -14,7 +14,11 @@ from deeprl_tasks.tasks.rewards import reward_parts
 
 @overload
 def normalize(
-    task_or_pool: ParallelizedTask, states: Choice = None, goals: Choice = None, rewards: Choice = None
+    task_or_pool: ParallelizedTask,
+    states: Choice = None,
+    goals: Choice = None,
+    rewards: Choice = None,
+    global_states: Choice = None,
 ) -> NormalizedPool: ...
 @overload
 def normalize(
@@ -25,17 +29,18 @@ def normalize(
     states: Choice = None,
     goals: Choice = None,
     rewards: Choice = None,
+    global_states: Choice = None,
 ) -> NormalizedPool | NormalizedTask:
     """A task or a pool like the one given, whose states, goals and rewards pass through normalisers.
 
     Each choice is a normaliser, a function on batches, a list of these to apply in turn, or a dict by the
     keys of a Dict state. Spaces and terminal observations change to match. Episodes keep their raw returns.
+    A pool's ``global_states`` get the choice for ``states``, unless they have their own.
     """
     if isinstance(task_or_pool, ParallelizedTask):
         pool = task_or_pool
-        return NormalizedPool(
-            pool, Normalization(states, goals, rewards, len(pool), pool.reward_parts, pool.observation_spaces)
-        )
+        form = len(pool), pool.reward_parts, pool.observation_spaces
+        return NormalizedPool(pool, Normalization(states, goals, rewards, *form, global_states))
     if isinstance(task_or_pool, MultiAgentTask):
         raise TypeError(
             f"Expected a pool or a task with one agent, but found a {type(task_or_pool).__name__}. Normalise "

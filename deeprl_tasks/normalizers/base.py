@@ -15,6 +15,8 @@ from deeprl_tasks.tasks.rpc.spaces import array_bounds
 Array: TypeAlias = NDArray[Any]
 #: Maps a batch of one space's values to a batch of another's.
 Stage: TypeAlias = Callable[[Array], Array]
+#: How the path of a part of the global states begins.
+GLOBAL_PATH = "global"
 
 
 class Normalizer:

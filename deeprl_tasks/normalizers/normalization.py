@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.normalizers.agents import AgentStates, Present
-from deeprl_tasks.normalizers.base import Normalizer
+from deeprl_tasks.normalizers.base import GLOBAL_PATH, Normalizer
 from deeprl_tasks.normalizers.returns import ReturnNormalizer
 from deeprl_tasks.normalizers.rewards import Rewards
 from deeprl_tasks.normalizers.running import RunningStatsNormalizer
@@ -25,6 +26,7 @@ from deeprl_tasks.normalizers.transform import (
 )
 from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.pool.protocol.layout import space_like
+from deeprl_tasks.pool.protocol.rollout.memory import map_memory
 from deeprl_tasks.tasks.gym.spaces import Space, dims_of, gymnasium_space
 
 
@@ -44,6 +46,7 @@ class Normalization:
         count: int,
         parts: int,
         agents: Mapping[Any, Space] | None = None,
+        global_states: Choice = None,
     ) -> None:
         choices = [
             checked_choice(name, choice)
@@ -53,6 +56,12 @@ class Normalization:
         groups = [normalizers_in(choice) for choice in choices]
         self._normalizers = [each for group in groups for each in group]
         self._for_states = groups[0] + groups[1]
+        self._globals = None if global_states is None else checked_choice("global_states", global_states)
+        others = [each for each in normalizers_in(self._globals or []) if each not in self._for_states]
+        self._normalizers += others
+        self._for_states += others
+        #: The function on global states and the space of its results, once ``fit_globals`` has their space.
+        self.globals: tuple[Mapper, Space] | None = None
         _check_uses(groups)
         self.changes_states, self.changes_goals, self.changes_rewards = map(bool, groups)
         #: The space of the normalised states.
@@ -74,6 +83,27 @@ class Normalization:
                 self._map_states, self.space = bind_states(space, self._states, self._goals)
             if isinstance(space, spaces.Dict):
                 self._goal_space = space.get(DESIRED_GOAL)
+
+    def fit_globals(self, space: Space | None) -> None:
+        """Without a choice of their own, global states get that of the agents' states."""
+        if space is None:
+            return
+        try:
+            with self.frozen():
+                self.globals = bind(
+                    space, self._states if self._globals is None else self._globals, GLOBAL_PATH
+                )
+        except (ValueError, TypeError, IndexError) as error:
+            if self._globals is not None:
+                raise
+            notice(
+                f"Global states stay raw. {error} Give them normalisers with global_states=, or [] for none."
+            )
+            self.globals = bind(space, [])
+
+    def learn_globals(self, states: Any, rows: Any) -> None:
+        if self.globals:
+            self.globals[0](map_memory(lambda part: part[rows] if np.ndim(part) else part, states))
 
     def states(self, states: Any, present: Present = None) -> Any:
         """Map states with any axes in front. With several agents, ``present`` says which have one."""

@@ -27,7 +27,7 @@ from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.tasks.base import Options
 
-_LAST = "terminal_observation"
+_LAST, _LAST_GLOBAL = "terminal_observation", "terminal_global_state"
 
 
 class NormalizedPool(ParallelizedTask):
@@ -39,7 +39,7 @@ class NormalizedPool(ParallelizedTask):
     def __init__(self, pool: ParallelizedTask, normalization: Normalization) -> None:
         self.pool, self._normalization = pool, normalization
         self.video_series = pool.video_series
-        normalization.fit(pool.observation_space)
+        self._fitted()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("pool"), name)
@@ -53,6 +53,18 @@ class NormalizedPool(ParallelizedTask):
     def observation_spaces(self) -> Any:
         """Of each agent's normalised states."""
         return self._normalization.agents and dict(self._normalization.agents.spaces)
+
+    @property
+    def global_states(self) -> Any:
+        """Normalised as the agents' states are."""
+        bound, raw = self._fitted().globals, self.pool.global_states
+        with self._normalization.frozen():
+            return bound[0](raw) if bound and raw is not None else raw
+
+    @property
+    def global_state_space(self) -> Any:
+        """Of one normalised global state."""
+        return (bound := self._fitted().globals) and bound[1]
 
     @property
     def state_dim(self) -> Any:
@@ -85,6 +97,7 @@ class NormalizedPool(ParallelizedTask):
         def finish() -> Any:
             states = wait()
             self._normalization.rewards.begin(self._rows(i))
+            self._fitted().learn_globals(self.pool.global_states, self._rows(i))
             # An int gives one task's state, without the axis of tasks.
             rows = i if isinstance(i, int | np.integer) else self._rows(i)
             return self._fitted().states(states, self._present(rows))
@@ -168,6 +181,8 @@ class NormalizedPool(ParallelizedTask):
         """A task that declares no space gives the pool one at its first reset."""
         if self._normalization.space is None:
             self._normalization.fit(self.pool.observation_space)
+        if self._normalization.agents and not self._normalization.globals:
+            self._normalization.fit_globals(self.pool.global_state_space)
         return self._normalization
 
     @cached_property
@@ -201,6 +216,7 @@ class NormalizedPool(ParallelizedTask):
     def _normalized_agents(self, result: StepResult, rows: Any, agents: AgentStates) -> StepResult:
         states, rewards, dones, infos = result
         normalization, present = self._normalization, self._present(rows)
+        normalization.learn_globals(self.pool.global_states, rows)
         ended = infos.array("terminated") | infos.array("truncated")
         states = normalization.states(states, present if self.autoreset else present | ended & dones[:, None])
         raw, infos.states, infos.view = infos.states, states, self._view
@@ -213,6 +229,8 @@ class NormalizedPool(ParallelizedTask):
                     own[_LAST] = agents.mappers[self.agents[index]](own[_LAST])
                 for ending in infos.endings():
                     row = ending.position
+                    if normalization.globals:
+                        infos[row][_LAST_GLOBAL] = normalization.globals[0](infos[row][_LAST_GLOBAL])
                     ending.last_state = infos[row][_LAST] = normalization.states(
                         ending.last_state, ended[row]
                     )

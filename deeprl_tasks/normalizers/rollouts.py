@@ -36,11 +36,18 @@ def normalized_rollout(
         seen["states"] = states(raw.states, raw.present)
         seen["next_states"] = states(raw.next_states, raw.next_present)
         seen["terminal_observations"] = states(raw.terminal_observations, last)
+        if normalization.globals:
+            names = ("global_states", "next_global_states", "terminal_global_states")
+            seen |= {name: normalization.globals[0](getattr(raw, name)) for name in names}
     if normalization.learns_from_states:
         # Skip the first states: they were learnt from when the previous call returned them.
         states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]), later)
         states(raw.next_states, raw.next_present)
-    return replace(raw, rewards=normalization.rewards(raw.rewards, ends, present=rewarded), **seen)
+        normalization.learn_globals(raw.global_states, slice(1, None))
+        normalization.learn_globals(raw.next_global_states, slice(None))
+    return replace(
+        raw, rewards=normalization.rewards(raw.rewards, ends, present=rewarded), made_from=None, **seen
+    )
 
 
 def _masks_of_agents(raw: Any) -> tuple[Any, Any, Any, Any]:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.normalizers.base import (
+    GLOBAL_PATH,
     Array,
     Normalizer,
     Stage,
@@ -111,8 +112,16 @@ class RunningStatsNormalizer(Normalizer):
             ) from error
         if self._moments:
             loaded = upgrade.without_masks(loaded, self._moments)
+        # Those of the global states may begin only with the first reset, and so be missing on either side.
+        of_globals = {path: part for path, part in self._moments.items() if path.startswith(GLOBAL_PATH)}
+        loaded = loaded and of_globals | loaded
         expected, found = (
-            {path: part.mean.shape for path, part in each.items()} for each in (self._moments, loaded)
+            {
+                path: part.mean.shape
+                for path, part in each.items()
+                if path in of_globals or not path.startswith(GLOBAL_PATH)
+            }
+            for each in (self._moments, loaded)
         )
         if expected and found and expected != found:
             raise ValueError(f"Expected statistics of these parts and shapes: {expected}, but found {found}.")

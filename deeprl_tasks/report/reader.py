@@ -127,7 +127,7 @@ def read_log(path: Path) -> Log:
 def _steps_in(header: dict[str, Any], columns: Columns, lengths: Any) -> tuple[int, Any, int, bool]:
     """The fields of a ``Log`` about steps. Their column is taken out of ``columns``."""
     first, last = (
-        int(step) if _is_number(step := header.get(key)) else None for key in ("first_step", "last_step")
+        int(header[key]) if _is_number(header.get(key)) else None for key in ("first_step", "last_step")
     )
     steps = None if first is None else columns.pop(GLOBAL_STEP, None)
     # Someone may have deleted the column, or added rows that lack it.

@@ -26,6 +26,8 @@ class MultiAgentTask(BaseTask):
     possible_agents: tuple[Any, ...]
     #: The agents that are in the game now.
     agents: list[Any]
+    #: Those that have not been in it since its reset.
+    sitting_out: tuple[Any, ...] = ()
     #: Each agent's space, or None if it declares none.
     observation_spaces: dict[Any, Space | None]
     action_spaces: dict[Any, Space | None]

@@ -202,3 +202,50 @@ def test_rewards_that_a_wrapper_has_scalarised_stay_numbers(pool):
     assert_array_equal(tasks.step([0, 1, 2])[1], ReturnNormalizer()([-1, 0, 1]))
     with pytest.raises(ValueError, match="must stay 2 numbers"):
         normalize(pool(TwoGoals), rewards=lambda rewards: rewards.sum(1))
+
+
+def test_global_states_have_statistics_of_their_own(pool):
+    raw, statistics = pool(spread, global_state=True), RunningStatsNormalizer()
+    tasks, seen = normalize(raw, statistics), []
+    for step in range(7):
+        infos = tasks.step(ONES)[3] if step else tasks.reset()
+        seen += list(raw.global_states)
+        assert_allclose(tasks.global_states, standardised_rows(raw.global_states, seen), atol=1e-3)
+    assert tasks.global_states[0] in tasks.global_state_space
+    assert np.abs(infos[0]["terminal_global_state"] - standardised_rows(last_global(pool), seen)).max() < 1e-3
+    before = standardised_rows(raw.global_states, seen)
+    rollout = tasks.rollout(lambda states: ONES, 6)
+    assert_allclose(rollout.global_states[0], before, atol=1e-3)
+    assert statistics.state_dict()["global"]["count"] == 3 * 13
+
+
+def standardised_rows(values, seen):
+    seen = np.array(seen, float)
+    return (values - seen.mean(0)) / np.sqrt(seen.var(0) + 1e-6)
+
+
+def last_global(pool):
+    twin = pool(spread, global_state=True)
+    twin.reset()
+    return twin.rollout(lambda states: ONES, 6).terminal_global_states[0]
+
+
+def test_global_states_of_no_declared_space_are_saved_with_their_statistics(pool):
+    tasks, other = (normalize(pool(Relay, global_state=True), RunningStatsNormalizer()) for _ in range(2))
+    tasks.reset()
+    tasks.step(ONES[:2], [0, 2])
+    other.load_state_dict(tasks.state_dict())
+    np.testing.assert_equal(other.global_states, tasks.global_states)
+    assert tasks.global_states["steps"][1] < 0 < tasks.global_states["steps"][0]
+
+
+def test_global_states_take_a_choice_of_their_own(pool, caplog):
+    raw = pool(spread, global_state=True)
+    raw.reset()
+    assert_allclose(normalize(raw, plus_one).global_states, raw.global_states + 1)
+    assert_allclose(normalize(raw, plus_one, global_states=np.negative).global_states, -raw.global_states)
+    assert_allclose(normalize(raw, plus_one, global_states=[]).global_states, raw.global_states)
+    assert not caplog.text
+    for_one_agent = MinMaxNormalizer(-np.ones(18), np.ones(18))
+    assert_allclose(normalize(raw, for_one_agent).global_states, raw.global_states)
+    assert "global_states=" in caplog.text

@@ -35,7 +35,7 @@ def test_every_method_of_the_pool_is_overridden_or_hands_out_no_states(pool):
         *("sample_actions", "save", "send", "set_attr", "set_options", "average_return", "episode_results"),
         *("record_video", "stop_recording", "video_paths", "open_videos", "delete_videos"),
         *("apply", "capture", "clone", "finished", "restores", "video_series"),
-        *("rollout", "agents", "acting", "present", "action_spaces", "turn_based", "global_states"),
+        *("rollout", "agents", "acting", "present", "action_spaces", "turn_based", "info_masks"),
         *("reset", "new_episodes", "finishes_within", "autoreset_mode", "terminate", "start_call"),
     }
 

@@ -1,6 +1,7 @@
 """In a worker: makes a multi-agent task step like any other task."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from deeprl_tasks.pool.protocol.agents.layout import (
     FLAGS,
     GLOBAL,
     PRESENT,
+    SAT_OUT,
     STATES,
     TERMINATED,
     Agents,
@@ -90,6 +92,8 @@ class AgentPacker(RewardParts):
         info = self._info(infos)
         if dones[ALL]:
             info[TRUNCATED] = CUT_SHORT in flags
+            if self._task.sitting_out:
+                info[SAT_OUT] = list(self._task.sitting_out)
         return self._packed(states, flags), parts, dones[ALL], info
 
     def _actions(self, action: Any) -> ByAgent:
@@ -154,16 +158,19 @@ class AgentPacker(RewardParts):
         info = {key: value for key, value in infos.items() if key not in self._index}
         if by_agent:
             info[AGENTS] = by_agent
-        if found := {agent: each[masks.KEY] for agent, each in by_agent.items() if masks.KEY in each}:
+        found = {agent: each[masks.KEY] for agent, each in by_agent.items() if masks.KEY in each}
+        if any(mask is not None for mask in found.values()):
             info[masks.KEY] = self._joined_masks(found)
         return info
 
     def _joined_masks(self, found: ByAgent) -> Any:
-        """The masks from the agents' infos, laid out as the actions are."""
-        first = next(iter(found.values()))
-        if not (self.agents.actions.has_axis and isinstance(first, np.ndarray | list)):
-            return dict.fromkeys(self._index) | found
-        return np.array([found.get(agent, np.zeros_like(first)) for agent in self._index])
+        """The masks from the agents' infos, laid out as the actions are. Ragged ones stay by agent."""
+        first = next(mask for mask in found.values() if mask is not None)
+        if self.agents.actions.has_axis and isinstance(first, np.ndarray | list):
+            with suppress(ValueError):
+                rows = (found.get(agent, np.zeros_like(first)) for agent in self._index)
+                return np.array([np.ones_like(first) if row is None else row for row in rows])
+        return dict.fromkeys(self._index) | found
 
 
 def _joined(task: MultiAgentTask, by_agent: ByAgent) -> JoinedSpace:

@@ -36,7 +36,7 @@ def legal_action(space: Space, mask: Any) -> Any:
 
 
 def _choices(space: Space, sizes: list[int], mask: Any) -> list[int]:
-    flags = _flags(mask)
+    flags = flat_mask(mask)
     if len(flags) != sum(sizes):
         raise ValueError(f"Expected an action mask of {sum(sizes)} flags, for {space}, but found {mask!r}.")
     allowed = [part.nonzero()[0] for part in np.split(flags, np.cumsum(sizes[:-1], dtype=int))]
@@ -45,7 +45,8 @@ def _choices(space: Space, sizes: list[int], mask: Any) -> list[int]:
     return [int(part[space.np_random.integers(len(part))]) for part in allowed]
 
 
-def _flags(mask: Any) -> np.ndarray[Any, Any]:
+def flat_mask(mask: Any) -> np.ndarray[Any, Any]:
+    """The flags of all parts in one row, as sb3-contrib takes them."""
     if isinstance(mask, tuple | list) and mask:
-        return np.concatenate([_flags(part) for part in mask])
+        return np.concatenate([flat_mask(part) for part in mask])
     return np.ravel(mask)

@@ -1,6 +1,8 @@
 """A PettingZoo env, parallel or turn-based, as a task."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ class PettingZooTask(MultiAgentTask):
     """A task over a PettingZoo env. In a turn-based one, a step is one agent's move."""
 
     _recorder: EpisodeRecorder | None = None
-    _saved_fields = (*MultiAgentTask._saved_fields, "_scores")
+    _saved_fields = (*MultiAgentTask._saved_fields, "_scores", "_paid", "sitting_out")
 
     def __init__(self, env: Any, log_dir: LogDir = None) -> None:
         super().__init__()
@@ -48,6 +50,8 @@ class PettingZooTask(MultiAgentTask):
         self.agents = []
         #: Each agent's return and number of steps since it joined.
         self._scores: dict[Any, tuple[float, int]] = {}
+        #: In a turn-based env, what each agent has been paid since its latest turn began.
+        self._paid: dict[Any, float] = {}
         self.turn_based = hasattr(env, "agent_iter")
         self._set_spaces(
             {agent: gymnasium_space(env.observation_space(agent)) for agent in agents},
@@ -86,6 +90,7 @@ class PettingZooTask(MultiAgentTask):
         states = {agent: states[agent] for agent in dones if agent in states}
         rewards = dict.fromkeys(dones, 0.0) | {agent: as_reward(each) for agent, each in rewards.items()}
         self.agents, dones[ALL] = playing, not playing
+        self.sitting_out = tuple(agent for agent in self.sitting_out if agent not in dones)
         self._count(before, rewards, dones, infos)
         return states, rewards, dones, infos
 
@@ -108,6 +113,7 @@ class PettingZooTask(MultiAgentTask):
 
     def _restart(self, seed: int | None, options: Options) -> tuple[Any, Info]:
         env, self.agents, self._scores = self.env, [], {}
+        self._paid = dict.fromkeys(self.possible_agents, 0.0)
         if self._recorder is not None:
             self._recorder.begin()
         result = env.reset(seed=seed, **({} if options is None else {"options": options}))
@@ -124,13 +130,14 @@ class PettingZooTask(MultiAgentTask):
         self._check_names(states)
         self._check_states(env.agents, states)
         self.agents = [agent for agent in self.possible_agents if agent in env.agents]
+        self.sitting_out = tuple(agent for agent in self.possible_agents if agent not in env.agents)
         return {agent: states[agent] for agent in self.agents}, infos
 
     def _take_turn(self, actions: ByAgent) -> _Results:
         """Make one move, and then the empty moves with which PettingZoo takes out the agents that ended."""
         env = self.env
         env.step(*actions.values())
-        states, rewards, terminations, truncations, infos = {}, dict(env.rewards), {}, {}, {}
+        states, rewards, terminations, truncations, infos = {}, self._rewards_of_move(), {}, {}, {}
         while env.agents and (env.terminations[agent := env.agent_selection] or env.truncations[agent]):
             if agent in states:
                 raise ValueError(
@@ -140,10 +147,24 @@ class PettingZooTask(MultiAgentTask):
             states[agent], infos[agent] = copy_of(env.observe(agent)), env.infos[agent]
             terminations[agent], truncations[agent] = env.terminations[agent], env.truncations[agent]
             env.step(None)
-            for other, reward in env.rewards.items():
+            for other, reward in self._rewards_of_move().items():
                 rewards[other] = rewards.get(other, 0) + reward
         states |= {agent: env.observe(agent) for agent in env.agents}
         return states, rewards, terminations, truncations, {**infos, **env.infos}
+
+    def _rewards_of_move(self) -> ByAgent:
+        """The env's ``rewards``. The agent whose turn begins also gets what only ``last()`` pays it."""
+        env, paid = self.env, self._paid
+        rewards = {agent: as_reward(reward) for agent, reward in env.rewards.items()}
+        paid.update({agent: paid[agent] + reward for agent, reward in rewards.items() if agent in paid})
+        if env.agents:
+            agent = env.agent_selection
+            with suppress(AttributeError, KeyError):  # some envs pay through `rewards` alone
+                owed = as_reward(env.last(observe=False)[1])
+                if owed and not math.isclose(owed, paid[agent], rel_tol=1e-5, abs_tol=1e-6):
+                    rewards[agent] = rewards.get(agent, 0.0) + owed - paid[agent]
+            paid[agent] = 0.0
+        return rewards
 
     def _acting(self) -> list[Any]:
         return [self.env.agent_selection] if self.turn_based and self.agents else self.agents

@@ -6,11 +6,16 @@ from typing import Any
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.state.formats import OTHER_OPTIONS
 
+#: Atari's options that earlier records lack, with the values that they then had.
+ADDED_OPTIONS = {"fire_on_reset": True, "grayscale": True}
+
 
 def is_comparable(name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     """Whether the record ``saved`` can be held to the option ``name``. One of format 1 is incomplete."""
     # These are no longer recorded: a RemoteTask's secret, and what Pusher overwrites at each reset.
     if name in ("token", "init_qpos") and name not in {**current, **(current.get(OTHER_OPTIONS) or {})}:
+        return False
+    if name in ADDED_OPTIONS and name not in saved and current.get(name) is ADDED_OPTIONS[name]:
         return False
     if _has_idle_monitor(saved, current):
         return name in ("name", "actions")

@@ -106,3 +106,38 @@ def test_numpy_gives_the_frames_of_the_compiled_code(game, size, monkeypatch):
     compiled = states()
     monkeypatch.setattr(shrinking, "shrink", None)
     assert np.array_equal(states(), compiled)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_colour_frames_are_opencvs_too(channels_last):
+    task = PixelAtari(
+        "Riverraid", history_length=2, dataset=True, grayscale=False, channels_last=channels_last
+    )
+    state, frames = task.reset(), []
+    assert state.shape == task.state_dim == ((84, 84, 6) if channels_last else (6, 84, 84))
+    for action in random_actions(task, 20):
+        newest = cv2.resize(task.dataset_env.saved_obs[-1], (84, 84), interpolation=cv2.INTER_AREA)
+        frames = [(frames or [newest])[-1], newest]
+        planes = state if channels_last else np.moveaxis(state, 0, -1)
+        assert np.abs(planes.astype(int) - np.dstack(frames)).max() <= 1
+        state = task.step(action)[0]
+
+
+def test_without_fire_a_reset_takes_no_step():
+    env = plain_env("Breakout")
+    screen = env.reset(seed=0)[0]
+    task = PixelAtari("Breakout", noop_max=0, dataset=True, fire_on_reset=False)
+    assert np.abs(task.reset()[-1].astype(int) - small_grey(screen)).max() <= 1
+    assert task.dataset_env.saved_actions == []
+    assert np.array_equal(RamAtari("Breakout", 0, fire_on_reset=False).reset(), env.unwrapped.ale.getRAM())
+
+
+@pytest.mark.parametrize("options", [{"fire_on_reset": False}, {"grayscale": False, "history_length": 1}])
+def test_a_state_from_before_these_options_is_one_with_their_defaults(options):
+    task = PixelAtari("Pong", history_length=3)
+    task.reset()
+    state = task.get_state()
+    del state["settings"]["fire_on_reset"], state["settings"]["grayscale"]
+    task.set_state(state)
+    with pytest.raises(ValueError, match=next(iter(options))):
+        PixelAtari("Pong", **{"history_length": 3} | options).set_state(state)

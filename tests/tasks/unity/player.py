@@ -95,7 +95,8 @@ class ProperGame:
     """Each frame pays 1 at a discount of a half. "stop" terminates, and frame 6 is interrupted."""
 
     def __init__(self, settings):
-        only(settings, "side", "actions")
+        only(settings, "side", "actions", "last_discount")
+        self.last_discount = first(settings, "last_discount", None)
         self.side = first(settings, "side", 6)
         actions = {
             1: spec("move", pb.FLOAT, [2], "floats", [-1], [1]),
@@ -142,6 +143,9 @@ class ProperGame:
                 state = pb.TERMINATED
             elif self.frame == 6:
                 state = pb.INTERRUPTED
+        discount = 0.0 if state == pb.TERMINATED else 0.5
+        if state != pb.RUNNING and self.last_discount is not None:
+            discount = self.last_discount
         rows = b"".join(bytes([r % 256]) * 24 for r in range(self.side))
         observations = {
             1: tensor("uint8s", rows, [self.side, 8, 3]),
@@ -152,7 +156,7 @@ class ProperGame:
             6: tensor("doubles", [1.0] * 2 * self.frame, [self.frame, 2]),
             7: tensor("floats", [0.25], [2, 2]),
             9: tensor("doubles", [1.0]),
-            10: tensor("doubles", [0.0 if state == pb.TERMINATED else 0.5]),
+            10: tensor("doubles", [discount]),
         }
         if state != pb.RUNNING:
             self.frame = None

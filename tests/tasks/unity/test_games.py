@@ -103,6 +103,16 @@ def test_specs_become_spaces_and_states_fit_them(proper, caplog):
     assert state["fog"].tolist() == [[0.25, 0.25], [0.25, 0.25]]
 
 
+@pytest.mark.parametrize("action", [GO, STOP], ids=["interrupted", "terminated"])
+@pytest.mark.parametrize("discount", [0, 1])
+def test_the_last_discount_says_whether_an_end_is_a_time_limit(proper, action, discount):
+    settings = {"create_world_settings": {"last_discount": discount}, "num_action_repeats": 6}
+    with Unity(address=proper.address, observations="label", **settings) as task:
+        task.reset()
+        _, _, done, info = task.step(action)
+    assert (done, info["TimeLimit.truncated"]) == (True, discount == 1)
+
+
 def test_terminated_and_interrupted_stay_apart(proper):
     with Unity(address=proper.address, observations="label", num_action_repeats=4) as task:
         task.reset()

@@ -43,6 +43,14 @@ class AgentAttributes:
         lambda scheduler: scheduler.latest().global_states,
         "With ``global_state=True``, a batch of each env's ``state()``, which goes with its latest states.",
     )
+    global_state_space = _OfAgents(
+        AgentsScheduler.global_state_space,
+        "The space of one global state. If the env declares none, it is None until the first reset.",
+    )
+    info_masks = _OfAgents(
+        lambda scheduler: scheduler.latest().carries.info_masks(scheduler.buffers),
+        "For each task, the agents' action masks from the infos that came with its latest states, or None.",
+    )
     turn_based = _OfAgents(
         lambda scheduler: scheduler.agents.turn_based, "Whether agents move one at a time."
     )

@@ -73,6 +73,10 @@ class AgentsScheduler(PartsScheduler):
             raise NotReady("A collector is playing the tasks. Its rollouts say who acts in each step.")
         return self
 
+    def global_state_space(self) -> Any:
+        packed: Any = self.buffers.layout.space.spaces if self.transport.buffers else {}  # type: ignore[attr-defined]
+        return copy.deepcopy(packed.get(GLOBAL))
+
     def show(self, tasks: Sequence[int]) -> None:
         super().show(tasks)
         self._keep(tasks, batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, tasks)))

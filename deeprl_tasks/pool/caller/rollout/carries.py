@@ -98,6 +98,10 @@ class CarryTable:
         memory = () if latest.starts else self.memories.get(task, ())
         return latest._asdict() | {"memory": list(map(np.asarray, memory))}
 
+    def info_masks(self, buffers: Buffers) -> list[Any]:
+        """For each task, the mask in the info that came with its present state, or None."""
+        return [self._latest(task, buffers, True).mask for task in self._table.tasks]
+
     def load(self, task: int, saved: Mapping[str, Any] | None) -> None:
         """Take over what ``saved`` gave. A task that had never been reset has None."""
         self.note_reset([task])

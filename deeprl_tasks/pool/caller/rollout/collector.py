@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from deeprl_tasks.errors import NotReady
@@ -50,7 +51,8 @@ class Collector:
                 raise
             pickled = PickledPolicy(policy, self._policy)
         delivered = self._stream.next(pickled, first, notes)
-        rollout, its_notes = delivered.rollout, iter(delivered.notes)
+        name = self._pool.task_fn if isinstance(self._pool.task_fn, str) else None
+        rollout, its_notes = replace(delivered.rollout, made_from=name), iter(delivered.notes)
         for each in self._filters:
             rollout = each.deliver(rollout, next(its_notes, None) if each.prepare else None)
         return rollout

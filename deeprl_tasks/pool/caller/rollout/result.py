@@ -52,6 +52,8 @@ class Rollout:
     #: spaces differ, it is a dict with such a batch for each agent.
     agent_terminal_observations: Any = None
 
+    #: The name from which the pool made its tasks. None if it had a function, or is normalised.
+    made_from: str | None = field(default=None, repr=False)
     #: For `successors`: the paths of the parts of a state that have no fixed size, and whether the agents'
     #: states share an axis.
     loose_parts: tuple[str, ...] = field(default=(), repr=False)

@@ -16,6 +16,8 @@ PRESENT, ACTING, TERMINATED, CUT_SHORT = 1, 2, 4, 8
 ENDED = TERMINATED | CUT_SHORT
 #: The key under which an info has the agents' own infos.
 AGENTS = "agents"
+#: The key of a last step's info that lists the agents which never joined the episode, if there are any.
+SAT_OUT = "sat_out"
 
 
 class Agents(NamedTuple):

@@ -26,6 +26,7 @@ class Rules:
     frame_skip: int
     noop_max: int
     episode_life: bool
+    fire_on_reset: bool
     full_action_space: bool
     scale_states: bool
     clip_rewards: bool
@@ -66,7 +67,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         actions = self.ale.getLegalActionSet() if rules.full_action_space else self.ale.getMinimalActionSet()
         self._meanings = [action.name for action in actions]
         self._buttons = [int(action.value) for action in actions]
-        self._opening = (1, 2) if FIRE in self._buttons else ()
+        self._opening = (1, 2) if rules.fire_on_reset and FIRE in self._buttons else ()
         self.action_space = spaces.Discrete(len(actions))
         self.observation_space = (
             spaces.Box(0, 1, view.shape, np.float32)

@@ -1,4 +1,4 @@
-"""What the agent sees of the emulator: a stack of small grey frames, or the RAM."""
+"""What the agent sees of the emulator: a stack of small frames, or the RAM."""
 
 from typing import Any
 
@@ -32,7 +32,10 @@ class Ram:
 
 
 class FrameStack:
-    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens."""
+    """The last few frames, oldest first. With ``blend``, a frame is the maximum of the last two screens.
+
+    A frame has one plane of grey, or one each of red, green and blue. All planes lie along one axis.
+    """
 
     def __init__(
         self,
@@ -41,33 +44,40 @@ class FrameStack:
         size: tuple[int, int],
         length: int,
         channels_last: bool,
+        grayscale: bool,
     ) -> None:
         (height, width), (screen_height, screen_width) = size, emulator.latest.shape
         if height > screen_height or width > screen_width:
             raise ValueError(
                 f"frame_size must be at most the screen's {screen_height, screen_width}, but is {size}."
             )
-        self.shape: tuple[int, ...] = (*size, length) if channels_last else (length, *size)
+        # For each plane, the value of a pixel by its palette indices in the two screens.
+        tables = [np.maximum.outer(channel, channel) for channel in palette.T]
+        tables = [_grey(*tables)] if grayscale else tables
+        planes = length * len(tables)
+        self.shape: tuple[int, ...] = (*size, planes) if channels_last else (planes, *size)
         self._emulator = emulator
-        self._shrinker = Shrinker(emulator.latest.shape, size, _grey_table(palette))
 
         self._stack = np.zeros(self.shape, np.uint8)
-        self._frames = np.moveaxis(self._stack, -1, 0) if channels_last else self._stack
-        self._newest = self._frames[-1]
+        self._planes = np.moveaxis(self._stack, -1, 0) if channels_last else self._stack
+        shrinkers = [Shrinker(emulator.latest.shape, size, table) for table in tables]
+        self._newest = list(zip(self._planes[-len(tables) :], shrinkers, strict=True))
         # In either layout, one shift of the flat bytes moves every frame to the next older place.
-        flat, step = self._stack.reshape(-1).data, 1 if channels_last else height * width
+        flat, step = self._stack.reshape(-1).data, len(tables) * (1 if channels_last else height * width)
         self._older, self._newer = flat[:-step], flat[step:]
 
     def first(self, blend: bool) -> NDArray[np.uint8]:
         self.next(blend)
-        self._frames[:] = self._shrinker.frame
+        for channel, (_, shrinker) in enumerate(self._newest):
+            self._planes[channel :: len(self._newest)] = shrinker.frame
         return self._stack.copy()
 
     def next(self, blend: bool) -> NDArray[np.uint8]:
         latest = self._emulator.latest
-        self._shrinker.blend(self._emulator.previous if blend else latest, latest)
         self._older[:] = self._newer
-        self._newest[...] = self._shrinker.frame
+        for plane, shrinker in self._newest:
+            shrinker.blend(self._emulator.previous if blend else latest, latest)
+            plane[...] = shrinker.frame
         return self._stack.copy()
 
     def get_state(self) -> NDArray[np.uint8]:
@@ -104,8 +114,8 @@ class Dataset:
         self.saved_obs.append(frame)
 
 
-def _grey_table(palette: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """For each pair of indices, the grey of their per-channel maximum, in OpenCV's fixed point."""
-    red, green, blue = (np.maximum.outer(channel, channel) for channel in palette.T.astype(np.int32))
+def _grey(*channels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """In OpenCV's fixed point."""
+    red, green, blue = (channel.astype(np.int32) for channel in channels)
     greys: NDArray[np.uint8] = ((9798 * red + 19235 * green + 3735 * blue + 2**14) >> 15).astype(np.uint8)
     return greys

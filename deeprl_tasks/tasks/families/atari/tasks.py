@@ -18,6 +18,7 @@ from deeprl_tasks.tasks.families.atari.emulator import Emulator
 from deeprl_tasks.tasks.families.atari.env import AtariEnv, Rules
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
 from deeprl_tasks.tasks.families.atari.palette import read_palette
+from deeprl_tasks.tasks.state import upgrade
 from deeprl_tasks.tasks.state.formats import saved_as
 
 _USUAL_STICKINESS = 0.25
@@ -25,6 +26,7 @@ _HALF_AN_HOUR = 108_000
 _SAVED_ARGUMENTS = (
     "frame_skip",
     "episode_life",
+    "fire_on_reset",
     "clip_rewards",
     "full_action_space",
     "sticky_actions",
@@ -34,12 +36,13 @@ _SAVED_ARGUMENTS = (
     "mode",
     "difficulty",
 )
-_SAVED_FRAME_ARGUMENTS = ("history_length", "dataset", "channels_last", "frame_size")
+_SAVED_FRAME_ARGUMENTS = ("history_length", "dataset", "channels_last", "frame_size", "grayscale")
 
 
 class _Atari(BaseTask):
     """What the pixel and the RAM task share: building the game, logging it and saving it."""
 
+    _grayscale = True
     #: For training on many games at once: ``scale_rewards`` makes each of these returns worth 100.
     REFERENCE_RETURNS: Mapping[str, int] = MappingProxyType(
         {
@@ -89,6 +92,8 @@ class _Atari(BaseTask):
             "frame_skip": rules.frame_skip,
             "noop_max": rules.noop_max,
             "episode_life": rules.episode_life,
+            "fire_on_reset": rules.fire_on_reset,
+            "grayscale": self._grayscale,
             "full_action_space": rules.full_action_space,
             "scale_states": rules.scale_states,
             "clip_rewards": rules.clip_rewards,
@@ -111,11 +116,12 @@ class _Atari(BaseTask):
         """Go to where ``get_state`` was called, on this task or on one built with the same arguments."""
         if not isinstance(state, Mapping) or not {"settings", "game", "next_seed"} <= state.keys():
             raise TypeError(f"Expected what an Atari task's get_state returns, but found {state!r:.80}.")
+        saved = {**upgrade.ADDED_OPTIONS, **state["settings"]}
         for setting, value in self._settings.items():
-            if state["settings"].get(setting) != value:
+            if saved.get(setting) != value:
                 raise ValueError(
                     f"This task's {setting} is {value}, but the state was saved with "
-                    f"{state['settings'].get(setting)}. Build the task with the same arguments."
+                    f"{saved.get(setting)}. Build the task with the same arguments."
                 )
         self._game.set_game(state["game"])
         self._next_seed = state["next_seed"]
@@ -126,7 +132,7 @@ class _Atari(BaseTask):
 
 @saved_as("PixelAtari", arguments=(*_SAVED_ARGUMENTS, "noop_max", *_SAVED_FRAME_ARGUMENTS))
 class PixelAtari(_Atari):
-    """An Atari game, seen as its last ``history_length`` small grey frames.
+    """An Atari game, seen as its last ``history_length`` small frames.
 
     The usual preprocessing is built in: no-op starts, frame skip, FIRE after a reset, and ``done`` at each
     lost life. Episode files hold whole games with their raw scores. The manual's Atari page describes each
@@ -144,10 +150,12 @@ class PixelAtari(_Atari):
         *,
         noop_max: int = 30,
         episode_life: bool = True,
+        fire_on_reset: bool = True,
         clip_rewards: bool = False,
         full_action_space: bool = False,
         sticky_actions: float | None = None,
         channels_last: bool = False,
+        grayscale: bool = True,
         frame_size: int | tuple[int, int] = 84,
         scale_states: bool = False,
         scale_rewards: bool = False,
@@ -161,17 +169,20 @@ class PixelAtari(_Atari):
         self._frame_size = _frame_size(frame_size)
         self._history_length = whole_number("history_length", history_length, minimum=1)
         self._channels_last = _flag("channels_last", channels_last)
+        self._grayscale = _flag("grayscale", grayscale)
         self._keeps_dataset = _flag("dataset", dataset)
         rewards = _reward_rules(game, clip_rewards, scale_rewards)
         noop_max = whole_number("noop_max", noop_max)
-        rules = Rules(frame_skip, noop_max, episode_life, full_action_space, scale_states, *rewards)
+        rules = Rules(
+            frame_skip, noop_max, episode_life, fire_on_reset, full_action_space, scale_states, *rewards
+        )
         super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
 
     def _views(self, emulator: Emulator) -> tuple[FrameStack, Dataset | None]:
         palette = read_palette(emulator.ale)
         self.dataset_env = Dataset(emulator, palette) if self._keeps_dataset else None
-        frames = FrameStack(emulator, palette, self._frame_size, self._history_length, self._channels_last)
-        return frames, self.dataset_env
+        form = self._frame_size, self._history_length, self._channels_last, self._grayscale
+        return FrameStack(emulator, palette, *form), self.dataset_env
 
 
 @saved_as("RamAtari", arguments=(*_SAVED_ARGUMENTS, "no_op"))
@@ -189,6 +200,7 @@ class RamAtari(_Atari):
         log_dir: LogDir = None,
         *,
         episode_life: bool = True,
+        fire_on_reset: bool = True,
         full_action_space: bool = False,
         sticky_actions: float | None = None,
         seed: int | None = None,
@@ -201,7 +213,9 @@ class RamAtari(_Atari):
     ) -> None:
         rewards = _reward_rules(names.parse(name), clip_rewards, scale_rewards)
         no_op = whole_number("no_op", no_op)
-        rules = Rules(frame_skip, no_op, episode_life, full_action_space, scale_states, *rewards)
+        rules = Rules(
+            frame_skip, no_op, episode_life, fire_on_reset, full_action_space, scale_states, *rewards
+        )
         super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
 
     def _views(self, emulator: Emulator) -> tuple[Ram, None]:
@@ -224,7 +238,7 @@ def _reward_rules(game: names.Game, clip_rewards: bool, scale_rewards: bool) -> 
 
 
 def _checked_rules(rules: Rules) -> Rules:
-    flags = ("episode_life", "full_action_space", "scale_states")
+    flags = ("episode_life", "fire_on_reset", "full_action_space", "scale_states")
     plain: dict[str, Any] = {flag: _flag(flag, getattr(rules, flag)) for flag in flags}
     return replace(rules, frame_skip=whole_number("frame_skip", rules.frame_skip, minimum=1), **plain)
 

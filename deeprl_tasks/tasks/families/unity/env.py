@@ -59,6 +59,9 @@ class WorldEnv(gymnasium.Env[Any, Any]):
             reward, step_discount, done = self._states.signals(self._last)
             truncated = self._last.state == pb.INTERRUPTED
             terminated = self._last.state == pb.TERMINATED or (done and not truncated)
+            if self._last.state != pb.RUNNING and step_discount is not None:
+                # As for the protocol's own client, the discount says whether the future has a value.
+                terminated, truncated = step_discount == 0, step_discount != 0
             total += reward
             discount *= float(not terminated) if step_discount is None else step_discount
             if terminated or truncated:
