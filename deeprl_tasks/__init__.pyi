@@ -6,6 +6,7 @@ from .errors import WorkerDied as WorkerDied
 from .evaluation.scoring import evaluate as evaluate
 from .kernels import accelerate as accelerate
 from .monitor.results import Results as Results
+from .pool.caller.profile import Profile as Profile
 from .pool.caller.rollout.collector import Collector as Collector
 from .pool.caller.rollout.result import Rollout as Rollout
 from .pool.parallelized import ParallelizedTask as ParallelizedTask

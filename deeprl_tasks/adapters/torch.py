@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -100,7 +100,7 @@ class TorchPool:
         ids, result = self.pool.recv(min_ready)
         return ids, self._step_result(result)
 
-    def rollout(self, policy: Policy, steps: int, info_keys: Sequence[str] = ()) -> Rollout:
+    def rollout(self, policy: Policy, steps: int, info_keys: Collection[str] = ()) -> Rollout:
         return self._rollout(self.pool.rollout(policy, steps, info_keys))
 
     def collect(self, policy: Policy, steps: int, **settings: Any) -> Collector:

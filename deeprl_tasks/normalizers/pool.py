@@ -1,7 +1,7 @@
 """A pool, seen through normalisers that run in the caller's process on whole batches."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -112,7 +112,7 @@ class NormalizedPool(ParallelizedTask):
         return ids, self._normalized(result, ids)
 
     def collect(
-        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()
+        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Collection[str] = ()
     ) -> Collector:
         """A rollout's states are normalised as its policy saw them, and are learnt from at its delivery."""
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import partial
@@ -27,6 +27,7 @@ from deeprl_tasks.pool.caller.agents.attributes import AgentAttributes
 from deeprl_tasks.pool.caller.agents.scheduler import scheduler_for
 from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import Status
+from deeprl_tasks.pool.caller.profile import Profile, profiling
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
@@ -271,10 +272,11 @@ class ParallelizedTask(Records, AgentAttributes):
         """Wait that long at most for the steps, the reset or the call that has been started."""
         return self._scheduler.finishes_within(seconds)
 
-    def rollout(self, policy: Policy, steps: int, info_keys: Sequence[str] = ()) -> Rollout:
+    def rollout(self, policy: Policy, steps: int, info_keys: Collection[str] = ()) -> Rollout:
         """Take ``steps`` steps with ``policy`` running in the workers, and return time-major arrays.
 
-        ``info_keys`` name the numbers in the infos that the rollout is to carry.
+        ``info_keys`` name the values in the infos that the rollout is to carry. Numbers of one shape come as
+        floats, and all else as objects. In a dict, ``{key: object}`` asks for objects in any case.
         """
         scheduler, earlier = self._scheduler, self._scheduler.guard.stream
         try:
@@ -290,7 +292,7 @@ class ParallelizedTask(Records, AgentAttributes):
             raise
 
     def collect(
-        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Sequence[str] = ()
+        self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Collection[str] = ()
     ) -> Collector:
         """An iterator of rollouts, for a ``with`` block. The workers play on while the caller learns.
 
@@ -371,6 +373,10 @@ class ParallelizedTask(Records, AgentAttributes):
         """For ``evaluate``: after this block the pool is as before it. Gives the seeds of its first reset."""
         self._note_seeds(seeds := task_seeds(seed, self._all_tasks))
         return evaluating.evaluating(self._scheduler, self._sampler, seeds)
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """For a ``with`` block: measures where the workers' time goes, and says what would help most."""
+        return profiling(self._scheduler)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of every task in mid-episode, fit for a ``torch.save`` checkpoint.

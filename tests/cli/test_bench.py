@@ -146,6 +146,7 @@ def test_the_table_names_the_path_and_the_processes(tmp_path):
     for expected in ("plain path, in the caller", "plain path, 1 process", "plain loop", "pool(1) / this"):
         assert expected in result.stdout
     assert "the compiled step path" in result.stdout
+    assert "Profile of pool" in result.stdout and "Advice: " in result.stdout
     assert len(load_results(tmp_path).returns) > 0
 
 
@@ -154,6 +155,8 @@ def test_rollouts_race_beside_steps(name):
     result = bench_here(name, "-n", 3, "--processes", 2, "--rollout", 16, "--against", "none", "--json")
     assert result.exit_code == 0, result.output
     assert set(json.loads(result.stdout)["ratios"]["pool(2) rollout"]) == {"pool(2)"}
+    profiles = json.loads(result.stdout)["profiles"]
+    assert profiles["pool(2)"]["shares"]["policy"] == 0 < profiles["pool(2) rollout"]["shares"]["policy"]
 
 
 def test_what_a_task_prints_stays_out_of_the_json(tmp_path, monkeypatch):

@@ -414,7 +414,13 @@ def test_bad_arguments_and_a_policy_that_cannot_be_sent_spoil_nothing(make_pool)
     with pytest.raises(NotReady, match="reset"):
         pool.collect(learner, 2)
     pool.reset()
-    for arguments in ({"ahead": -1}, {"ahead": 0.5}, {"info_keys": [1]}, {"info_keys": None}):
+    for arguments in (
+        {"ahead": -1},
+        {"ahead": 0.5},
+        {"info_keys": [1]},
+        {"info_keys": None},
+        {"info_keys": {"a": str}},
+    ):
         with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
             pool.collect(learner, 2, **arguments)
     with pool.collect(learner, 2) as rollouts:
@@ -440,16 +446,6 @@ def test_info_keys_give_the_numbers_of_each_steps_infos(make_pool, open_pool, ta
         gap = np.full(found[key].shape[2:], np.nan)
         np.testing.assert_equal(found[key], [[info.get(key, gap) for info in each] for each in infos])
     assert not np.isnan(found[keys[0]]).all()
-
-
-@on_transports("inline", "fork")
-def test_an_info_that_is_no_number_names_its_task(make_pool):
-    pool = make_pool(Scripted, 3)
-    pool.set_attr("info", {"lives": True, "name": "text"})
-    pool.set_attr("info", {"lives": "many"}, ids=2)
-    pool.reset()
-    with pytest.raises(TaskError, match=r"Task 2 .*info\['lives'\] to be numbers.*many"):
-        pool.rollout(zeros, 2, "lives")
 
 
 class Level(enum.Enum):

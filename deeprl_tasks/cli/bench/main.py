@@ -142,12 +142,17 @@ def command(
                 race(contenders, window, rounds, update)
         except CannotRun as error:
             raise click.ClickException(f"A peer failed in mid-race: {error}.") from error
+        for each in pools:
+            with each.pool.profile() as each.profile:
+                each.window(window)
 
     results = report.summary(work, window, contenders, absent)
     if as_json:
         print_json(results)
     else:
         report.print_table(results, {key: peer.title for key, peer in PEERS.items()})
+        for each in pools:
+            click.echo(f"\nProfile of {each.name}. {each.profile}")
 
 
 def _start_peers(work: Work, asked: list[str], stack: ExitStack) -> tuple[list[Contender], dict[str, str]]:

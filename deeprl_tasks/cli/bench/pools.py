@@ -33,10 +33,10 @@ def pool_contenders(
     layout: dict[str, Any] = {"path": path, "processes": processes}
     layout |= {key: settings[key] for key in ("backend", "on_failure", "timeout")}
     setup = f"{path} path, {counted(processes, 'process', 'processes') if processes else 'in the caller'}"
-    yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout)
+    yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout, pool)
     if rollout_steps is not None:
         window = _rollout_windows(pool, work, rollout_steps)
-        yield Contender(f"{name} rollout", window, f"{setup}, {rollout_steps:,} steps a call", layout)
+        yield Contender(f"{name} rollout", window, f"{setup}, {rollout_steps:,} steps a call", layout, pool)
 
 
 def _rollout_windows(pool: Any, work: Work, steps: int) -> Window:

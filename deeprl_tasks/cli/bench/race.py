@@ -33,6 +33,9 @@ class Contender:
     setup: str = ""
     #: For a pool: its back end, path, number of processes and what follows a failure.
     layout: dict[str, Any] | None = None
+    #: For a pool: the pool itself, and its profile of one more turn after the race.
+    pool: Any = None
+    profile: Any = None
     #: Steps per second in each round.
     rates: list[float] = field(default_factory=list)
 

@@ -1,6 +1,7 @@
 """A race's results, as data and as a table."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -34,6 +35,7 @@ def summary(work: Work, window: float, contenders: Sequence[Contender], absent: 
             pool.name: {other.name: ratio(pool, other)._asdict() for other in contenders if other is not pool}
             for pool in pools
         },
+        "profiles": {pool.name: asdict(pool.profile) for pool in pools},
         "absent": dict(absent),
     }
 

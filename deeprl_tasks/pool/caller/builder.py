@@ -7,7 +7,7 @@ from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.agents.layout import GLOBAL
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.messages import Attach, Build, Operation, Reapply, Reply
+from deeprl_tasks.pool.protocol.messages import Attach, Build, Operation, Reapply, Reply, Time
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.tasks.gym.spaces import Space
 
@@ -17,6 +17,8 @@ class Builder:
 
     def __init__(self, transport: Transport, table: TaskTable) -> None:
         self.transport, self._table = transport, table
+        #: Whether the pool is being profiled, which a new worker must be told.
+        self.times_workers = False
 
     def build(self, tasks: Sequence[int], appends: bool = False) -> Reply[bytes]:
         seeds = {task: self._table.seeds.built[task] for task in tasks}
@@ -56,4 +58,9 @@ class Builder:
         if buffers is None:
             return []
         layout = pickling.dump_code(buffers.layout)
-        return self.transport.ask(Attach(tasks, layout, len(table.tasks), table.autoreset)).failures
+        failures = self.transport.ask(Attach(tasks, layout, len(table.tasks), table.autoreset)).failures
+        return (
+            self.transport.ask(Time(tasks, True)).failures
+            if self.times_workers and not failures
+            else failures
+        )

@@ -54,7 +54,7 @@ class FamilyEngine(Engine):
         self._progress[RUNNING] = self._out.tasks[0]
         try:
             if self._out.autoreset:
-                self._step(rows, actions)
+                self.step_together(rows, actions)
             else:
                 self._step_without_reset(np.array(rows or range(len(self._tasks))), actions)
         except BaseException as error:  # nothing tells which task is at fault
@@ -102,7 +102,7 @@ class FamilyEngine(Engine):
         self._refused = row
         return False
 
-    def _step(self, rows: Sequence[int] | None, actions: Actions) -> None:
+    def step_together(self, rows: Sequence[int] | None, actions: Actions) -> None:
         if rows is None:
             self._info_sizes.fill(0)
         else:
@@ -119,7 +119,7 @@ class FamilyEngine(Engine):
         waits = finished[rows] & resets
         waiting, playing = rows[waits].tolist(), rows[~waits].tolist()
         if playing:
-            self._step(playing, take(actions, (~waits).nonzero()[0].tolist()))
+            self.step_together(playing, take(actions, (~waits).nonzero()[0].tolist()))
             finished[playing] = self._out.ends[playing]
         self.save(waiting)
         for row in waiting:

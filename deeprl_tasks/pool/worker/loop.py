@@ -28,6 +28,7 @@ class TaskLoop(Engine):
     """Steps the tasks themselves. One task's failure goes into the reply, and the others go on."""
 
     resets_tasks = True
+    _wrap: Callable[..., Any] | None = None
 
     def __init__(
         self, tasks: Sequence[PooledTask], out: BatchOutputs, progress: Progress, check_finite: bool
@@ -102,6 +103,11 @@ class TaskLoop(Engine):
         self.write(buffers.states, row, state)
         return pack_info(info) if (info := getattr(task, "reset_info", None)) else b""
 
+    def wrap_steps(self, wrap: Callable[..., Any] | None) -> None:
+        """From now on, call ``wrap(task, step)`` in the place of each task's ``step``. None ends that."""
+        self._wrap = wrap
+        self._steps[:] = map(self._step_of, range(len(self._tasks)))
+
     def begin_episode(self, row: int) -> None:
         """Start counting a task's episode anew."""
         buffers = self._buffers
@@ -157,7 +163,8 @@ class TaskLoop(Engine):
 
     def _step_of(self, row: int) -> Callable[[Any], Any]:
         step, parts = self._tasks[row].hooks.step, self._tasks[row].parts
-        return partial(parts.summed_step, step, self._buffers, row) if parts else step
+        step = partial(parts.summed_step, step, self._buffers, row) if parts else step
+        return self._wrap(self._out.tasks[row], step) if self._wrap else step
 
     def _fits(self, state: Any) -> bool:
         return type(state) is np.ndarray and state.shape == self._shape and state.dtype == self._dtype

@@ -30,6 +30,7 @@ from deeprl_tasks.pool.worker.replayer import Replayer
 from deeprl_tasks.pool.worker.rollout.player import Player
 from deeprl_tasks.pool.worker.sharing import SharingWatch
 from deeprl_tasks.pool.worker.staging import Staging
+from deeprl_tasks.pool.worker.timer import Timer
 from deeprl_tasks.pool.worker.waiting import WaitingWatch
 
 
@@ -82,12 +83,16 @@ class ProcessWrapper:
         self._sharing = SharingWatch()
         #: This request's rows for Stable-Baselines3's monitors: each one's task, and what writes it.
         self._monitor_rows: list[tuple[int, Callable[[], None]]] = []
+        #: None unless the pool is being profiled.
+        self._timer: Timer | None = None
         #: A recipe that has yet to be adopted.
         self._new_recipe = recipe
 
     def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
         self._progress[TICK] += 1
+        if self._timer:
+            self._timer.begin(request, self._batch if self._has_batch else None)
         try:
             reply = self._take_step(request) if type(request) is Step else self._take_command(request)
             if self._monitor_rows:
@@ -95,6 +100,8 @@ class ProcessWrapper:
             self._progress[RUNNING] = IDLE
         except GivenUp:
             reply, self._monitor_rows = Reply(), []
+        if self._timer:
+            self._timer.end()
         return reply
 
     def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
@@ -151,6 +158,10 @@ class ProcessWrapper:
                 self._batch.reseed(request)
             case messages.Paths():
                 self._reply.values = {task: self._batch.path(task) for task in request.tasks}
+            case messages.Time(start=True):
+                self._timer = self._timer or Timer()
+            case messages.Time() if self._timer:
+                self._reply.values[request.tasks[0]], self._timer = self._timer.stop(), None
             case messages.Save():
                 self._save(request)
             case messages.Stage():
@@ -278,7 +289,7 @@ class ProcessWrapper:
 
     def _exit(self) -> None:
         self._commit([])
-        self._has_batch = False
+        self._has_batch, self._timer = False, None
         # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
         for name in ("_batch", "_step"):
             vars(self).pop(name, None)

@@ -15,6 +15,7 @@ from deeprl_tasks.pool.protocol.actions import ActionChecker
 from deeprl_tasks.pool.protocol.buffers import MIXED_REWARDS, Columns, batch_of
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import Play
+from deeprl_tasks.pool.protocol.rollout import info_values
 from deeprl_tasks.pool.protocol.rollout.memory import map_memory
 from deeprl_tasks.pool.protocol.rollout.trajectory import Trajectory
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
@@ -60,6 +61,10 @@ class Undelivered(NamedTuple):
         rollout = vars(self.rollout) | {
             "memory": map_memory(np.asarray, self.rollout.memory, plain=True),
             "episodes": list(map(_plain_values, self.rollout.episodes)),
+            "infos": {
+                key: array.ravel().tolist() if array.dtype == object else array
+                for key, array in self.rollout.infos.items()
+            },
         }
         return {
             "rollout": rollout,
@@ -72,6 +77,9 @@ class Undelivered(NamedTuple):
     def loaded(cls, saved: Mapping[str, Any]) -> Self:
         names = {field.name for field in dataclasses.fields(Rollout)}
         rollout = Rollout(**{name: value for name, value in saved["rollout"].items() if name in names})
+        for key, values in rollout.infos.items():
+            if isinstance(values, list):
+                rollout.infos[key] = np.fromiter(values, object).reshape(rollout.dones.shape)
         return cls(rollout, saved["last_infos"], saved["stray_episodes"], saved["notes"])
 
 
@@ -82,6 +90,7 @@ def join(
     specs: TaskSpecs,
     log: EpisodeLog,
     notes: list[Any],
+    info_keys: Mapping[str, bool],
 ) -> Undelivered:
     """A trajectory that has no states of its own has left them in ``history``."""
     request, trajectories = parts[0].request, [part.trajectory for part in parts]
@@ -112,7 +121,10 @@ def join(
         terminal_observations=batch_of(layout, terminal_states),
         episodes=_episodes([each[episodes] for each in (returns, lengths, *ends.nonzero())], last_infos, log),
         memory=request.actor and request.actor.first_memory.nest(memory),
-        infos=_joined_infos(request.info_keys, [each.infos for each in trajectories], shares, request.steps),
+        infos={
+            key: info_values.joined([each.infos[key] for each in trajectories], as_objects)
+            for key, as_objects in info_keys.items()
+        },
         loose_parts=layout.loose_paths,
     )
     if specs.agents:
@@ -143,25 +155,6 @@ def _joined_states(shares: Sequence[range], parts: Sequence[Trajectory], history
         for leaf, column in enumerate(part.states):
             history[leaf][:, share.start : share.stop] = column
     return history
-
-
-def _joined_infos(
-    keys: Sequence[str], parts: Sequence[Mapping[str, NDArray[Any]]], shares: Sequence[range], steps: int
-) -> dict[str, NDArray[np.float64]]:
-    """The arrays of ``info_keys`` from all workers, side by side."""
-    joined: dict[str, NDArray[np.float64]] = {}
-    for key in keys:
-        found = {share: part[key] for share, part in zip(shares, parts, strict=True) if key in part}
-        shapes = {array.shape[2:] for array in found.values()} or {()}
-        if len(shapes) > 1:
-            raise ValueError(
-                f"Expected info[{key!r}] to have one shape in all tasks, but found {sorted(shapes)}. "
-                "Leave it out of info_keys."
-            )
-        joined[key] = np.full((steps, shares[-1].stop, *shapes.pop()), np.nan)
-        for share, array in found.items():
-            joined[key][:, share.start : share.stop] = array
-    return joined
 
 
 def _joined_rewards(trajectories: Sequence[Trajectory]) -> NDArray[np.float64]:

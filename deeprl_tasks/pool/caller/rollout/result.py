@@ -32,8 +32,9 @@ class Rollout:
     episodes: list[dict[str, Any]]
     #: The memory that an actor got at step 0, with a row per task.
     memory: Any = None
-    #: For each of `info_keys`, an array that starts with the axes (steps, n), with NaN for gaps.
-    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    #: For each of `info_keys`, an array that starts with the axes (steps, n): of floats with NaN for
+    #: gaps, or else of objects with None.
+    infos: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     #: The rest is None unless the tasks have several agents. These three go with `states`.
     acting: NDArray[np.bool_] | None = None

@@ -15,7 +15,7 @@ use the pool at once.
 
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -60,7 +60,7 @@ class _Order:
 class Stream:
     """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls."""
 
-    def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Sequence[str]) -> None:
+    def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Collection[str]) -> None:
         self._scheduler = scheduler
         self._steps = whole_number("steps", steps, minimum=1)
         self._ahead = whole_number("ahead", ahead, minimum=0)
@@ -189,7 +189,7 @@ class Stream:
             ActorStart(first, scheduler.carries.carry(share, first, scheduler.buffers)) if first else None,
             scheduler.carries.is_masked(share),
             scheduler.log.keywords,
-            self._info_keys,
+            tuple(self._info_keys),
             order.slot,
             next(_tickets),
         )
@@ -235,6 +235,7 @@ class Stream:
             scheduler.table.specs[0],
             scheduler.log,
             order.notes,
+            self._info_keys,
         )
         scheduler.guard.undelivered.append(joined)
         self._orders.popleft()
@@ -285,14 +286,18 @@ class Stream:
             thread.join()
 
 
-def _checked_keys(info_keys: Any) -> tuple[str, ...]:
+def _checked_keys(info_keys: Any) -> dict[str, bool]:
+    """Each key, and whether its values must be objects."""
     keys = (info_keys,) if isinstance(info_keys, str) else info_keys
     if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
         raise TypeError(f"info_keys must be a list of strings, but is {info_keys!r}.")
-    return tuple(keys)
+    kinds = keys if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    if any(kind is not object and kind is not None for kind in kinds.values()):
+        raise TypeError(f"A dict of info_keys must give each key `object` or None, but is {info_keys!r}.")
+    return {key: kind is object for key, kind in kinds.items()}
 
 
-def _check_alike(stored: Undelivered, steps: int, info_keys: Sequence[str]) -> None:
+def _check_alike(stored: Undelivered, steps: int, info_keys: Collection[str]) -> None:
     stored_steps, stored_keys = len(stored.rollout.rewards), list(stored.rollout.infos)
     if stored_steps != steps or set(stored_keys) != set(info_keys):
         raise ValueError(

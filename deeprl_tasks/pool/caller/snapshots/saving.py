@@ -89,8 +89,8 @@ def _encoded_rollout(undelivered: Undelivered) -> bytes:
         return codec.encode(undelivered.saved())
     except codec.NotPlainData as error:
         raise SnapshotError(
-            f"A rollout under way cannot be saved: {error}. Its states, actions and extras may hold only "
-            "numbers, text and arrays of these. With ahead=0, none is under way."
+            f"A rollout under way cannot be saved: {error}. Its states, actions, extras and infos may hold "
+            "only numbers, text, and arrays, lists and dicts of these. With ahead=0, none is under way."
         ) from None
 
 

@@ -98,6 +98,11 @@ def check_rollout(record: Any, count: int, where: str) -> None:
     _check(record, {"rollout": rollout, "last_infos": [dict], "stray_episodes": extra, "notes": list}, where)
     if len(record["last_infos"]) not in (0, len(record["rollout"]["episodes"])):
         raise WrongLayout(f"{where} does not have an info for each episode")
+    size = np.size(record["rollout"]["dones"])
+    if any(
+        isinstance(values, list) and len(values) != size for values in record["rollout"]["infos"].values()
+    ):
+        raise WrongLayout(f"{where} does not have an info for each step")
 
 
 def _check(value: Any, layout: Any, where: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.pool.protocol.buffers import Columns
+from deeprl_tasks.pool.protocol.rollout.info_values import InfoValues
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.gym import masks
@@ -49,8 +50,8 @@ class Trajectory:
     memory: Leaves
     actions: Any = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
-    #: The values of those `info_keys` that some info had.
-    infos: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    #: The values of each of `info_keys`.
+    infos: dict[str, InfoValues] = field(default_factory=dict)
     #: The rows of `Buffers.end_arrays` for each end, in the order of `ends.nonzero()`.
     endings: Columns = field(default_factory=list)
     #: For each end, what the episode log needs of its info. Empty if it needs nothing.

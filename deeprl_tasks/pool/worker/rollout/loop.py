@@ -13,10 +13,11 @@ from deeprl_tasks.pool.protocol.agents.layout import Agents
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, batch_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos
 from deeprl_tasks.pool.protocol.messages import Play
+from deeprl_tasks.pool.protocol.packed import unpack
+from deeprl_tasks.pool.protocol.rollout.info_values import InfoValues
 from deeprl_tasks.pool.protocol.rollout.policies import PolicyOutput
 from deeprl_tasks.pool.protocol.rollout.trajectory import Carry, Trajectory
 from deeprl_tasks.pool.worker.rollout.driver import AgentsDriver, Driver
-from deeprl_tasks.pool.worker.rollout.info_arrays import InfoArrays
 
 
 def play(
@@ -47,7 +48,7 @@ def play(
         states, np.empty((steps, count)), np.zeros((steps, count), np.uint8), driver.memory
     )
     pairs, endings = list(zip(states, seen, strict=True)), [copy_rows(buffers.end_arrays, [])]
-    chosen_infos = InfoArrays(request, buffers)
+    chosen: dict[str, list[list[Any]]] = {key: [] for key in request.info_keys}
 
     def infos() -> Infos:
         """Of the step that has just been taken."""
@@ -77,8 +78,10 @@ def play(
             endings.append(copy_rows(buffers.end_arrays, done))
             for info in infos()[dones] if request.keywords else ():
                 trajectory.last_infos.append({key: info[key] for key in request.keywords if key in info})
-        if request.info_keys:
-            chosen_infos.add(step)
+        if chosen:
+            dicts = list(map(unpack, buffers.infos.take(None) or [b""] * count))
+            for key, values in chosen.items():
+                values.append([info.get(key) for info in dicts])
         if driver.is_actor:
             driver.observe(buffers.shown_rewards(), dones, infos() if request.masked else None)
     trajectory.carry = Carry.after(
@@ -86,7 +89,7 @@ def play(
     )
     if buffers.shown_rewards() is buffers.part_rewards:
         trajectory.part_rewards = np.array(part_rewards)
-    trajectory.infos = chosen_infos.arrays
+    trajectory.infos = {key: InfoValues.of(values) for key, values in chosen.items()}
     # The steps' small arrays would be slow to pickle one by one.
     trajectory.endings = [np.concatenate(parts) for parts in zip(*endings, strict=True)]
     # Actions of several precisions stay apart, since a replay needs each in its own.

@@ -17,7 +17,6 @@ from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, unpack_poli
 from deeprl_tasks.pool.protocol.rollout.policies import asker
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.rollout.driver import Driver, mask_from_method
-from deeprl_tasks.pool.worker.rollout.info_arrays import UnfitInfo
 from deeprl_tasks.pool.worker.rollout.loop import play
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 
@@ -133,7 +132,6 @@ class Player:
 
 def failure_of(error: BaseException, first_task: int) -> Failure:
     """For an error in a rollout that is not a step's, and that new tasks would therefore not cure."""
-    task, activity = (error.task, "info_keys") if isinstance(error, UnfitInfo) else (first_task, POLICY)
-    failure = Failure.caught(task, activity, error)
+    failure = Failure.caught(first_task, POLICY, error)
     failure.recoverable = False
     return failure
