@@ -99,12 +99,25 @@ def test_each_second_goes_to_its_cause(open_pool, clock, monkeypatch, compiled):
         assert text in str(profile)
 
 
-def profile_of(pool, requests, calls, activity="step", computing=1.0):
+def test_a_step_that_ctrl_c_cuts_short_counts_once(open_pool, clock):
+    def interrupted(seconds):
+        Clock.wait(seconds)
+        if seconds:
+            raise KeyboardInterrupt
+
+    pool = open_pool(partial(Costly, 5, wait=interrupted), 1, processes=0)
+    pool.reset()
+    with pytest.raises(KeyboardInterrupt), pool.profile() as profile:
+        pool.step([0])
+    assert seconds_in(profile) == {"step": 5}
+
+
+def profile_of(pool, requests, calls, activity="step", computing=1.0, sleeps=1):
     """``requests`` has each worker's period, and then the starts and ends of its requests."""
     workers = []
     for task, (period, edges) in enumerate(requests):
         busy = sum(edges[1::2]) - sum(edges[::2])
-        workers.append(Times(period, edges, {(activity, task): busy}, {task: 1}, busy * computing, 0))
+        workers.append(Times(period, edges, {(activity, task): busy}, {task: 1}, busy * computing, sleeps, 0))
     profile = Profile(sum(period[1] - period[0] for period, _ in requests))
     profiles._fill_in(profile, workers, calls, pool._scheduler)
     return profile
@@ -129,7 +142,8 @@ def test_a_workers_idle_time_goes_to_what_it_waited_for(make_pool):
         ({"kernels": False}, 1, (9, 9), 10, {}, "kernels=False"),
         ({}, 8, (9, 9), 10, {}, "processes=4"),
         ({}, 8, (9, 9), 10, {"computing": 0.1}, "threads=True"),
-        ({"num_workers": 2}, 8, (9, 9), 10, {"computing": 0.1}, "more tasks at once"),
+        ({"num_workers": 2}, 8, (9, 9), 10, {"computing": 0.1}, "run more tasks"),
+        ({}, 8, (9, 9), 10, {"computing": 0.1, "sleeps": 0}, "wait for a core"),
         ({}, 1, (9, 9), 10, {"activity": "reset"}, "resets cheaper"),
         ({}, 1, (1, 1), 2, {}, "while your code runs"),
         ({}, 1, (1, 1), 10, {}, "processes=0"),
@@ -212,9 +226,9 @@ def test_it_outlasts_a_lost_worker(make_pool, on_failure):
         os.kill(pool.pids[1], signal.SIGKILL)
         for _ in range(2):
             pool.step([0, 0])
-    is_replaced = on_failure != "raise"
-    assert (sorted(profile.slowest), profile.replaced) == ([0, 1] if is_replaced else [0], is_replaced)
-    assert ("Replaced" in str(profile)) == is_replaced and sum(profile.shares.values()) == pytest.approx(1)
+    assert sorted(profile.slowest) == ([0] if on_failure == "raise" else [0, 1])
+    assert profile.lost_workers == 1 and "lost or replaced" in str(profile)
+    assert sum(profile.shares.values()) == pytest.approx(1)
     pool.reset(), pool.step([0, 0])
 
 

@@ -51,8 +51,8 @@ class Profile:
     slowest: dict[int, float] = field(default_factory=dict)
     #: The class of each layer that has no kernel, and the reason.
     missing_kernels: dict[str, str] = field(default_factory=dict)
-    #: How many of the workers were replaced meanwhile. What these had measured is lost.
-    replaced: int = 0
+    #: How many of the workers ended meanwhile, and took their times with them.
+    lost_workers: int = 0
     #: The one change that would help most.
     advice: str = "Nothing has been measured. A profile is filled in when its `with` block ends."
 
@@ -63,8 +63,10 @@ class Profile:
         if tasks := [f"task {task} {each * 1000:,.3f} ms" for task, each in self.slowest.items()]:
             lines.append(f"Slowest, for a step: {', '.join(tasks[:3])}. Fastest: {tasks[-1]}.")
         lines += [f"{name} has no kernel, because {why}." for name, why in self.missing_kernels.items()]
-        if self.replaced:
-            lines.append(f"Replaced workers: {self.replaced}. Their time until then is left out.")
+        if self.lost_workers:
+            lines.append(
+                f"Workers that were lost or replaced, and whose time is left out: {self.lost_workers}."
+            )
         return "\n".join([*lines, f"Advice: {self.advice}"])
 
 
@@ -94,12 +96,12 @@ def profiling(scheduler: Scheduler) -> Iterator[Profile]:
         if scheduler.guard.phase not in (Phase.CLOSED, Phase.FORKED):
             workers = _ask_workers(scheduler, False)
             profile.seconds = perf_counter() - started
-            profile.replaced = len(connections - set(map(transport.connection, transport.shares)))
+            profile.lost_workers = sum(not connection.alive for connection in connections)
             _fill_in(profile, workers, calls, scheduler)
 
     _ask_workers(scheduler, False)  # an interrupt may have kept an earlier profile from stopping its timers
     _ask_workers(scheduler, True)
-    started, connections = perf_counter(), set(map(transport.connection, transport.shares))
+    started, connections = perf_counter(), list(map(transport.connection, transport.shares))
     with ExitStack() as running:
         scheduler.builder.times_workers = True
         running.callback(setattr, scheduler.builder, "times_workers", False)
@@ -117,42 +119,33 @@ def _ask_workers(scheduler: Scheduler, start: bool) -> list[Times]:
         transport.abandon_requests()
     request = Time([task for share in transport.shares if transport.is_alive(share) for task in share], start)
     with scheduler.guard.at_rest():
-        reply = (
-            transport.ask(request, True)
-            if is_broken
-            else scheduler.call(scheduler.ask, request, (), Purpose.INSPECT)
-        )
-    return list(reply.values.values())
+        if is_broken:
+            return list(transport.ask(request, wait_for_all=True).values.values())
+        return list(scheduler.call(scheduler.ask, request, (), Purpose.INSPECT).values.values())
 
 
-def _fill_in(
-    profile: Profile, workers: Sequence[Times], calls: Sequence[float], scheduler: Scheduler
-) -> None:
-    shares: dict[str, float] = defaultdict(float, _unused_seconds(workers, calls, scheduler))
-    of_tasks: dict[int | None, float] = defaultdict(float)
+def _fill_in(profile: Profile, workers: list[Times], calls: Sequence[float], scheduler: Scheduler) -> None:
+    by_cause: dict[str, float] = defaultdict(float, _unused_time(workers, calls, scheduler))
+    by_task: dict[int | None, float] = defaultdict(float)
     steps = Counter[int]()
     for worker in workers:
         steps.update(worker.steps)
         for (name, task), seconds in worker.seconds.items():
-            shares[name] += seconds
-            of_tasks[task] += seconds
-    profile.missing_kernels = dict(
-        each for it in scheduler.table.specs.values() for each in it.missing_kernels
-    )
-    if not (total := sum(shares.values())):
+            by_cause[name] += seconds
+            by_task[task] += seconds
+    for specs in scheduler.table.specs.values():
+        profile.missing_kernels.update(specs.missing_kernels)
+    if not (total := sum(by_cause.values())):
         return
-    shares = {name: shares[name] / total for name in _ADVICE}
+    shares = {name: by_cause[name] / total for name in _ADVICE}
     profile.waits = {name: shares[name] for name in _WAITS}
     profile.shares = {name: shares.get(name, sum(profile.waits.values())) for name in _MEANINGS}
-    means = {task: of_tasks[task] / count for task, count in steps.items()}
+    means = {task: by_task[task] / count for task, count in steps.items()}
     profile.slowest = dict(sorted(means.items(), key=lambda item: -item[1]))
-    waiting = sum(each.computing for each in workers) < shares["step"] * total / 2
-    profile.advice = _advice(shares, waiting, profile.missing_kernels, scheduler)
+    profile.advice = _advice(profile, by_cause, workers, scheduler)
 
 
-def _unused_seconds(
-    workers: Sequence[Times], calls: Sequence[float], scheduler: Scheduler
-) -> dict[str, float]:
+def _unused_time(workers: list[Times], calls: Sequence[float], scheduler: Scheduler) -> dict[str, float]:
     """Divides the workers' time between their requests, by what the caller and the other workers did then."""
     # All processes of one machine have the same `perf_counter`. Other machines share only the time of day.
     epoch, on_ray = time() - perf_counter(), scheduler.transport.settings.backend == "ray"
@@ -161,12 +154,12 @@ def _unused_seconds(
     requests = [np.add(each.requests, shift) for each, shift in zip(workers, shifts, strict=True)]
     edges = [np.concatenate([[], *spans]) for spans in (periods, requests, [calls])]
     moments = np.unique(np.concatenate(edges))
+
+    def passed(times: Any) -> Any:
+        return np.sort(times).searchsorted(moments[:-1], "right")
+
     # Starts and ends alternate, so this counts the spans that are open after each moment.
-    timed, busy, calling = (
-        np.sort(each[::2]).searchsorted(moments[:-1], "right")
-        - np.sort(each[1::2]).searchsorted(moments[:-1], "right")
-        for each in edges
-    )
+    timed, busy, calling = (passed(each[::2]) - passed(each[1::2]) for each in edges)
     unused, in_call = np.diff(moments) * (timed - busy), calling > 0
     # A worker whose times were lost counts as busy.
     awaited = (busy > 0) | (timed < len(scheduler.transport.shares))
@@ -174,26 +167,25 @@ def _unused_seconds(
     return {name: float(unused[cause].sum()) for name, cause in causes.items()}
 
 
-def _advice(shares: dict[str, float], waiting: bool, missing: dict[str, str], scheduler: Scheduler) -> str:
-    """For the largest share. ``waiting`` is whether the steps leave the processor mostly unused."""
+def _advice(profile: Profile, seconds: dict[str, float], workers: list[Times], scheduler: Scheduler) -> str:
+    """The remedy for the cause that took the most ``seconds``."""
     settings, count = scheduler.transport.settings, len(scheduler.transport.shares)
-    largest, useful = (
-        max(shares, key=shares.__getitem__),
-        min(scheduler.transport.cores(), settings.num_workers),
-    )
-    work = shares["step"] + shares["reset"] + shares["policy"]
-    if largest == "transport" and settings.processes != 0 and count * work < shares["transport"]:
+    cause = max(seconds, key=seconds.__getitem__)
+    work = seconds["step"] + seconds["reset"] + seconds["policy"]
+    if cause == "transport" and settings.processes != 0 and count * work < seconds["transport"]:
         return "These steps are quicker than a message, so pass processes=0, or play with rollout()."
-    if largest != "step":
-        return _ADVICE[largest]
-    if waiting and count < settings.num_workers:
-        return "The steps mostly wait, and those of one worker do so in turn. Pass threads=True."
-    if waiting:
-        return "The steps mostly wait, so run more tasks at once, unless they are waiting for a core."
-    if count < useful:
+    if cause != "step":
+        return _ADVICE[cause]
+    if sum(each.computing for each in workers) < seconds["step"] / 2:
+        # A step that waits for a core does not go to sleep.
+        steps = sum(sum(each.steps.values()) for each in workers)
+        if not 0 < 0.9 * steps < sum(each.sleeps for each in workers):
+            return "The workers mostly wait for a core, so run fewer programs beside them."
+        remedy = "pass threads=True" if count < settings.num_workers else "run more tasks"
+        return f"The steps mostly wait, so {remedy}, and more of them will wait at the same time."
+    if count < (useful := min(scheduler.transport.cores(), settings.num_workers)):
         return f"Cores are left unused, so pass processes={useful}."
     if not settings.recipe.kernels:
         return "Leave out kernels=False, so that known envs and wrappers get a faster step."
-    return (
-        f"Make the step of {first_few(missing)} faster, which has no kernel." if missing else _ADVICE["step"]
-    )
+    own_code = first_few(profile.missing_kernels)
+    return f"Make the step of {own_code} faster, as no kernel does." if own_code else _ADVICE["step"]

@@ -253,8 +253,9 @@ class Times(NamedTuple):
     seconds: dict[Activity, float]
     #: How many steps each task has taken by itself.
     steps: dict[int, int]
-    #: The processor time of the requests.
+    #: The processor time of the requests, and how often the process went to sleep.
     computing: float
+    sleeps: int
     #: The time of day at the moment 0.
     epoch: float
 

@@ -7,19 +7,16 @@ from contextlib import ExitStack
 from time import perf_counter, process_time, time
 from typing import Any
 
-from deeprl_tasks.pool.protocol import compiled, messages
-from deeprl_tasks.pool.protocol.messages import Activity, Request, Times
+import psutil
+
+from deeprl_tasks.pool.protocol import compiled
+from deeprl_tasks.pool.protocol.messages import Act, Activity, Play, Request, Reset, Step, Times
 from deeprl_tasks.pool.protocol.packed import dump_member
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.family import FamilyEngine
 
 #: What the time of a request goes to, apart from the steps, resets and infos in it.
-_ACTIVITIES = {
-    messages.Step: "transport",
-    messages.Reset: "reset",
-    messages.Play: "policy",
-    messages.Act: "policy",
-}
+_ACTIVITIES = {Step: "transport", Reset: "reset", Play: "policy", Act: "policy"}
 _INFOS = "infos", None
 
 
@@ -32,7 +29,7 @@ class Timer:
         self._seconds: dict[Activity, float] = defaultdict(float)
         self._steps = Counter[int]()
         self._requests = array("d")
-        self._computing = 0.0
+        self._computing, self._sleeps = 0.0, psutil.Process().num_ctx_switches().voluntary
         self.begin(None, None)
         self._began = self._since
 
@@ -51,7 +48,8 @@ class Timer:
     def stop(self) -> Times:
         self._undo.close()
         period, epoch = (self._began, self._request_began), time() - perf_counter()
-        return Times(period, self._requests, dict(self._seconds), self._steps, self._computing, epoch)
+        sleeps = psutil.Process().num_ctx_switches().voluntary - self._sleeps
+        return Times(period, self._requests, self._seconds, self._steps, self._computing, sleeps, epoch)
 
     def _switch(self, activity: Activity) -> Activity:
         now, earlier = perf_counter(), self._activity

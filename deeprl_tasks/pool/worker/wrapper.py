@@ -100,8 +100,9 @@ class ProcessWrapper:
             self._progress[RUNNING] = IDLE
         except GivenUp:
             reply, self._monitor_rows = Reply(), []
-        if self._timer:
-            self._timer.end()
+        finally:
+            if self._timer:
+                self._timer.end()
         return reply
 
     def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
