@@ -20,6 +20,7 @@ SUFFIX = ".monitor.csv"
 FORMAT_VERSION = 1
 #: The columns that follow the keywords: in a file for evaluations, and in a pool's file.
 EVALUATION_START, GLOBAL_STEP = "evaluation_start", "global_step"
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 def safe_name(name: object) -> str:
@@ -181,7 +182,7 @@ class EpisodeFile:
         if self._may_be_torn:
             self._trim()
         self._may_be_torn = True
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        descriptor = os.open(str(self.path), _APPEND)
         try:
             while data:
                 data = data[os.write(descriptor, data) :]

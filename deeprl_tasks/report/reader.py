@@ -129,7 +129,8 @@ def _steps_in(header: dict[str, Any], columns: Columns, lengths: Any) -> tuple[i
     first, last = (
         int(header[key]) if _is_number(header.get(key)) else None for key in ("first_step", "last_step")
     )
-    steps = None if first is None else columns.pop(GLOBAL_STEP, None)
+    names = [name for name in columns if name.lower().replace(" ", "_") == GLOBAL_STEP]
+    steps = columns.pop(names[-1]) if names and first is not None else None
     # Someone may have deleted the column, or added rows that lack it.
     is_whole = steps is not None and steps.dtype != object and np.isfinite(steps).all()
     steps = steps.astype(np.int64) if steps is not None and is_whole else (first or 0) + np.cumsum(lengths)

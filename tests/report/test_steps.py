@@ -124,6 +124,8 @@ def test_a_pools_row_shows_whether_it_is_whole(tmp_path, caplog, keywords):
     data = path.read_bytes()
     path.write_bytes(data[:-1])
     assert (load_results(path).global_steps.tolist(), caplog.text) == ([12] * 4, "")
+    path.write_bytes(data.replace(b"global_step", b"Global Step"))
+    assert load_results(path).global_steps.tolist() == [12] * 4
     for size in range(data.rindex(b"\n", 0, -1), len(data) - 1):
         path.write_bytes(data[:size])
         assert load_results(path).global_steps.tolist() == [12] * 3
