@@ -1,8 +1,11 @@
 """The layers of an env: its wrappers, and the env inside them."""
 
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -28,3 +31,14 @@ def class_at(path: str) -> type | None:
 def derives(kind: type, base: str, package: str = "") -> bool:
     """Whether ``kind`` derives from the class at the path ``base``, in a module whose name starts so."""
     return issubclass(kind, class_at(base) or ()) and kind.__module__.startswith(package)
+
+
+def library_of(kind: type) -> str:
+    """The top-level package or module that defines ``kind``."""
+    return str(kind.__module__).partition(".")[0]
+
+
+def weakly_cached(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A cache that lets its keys go. Each task has its own copy of a script's classes and functions."""
+    found: WeakKeyDictionary[Any, T] = WeakKeyDictionary()
+    return lambda key: found[key] if key in found else found.setdefault(key, function(key))

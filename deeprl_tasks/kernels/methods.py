@@ -1,10 +1,11 @@
 """Puts a kernel's functions into a layer's own ``__dict__``, where they hide the methods of its class."""
 
 import inspect
-from functools import lru_cache, partial
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+from deeprl_tasks.common.layers import weakly_cached
 from deeprl_tasks.kernels.kernel import Kernel, Unsupported
 
 try:
@@ -86,6 +87,6 @@ def original_method(layer: Any, name: str, anyones: bool = False) -> Any:
     return method
 
 
-@lru_cache(256)
+@weakly_cached
 def _source_files(kind: type) -> frozenset[str]:
     return frozenset(inspect.getfile(base) for base in kind.__mro__ if base is not object)

@@ -53,13 +53,19 @@ def normalizers_in(choice: Any) -> list[Normalizer]:
 @contextmanager
 def frozen(normalizers: Sequence[Normalizer]) -> Iterator[None]:
     learning = [each for each in normalizers if not each.read_only]
-    for each in learning:
-        each.set_read_only()
-    try:
-        yield
-    finally:
+
+    def thaw() -> None:
         for each in learning:
             each.unset_read_only()
+
+    try:
+        for each in learning:
+            each.set_read_only()
+        yield
+        thaw()
+    except BaseException:  # which may be a Ctrl-C in the middle of either loop
+        thaw()
+        raise
 
 
 def bind_states(space: Space, states: Any, goals: Any, path: str = "") -> tuple[Mapper, Space]:

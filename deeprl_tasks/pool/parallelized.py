@@ -314,7 +314,7 @@ class ParallelizedTask(Records, AgentAttributes):
         return lambda: self._answers(request, wait())
 
     def call_lasting(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
-        """Like ``call``, and made again on a task that is restarted, resumed or loaded."""
+        """A ``call`` that is made again on a new task, for a change that no attribute shows."""
         return self._access("call", name, (args, kwargs), ids, lasting=True)
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
@@ -393,9 +393,15 @@ class ParallelizedTask(Records, AgentAttributes):
         """
         return loading.load(self._scheduler, self._sampler, files.unseal(state, "The state_dict"), strict)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot. Killed at any moment, this leaves the old file or the new one."""
-        files.write(path, self.state_dict())
+    def save(self, path: str | os.PathLike[str], strict: bool = True) -> None:
+        """Write a snapshot. Killed at any moment, this leaves the old file or the new one.
+
+        If ``strict``, it first tries the replays that a load would make, and raises if it would not load.
+        """
+        state = self.state_dict()
+        if strict:
+            loading.rehearse(self._scheduler, files.unseal(state, "The snapshot"))
+        files.write(path, state)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
         """``load_state_dict`` from a file that ``save`` wrote."""

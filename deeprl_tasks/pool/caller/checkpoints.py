@@ -53,6 +53,8 @@ class Checkpoints:
         self._saved: dict[int, bytes] = {}
         #: When each worker's next checkpoint is due. A worker without an entry needs one at once.
         self._next: dict[range, float] = {}
+        #: The earliest of these times, and about how long a checkpoint takes.
+        self.earliest, self._seconds = 0.0, 0.001
         #: How many workers in a row were lost while each task was being saved.
         self._crashes: Counter[int] = Counter()
         #: What a replay must arrive at: each task's state after its last recorded request, and the sum of
@@ -85,6 +87,11 @@ class Checkpoints:
         for share in shares:
             self._next.pop(share, None)
 
+    def overdue(self, shares: Sequence[range]) -> list[range]:
+        """Those of these workers whose checkpoint is due, and need not be waited for."""
+        now, is_busy = time.monotonic(), self._transport.is_busy
+        return [share for share in shares if self._next.get(share, 0.0) <= now and not is_busy(share)]
+
     def take(self, shares: list[range]) -> list[Failure]:
         """Take the checkpoints that are due in these idle workers. Returns the workers' losses."""
         began, transport = time.monotonic(), self._transport
@@ -106,7 +113,9 @@ class Checkpoints:
         for task in self._crashes.keys() & reply.values.keys():
             del self._crashes[task]
         now = time.monotonic()
-        self._next |= dict.fromkeys(saved, now + _SPACING * (now - began))
+        self._seconds = min(now - began, 2 * self._seconds)  # a busy machine may hold up any one of them
+        self._next |= dict.fromkeys(saved, now + _SPACING * self._seconds)
+        self.earliest = min(self._next.values(), default=0.0)
         losses = [failure for failure in reply.failures if failure.lost]
         self._crashes.update(loss.index for loss in losses if loss.was_running)
         self.take_soon([transport.share_of(loss.index) for loss in losses])

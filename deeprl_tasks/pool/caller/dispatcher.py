@@ -4,6 +4,7 @@ Above it, a request either succeeds or raises. A reply with tasks that have not 
 to the recovery, which raises, or mends the tasks and sends the request again.
 """
 
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -53,12 +54,15 @@ class Dispatcher:
             self.shown.follow(buffers)
         if self.checkpoints:
             self.checkpoints.follow(buffers)
+        if buffers is None:
+            self.history.spill.close()
 
     # Steps
 
     def submit(self, step: Step) -> None:
         self._until_compaction -= 1
-        if self._until_compaction <= 0 or self.history.due:
+        is_time = self.checkpoints and time.monotonic() >= self.checkpoints.earliest
+        if self._until_compaction <= 0 or self.history.due or is_time:
             self.compact_if_due(step.tasks)
         restarted = self._health.restarted
         self._transport.submit(step.without(restarted) if restarted else step)
@@ -107,7 +111,8 @@ class Dispatcher:
                 self._transport.submit(request)
             self.wait(request.tasks)
         except BaseException:
-            if isinstance(request, messages.Access) and request.operation.lasting:
+            operation = request.operation if isinstance(request, messages.Access) else None
+            if operation and (operation.lasting or operation.kind == "apply"):
                 # The history cannot tell whether the others have made the change.
                 self._health.damaged.update(set(request.tasks) - answer.values.keys())
             raise
@@ -132,6 +137,11 @@ class Dispatcher:
             self._until_compaction -= len(done.actions)
         if done.tasks:
             self.record(done, reply)
+        if isinstance(request, messages.Access):
+            for task, changes in reply.changes.items():
+                for change in changes:
+                    payload = change.payload or request.operation.payload
+                    self.history.add(messages.Access([task], change._replace(payload=payload)))
         if isinstance(request, Step):
             self.held_episodes += reply.extra_episodes
         elif isinstance(request, messages.Play):
@@ -153,8 +163,8 @@ class Dispatcher:
             self.drop_results(request.tasks)
         if isinstance(request, messages.Access) and request.operation.is_filming:
             self._table.filming.update(dict.fromkeys(request.tasks, request.operation))
-        elif request.is_history:
-            self.history.add(request)
+        elif request.is_history and (rest := request.without(reply.changes)).tasks:
+            self.history.add(rest)
 
     def drop_results(self, tasks: Collection[int]) -> None:
         """Forget these tasks' results that have not been delivered."""
@@ -179,7 +189,9 @@ class Dispatcher:
         self.commanded, history = (), self.history
         if self._until_compaction <= 0:
             self._until_compaction, history.due = _REQUESTS_BETWEEN_COMPACTIONS, set(self._transport.shares)
-        if due := [share for share in self._transport.shares_of(tasks) if share in history.due]:
+        shares = self._transport.shares_of(tasks)
+        history.due.update(self.checkpoints.overdue(shares) if self.checkpoints else ())
+        if due := [share for share in shares if share in history.due]:
             history.due.difference_update(due)
             self.wait([share[0] for share in due])
             if not self.checkpoints:

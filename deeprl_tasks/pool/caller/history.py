@@ -2,18 +2,18 @@
 
 Requests are first appended to the log of their worker, which costs a step almost nothing. Now and then a
 log is compacted into its tasks' records, which keep only what is needed to rebuild them: the lasting changes,
-and for a task without a state of its own, the requests of its current episode.
+and for a task without a state of its own, the requests since the origin of its replay.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.caller.spill import RequestList, SpillFile, size_of
 from deeprl_tasks.pool.protocol.actions import Actions
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.messages import (
@@ -24,65 +24,48 @@ from deeprl_tasks.pool.protocol.messages import (
     SavedTask,
     Step,
     Steps,
-    lasting_changes,
+    lasting_requests,
     requests_among,
 )
-from deeprl_tasks.pool.worker import checkpoint
 
-# Roughly what a request takes beside its actions or its payload.
-_REQUEST_BYTES = 64
+# A call's arguments make their log due once it is this large.
+_MOST_ARGUMENT_BYTES = 4 * 2**20
 
 
-@dataclass
-class _TaskRecord:
-    """One task's past, up to the last compaction."""
+class _TaskRecord(NamedTuple):
+    """One task's past, up to the last compaction. It is replaced whole, so a Ctrl-C cannot spoil it."""
 
     #: The lasting changes from before `episode`.
-    changes: list[Operation] = field(default_factory=list)
-    episode: list[Request[Any]] = field(default_factory=list)
-    #: The number of steps in `episode`, and its size in bytes.
-    steps: int = 0
-    size: int = 0
+    changes: RequestList
+    #: All that has happened since the origin of the task's replay.
+    episode: RequestList
     complete: bool = True
 
-    def extend(self, requests: Iterable[Request[Any]]) -> None:
-        for request in requests:
-            self.episode.append(request)
-            self._count(request, 1)
+    def saved(self, checkpoint: bytes | None) -> SavedTask:
+        changes = [each.operation for each in lasting_requests(self.changes)]
+        return SavedTask(checkpoint, changes, list(self.episode), self.complete)
 
-    def trim(self, length: int) -> None:
-        """Keep what belongs to the current episode, which has had ``length`` steps."""
-        excess, start = self.steps - length, 0
-        for position, request in enumerate(self.episode):
-            if isinstance(request, Reset):  # the episode began with this reset or a later one
-                start = position + 1
-            elif isinstance(request, Steps):
-                if 0 < excess < len(request.actions):
-                    rest = Steps(request.tasks, request.actions[excess:].copy())
-                    self.episode.insert(position + 1, rest)
-                    self._count(rest, 1)
-                    start = position + 1
+    def followed_by(self, new: list[Request[Any]], steps: int | None, spill: SpillFile) -> "_TaskRecord":
+        """With ``new``, and cut at the origin, which lies so many ``steps`` back. None if there is none."""
+        total = self.episode.steps + sum(len(each.actions) for each in new if isinstance(each, Steps))
+        if total == steps and self.episode.steps:
+            (episode := self.episode.copy()).extend(new)
+            return _TaskRecord(self.changes, episode)
+        changes, episode = self.changes.copy(), RequestList(spill)
+        excess: Any = math.inf if steps is None else total - steps
+        for request in chain(self.episode, new):
+            if excess > 0 and isinstance(request, Steps):
                 if excess < len(request.actions):
-                    break
-                excess, start = excess - len(request.actions), position + 1
-        self.drop(start)
-        if self.size > checkpoint.LIMIT_BYTES and self.steps:
-            self.drop(len(self.episode))
-        self.complete = self.steps == length
-
-    def drop(self, count: int) -> None:
-        """Forget the first ``count`` requests, all but their lasting changes."""
-        dropped = self.episode[:count]
-        del self.episode[:count]
-        for request in dropped:
-            self._count(request, -1)
-        for change in lasting_changes(dropped):
-            _remember(self.changes, change)
-
-    def _count(self, request: Request[Any], sign: int) -> None:
-        self.steps += sign * len(request.actions) if isinstance(request, Steps) else 0
-        # Joined steps cost little beside their actions, so only these count against the limit.
-        self.size += sign * (_size(request) - _REQUEST_BYTES * isinstance(request, Steps))
+                    episode.extend([Steps(request.tasks, request.actions[excess:].copy())])
+                excess -= len(request.actions)
+            elif excess > 0:
+                changes.extend(lasting_requests([request]))
+            elif isinstance(request, Reset) and not episode.steps:  # the origin is this reset or a later one
+                changes.extend(lasting_requests(episode))
+                episode = RequestList(spill)
+            else:
+                episode.extend([request])
+        return _TaskRecord(changes, episode, steps in (None, episode.steps))
 
 
 class ActionHistory:
@@ -97,7 +80,9 @@ class ActionHistory:
         self._share_of = [share for share in shares for _ in share]
         #: The shares of the workers whose logs are to be compacted before their next step.
         self.due: set[range] = set()
-        self._records = [_TaskRecord() for _ in self._tasks]
+        self.spill = SpillFile()
+        self._empty = _TaskRecord(RequestList(self.spill), RequestList(self.spill))
+        self._records = dict.fromkeys(self._tasks, self._empty)
         self._fits_a_byte = isinstance(action_space, spaces.Discrete) and (
             -128 <= int(action_space.start) <= 128 - int(action_space.n)
         )
@@ -106,7 +91,9 @@ class ActionHistory:
         """Note a request that some tasks of one worker have carried out."""
         share = self._share_of[request.tasks[0]]
         self.log_of(share).append(request)
-        self._log_bytes[share] += _size(request)
+        self._log_bytes[share] += size_of(request)
+        if isinstance(request, Access) and self._log_bytes[share] > _MOST_ARGUMENT_BYTES:
+            self.due.add(share)
 
     def log_of(self, share: range) -> list[Request[Any]]:
         """A worker's requests since the last compaction."""
@@ -128,44 +115,42 @@ class ActionHistory:
         if len(shares) == len(self._logs) and not (buffers and buffers.replayed.any()):
             self.full_steps.clear()
         for share in shares:
-            self._move(self.log_of(share), {task: self._records[task] for task in share}, buffers)
+            self._records |= self._updated(share, share, buffers)
             self._logs[share], self._log_bytes[share] = [], 0
 
     def at_last_compaction(self, task: int, checkpoint: bytes | None) -> SavedTask:
-        record = self._records[task]
-        return SavedTask(checkpoint, record.changes, record.episode, record.complete)
+        return self._records[task].saved(checkpoint)
 
     def up_to_now(self, checkpoints: dict[int, bytes], buffers: Buffers | None) -> dict[int, SavedTask]:
         """Complete the checkpoints that tasks have just given. The logs stay as they are."""
-        saved = {}
-        for share, records in self._records_by_share(checkpoints).items():
-            copies = {
-                task: _TaskRecord(kept.changes[:], kept.episode[:], kept.steps, kept.size)
-                for task, kept in records.items()
-            }
-            self._move(self.log_of(share), copies, buffers)
-            for task, record in copies.items():
-                saved[task] = SavedTask(checkpoints[task], record.changes, record.episode, record.complete)
-        return saved
+        return {
+            task: record.saved(checkpoints[task])
+            for share, tasks in self._by_share(checkpoints).items()
+            for task, record in self._updated(share, tasks, buffers).items()
+        }
 
     def start_over(self, tasks: Collection[int]) -> dict[int, list[Operation]]:
         """Forget all but the lasting changes of tasks that are built anew. Returns these changes."""
-        for share, records in self._records_by_share(tasks).items():
-            self._move(self.log_of(share), records, None)
-            self._logs[share] = requests_among(self._logs[share], set(share).difference(tasks))
-        return {task: self._records[task].changes for task in tasks}
+        for share, some in self._by_share(tasks).items():
+            log = requests_among(self.log_of(share), set(share).difference(tasks))
+            self._records |= self._updated(share, some, None)
+            self._logs[share] = log
+        return {task: self._records[task].saved(None).changes for task in tasks}
 
     def replace(self, saved: dict[int, SavedTask]) -> None:
         """Give some tasks another past, as a load does."""
-        self.start_over(saved)
+        for share in self._by_share(saved):
+            self._logs[share] = requests_among(self.log_of(share), set(share).difference(saved))
         for task, each in saved.items():
-            self._records[task] = _TaskRecord(list(each.changes))
-            self._records[task].extend(each.episode)
+            record = _TaskRecord(RequestList(self.spill), RequestList(self.spill))
+            record.changes.extend(Access([task], change) for change in each.changes)
+            record.episode.extend(each.episode)
+            self._records[task] = record if each.changes or each.episode else self._empty
 
-    def _records_by_share(self, tasks: Iterable[int]) -> dict[range, dict[int, _TaskRecord]]:
-        by_share: dict[range, dict[int, _TaskRecord]] = {}
+    def _by_share(self, tasks: Iterable[int]) -> dict[range, list[int]]:
+        by_share: dict[range, list[int]] = {}
         for task in tasks:
-            by_share.setdefault(self._share_of[task], {})[task] = self._records[task]
+            by_share.setdefault(self._share_of[task], []).append(task)
         return by_share
 
     def _block(self, steps: list[Actions]) -> Actions:
@@ -173,30 +158,28 @@ class ActionHistory:
             steps if isinstance(steps[0], list) else np.array(steps, np.int8 if self._fits_a_byte else None)
         )
 
-    def _move(
-        self, log: Sequence[Request[Any]], records: dict[int, _TaskRecord], buffers: Buffers | None
-    ) -> None:
-        """Add to the ``records`` what they need of ``log``. Without ``buffers``, that is the changes."""
-        replayed = {task for task in records if buffers.replayed[task]} if buffers else set()
-        pieces: dict[int, list[Any]] = {task: [] for task in records}
-        for request in log:
+    def _updated(self, share: range, tasks: Sequence[int], buffers: Buffers | None) -> dict[int, _TaskRecord]:
+        """These tasks' records, with what they need of the log. Without ``buffers``, that is the changes."""
+        replayed = {task for task in tasks if buffers.replayed[task]} if buffers else set()
+        pieces: dict[int, list[Any]] = {task: [] for task in tasks}
+        for request in self.log_of(share):
             if isinstance(request, Step | Steps):
                 for task, actions in _actions_by_task(request, replayed) if replayed else ():
                     pieces[task].append(actions.astype(np.int8) if self._fits_a_byte else actions)
-            elif (
-                not isinstance(request, Access)
-                or request.operation.lasting
-                or request.operation[:2] == ("call", "seed")
-            ):
+            elif not isinstance(request, Access) or request.operation.lasting or request.operation.is_move:
                 for task in request.tasks:
-                    if task in replayed or (task in records and isinstance(request, Access)):
+                    if task in replayed or (task in pieces and isinstance(request, Access)):
                         pieces[task].append(request.only([task]))
+        records = {task: self._records[task] for task in tasks}
         for task, record in records.items():
-            record.extend(_joined(task, pieces[task]))
-            if buffers and task in replayed:
-                record.trim(buffers.lengths.item(task) + buffers.reset_steps.item(task))
-            else:
-                record.drop(len(record.episode))
+            if pieces[task] or record is not self._empty or task in replayed:
+                steps = (
+                    buffers.lengths.item(task) + buffers.earlier_steps.item(task)
+                    if buffers and task in replayed
+                    else None
+                )
+                records[task] = record.followed_by(list(_joined(task, pieces[task])), steps, self.spill)
+        return records
 
 
 def _actions_by_task(request: Step | Steps, tasks: set[int]) -> Iterator[tuple[int, Any]]:
@@ -226,25 +209,3 @@ def _form(piece: Any) -> str | None:
     if isinstance(piece, np.ndarray):
         return str(piece.dtype.char)
     return "list" if isinstance(piece, list) else None
-
-
-def _size(request: Request[Any]) -> int:
-    if isinstance(request, Step | Steps):
-        actions = request.actions
-        return _REQUEST_BYTES + (
-            len(pickling.dump_data(actions)) if isinstance(actions, list) else actions.nbytes
-        )
-    return _REQUEST_BYTES + (len(request.operation.payload) if isinstance(request, Access) else 0)
-
-
-def _remember(changes: list[Operation], change: Operation) -> None:
-    """Add ``change`` to a task's lasting ones. Setting an attribute again replaces the earlier value."""
-    if change.kind == "set":
-        # A call may have read the earlier value, so look back no further than the last call.
-        for position in range(len(changes) - 1, -1, -1):
-            if changes[position].kind == "call":
-                break
-            if changes[position].name == change.name:
-                del changes[position]
-                break
-    changes.append(change)

@@ -33,7 +33,7 @@ _FIXED_ARRAYS = {
     "final_lengths": ((), np.int64),
     "replayed": ((), np.bool_),
     "finished": ((), np.bool_),
-    "reset_steps": ((), np.int64),
+    "earlier_steps": ((), np.int64),
     "reward_kinds": ((), np.uint8),
 }
 _PACKED_COLUMNS = ("infos", "reset_infos", "given_last_states")
@@ -67,8 +67,8 @@ class Buffers:
     replayed: NDArray[np.bool_]
     #: Whether the task's latest step ended its episode, and no reset has followed.
     finished: NDArray[np.bool_]
-    #: How many steps of the current game were resets, after lost lives. `lengths` does not count them.
-    reset_steps: NDArray[np.int64]
+    #: The steps since the origin of its replay that `lengths` lacks: earlier episodes, and resets as steps.
+    earlier_steps: NDArray[np.int64]
     #: The parts of each reward, if it has several.
     part_rewards: NDArray[np.float64]
     #: For a task that declares parts: NUMBER or VECTOR, as its latest reward was. 0 before its first step.
@@ -127,7 +127,7 @@ class Buffers:
 
     def copy_position(self, row: int, source: "Buffers", source_row: int) -> None:
         """Take over a task's state and its episode's counts, and leave the results of the last step."""
-        for name in ("returns", "lengths", "replayed", "finished", "reset_steps"):
+        for name in ("returns", "lengths", "replayed", "finished", "earlier_steps"):
             getattr(self, name)[row] = getattr(source, name)[source_row]
         self.write(self.states, row, state_of(source.layout, source.states, source_row))
 
@@ -157,7 +157,7 @@ class Buffers:
     def _written(self, tasks: list[int], ended: list[int] | None) -> list[tuple[NDArray[Any], Any]]:
         consecutive = tasks and tasks == list(range(tasks[0], tasks[-1] + 1))
         rows = slice(tasks[0], tasks[-1] + 1) if consecutive else tasks
-        arrays = [*self.states, self.lengths, self.replayed, self.reset_steps]
+        arrays = [*self.states, self.lengths, self.replayed, self.earlier_steps]
         if self.layout.reward_parts:
             arrays += [self.part_rewards, self.reward_kinds]
         if ended is not None:

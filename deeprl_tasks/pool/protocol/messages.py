@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -42,6 +42,8 @@ class Reply(Generic[T]):
     rows: Rows | None = None
     #: The log records and prints of a worker that has no other way to send them.
     outputs: list[Output] = field(default_factory=list)
+    #: For each task that a call has changed, what the history holds in the call's place.
+    changes: "dict[int, list[Operation]]" = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reply, _reply_fields(self)  # several times faster than the default for slots
@@ -57,6 +59,7 @@ class Reply(Generic[T]):
         self.failures += other.failures
         self.not_done |= other.not_done
         self.notices += other.notices
+        self.changes.update(other.changes)
 
     def forget(self, tasks: Collection[int]) -> None:
         """Remove the infos and episodes of these tasks."""
@@ -185,14 +188,31 @@ class Attach(Request[None]):
 
 
 class Operation(NamedTuple):
-    """One ``call``, ``get_attr``, ``set_attr`` or ``apply``."""
+    """One ``call``, ``get_attr``, ``set_attr`` or ``apply``, or the effect of one.
 
-    kind: Literal["call", "get", "set", "apply"]
+    A "write" is one change to plain data. A "recall" is a call that lasts because it changed something else.
+    """
+
+    kind: Literal["call", "get", "set", "apply", "write", "recall"]
     name: str
     #: The value to set, a call's (args, kwargs), or the function. Pickled, so that each task gets a copy.
     payload: bytes = b""
     #: Whether a rebuilt task needs it too.
     lasting: bool = False
+    #: For a lasting call that stores its arguments: where.
+    places: str = ""
+    #: For a recall: whether a `get_state` answers for all that it changed, so that files can do without it.
+    covered: bool = False
+
+    @property
+    def key(self) -> tuple[str, ...] | None:
+        """The same for two changes if the later one overwrites the earlier."""
+        return (self.kind, self.name, self.places) if self.places or self.kind in ("set", "write") else None
+
+    @property
+    def is_move(self) -> bool:
+        """Whether it belongs to the episode like an action, so that a replay makes it again."""
+        return self.kind == "call" and self.name in ("seed", "reset", "step")
 
     @property
     def is_filming(self) -> bool:
@@ -286,7 +306,7 @@ class SavedTask(NamedTuple):
 
     @property
     def all_changes(self) -> list[Operation]:
-        return self.changes + lasting_changes(self.episode)
+        return self.changes + [each.operation for each in lasting_requests(self.episode)]
 
 
 class Mismatch(NamedTuple):
@@ -367,8 +387,8 @@ class Act(Request[Any]):
     repeatable = False
 
 
-def lasting_changes(requests: Sequence[Request[Any]]) -> list[Operation]:
-    return [each.operation for each in requests if isinstance(each, Access) and each.operation.lasting]
+def lasting_requests(requests: Iterable[Request[Any]]) -> list[Access]:
+    return [each for each in requests if isinstance(each, Access) and each.operation.lasting]
 
 
 def requests_among(requests: Sequence[Request[Any]], tasks: set[int]) -> list[Request[Any]]:

@@ -9,7 +9,7 @@ from deeprl_tasks.common.layers import innermost
 from deeprl_tasks.kernels import has_kernel
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers
-from deeprl_tasks.pool.protocol.messages import Access, Configure, Reseed, Reset
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Reseed, Reset
 from deeprl_tasks.pool.protocol.progress import Progress, running
 from deeprl_tasks.pool.worker.family import FamilyEngine, shared_engine
 from deeprl_tasks.pool.worker.loop import TaskLoop
@@ -17,7 +17,7 @@ from deeprl_tasks.pool.worker.outputs import BatchOutputs
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.tasks.base import envs_of
 
-_METHODS = {"call": "call", "get": "get_attr", "set": "set_attr", "apply": "apply"}
+_METHODS = {"get": "get_attr", "set": "set_attr", "apply": "apply"}
 
 
 class Batch:
@@ -64,24 +64,28 @@ class Batch:
                 with running(self.progress, self.out.reply, pooled.index, "reset"):
                     pooled.options = pickling.load_options(request.options[pooled.index])
                     # A first reset may create parts. A later one changes no more than an automatic one does.
-                    pooled.skips_inspection = pooled.started
+                    pooled.skips_inspection = started = pooled.started
                     info = self.loop.reset(
                         row, request.seeds[pooled.index], request.new_game, request.automatic
                     )
                     self.out.reply.reset_infos[pooled.index] = info
+                    if not started and pooled.origin and pooled.state.may_remember():
+                        pooled.tracker.begin()
 
     def access(self, request: Access) -> None:
         operation, reply = request.operation, self.out.reply
-        activity = f"{_METHODS[operation.kind]}({operation.name!r})"
+        activity = f"{_METHODS.get(operation.kind, 'call')}({operation.name!r})"
+        distinct: dict[Operation, Operation] = {}  # so that what several tasks have in common is sent once
         with self.opened(request.tasks) as opened:
             for row, pooled in opened:
+                changes: list[Operation] = []
                 with running(self.progress, reply, pooled.index, activity), pooled.generators.in_use:
-                    result = pooled.operate(operation)
+                    result = pooled.tracker.carry_out(operation, pooled.operate, changes)
                     if operation[:2] == ("call", "reset") and not pooled.task.game_continues:
-                        # The pool did not see this episode begin, so it cannot replay it.
-                        self.loop.begin_episode(row)
-                        pooled.origin = None
+                        self.loop.begin_episode(row, keeps_origin=True)
                     reply.values[pooled.index] = pickling.dump_code(result)
+                if changes:
+                    reply.changes[pooled.index] = [distinct.setdefault(each, each) for each in changes]
 
     def reseed(self, request: Reseed) -> None:
         with self.opened(request.tasks) as opened:
@@ -92,6 +96,8 @@ class Batch:
 
     def configure(self, request: Configure) -> None:
         self.out.set_mode(request.autoreset)
+        for pooled in self.tasks:  # this request also follows an interrupt, which may have spoilt the record
+            pooled.tracker.next_origin = 0.0
         with self.opened(list(request.options)) as opened:
             for _, pooled in opened:
                 with running(self.progress, self.out.reply, pooled.index, "set_options"):

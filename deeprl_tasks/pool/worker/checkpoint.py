@@ -7,11 +7,8 @@ from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.tasks.state.identity import versions_of
 
-#: The most that is kept of one task's episode. A longer one cannot be replayed.
-LIMIT_BYTES = 4 * 2**20
 UNRECORDED = (
-    f"its episode is not on record: it has over {LIMIT_BYTES >> 20} MiB of actions, or its env was replaced. "
-    "Define get_state and set_state to save it anyway"
+    "its episode is not on record, since its env was replaced. Reset it, or define get_state and set_state"
 )
 
 
@@ -33,13 +30,26 @@ def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
         tree["monitors"] = [(recorder.total, recorder.length) for recorder in pooled.recorders]
         if pooled.parts:
             tree["part_returns"] = pooled.parts.returns
-        if pooled.state.native:
-            tree |= {"native": pooled.state.get(), "settings": pooled.state.settings()}
-        elif pooled.origin is None:
-            tree["unsaved"] = UNRECORDED
-        else:
-            tree |= {"origin": pooled.origin, "carried": pooled.state.get_carried()}
+        tree |= _native(pooled) if pooled.state.native else _replayed(pooled)
     return pickling.dump_data(tree)
+
+
+def _native(pooled: PooledTask) -> dict[str, Any]:
+    return {"native": pooled.state.get(), "settings": pooled.state.settings()}
+
+
+def _replayed(pooled: PooledTask) -> dict[str, Any]:
+    """A wrapper's state that stands in for its env is used if the replay fails, or if it leaves no doubt."""
+    tracker, tree = pooled.tracker, {}
+    if pooled.origin is not None:
+        tree = {"origin": pooled.origin, "carried": pooled.state.get_carried()}
+    if tracker.baseline:
+        now, since = tracker.contents(), tracker.at_origin
+        if pooled.state.has_stand_in():
+            tree = _native(pooled) | {"first": tracker.first_origin} | ({} if now.is_plain else tree)
+            since = tracker.baseline
+        tree["attributes"] = now.since(since, () if since is not tracker.baseline else tracker.written)[0]
+    return tree if "origin" in tree or "native" in tree else {"unsaved": UNRECORDED}
 
 
 def episode_so_far(pooled: PooledTask, buffers: Buffers, row: int) -> tuple[float, int]:

@@ -1,6 +1,7 @@
 """The engine for any tasks: it calls each task's ``step`` in turn, counts the episodes, and resets."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -89,12 +90,17 @@ class TaskLoop(Engine):
             task.abandon_game()
         if seed is not None:
             pooled.seed_globals(seed)
-        if not (hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues):
-            self.begin_episode(row)
+        keeps_origin = hooks.has_lives and pooled.in_episode and buffers.lengths[row] and task.game_continues
+        if not keeps_origin:
+            due = pooled.tracker.next_origin
+            keeps_origin = bool(due and pooled.origin and not pooled.in_episode and time.monotonic() < due)
+            self.begin_episode(row, keeps_origin)
+        if not keeps_origin:
             buffers.replayed[row] = replayed = not pooled.state.surely_native
-            pooled.origin = pooled.origin_now(seed, self._out.mode, automatic) if replayed else None
+            mode, count = self._out.mode, len(self._tasks)
+            pooled.origin = pooled.origin_now(seed, mode, automatic, count) if replayed else None
         elif automatic and not self._out.autoreset:
-            buffers.reset_steps[row] += 1
+            buffers.earlier_steps[row] += 1
         state = ((automatic and hooks.automatic_reset) or hooks.reset)(seed, pooled.options)
         pooled.started = pooled.in_episode = True
         buffers.finished[row] = False
@@ -108,10 +114,13 @@ class TaskLoop(Engine):
         self._wrap = wrap
         self._steps[:] = map(self._step_of, range(len(self._tasks)))
 
-    def begin_episode(self, row: int) -> None:
+    def begin_episode(self, row: int, keeps_origin: bool) -> None:
         """Start counting a task's episode anew."""
         buffers = self._buffers
-        buffers.returns[row] = buffers.lengths[row] = buffers.reset_steps[row] = 0
+        buffers.earlier_steps[row] = (
+            buffers.earlier_steps.item(row) + buffers.lengths.item(row) if keeps_origin else 0
+        )
+        buffers.returns[row] = buffers.lengths[row] = 0
         if parts := self._tasks[row].parts:
             parts.returns[:] = 0
 

@@ -20,6 +20,7 @@ from deeprl_tasks.pool.protocol.seeds import seed_torch
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
+from deeprl_tasks.pool.worker.changes import GLOBALS, ChangeTracker
 from deeprl_tasks.pool.worker.reward_parts import RewardParts
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.attributes import attributes_of
@@ -45,7 +46,7 @@ class PooledTask:
         self.options: Options = None
         #: Whether it has ever been reset, and whether its episode is still going on.
         self.started = self.in_episode = False
-        #: Where a replay of the current episode starts. None if the episode cannot or need not be replayed.
+        #: The reset at which a replay starts. None if the episode cannot or need not be replayed.
         self.origin: dict[str, Any] | None = None
 
         self.generators, self._seeds_torch = OwnGenerators(seed), recipe.program is not None
@@ -63,7 +64,7 @@ class PooledTask:
         except TypeError:
             self.task.close()
             raise
-        self._attributes = attributes_of(self.task)
+        self._attributes, self.tracker = attributes_of(self.task), ChangeTracker(self.task, self.generators)
         # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task) | ({"global_state": True} if global_state else {})
         self.monitor_files: tuple[str, ...] = ()
@@ -133,9 +134,11 @@ class PooledTask:
             if self._seeds_torch:
                 seed_torch(int(seed), self.index, unless_seeded=True)
 
-    def origin_now(self, seed: int | None, mode: AutoresetMode, automatic: bool) -> dict[str, Any]:
-        """The ``origin`` of the episode that a reset with ``seed`` is about to start."""
-        return {
+    def origin_now(
+        self, seed: int | None, mode: AutoresetMode, automatic: bool, tasks: int
+    ) -> dict[str, Any]:
+        """The ``origin`` at the coming reset with ``seed``, in a process with so many ``tasks``."""
+        origin = {
             "seed": seed,
             "options": self.options,
             "autoreset": mode.value,
@@ -143,11 +146,17 @@ class PooledTask:
             "globals": self.generators.get(),
             "carried": self._get_origin(),
         }
+        if not self.started:
+            self.tracker.first_origin = origin
+        return origin | self.tracker.for_origin(tasks) if self.tracker.baseline else origin
 
     def operate(self, operation: Operation) -> Any:
         """Call, get or set on the task, or else on the outermost layer of its env that has the name."""
         captured.use_classes(self._classes)
         payload = pickling.load(operation.payload)
+        if operation.kind == "write":
+            is_globals = operation.name == GLOBALS
+            return self.generators.set(payload) if is_globals else bool(self.tracker.write([payload]))
         if operation.kind == "apply":
             return payload(self.task)
         if operation[:2] == ("set", INSIDE_EVALUATE):  # even where attributes are otherwise the env's

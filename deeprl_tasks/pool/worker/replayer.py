@@ -81,16 +81,14 @@ class Replayer:
         tree = pickling.load(saved.checkpoint) if saved.checkpoint else {}
         if "identity" in tree:
             _compare(tree["identity"], pooled.identity)
-        if "unsaved" in tree or ("origin" in tree and not saved.complete):
+        if "unsaved" in tree or not (saved.complete or "native" in tree or "origin" not in tree):
             raise _Differs(tree.get("unsaved", UNRECORDED))
         tree.setdefault("globals", pooled.generators.get())  # older snapshots have none
         for change in saved.changes if "origin" in tree else saved.all_changes:
             self._play_alone(Access([pooled.index], change))
         try:
-            if "native" in tree:
-                self._set_native(row, tree)
-            elif "origin" in tree:
-                self._replay_episode(row, tree, saved.episode)
+            if "state" in tree:
+                self._restore_episode(row, tree, saved)
         except _OtherTask:
             raise
         except Exception as error:
@@ -98,20 +96,49 @@ class Replayer:
         pooled.options = tree.get("options")
         pooled.generators.set(tree["globals"])
 
-    def _set_native(self, row: int, tree: dict[str, Any]) -> None:
-        pooled = self.tasks[row]
-        self._start_episode(pooled.index, 0, tree["options"])  # many envs are whole only after a reset
+    def _restore_episode(self, row: int, tree: dict[str, Any], saved: SavedTask) -> None:
+        pooled, origin = self.tasks[row], tree.get("origin", {})
+        if first := origin.get("first", tree.get("first")):
+            self._begin_at(row, first, tree)  # what it creates is there from then on, and is not saved
+        elif not origin:
+            self._start_episode(pooled.index, 0, tree["options"])  # many envs are whole only after a reset
+        problem = None
+        if origin and saved.complete:
+            undo = pooled.tracker.write(origin.get("attributes", []))
+            problem = self._replay_problem(row, tree, saved.episode)
+            if problem and undo and "native" not in tree:
+                # An attribute may stand for something that the new task lacks, such as an open connection.
+                pooled.tracker.write(undo)
+                problem = self._replay_problem(row, tree, saved.episode) and problem
+            if problem is None:
+                return
+        if "native" not in tree:
+            raise _Differs(problem)
+        pooled.tracker.write(tree.get("attributes", []))
         set_native(self._batch, row, tree)
         _compare(tree["settings"], pooled.state.settings())
         self._batch.engine.restore([row])
 
-    def _replay_episode(self, row: int, tree: dict[str, Any], episode: Sequence[Request[Any]]) -> None:
-        pooled, origin = self.tasks[row], tree["origin"]
+    def _begin_at(self, row: int, origin: dict[str, Any], tree: dict[str, Any]) -> None:
+        pooled = self.tasks[row]
         pooled.state.set(origin["carried"])
         pooled.generators.set(origin.get("globals", tree["globals"]))
         self._batch.engine.restore([row])
         self._batch.out.set_mode(AutoresetMode(origin["autoreset"]))
+        pooled.tracker.next_origin = 0.0
         self._start_episode(pooled.index, origin["seed"], origin["options"], origin["automatic"])
+
+    def _replay_problem(self, row: int, tree: dict[str, Any], episode: Sequence[Request[Any]]) -> str | None:
+        try:
+            self._replay_episode(row, tree, episode)
+        except Exception as error:
+            self.mismatches.pop(self.tasks[row].index, None)
+            return _describe(error)
+        return None
+
+    def _replay_episode(self, row: int, tree: dict[str, Any], episode: Sequence[Request[Any]]) -> None:
+        pooled = self.tasks[row]
+        self._begin_at(row, tree["origin"], tree)
         for request in episode:
             self._play_alone(request)
         pooled.inspect()
@@ -120,8 +147,12 @@ class Replayer:
             "return and length": (tree["episode"], episode_so_far(pooled, self.buffers, row)),
         }
         symptom = next((what for what, pair in checks.items() if not same(*pair)), None)
-        if problem := pooled.state.replay_problem(tree["carried"], symptom):
+        now = pooled.tracker.contents() if tree.get("attributes") else None
+        lacking = now.lacking(tree["attributes"]) if now else []
+        if problem := pooled.state.replay_problem(tree["carried"], symptom, [each[0] for each in lacking]):
             raise _Differs(problem)
+        # Beside a simulator, a number that has come out differently may be a handle to something in it.
+        pooled.tracker.write(lacking if now and now.is_plain else [])
         pooled.state.set(tree["carried"])
 
     def _start_episode(self, task: int, seed: int | None, options: Any, automatic: bool = False) -> None:
@@ -191,7 +222,7 @@ def set_native(batch: Batch, row: int, tree: dict[str, Any]) -> None:
         pooled.generators.set(tree["globals"])
     pooled.in_episode, pooled.origin = True, None
     buffers.returns[row], buffers.lengths[row] = tree["episode"]
-    buffers.finished[row], buffers.reset_steps[row] = tree.get("finished", False), 0
+    buffers.finished[row], buffers.earlier_steps[row] = tree.get("finished", False), 0
     if pooled.parts:
         pooled.parts.returns[:] = tree.get("part_returns", 0)
     # The saved task may have had fewer monitors, for lack of a log_dir.

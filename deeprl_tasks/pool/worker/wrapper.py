@@ -1,5 +1,6 @@
 """The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
 
+import gc
 import math
 import threading
 from collections import deque
@@ -87,6 +88,7 @@ class ProcessWrapper:
         self._timer: Timer | None = None
         #: A recipe that has yet to be adopted.
         self._new_recipe = recipe
+        self._discarded = 0
 
     def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
@@ -353,5 +355,12 @@ class ProcessWrapper:
         if pooled is not None:
             self._progress[RUNNING] = pooled.index
             self._progress[TICK] += 1
+            self._discarded += 1
+            # Tasks and classes lie in cycles, and Python counts objects, not their memory or their files.
+            period = 8 + len(self._buffers.rewards)
+            if self._surroundings.own_process and self._discarded % period == 0:
+                gc.collect()
+                if self._discarded == period:
+                    gc.freeze()  # so that later collections skip the libraries, and are quick
             with suppress(Exception):  # the caller wants to hear about the task that replaces it
                 pooled.task.close()

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
 from typing import Any
 
 from gymnasium import Env
@@ -15,6 +14,7 @@ from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.layers import class_at as class_at
 from deeprl_tasks.common.layers import innermost as innermost
 from deeprl_tasks.common.layers import layers as layers
+from deeprl_tasks.common.layers import weakly_cached
 
 TRUNCATED = "TimeLimit.truncated"
 
@@ -52,7 +52,7 @@ def _keywords(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     )
 
 
-_method_keywords = lru_cache(maxsize=256)(_keywords)
+_method_keywords = weakly_cached(_keywords)
 
 
 def reset_env(env: Any, seed: int | None, options: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:

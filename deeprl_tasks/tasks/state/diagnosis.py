@@ -1,33 +1,12 @@
 """Explains why the replay of an episode did not bring a task back."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from deeprl_tasks.tasks.gym.task import GymTask
 from deeprl_tasks.tasks.state import simulators
 
-_MOST_ELEMENTS = 10_000
 _MOST_NAMES = 4
-# These differ after a good replay too: it reuses the saved generators, and the pool keeps the reset's info.
-_UNRELATED = ("_np_random_seed", "reset_info", "_converted_spaces")
-
-
-def fingerprint(part: Any) -> dict[str, int]:
-    """A small number for each simple attribute, to tell later which ones a replay left different."""
-    numbers = {}
-    for name, value in getattr(part, "__dict__", {}).items():
-        if name in _UNRELATED:
-            continue
-        if type(value) in (int, float, bool):
-            numbers[name] = zlib.crc32((hex(value) if type(value) is int else repr(value)).encode())
-        elif type(value) in (list, dict, set):
-            numbers[name] = len(value)
-        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            numbers[name] = zlib.crc32(np.ravel(value)[:_MOST_ELEMENTS].tobytes())
-    return numbers
 
 
 def explanation(parts: Sequence[Any], unknown: Sequence[int], differing: Mapping[int, list[str]]) -> str:
@@ -54,4 +33,4 @@ def explanation(parts: Sequence[Any], unknown: Sequence[int], differing: Mapping
     else:
         suspects = " or ".join(type(parts[position]).__name__ for position in reversed(unknown))
         cause = f"{suspects or 'It'} depends"
-    return f"{cause} on more than generators, actions and set_attr values. Define get_state and set_state"
+    return f"{cause} on more than generators, actions and plain data. Define get_state and set_state"

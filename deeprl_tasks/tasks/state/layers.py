@@ -10,10 +10,13 @@ layers are called parts, and are numbered from the task inwards. A saved state h
 
 import copy
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Wrapper
 
+from deeprl_tasks.common.layers import derives, library_of
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.spaces import copy_of
 from deeprl_tasks.tasks.state import diagnosis, generators, mujoco, simulators, wrappers
@@ -24,6 +27,7 @@ from deeprl_tasks.tasks.state.options import same
 # What snapshots call the seed that a task keeps for its next reset.
 _PENDING_SEED = "_next_seed"
 _NO_PENDING_SEED = [(0, {_PENDING_SEED: None})]
+_FORGETFUL = ("deeprl_tasks", "ale_py", "pybullet_envs")
 
 
 class TaskState:
@@ -63,6 +67,13 @@ class TaskState:
         """Those that may have more state than ``get`` holds."""
         return [self._parts[position] for position in self._unknown]
 
+    def may_remember(self) -> bool:
+        """Whether an episode may depend on attributes that earlier ones have left. In these, none does."""
+        return not all(
+            derives(kind, "gymnasium.Env", "gymnasium.envs.") or library_of(kind) in _FORGETFUL
+            for kind in map(type, self.unknown_parts())
+        )
+
     def get(self) -> dict[str, Any]:
         """All state that can be read."""
         state = self._read(self._fields, strict=True)
@@ -71,9 +82,13 @@ class TaskState:
         return state
 
     def get_carried(self) -> dict[str, Any]:
-        """The state that outlives an episode, and what ``replay_problem`` needs to name a cause."""
-        fingerprints = [(each, diagnosis.fingerprint(self._parts[each])) for each in self._unknown]
-        return {**self._read(self._carried, strict=False), "fingerprints": fingerprints}
+        """The known state that outlives an episode."""
+        return self._read(self._carried, strict=False)
+
+    def has_stand_in(self) -> bool:
+        """Whether a wrapper's ``get_state`` reads the env below it, whose state is otherwise unknown."""
+        saving = [self._parts[each] for each in self._own if isinstance(self._parts[each], Wrapper)]
+        return len(self._parts) - 1 in self._unknown and any(map(_reads_its_env, saving))
 
     def get_origin(self) -> dict[str, Any]:
         """What a replay of the next episode starts from. Call it just before the reset."""
@@ -134,11 +149,13 @@ class TaskState:
         """The env's constants, such as its gravity, to compare on loading. ``get`` does not hold them."""
         return simulators.settings(self._core)
 
-    def replay_problem(self, carried: dict[str, Any], symptom: str | None = None) -> str | None:
+    def replay_problem(
+        self, carried: dict[str, Any], symptom: str | None = None, paths: Sequence[Any] = ()
+    ) -> str | None:
         """After a replay: how it failed, in which layer, and the remedy. None if it came back exactly.
 
         ``carried`` is the saved task's ``get_carried``. ``symptom`` is what the caller found different,
-        such as "state". Call this before ``set(carried)``.
+        such as "state", and ``paths`` lead to the attributes that are. Call this before ``set(carried)``.
         """
         differing: dict[int, list[str]] = {}
         # Only the saved generators count, since an earlier release may have found fewer.
@@ -148,10 +165,9 @@ class TaskState:
                 differing.setdefault(position, []).append(path)
         if not (symptom or differing):
             return None
-        for position, saved in carried.get("fingerprints", ()):
-            current = diagnosis.fingerprint(self._parts[position])
-            if names := [name for name in saved if saved[name] != current.get(name)]:
-                differing[position] = names + differing.get(position, [])
+        for position, name, *_ in paths:
+            if position in self._unknown and name not in differing.setdefault(position, []):
+                differing[position].append(name)
         cause = diagnosis.explanation(self._parts, self._unknown, differing)
         return f"replaying its episode gave another {symptom or 'random generator'}. {cause}"
 
@@ -189,11 +205,32 @@ def _survey(parts: list[Any]) -> tuple[list[int], list[int]]:
             # Only a family's outermost task is known to keep all of its state in its env.
             if not declared or position > 0 or len(parts) == 1:
                 unknown.append(position)
-        elif _saves_itself(simulators.saver_of(part)):
+        elif has_own_state(part):
             own.append(position)
         elif not (wrappers.is_known(part) or simulators.simulator_of(part)):
             unknown.append(position)
     return own, unknown
+
+
+def parts_of(task: BaseTask) -> list[Any]:
+    """The task and its layers, and then those of the tasks that it consists of."""
+    inner = (part for each in task._inner_tasks() for part in parts_of(each))
+    return list({id(part): part for part in (task, *playing_layers(task), *inner)}.values())
+
+
+def has_own_state(part: Any) -> bool:
+    return _saves_itself(simulators.saver_of(part))
+
+
+def _reads_its_env(wrapper: Any) -> bool:
+    env, wrapper.env = wrapper.env, None
+    try:
+        simulators.saver_of(wrapper).get_state()
+    except Exception:
+        return True
+    finally:
+        wrapper.env = env
+    return False
 
 
 def _saves_itself(part: Any) -> bool:

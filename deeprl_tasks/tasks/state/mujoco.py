@@ -6,6 +6,8 @@ at the start of the next step. They cannot be computed again, so they are saved 
 """
 
 import sys
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,35 @@ _CONSTANTS = (
     *("geom_pos", "geom_quat", "geom_size", "geom_friction", "geom_margin", "geom_solref", "geom_solimp"),
     *("actuator_gear", "actuator_gainprm", "actuator_biasprm", "actuator_ctrlrange", "actuator_forcerange"),
 )
+
+# What code may write to: in the model, the arrays whose names start so; in the data, these.
+_PHYSICAL = (
+    *("qpos", "body_", "jnt_", "dof_", "geom_", "site_", "cam_", "light_", "pair_", "eq_", "tendon_"),
+    *("wrap_", "actuator_", "hfield_", "mat_rgba"),
+)
+_INPUTS = ("qpos", "qvel", "act", "ctrl", "qacc_warmstart", "mocap_pos", "mocap_quat", "xfrc_applied")
+_SWITCHES = ("geom_contype", "geom_conaffinity", "geom_condim", "jnt_limited", "eq_active0")
+
+
+def members(value: Any) -> dict[str, Any]:
+    """The numbers in a model or in its data that code may change, by dotted names."""
+    if (kind := type(value).__name__) == "MjData":
+        return {name: getattr(value, name) for name in (*_INPUTS, *_DERIVED)}
+    if kind != "MjModel":
+        return {}
+    names, getter = _model_members()
+    return {name: each for name, each in zip(names, getter(value), strict=True) if getattr(each, "size", 1)}
+
+
+@cache
+def _model_members() -> tuple[list[str], Any]:
+    model = sys.modules["mujoco"].MjModel.from_xml_string("<mujoco/>")
+    names = [name for name in dir(model) if name.startswith(_PHYSICAL)]
+    names = [
+        name for name in names if name in _SWITCHES or np.asarray(getattr(model, name)).dtype.kind == "f"
+    ]
+    names += [*(f"opt.{name}" for name in ("gravity", "wind", *_OPTIONS)), "stat.meaninertia"]
+    return names, attrgetter(*names)
 
 
 def lets_bodies_sleep(env: Any) -> bool:

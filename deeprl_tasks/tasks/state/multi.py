@@ -1,5 +1,6 @@
 """Reads and writes the state of a ``MultiTask``, which consists of its tasks' states."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,10 +69,12 @@ class MultiTaskState(TaskState):
             for name, value in state.settings().items()
         }
 
-    def replay_problem(self, carried: dict[str, Any], symptom: str | None = None) -> str | None:
+    def replay_problem(
+        self, carried: dict[str, Any], symptom: str | None = None, paths: Sequence[Any] = ()
+    ) -> str | None:
         pairs = zip(self._states, carried["players"], strict=True)
         problems = (state.replay_problem(saved) for state, (_, saved) in pairs)
-        return next(filter(None, problems), None) or super().replay_problem(carried, symptom)
+        return next(filter(None, problems), None) or super().replay_problem(carried, symptom, paths)
 
     def _joined(self, state: dict[str, Any], saved: list[dict[str, Any]]) -> dict[str, Any]:
         seeds = [player.next_seed for player in self._players]

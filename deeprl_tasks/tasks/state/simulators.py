@@ -1,12 +1,11 @@
 """Where other libraries' envs keep their state. The attribute names are stored in snapshots."""
 
 import sys
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from deeprl_tasks.common.layers import class_at, derives
+from deeprl_tasks.common.layers import class_at, derives, weakly_cached
 from deeprl_tasks.tasks.state import dm_control, metaworld, mujoco, options
 
 
@@ -87,7 +86,7 @@ def simulator_of(env: Any) -> Simulator | None:
     return None if simulator and simulator.is_mujoco and mujoco.lets_bodies_sleep(env) else simulator
 
 
-@lru_cache(maxsize=256)
+@weakly_cached
 def _simulator_of_class(kind: type) -> Simulator | None:
     found = (each for path, each in _SIMULATORS.items() if class_at(f"gymnasium.envs.{path}") is kind)
     return next(found, None)

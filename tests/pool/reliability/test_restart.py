@@ -80,7 +80,7 @@ def test_a_curriculum_does_not_revert(walks, traps, fault):
     for _ in range(2):
         traps.set(1, "step", fault)
         assert pool.step(ACTIONS)[0][:, LEVEL].tolist() == [2, 5, 2, 2]
-        assert pool.get_attr("gain") == [5, 11, 5, 5]
+        assert pool.get_attr("gain") == [5, 111, 5, 5]
 
 
 @pytest.mark.parametrize(("fault", "workers"), [("raise", "inline"), ("exit", "fork")])

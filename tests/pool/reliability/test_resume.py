@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import time
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from deeprl_tasks import TaskError, WorkerDied, load_results
+from deeprl_tasks.pool.caller import checkpoints
 from tests.pool.reliability.faulty import KEY, TIME, SavedWalk, Walk
 from tests.pool.reliability.watching import kill
 
@@ -170,6 +172,22 @@ def test_what_a_call_changed_in_a_native_state_survives(twins, traps):
         assert pool.get_attr("gain") == twin.get_attr("gain")
 
 
+def test_a_slow_env_repeats_little_more_than_its_episode(open_pool, traps):
+    class Paid(Walk):
+        def step(self, action):
+            traps.note("step")
+            time.sleep(0.02)
+            return super().step(action)
+
+    pool = open_pool(lambda: Paid(0, length=3), 1, processes=1, on_failure="resume", start_method="fork")
+    pool.reset()
+    for _ in range(100):
+        pool.step([0])
+    kill(pool.pids[0])
+    assert pool.step([0])[0][0, TIME] == 2
+    assert len(traps.events()) < 101 + 60
+
+
 def test_a_call_that_always_kills_its_worker_fails_alone(twins, traps):
     pool, twin = twins()
     traps.set(1, "call", "kill", "kill")
@@ -251,10 +269,12 @@ def test_a_rollout_whose_actions_change_precision_is_resumed_and_saved(open_pool
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
-def test_a_change_of_autoreset_holds_if_a_worker_dies_in_the_next_checkpoint(walks, traps, autoreset):
+def test_a_change_of_autoreset_holds_if_a_worker_dies_in_the_next_checkpoint(
+    walks, traps, monkeypatch, autoreset
+):
+    monkeypatch.setattr(checkpoints, "_SPACING", 0)
     pool = walks(SavedWalk, length=2, on_failure="resume", autoreset=not autoreset)
-    for _ in range(255):
-        pool.reset()
+    pool.reset()
     traps.set(0, "save", "kill")
     pool.autoreset = autoreset
     assert not traps.left()

@@ -1,5 +1,6 @@
 """Envs and task functions for the snapshot tests. Workers and fresh interpreters import this."""
 
+import itertools
 import os
 
 import gymnasium
@@ -51,6 +52,18 @@ class RewardsByEpisode(Walk):
     def step(self, action):
         state, _, *rest = super().step(action)
         return state, float(self.episodes), *rest
+
+
+class HiddenCounter(RewardsByEpisode):
+    """Counts its episodes in an object that nothing can look into."""
+
+    def __init__(self, end_chance=0.02):
+        super().__init__(end_chance)
+        self.counter = itertools.count()
+
+    def reset(self, **kwargs):
+        self.episodes = next(self.counter)
+        return super().reset(**kwargs)
 
 
 class SavesItself(RewardsByEpisode):

@@ -9,9 +9,7 @@ import pytest
 
 from deeprl_tasks import ClassicalControl, NotReady, ParallelizedTask, PixelAtari, SnapshotError
 from deeprl_tasks.pool.caller.snapshots import codec, files
-from deeprl_tasks.pool.worker import checkpoint
-from tests.pool.reliability import faulty
-from tests.pool.snapshots.envs import RewardsByEpisode, Unrepeatable, Walk
+from tests.pool.snapshots.envs import HiddenCounter, Unrepeatable, Walk
 from tests.pool.snapshots.runs import play
 from tests.pool.snapshots.test_exact import inline
 
@@ -47,8 +45,11 @@ def test_a_task_that_does_not_repeat_is_named_and_the_pool_is_as_it_was(make_poo
 
 
 def test_state_that_shows_only_in_rewards_is_caught():
-    with inline(RewardsByEpisode) as pool, pytest.raises(SnapshotError, match="return"):
-        pool.load_state_dict(snapshot_of(RewardsByEpisode, steps=400))
+    with inline(HiddenCounter, 1, seed=0) as pool, pytest.raises(SnapshotError, match="return"):
+        for _ in range(5):
+            pool.reset()
+        play(pool, 3)
+        pool.load_state_dict(pool.state_dict())
 
 
 def test_without_strict_such_tasks_start_anew_and_are_named(caplog):
@@ -102,21 +103,26 @@ def test_a_changed_version_is_given_as_a_likely_cause(monkeypatch):
         pool.load_state_dict(snapshot)
 
 
-def test_the_record_of_an_endless_episode_is_dropped_at_its_limit(monkeypatch, caplog):
-    monkeypatch.setattr(checkpoint, "LIMIT_BYTES", 4000)
-    with inline(lambda: Walk(0.0), 1, seed=0) as pool:
-        pool.reset()
-        play(pool, 400)
-        pool.load_state_dict(pool.state_dict())
-        play(pool, 5000)
-        snapshot = pool.state_dict()
-        assert len(snapshot["data"]) < 4000
-        assert "Task 0 (Walk) will not come back" in caplog.text
-        with pytest.raises(SnapshotError, match="not on record"):
-            pool.load_state_dict(snapshot)
-        pool.reset()
-        play(pool, 3)
-        pool.load_state_dict(pool.state_dict())
+def test_save_keeps_the_old_file_if_the_new_one_would_not_load(make_pool, tmp_path):
+    pool, path = make_pool(one_bad_task, 2, seed=0), tmp_path / "pool.snapshot"
+    first_states, pids = pool.reset(), pool.pids
+    pool.save(path)
+    play(pool, 3)
+    with pytest.raises(SnapshotError, match=r"(?s)Task 1 .*another state.*Nothing was written"):
+        pool.save(path)
+    assert pool.pids == pids
+    play(pool, 3)
+    pool.save(tmp_path / "anyway", strict=False)
+    np.testing.assert_array_equal(pool.load(path), first_states)
+    pool.load(tmp_path / "anyway", strict=False)
+
+
+def test_save_refuses_what_is_too_large_to_load(monkeypatch, tmp_path):
+    monkeypatch.setenv(files.LIMIT_VARIABLE, "1")
+    with inline(Walk, 1) as pool, pytest.raises(SnapshotError, match=files.LIMIT_VARIABLE):
+        pool.set_attr("drift", np.zeros(2**18))
+        pool.save(tmp_path / "pool.snapshot")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_value_that_is_not_data_is_refused_when_saving():
@@ -153,13 +159,3 @@ def test_a_task_that_was_restarted_while_saving_says_so_after_the_load():
     with ParallelizedTask("FrozenLake-v1", 1, processes=0) as other:
         other.load_state_dict(snapshot)
         assert other.reset_infos[0]["restarted"]
-
-
-def test_steps_of_all_and_of_some_tasks_count_alike_against_the_limit(open_pool, monkeypatch):
-    monkeypatch.setattr(checkpoint, "LIMIT_BYTES", 1000)
-    pool = open_pool(lambda rank: faulty.Walk(rank, length=5000), 2, seed=0, processes=0)
-    pool.reset()
-    for _ in range(400):
-        pool.step([0, 1])
-        pool.step([2], ids=[0])
-    assert (pool.clone(0, 0)[:, faulty.TIME] == 800).all()

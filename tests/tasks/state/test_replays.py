@@ -12,7 +12,7 @@ import pytest
 
 from deeprl_tasks import GymTask, SnapshotError, make
 from deeprl_tasks.tasks.state.layers import TaskState
-from tests.pool.snapshots.envs import RewardsByEpisode, Walk
+from tests.pool.snapshots.envs import Unrepeatable, Walk
 from tests.tasks.state.copying import (
     actions_for,
     assert_loads_in_each_episode,
@@ -73,16 +73,6 @@ def test_franka_kitchen_loads_in_any_episode(monkeypatch):
     assert_loads_in_each_episode(partial(make, "gymnasium_robotics:FrankaKitchen-v1", max_episode_steps=4), 4)
 
 
-class Tally(gymnasium.Wrapper):
-    """Its count outlives an episode."""
-
-    tally = 0
-
-    def step(self, action):
-        self.tally += 1
-        return self.env.step(action)
-
-
 class Noise(gymnasium.Wrapper):
     """Leaves no trace in its attributes."""
 
@@ -103,8 +93,7 @@ def replayed(task_fn):
 @pytest.mark.parametrize(
     ("env_fn", "cause"),
     [
-        (lambda: Noise(Tally(Walk(0))), r"another state\. Tally differs in tally\. .*get_state"),
-        (lambda: Tally(RewardsByEpisode(0)), "RewardsByEpisode differs in episodes; Tally differs in tally"),
+        (lambda: Noise(Walk(0)), r"another state\. Walk or Noise depends.*get_state"),
         (lambda: Noise(gymnasium.make("CartPole-v1")), r"another state\. Noise depends"),
         (
             lambda: Noise(gymnasium.make("BipedalWalker-v3")),
@@ -122,8 +111,8 @@ def test_a_failed_replay_names_the_layer(env_fn, cause):
     ("env_fn", "cause"),
     [
         (
-            lambda: gymnasium.wrappers.TimeLimit(RewardsByEpisode(0), 20),
-            "RewardsByEpisode differs in episodes",
+            lambda: gymnasium.wrappers.TimeLimit(Unrepeatable(0), 20),
+            "Unrepeatable differs in position",
         ),
         (lambda: gymnasium.make("BipedalWalker-v3", max_episode_steps=20), r"deeprl_tasks\.make\("),
     ],

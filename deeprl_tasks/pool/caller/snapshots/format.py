@@ -27,15 +27,20 @@ from deeprl_tasks.pool.worker.checkpoint import UNRECORDED
 _FOR_THE_CALLER = ("changes", "events", "carry", "reset_info")
 
 
-def tree_of(saved: SavedTask) -> dict[str, Any]:
+def tree_of(saved: SavedTask, for_file: bool) -> dict[str, Any]:
     tree: dict[str, Any] = pickling.load(saved.checkpoint or b"")
     if "origin" in tree and not saved.complete:
         del tree["origin"], tree["carried"]
-        tree["unsaved"] = UNRECORDED
-    replayed = "origin" in tree
-    tree["changes"] = [_stored(change) for change in (saved.changes if replayed else saved.all_changes)]
-    if replayed:
-        tree["events"] = [event for request in saved.episode for event in _events(request)]
+        tree |= {} if "native" in tree else {"unsaved": UNRECORDED}
+    changes = saved.changes if "origin" in tree else saved.all_changes
+    tree["changes"] = [_stored(change) for change in changes if not (for_file and change.covered)]
+    if "origin" in tree:
+        kept = (
+            each
+            for each in saved.episode
+            if not (for_file and isinstance(each, Access) and each.operation.covered)
+        )
+        tree["events"] = [event for request in kept for event in _events(request)]
     return tree
 
 
@@ -71,7 +76,8 @@ def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: A
                     f"The saved episode of task {task} is damaged ({error}).", task
                 ) from error
     saved = SavedTask(checkpoint, list(map(_operation, tree["changes"])), episode)
-    if any(part.startswith("__") for change in saved.all_changes for part in change.name.split(".")):
+    names = (change.name for change in saved.all_changes if change.kind != "write")
+    if any(part.startswith("__") for name in names for part in name.split(".")):
         raise SnapshotError(f"The snapshot would call or set a special attribute of task {task}.", task)
     return saved
 
@@ -84,11 +90,14 @@ def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
         case Steps():
             yield "actions", request.actions[:, 0]  # type: ignore[call-overload]
         case Reset():
-            yield "reset", pickling.load_options(request.options[task])
+            yield (
+                "start",
+                (request.seeds[task], pickling.load_options(request.options[task]), request.new_game),
+            )
         case Access() if request.operation.lasting:
             yield "change", _stored(request.operation)
         case Access():
-            yield "seed", pickling.load(request.operation.payload)
+            yield "call", _stored(request.operation)[1:]
         case Reseed():
             yield "reseed", request.seeds[task]
         case Configure():
@@ -103,12 +112,15 @@ def _request(task: int, kind: str, event: Any, autoreset: AutoresetMode) -> Requ
             return Steps(
                 [task], [[action] for action in event] if isinstance(event, list) else event[:, None]
             )
-        case "reset":  # after a lost life
-            return Reset([task], {task: None}, {task: pickling.dump_options(event)}, new_game=False)
+        case "start" | "reset":  # versions 1 and 2 have the second, and only after a lost life
+            seed, options, new_game = event if kind == "start" else (None, event, False)
+            return Reset([task], {task: seed}, {task: pickling.dump_options(options)}, new_game)
         case "change":
             return Access([task], _operation(event))
-        case "seed":
-            return Access([task], Operation("call", "seed", pickling.dump_code(event)))
+        case "call" | "seed":
+            name, arguments = event if kind == "call" else ("seed", event)
+            if (operation := Operation("call", name, pickling.dump_code(arguments))).is_move:
+                return Access([task], operation)
         case "reseed":
             return Reseed([task], {task: event})
         case "options":

@@ -6,6 +6,7 @@ are they told to commit. Loading a snapshot and restoring captures both go this 
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from deeprl_tasks.common.notices import logger
@@ -100,6 +101,49 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
     return replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
 
 
+def rehearse(scheduler: Scheduler, snapshot: Mapping[str, Any]) -> None:
+    """Raise if a task would not come back from ``snapshot``. The present tasks stay as they are.
+
+    Only replays and repeated calls can go wrong. A user's env is tried in a new worker, where it cannot
+    disturb what the present one keeps in modules or in a native library.
+    """
+    table, transport = scheduler.table, scheduler.transport
+    trees = {task: codec.decode(data) for task, data in enumerate(snapshot["tasks"])}
+    trees = {
+        task: tree
+        for task, tree in trees.items()
+        if ("state" in tree and "native" not in tree) or any("call" in kind for kind, *_ in tree["changes"])
+    }
+    saved, is_inline = format.saved_tasks(trees, table), transport.settings.processes == 0
+
+    def stage(_: None) -> dict[int, Mismatch]:
+        staged: Reply[Mismatch] = Reply()
+        for share in transport.shares_of(list(trees)):
+            request = Stage(list(trees), saved, {}).among(share)
+            if is_inline or all(
+                "origin" in trees[task] and "attributes" not in trees[task] for task in request.tasks
+            ):
+                staged.add(scheduler.ask(request))
+                scheduler.ask(Commit(request.tasks, dict.fromkeys(request.tasks, False)))
+                continue
+            transport.set_aside(share)
+            try:
+                if not scheduler.builder.rebuild(share, share):
+                    staged.add(transport.ask(replace(request, use_present=True)))
+            finally:
+                transport.put_back(share)
+            transport.dismiss_set_aside()
+        # A task that cannot be built beside the present one may well load once that is closed.
+        return staged.values | {
+            each.index: Mismatch(f"it {each.problem}") for each in staged.failures if each.lost
+        }
+
+    with scheduler.guard.at_rest():
+        mismatches = scheduler.call(stage, None, list(trees), Purpose.INSPECT) if trees else {}
+    if mismatches:
+        raise _refusal(table, mismatches, "Nothing was written. Pass strict=False to save it all the same.")
+
+
 def replace_tasks(
     scheduler: Scheduler,
     tasks: Sequence[int],
@@ -116,7 +160,7 @@ def replace_tasks(
     table, transport = scheduler.table, scheduler.transport
     saved = format.saved_tasks(trees, table)
 
-    def replace(_: None) -> Any:
+    def exchange(_: None) -> Any:
         # For tasks that declare no space, a saved state shows the layout, as a first reset would.
         for task, tree in trees.items() if transport.buffers is None else ():
             if "state" in tree and not difference(tree["identity"], table.specs[task].identity):
@@ -134,7 +178,7 @@ def replace_tasks(
         go_on(staged.values)
         return transport.buffers and scheduler.states(tasks)
 
-    result = scheduler.call(replace, None, tasks, Purpose.RESET)
+    result = scheduler.call(exchange, None, tasks, Purpose.RESET)
     if isinstance(result, TaskError):
         raise result  # outside the call, since the pool is as it was
     return result
@@ -197,7 +241,7 @@ def _missing_changes(present: list[Operation], wanted: list[Operation]) -> list[
     common = next((place for place, (one, other) in pairs if one != other), min(len(present), len(wanted)))
     extra, missing = present[common:], wanted[common:]
     # A change cannot be undone, but a value can be overwritten before any call reads it.
-    only_values = all(change.kind == "set" for change in (*extra, *missing))
+    only_values = all(change.kind in ("set", "write") for change in (*extra, *missing))
     overwritten = {change.name for change in extra} <= {change.name for change in missing}
     return missing if not extra or (only_values and overwritten) else None
 

@@ -67,15 +67,17 @@ def _task_trees(scheduler: Scheduler, tasks: Sequence[int]) -> list[dict[str, An
         raise NotReady(
             f"A task {NEEDS_RESET[Status.UNKNOWN]}, so there is nothing exact to save. Call reset() first."
         )
-    trees, failures = trees_of(scheduler, tasks)
+    trees, failures = trees_of(scheduler, tasks, for_file=True)
     scheduler.table.raise_first(failures)
     return [trees[task] for task in tasks]
 
 
-def trees_of(scheduler: Scheduler, tasks: Sequence[int]) -> tuple[dict[int, dict[str, Any]], list[Failure]]:
+def trees_of(
+    scheduler: Scheduler, tasks: Sequence[int], for_file: bool = False
+) -> tuple[dict[int, dict[str, Any]], list[Failure]]:
     """The record of each task, and the failures of those that have none."""
     table, reply = scheduler.table, scheduler.call(scheduler.dispatcher.save, tasks, tasks, Purpose.INSPECT)
-    trees = {task: format.tree_of(reply.values[task]) for task in sorted(reply.values)}
+    trees = {task: format.tree_of(reply.values[task], for_file) for task in sorted(reply.values)}
     for task, tree in trees.items():
         tree["options"] = pickling.load_options(table.options[task])
         if "state" in tree:
@@ -102,8 +104,9 @@ def _encoded_task(table: TaskTable, task: int, tree: dict[str, Any]) -> bytes:
         return codec.encode(tree)
     except codec.NotPlainData as error:
         raise SnapshotError(
-            f"{who} cannot be saved: {error}. Its state, options, set_attr values and lasting calls "
-            "may hold only numbers, text, bytes, numpy arrays, and lists, tuples, sets and dicts of these.",
+            f"{who} cannot be saved: {error}. Its state, options and changes may hold only numbers, text, "
+            "bytes, numpy arrays, and lists, tuples, sets and dicts of these. To give it another object, "
+            "call a method that builds the object from such values.",
             task,
         ) from None
 

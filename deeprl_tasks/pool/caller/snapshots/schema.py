@@ -62,7 +62,7 @@ def check_pool(snapshot: Any) -> None:
 
 def check_task(record: Any, where: str = "") -> None:
     """Check one task's decoded record. ``where`` is its name in errors."""
-    change = (lambda kind: type(kind) is str and kind in ("set", "call"), str, object)
+    change = (lambda kind: type(kind) is str and kind in ("set", "call", "write", "recall"), str, object)
     _check(record, {"identity": dict, "versions": dict, "changes": [change], "options": object}, where)
     _check(record.get("events", []), [(str, object)], f"{where}.events")
     for position, (kind, event) in enumerate(record.get("events", ())):
