@@ -35,7 +35,7 @@ def derives(kind: type, base: str, package: str = "") -> bool:
 
 def library_of(kind: type) -> str:
     """The top-level package or module that defines ``kind``."""
-    return str(kind.__module__).partition(".")[0]
+    return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
 
 
 def weakly_cached(function: Callable[[Any], T]) -> Callable[[Any], T]:

@@ -64,7 +64,7 @@ class Contents:
         seen = set(map(id, parts))
         holders = [(path, _members(part, True)) for path, part in self._values.items()]
         for path, members in holders:
-            for name, value in members.items() if path[0] not in left_out else ():
+            for name, value in list(members.items()) if path[0] not in left_out else ():
                 if name in _DESCRIPTIONS or type(name) not in (str, int):
                     continue
                 place = (*path, name)
@@ -159,7 +159,9 @@ def _members(holder: Any, is_part: bool = False) -> Any:
         return {}
     if kind.__dictoffset__:
         return vars(holder)
-    return {name: getattr(holder, name) for name in getattr(kind, "__slots__", ()) if hasattr(holder, name)}
+    with suppress(Exception):  # a slot is empty
+        return {name: getattr(holder, name) for name in getattr(kind, "__slots__", ())}
+    return {}
 
 
 def _as_data(value: Any) -> Any:
@@ -222,8 +224,9 @@ def _digest(data: Any) -> Any:
         pickler.fast = True  # or the bytes would depend on which equal values are one object
         pickler.dump(data)
         return digest.digest()
-    is_number = issubclass(kind, np.generic) and data.dtype.kind in "biufcSU"
-    return repr(data) if is_number or kind is str or issubclass(kind, PurePath) else None
+    if issubclass(kind, np.generic) and data.dtype.kind in "biufcSU":
+        return data.dtype.str, data.tobytes()
+    return repr(data) if kind is str or issubclass(kind, PurePath) else None
 
 
 class _DigestPickler(pickle.Pickler):

@@ -17,7 +17,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -25,10 +25,10 @@ from unittest.mock import patch
 import numpy as np
 import psutil
 
-from deeprl_tasks import GymTask, NotReady, ParallelizedTask, PolicyOutput, TaskError
+from deeprl_tasks import GymTask, NotReady, ParallelizedTask, PolicyOutput, TaskError, evaluate
 from deeprl_tasks.pool.protocol import compiled
 from tests.pool.reliability.faulty import DIGEST, SavedWalk, Traps, Walk
-from tests.pool.reliability.model import KEYWORDS, Model
+from tests.pool.reliability.model import KEYWORDS, Model, training_files
 from tests.pool.reliability.watching import is_running, wait_until
 
 MODES = ("raise", "restart", "resume")
@@ -52,6 +52,9 @@ _DECK = {
     "stop_in_mid_reply": 1,
     "full_disk": 1,
     "ctrl_c": 2,
+    "kill_between_save_and_load": 1,
+    "kill_in_a_collector": 1,
+    "crash_in_an_evaluation": 1,
 }
 
 
@@ -59,6 +62,10 @@ def build(folder, log_dir, rank):
     """Tasks are resumed natively or by replay, and monitored by themselves or by the pool."""
     env = (SavedWalk if rank % 2 else Walk)(rank, Traps(folder))
     return GymTask(env, log_dir if rank % 3 else None)
+
+
+def choose_gain(gain, task):
+    task.env.unwrapped.gain = gain
 
 
 def policy(states):
@@ -124,7 +131,7 @@ class Chaos:
     def full_disk(self, victim, worker):
         """The episode file may grow by only a few bytes, which cuts the next row short."""
         self.drain()
-        size = max(path.stat().st_size for path in self.log_dir.glob("*.monitor.csv"))
+        size = training_files(self.log_dir)[-1].stat().st_size
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (size + self.random.randrange(1, 20), limits[1]))
         try:
@@ -221,6 +228,39 @@ class Chaos:
         self.attempt(self.call, [victim], bytes(2**20), again=True)
         return True
 
+    def kill_between_save_and_load(self, victim, worker):
+        self.drain()
+        self.pool.save(path := self.log_dir / "snapshot")
+        saved = self.model.get_state()
+        self.set_gain(_EVERY_TASK, 9)
+        self.step(_EVERY_TASK)
+        worker.kill()
+        states = self.attempt(self.pool.load, path, again=True)
+        self.model.set_state(saved)
+        np.testing.assert_array_equal(states, [env.observe() for env in self.model.envs])
+        return True
+
+    def kill_in_a_collector(self, victim, worker):
+        def collect():
+            with self.pool.collect(policy, self.random.randint(1, 40), ahead=2) as rollouts:
+                self.later(self.random.uniform(0, 0.01), worker.kill)
+                for _ in range(4):
+                    self.model.check_rollout(next(rollouts))
+            return True
+
+        self.drain()
+        if self.attempt(collect):
+            self.make_whole()  # the last rollouts were dropped
+        return True
+
+    def crash_in_an_evaluation(self, victim, worker):
+        """Training goes on from where it was, whatever becomes of the evaluation."""
+        self.drain()
+        self.traps.set(victim, "step", "kill")
+        with suppress(TaskError) if self.mode == "raise" else nullcontext():
+            assert len(evaluate(self.pool, policy, _TASKS)) == _TASKS
+        return True
+
     def later(self, seconds, act):
         def act_if_it_is_there():
             with suppress(psutil.NoSuchProcess):
@@ -264,7 +304,8 @@ class Chaos:
                     raise
                 # Only a call that was cut off may fail when the pool carries on.
                 if not (
-                    self.mode == "raise" or (self.mode == "restart" and call in (self.call, self.set_gain))
+                    self.mode == "raise"
+                    or (self.mode == "restart" and call in (self.call, self.set_gain, self.pool.load))
                 ):
                     raise
                 self.model.counts["errors"] += 1
@@ -322,7 +363,13 @@ class Chaos:
             self.model.check_reset(task, state, seed)
 
     def set_gain(self, tasks, gain):
-        self.pool.set_attr("gain", gain, tasks)
+        self.random.choice(
+            [
+                partial(self.pool.set_attr, "gain", gain),
+                partial(self.pool.call, "choose_gain", gain),
+                partial(self.pool.apply, partial(choose_gain, gain)),
+            ]
+        )(ids=tasks)
         for task in tasks:
             self.model.envs[task].gain = gain
 

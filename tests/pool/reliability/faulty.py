@@ -82,6 +82,9 @@ class Walk(gymnasium.Env):
         self.spring("call")
         return self.rank, len(ballast)
 
+    def choose_gain(self, gain):
+        self.gain = gain
+
     def raise_gain(self, amount):
         self.gain += amount
 

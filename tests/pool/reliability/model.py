@@ -1,6 +1,8 @@
 """What a pool of ``Walk`` tasks must return and log, worked out with no pool."""
 
+import copy
 import csv
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +12,12 @@ from tests.pool.reliability.faulty import KEY, Walk, key_from
 
 #: The pool's ``info_keywords``, by which its monitor rows are told apart.
 KEYWORDS = ("rank", "key")
+
+
+def training_files(log_dir):
+    """From the oldest to the newest. Each load starts another."""
+    paths = sorted(Path(log_dir).glob("*.monitor.csv"), key=lambda path: path.stat().st_mtime_ns)
+    return [path for path in paths if not json.loads(path.read_text().splitlines()[0][1:]).get("evaluation")]
 
 
 class Model:
@@ -22,6 +30,12 @@ class Model:
         self._returns = [0.0] * count
         self._rows = [[] for _ in range(count)]
         self._keys = set()
+
+    def get_state(self):
+        return copy.deepcopy((self.envs, self.levels, self._returns, self._keys))
+
+    def set_state(self, state):
+        self.envs, self.levels, self._returns, self._keys = state
 
     def check_reset(self, task, state, seed=None):
         if seed is not None:
@@ -82,7 +96,7 @@ class Model:
     def check_rows(self, log_dir):
         """Each task has a row for every episode that it was seen to finish, in order, and no other."""
         found = [[] for _ in self.envs]
-        for path in Path(log_dir).glob("*.monitor.csv"):
+        for path in training_files(log_dir):
             for row in csv.DictReader(path.read_text().splitlines()[1:]):
                 found[int(row["rank"])].append((float(row["r"]), int(row["l"]), int(row["key"])))
         assert found == self._rows

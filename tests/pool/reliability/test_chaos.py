@@ -6,7 +6,7 @@ from tests.pool.reliability.model import Model
 
 
 @pytest.mark.parametrize("mode", chaos.MODES)
-@pytest.mark.parametrize(("kind", "faults"), [("fork", 23), ("python", 23), ("spawn", 3)])
+@pytest.mark.parametrize(("kind", "faults"), [("fork", 26), ("python", 26), ("spawn", 3)])
 @pytest.mark.slow
 def test_every_transition_and_row_is_right_amid_faults(mode, kind, faults):
     counts = chaos.run(mode, kind, faults, seed=0)
