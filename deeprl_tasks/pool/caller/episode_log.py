@@ -87,11 +87,9 @@ class EpisodeLog:
         all_tasks += tasks.tobytes()
         all_returns += returns.tobytes()
         all_lengths += lengths.tobytes()
-        all_times += _float_bytes(now) * len(tasks)
-        steps = self.files.steps
-        all_steps += (
-            _int_bytes(steps) * len(tasks) if ago is None else (steps - ago * len(self._names)).tobytes()
-        )
+        count, steps = len(tasks), self.files.steps
+        all_times += _float_bytes(now) * count
+        all_steps += _int_bytes(steps) * count if ago is None else (steps - ago * len(self._names)).tobytes()
 
     def record_extra(self, episodes: Sequence[tuple[int, float, int]]) -> None:
         """Log episodes that ended outside a step's result, as ``Reply.extra_episodes`` lists them."""

@@ -183,7 +183,7 @@ class Scheduler:
         else:
             files.count(tasks)
         if endings is not None:
-            log, (_, returns, lengths, *_) = self.log, endings.rows
+            log, returns, lengths = self.log, endings.rows[1], endings.rows[2]
             if self.health.restarts or self.health.restarted:
                 self.health.note_ends(ended, lengths)
             log.record(ended, returns, lengths, endings.time, infos[dones] if log.keywords else ())
