@@ -56,7 +56,7 @@ def mebibytes(count):
         pool.reset()
         for _ in range(STEPS):
             pool.step(pool.sample_actions())
-        processes = [psutil.Process(), *psutil.Process().children()]
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return sum(process.memory_info().rss for process in processes) / 2**20
 
 

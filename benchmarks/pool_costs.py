@@ -20,7 +20,7 @@ def start_seconds(kernels: bool) -> float:
 
 
 def over_all_processes(read: Callable[[psutil.Process], float]) -> float:
-    return sum(map(read, [psutil.Process(), *psutil.Process().children()]))
+    return sum(map(read, [psutil.Process(), *psutil.Process().children(recursive=True)]))
 
 
 def idle_and_memory() -> None:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from deeprl_tasks.common import orphans
@@ -26,22 +26,33 @@ def thread_caps() -> dict[str, str]:
 
 def running_main(module: str, argument: str, path: list[str]) -> list[str]:
     """What follows ``python`` to call ``main`` of ``module``, with this ``sys.argv[1]`` and ``sys.path``."""
-    return [
-        "-c",
-        f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main()",
-        argument,
-        *path,
-    ]
+    # The collector would find nothing among the imported modules, and is slow to look.
+    code = f"import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; from {module} import main"
+    return ["-c", f"{code}; gc.freeze(); gc.enable(); main()", argument, *path]
+
+
+def _status_of_fork(pid: int) -> int | None:
+    try:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+    except ChildProcessError:  # the program reaps its children by itself
+        return 0
+    return os.waitstatus_to_exitcode(status) if ended else None
 
 
 class Child:
-    """Takes charge of a new ``process``, or of a fork by its id.
+    """Takes charge of a new ``process``, or of a fork by its id, which ``status_of`` polls.
 
     It must lead a process group, and have ``mark``, from ``orphans.new_mark``, among its variables.
     """
 
-    def __init__(self, process: "subprocess.Popen[bytes] | int", mark: str, guardian: Guardian) -> None:
-        self._process, self.guardian = process, guardian
+    def __init__(
+        self,
+        process: "subprocess.Popen[bytes] | int",
+        mark: str | None,
+        guardian: Guardian,
+        status_of: Callable[[int], int | None] = _status_of_fork,
+    ) -> None:
+        self._process, self.guardian, self._status_of = process, guardian, status_of
         self.pid = process if isinstance(process, int) else process.pid
         self.ended = False
         self._status: int | None = None
@@ -54,17 +65,13 @@ class Child:
         if not isinstance(self._process, int):
             return self._process.poll()
         if self._status is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-                self._status = os.waitstatus_to_exitcode(status) if pid else None
-            except ChildProcessError:  # the program reaps its children by itself
-                self._status = 0
+            self._status = self._status_of(self.pid)
         return self._status
 
     def wait(self, seconds: float) -> int | None:
         deadline = time.monotonic() + seconds
         while (status := self.poll()) is None and time.monotonic() < deadline:
-            time.sleep(0.002)
+            time.sleep(0.001)
         return status
 
     def send_signal(self, number: int) -> None:

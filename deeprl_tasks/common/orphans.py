@@ -76,6 +76,14 @@ def birth_of(pid: int) -> str | None:
     return None
 
 
+def is_running(pid: int) -> bool:
+    """False also for a process that has ended, and that no parent has asked about. Not for Windows."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            return _status_fields(pid)[_STATE] != b"Z"
+    return _signal([pid], 0)
+
+
 def end_all(leaders: Sequence[Leader]) -> None:
     """End the process groups of these leaders, and every process that has a leader's mark."""
     if sys.platform == "win32":
@@ -138,7 +146,7 @@ def _marked(marks: list[str]) -> list[int]:
                 environment = file.read()
                 # The workers of a pool inside a task have a number of their own, but inherit the variable.
                 if any(variable in environment for variable in variables) or (
-                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and _status_fields(pid)[_STATE] != b"Z"
+                    resource.prlimit(pid, _RLIMIT_LOCKS)[0] in numbers and is_running(pid)
                 ):
                     found.append(pid)
     return found
@@ -193,7 +201,7 @@ def _is_over(leader: Leader, seconds_left: dict[int, float]) -> bool:
     is_due = left < _WARNING_SECONDS <= left + _TICK_SECONDS
     if is_due and INTERRUPT_SIGNAL and birth_of(leader.pid) == leader.birth:
         _signal([leader.pid], INTERRUPT_SIGNAL)
-    return left <= 0 or (sys.platform != "win32" and not _signal([leader.pid], 0))
+    return left <= 0 or (sys.platform != "win32" and not is_running(leader.pid))
 
 
 def _guard(grace: float, path: list[str], parent: int) -> None:

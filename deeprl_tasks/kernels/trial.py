@@ -39,6 +39,11 @@ def require_trial(layer: Any, kernel: Kernel) -> None:
         raise Unsupported(fault)
 
 
+def forget_trials() -> None:
+    """Have every kernel tried anew, as in a process in which the libraries may yet be patched."""
+    _faults.clear()
+
+
 def fingerprint(value: Any) -> Any:
     """Equal for values that have the same bits and types. Of an object that is not data, only its type."""
     kind = type(value)

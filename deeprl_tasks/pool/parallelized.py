@@ -239,13 +239,14 @@ class ParallelizedTask(Records, AgentAttributes):
         seeds = listed if scheduler.as_given and type(listed) is list else task_seeds(listed, tasks)
         self._note_seeds(seeds)
         by_task = dict(zip(tasks, seeds, strict=True))
+        sampler = self._sampler  # the scheduler keeps `deliver`, which must not keep the pool alive
         pickled = zip(tasks, arguments.pickled_options(options, len(tasks)), strict=True)
         given = {task: each for task, each in pickled if each}
 
         def deliver() -> Any:
             if seed is not None and i is None and not scheduler.as_given:
                 table.rollouts = 0
-                self._sampler.seed(table.seeds.for_sampling())
+                sampler.seed(table.seeds.for_sampling())
             states = scheduler.states(tasks)
             return scheduler.state(tasks[0]) if single else states
 

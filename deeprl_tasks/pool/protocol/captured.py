@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from deeprl_tasks.pool.protocol.libraries import IMPORTED
 from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 
 LARGE_BYTES = 1 << 16
@@ -31,6 +32,8 @@ class CapturesPickler(ArrayPickler):
     def __init__(self, store: ArrayStore, same_machine: bool) -> None:
         super().__init__(store)
         self._same_machine = same_machine
+        #: The modules, classes and functions that loading the pickle will import.
+        self.imported: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
@@ -40,7 +43,10 @@ class CapturesPickler(ArrayPickler):
             with suppress(TypeError, RuntimeError):  # it is on a GPU, has a gradient, or has no numpy dtype
                 if (array := value.numpy()).nbytes >= LARGE_BYTES and not value.is_shared():
                     return torch.from_numpy, (array,)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and issubclass(type(value), IMPORTED):
+            self.imported.append(value)
+        return reduced
 
 
 def write_arrays(descriptor: int, arrays: Mapping[int, Any]) -> None:

@@ -51,7 +51,7 @@ def collecting(same_machine: bool) -> Iterator[dict[int, Descriptor]]:
 
 def reducer_for(value: Any) -> Any:
     """In ``collecting``: the function by which multiprocessing would pickle ``value``, if it has one."""
-    if type(context.get_spawning_popen()) is not _Starter:
+    if not isinstance(context.get_spawning_popen(), _Starter):
         return None
     locks = sys.modules.get("multiprocessing.synchronize")
     if locks and issubclass(type(value), locks.SemLock) and vars(value)["_semlock"].name is None:

@@ -17,6 +17,7 @@ import gymnasium
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.protocol import captured, handles, pickling
 from deeprl_tasks.pool.protocol.captured import CapturesPickler
+from deeprl_tasks.pool.protocol.libraries import Libraries, libraries_of
 from deeprl_tasks.pool.protocol.output import OutputSettings
 from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
 from deeprl_tasks.pool.protocol.program import Program
@@ -44,6 +45,8 @@ class TaskRecipe:
     arrays: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     #: The descriptors that the packed functions need. Each worker has them under the same numbers.
     descriptors: Sequence[handles.Descriptor] = ()
+    #: What may be imported before a worker starts.
+    libraries: Libraries = dataclasses.field(default_factory=Libraries)
     #: None for the worker in the caller's own process.
     program: Program | None = None
     output: OutputSettings | None = None
@@ -62,7 +65,13 @@ def for_fork(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
 def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
     """``for_fork``, with the user's code pickled."""
     store = ArrayStore(captured.LARGE_BYTES, mmap.ALLOCATIONGRANULARITY)
-    pack_function = functools.partial(_pack_function, store=store, same_machine=same_machine)
+    imported: list[Any] = []
+
+    def pack_function(name: str, function: Any) -> Packed:
+        pickler = CapturesPickler(store, same_machine)
+        pickler.imported = imported
+        return _pack_function(name, function, pickler)
+
     distinct = {id(task_fn): task_fn for task_fn in recipe.task_fns}
     with handles.collecting(same_machine) as descriptors:
         packed = {key: pack_function("task_fn", task_fn) for key, task_fn in distinct.items()}
@@ -71,19 +80,22 @@ def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
             _pack_specs(gymnasium.registry, "gymnasium", same_machine),
             _pack_specs(old_gym_ids(), "gym", same_machine),
         )
+    pickles = [each.pickled for each in packed.values()]
     return dataclasses.replace(
         for_fork(recipe, same_machine),
         task_fns=[packed[id(task_fn)] for task_fn in recipe.task_fns],
         initializer=initializer,
         registrations=registrations,
         descriptors=list(descriptors.values()),
+        # An initializer may set what a library reads as it is imported.
+        libraries=Libraries() if initializer else libraries_of(imported, pickles),
         arrays=store.arrays,
     )
 
 
-def _pack_function(name: str, function: Any, store: ArrayStore, same_machine: bool) -> Packed:
+def _pack_function(name: str, function: Any, pickler: CapturesPickler) -> Packed:
     try:
-        return CapturesPickler(store, same_machine).pack(_from_script(function))
+        return pickler.pack(_from_script(function))
     except Exception as error:
         culprit = next((each for each, value in _captured(function) if not _picklable(value)), None)
         what = f"{name} captures {culprit!r}, which" if culprit else name

@@ -1,6 +1,7 @@
 """The life of a worker process, from its first line to its exit."""
 
 import atexit
+import ctypes
 import faulthandler
 import gc
 import io
@@ -15,6 +16,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from deeprl_tasks.common.guardian import ask_for_time
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.buffers import Buffers
@@ -23,7 +26,7 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Exit, Step
 from deeprl_tasks.pool.protocol.progress import Progress
 from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
-from deeprl_tasks.pool.transports import channel, wire
+from deeprl_tasks.pool.transports import channel, template, wire
 from deeprl_tasks.pool.transports.spool import SpoolWriter
 from deeprl_tasks.pool.worker.closing import accept_interrupts
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
@@ -56,30 +59,38 @@ class Inheritance(NamedTuple):
     crash_file: int
     guardian: int
 
+    def descriptors(self) -> list[int]:
+        return [*self.pipes, *self[1:]]
+
 
 def progress_in(control: Any) -> Progress:
     return memoryview(control)[:40].cast("q")
 
 
 def main() -> NoReturn:
-    """The entry point of a clean interpreter. It ends as any Python program does."""
-    pipes, *files, channel.USE_SOCKETS, tracker, descriptors = json.loads(sys.argv[1])
+    """The entry point of a clean interpreter, which is a worker or a template."""
+    line, handles, channel.USE_SOCKETS, tracker, descriptors = json.loads(sys.argv[1])
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    if sys.platform == "win32":
-        import msvcrt
-
-        files = [msvcrt.open_osfhandle(handle, 0) for handle in files]
-        pipes = [socket.fromshare(sys.stdin.buffer.read()).detach()] * 2
-    elif tracker is not None:
+    if tracker is not None:
         from multiprocessing import resource_tracker
 
         # A tracker of this worker's own would unlink the caller's shared memory when the worker ends.
-        os.set_inheritable(tracker, False)
         vars(resource_tracker)["_resource_tracker"]._fd = tracker
-    gc.freeze()  # the exit is quicker if the collector skips the modules imported so far
-    _run(Inheritance((pipes[0], pipes[1]), *files), None)
-    sys.exit()
+    if sys.platform == "win32":
+        import msvcrt
+
+        pipe = socket.fromshare(sys.stdin.buffer.read()).detach()
+        handles = [pipe, pipe, *(msvcrt.open_osfhandle(handle, 0) for handle in handles[2:])]
+    elif line is not None:
+        handles = template.serve(line)
+        np.random.seed()  # `random` does this by itself
+    _run(Inheritance((handles[0], handles[1]), *handles[2:]), None)
+    if line is None:
+        sys.exit()
+    _run_exit_handlers()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)  # shutting the interpreter down would copy all the memory that the workers share
 
 
 def run_forked(inherited: Inheritance, recipe: TaskRecipe) -> NoReturn:
@@ -87,6 +98,11 @@ def run_forked(inherited: Inheritance, recipe: TaskRecipe) -> NoReturn:
     atexit._clear()
     gc.freeze()
     _run(inherited, recipe)
+    _run_exit_handlers()
+    os._exit(0)
+
+
+def _run_exit_handlers() -> None:
     with suppress(Exception):
         vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()
@@ -96,7 +112,6 @@ def run_forked(inherited: Inheritance, recipe: TaskRecipe) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    os._exit(0)
 
 
 def _run(inherited: Inheritance, recipe: TaskRecipe | None) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 
 from deeprl_tasks.common.children import kill_together
 from deeprl_tasks.common.interrupts import interrupts_deferred
-from deeprl_tasks.errors import TaskTimeout
+from deeprl_tasks.errors import NotReady, TaskTimeout
 from deeprl_tasks.pool.protocol.buffers import Buffers, Columns, Slot, rollout_states
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import QUIET, Request, Step
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.settings import Settings
-from deeprl_tasks.pool.transports.base import Finished, Transport
+from deeprl_tasks.pool.transports.base import CLOSED, Finished, Transport
 from deeprl_tasks.pool.transports.channel import wait_for_any
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.local_connection import LocalConnection, Site
@@ -138,6 +138,9 @@ class LocalTransport(Transport):
         earlier = [each for each in self.site.launched if each.tasks.start == share.start]
         self._kill([each for each in earlier if each is not self._set_aside.get(share)])
         self.site.launched = [each for each in self.site.launched if each.alive]
+        self.site.prepare_for(len(self.shares))
+        if self._closed:  # by a signal handler
+            raise NotReady(CLOSED)
         # A fork deadlocks if another thread held a library's lock just then. The next may not.
         for _ in range(_FORK_ATTEMPTS):
             with interrupts_deferred(), signals_held():

@@ -15,6 +15,7 @@ from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import WorkerDied
 from deeprl_tasks.pool.protocol import compiled
 from deeprl_tasks.pool.protocol.captured import write_arrays
+from deeprl_tasks.pool.protocol.libraries import Libraries
 from deeprl_tasks.pool.protocol.messages import QUIET, Build, Play, Reply, Request, Step
 from deeprl_tasks.pool.protocol.progress import IDLE, LOADING, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.protocol.shared_memory import SharedMemory, anonymous_file
@@ -22,8 +23,18 @@ from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import child, wire
 from deeprl_tasks.pool.transports.channel import Channel, close_handles, open_pair
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection, is_overdue
-from deeprl_tasks.pool.transports.process import Start, signals_held, start_worker
+from deeprl_tasks.pool.transports.process import (
+    HAS_TEMPLATES,
+    Start,
+    signals_held,
+    start_template,
+    start_worker,
+)
 from deeprl_tasks.pool.transports.spool import SpoolReader
+from deeprl_tasks.pool.transports.template import Template
+
+# Fewer workers would save little by sharing libraries, and lose time if the template cannot load them.
+_WORKERS_TO_SHARE_LIBRARIES = 8
 
 
 class Site:
@@ -33,6 +44,7 @@ class Site:
         self.recipe, self.forks = dataclasses.replace(recipe, arrays={}, descriptors=()), forks
         self._descriptors = recipe.descriptors
         self.start = Start.now(recipe)
+        self.template: Template | None = None
         self.exchange = compiled.extension()
         #: Whether the caller polls for replies before it sleeps.
         self.caller_polls = False
@@ -50,9 +62,19 @@ class Site:
                 self.guardian = Guardian()
                 _open_sites.add(self)
                 on_failure.callback(self.close)
+                if HAS_TEMPLATES and not forks:
+                    self.template = start_template(self.start, self.guardian)
             on_failure.pop_all()
 
+    def prepare_for(self, workers: int) -> None:
+        """Wait for the template's imports, in a pool with that many workers."""
+        if self.template:
+            libraries = self.recipe.libraries if workers >= _WORKERS_TO_SHARE_LIBRARIES else Libraries()
+            self.template.load(libraries, self.start.argv)
+
     def close(self) -> None:
+        if self.template:
+            self.template.process.kill()
         self.guardian.close()
         self.let_go()
 
@@ -63,6 +85,8 @@ class Site:
         for connection in self.launched:
             connection.let_go()
         self.guardian.let_go()
+        if self.template:
+            self.template.line.close()
         for memory in self.memories:
             memory.close()
 
@@ -113,9 +137,8 @@ class LocalConnection(Connection):
             always.callback(os.close, files[-1])
             site.launched.append(self)
             on_failure.callback(site.launched.remove, self)
-            self.process = start_worker(
-                child.Inheritance(far, *files), site.start, site.recipe if site.forks else None, site.guardian
-            )
+            source = site.recipe if site.forks else site.template
+            self.process = start_worker(child.Inheritance(far, *files), site.start, source, site.guardian)
             self.pid = self.process.pid
             on_failure.pop_all()
 

@@ -1,4 +1,4 @@
-"""Starts a worker's process, as a clean interpreter or as a fork."""
+"""Starts a worker's process, as a fork of the pool's template or of the caller, or as a clean interpreter."""
 
 import json
 import multiprocessing.spawn
@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import warnings
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple, NoReturn
 
 from deeprl_tasks.common import orphans
@@ -16,6 +16,10 @@ from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.processes import blocking, inheriting, own_group, search_path
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, child
+from deeprl_tasks.pool.transports.template import Template
+
+#: Elsewhere there is no fork, or the system's libraries do not survive one.
+HAS_TEMPLATES = sys.platform == "linux"
 
 
 class Start(NamedTuple):
@@ -26,6 +30,7 @@ class Start(NamedTuple):
     thread_caps: dict[str, str]
     folder: str | None
     path: list[str]
+    argv: list[str]
     #: The numbers of the recipe's descriptors.
     descriptors: list[int]
 
@@ -34,23 +39,33 @@ class Start(NamedTuple):
         folder, caps = None, thread_caps()
         with suppress(OSError):
             folder = os.getcwd()
-        return cls(
-            {**os.environ, **caps}, caps, folder, search_path(), [each.number for each in recipe.descriptors]
-        )
+        descriptors = [each.number for each in recipe.descriptors]
+        return cls({**os.environ, **caps}, caps, folder, search_path(), list(map(str, sys.argv)), descriptors)
 
     def existing_folder(self) -> str | None:
         return self.folder if self.folder and os.path.isdir(self.folder) else None
 
 
+def start_template(start: Start, guardian: Guardian) -> Template:
+    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with far, ExitStack() as on_failure:
+        on_failure.callback(near.close)
+        # It has no mark, since its forks would seem to have that too, and be ended with it.
+        template = Template(Child(_spawn([], start, far.fileno()), None, guardian), near)
+        on_failure.pop_all()
+    return template
+
+
 def start_worker(
-    inherited: child.Inheritance, start: Start, fork_with: TaskRecipe | None, guardian: Guardian
+    inherited: child.Inheritance, start: Start, source: Template | TaskRecipe | None, guardian: Guardian
 ) -> Child:
-    """A fork that has this recipe, or with None a clean interpreter."""
+    """A fork of the template, or a fork of this process that has the recipe, or else a clean interpreter."""
     mark = orphans.new_mark()
     start = start._replace(variables={**start.variables, mark: "1"})
-    return Child(
-        _fork(inherited, start, fork_with) if fork_with else _spawn(inherited, start), mark, guardian
-    )
+    if isinstance(source, TaskRecipe):
+        return Child(_fork(inherited, start, source), mark, guardian)
+    descriptors = inherited.descriptors()
+    return (source and source.fork(descriptors, mark)) or Child(_spawn(descriptors, start), mark, guardian)
 
 
 def signals_held() -> AbstractContextManager[None]:
@@ -58,21 +73,23 @@ def signals_held() -> AbstractContextManager[None]:
     return blocking(number.name for number in child.OUTLASTED_SIGNALS)
 
 
-def _spawn(inherited: child.Inheritance, start: Start) -> "subprocess.Popen[bytes]":
-    files, variables = list(inherited[1:]), start.variables
+def _spawn(descriptors: list[int], start: Start, line: int | None = None) -> "subprocess.Popen[bytes]":
+    """A worker with the ``descriptors`` of its ``Inheritance``, or a template that listens on ``line``."""
+    variables = start.variables
     executable = os.fsdecode(multiprocessing.spawn.get_executable())
     if sys.platform == "win32":
         import msvcrt
 
-        files = handles = [msvcrt.get_osfhandle(descriptor) for descriptor in files]
-        tracker = None
+        handles = [msvcrt.get_osfhandle(descriptor) for descriptor in descriptors[2:]]
+        own, tracker, common = [*descriptors[:2], *handles], None, []
         if executable == sys.executable != sys._base_executable:
             # A virtual environment's python.exe only starts the real one, whose process id is needed below.
             executable, variables = sys._base_executable, {**variables, "__PYVENV_LAUNCHER__": executable}
     else:
-        tracker = _resource_tracker()
-        handles = [*inherited.pipes, *files, *start.descriptors, *([] if tracker is None else [tracker])]
-    settings = json.dumps([inherited.pipes, *files, channel.USE_SOCKETS, tracker, start.descriptors])
+        own, tracker = descriptors, _resource_tracker()
+        common = [each for each in (*start.descriptors, tracker) if each is not None]
+        handles = [*common, *(descriptors if line is None else [line])]
+    settings = json.dumps([line, own, channel.USE_SOCKETS, tracker, common])
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     popen = subprocess.Popen(
         [executable, *flags, "-u", *running_main(child.__name__, settings, start.path)],  # -u, for C's prints
@@ -84,7 +101,7 @@ def _spawn(inherited: child.Inheritance, start: Start) -> "subprocess.Popen[byte
     )
     if sys.platform == "win32":
         # A socket cannot be inherited there. It has to be duplicated for the child's process id.
-        far_end = socket.socket(fileno=inherited.pipes[0])
+        far_end = socket.socket(fileno=descriptors[0])
         with suppress(OSError), popen.stdin:
             popen.stdin.write(far_end.share(popen.pid))
         far_end.detach()

@@ -35,7 +35,11 @@ def held():
     """This process's descriptors, children and mappings of a pool's memory."""
     gc.collect()
     this = psutil.Process()
-    return this.num_fds(), set(this.children()), Path("/proc/self/maps").read_text().count("memfd:deeprl")
+    return (
+        this.num_fds(),
+        set(this.children(recursive=True)),
+        Path("/proc/self/maps").read_text().count("memfd:deeprl"),
+    )
 
 
 def check_freed(before):
@@ -256,7 +260,7 @@ def test_memory_that_the_kernel_refuses_is_an_error_at_the_start(walks):
     before, limits = held(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, limits[1]))
     try:
-        with pytest.raises(MemoryError, match=r"needs 64\.0 MiB of shared memory"):
+        with pytest.raises(MemoryError, match=r"needs 64\.\d MiB of shared memory"):
             walks(Huge)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

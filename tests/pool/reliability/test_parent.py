@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from textwrap import dedent
 
 import psutil
@@ -85,7 +86,7 @@ def start(traps, workers):
 
 
 @on_workers("fork", "spawn")
-def test_a_signal_to_every_process_leaves_the_decision_to_the_parent(start, traps):
+def test_a_signal_to_every_process_leaves_the_decision_to_the_parent(start, traps, workers):
     program = start("""
         heard = set()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
@@ -101,7 +102,7 @@ def test_a_signal_to_every_process_leaves_the_decision_to_the_parent(start, trap
         assert pool.load(traps.folder / "snapshot")[:, TIME].tolist() == [2, 1]
         pool.close()
     """)
-    assert len(program.descendants) == 3  # two workers and the guardian
+    assert len(program.descendants) == 3 + (workers == "spawn")  # two workers, the guardian and a template
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         for process in (psutil.Process(program.popen.pid), *program.descendants):
             process.send_signal(number)
@@ -110,18 +111,23 @@ def test_a_signal_to_every_process_leaves_the_decision_to_the_parent(start, trap
 
 @on_workers("spawn")
 def test_workers_outlast_signals_from_their_first_instant(walks):
-    pool = walks(on_failure="restart", max_restarts=1, processes=1)
-    pool.reset()
-    known = set(psutil.Process().children())
-    psutil.Process(pool.pids[0]).kill()
+    known, signals = set(psutil.Process().children(recursive=True)), 0
+
+    def start_and_restart():
+        pool = walks(on_failure="restart", max_restarts=1, processes=1)
+        pool.reset()
+        psutil.Process(pool.pids[0]).kill()
+        return pool, pool.step([0] * 4)[2]
+
     with ThreadPoolExecutor(1) as executor:
-        step = executor.submit(pool.step, [0] * 4)
-        signals = 0
-        while not step.done():
-            for newcomer in set(psutil.Process().children()) - known:
-                newcomer.terminate()
+        started = executor.submit(start_and_restart)
+        while not started.done():
+            for newcomer in set(psutil.Process().children(recursive=True)) - known:
+                with suppress(psutil.NoSuchProcess):
+                    newcomer.terminate()
                 signals += 1
-        assert step.result()[2].all()
+        pool, dones = started.result()
+    assert dones.all() and psutil.Process(pool.pids[0]).ppid() != os.getpid()
     assert signals > 1
 
 
@@ -161,7 +167,7 @@ def test_nothing_outlives_the_parent_though_a_worker_is_stuck_in_native_code(sta
         env="Prolific",
     )
     wait_until(lambda: not traps.left())
-    mapped = {region.path for process in program.descendants[:3] for region in process.memory_maps()}
+    mapped = {region.path for process in program.descendants[:4] for region in process.memory_maps()}
     if ending == "exception":
         assert program.finish() == 1
     else:
