@@ -66,6 +66,21 @@ class Unsaved(Drift):
         return super().step(action + random.SystemRandom().getrandbits(40))
 
 
+class Gusty(Drift):
+    """Draws from numpy's global generator."""
+
+    def draw(self):
+        return np.random.random()
+
+
+class Ageing(Drift):
+    """Each episode is windier than the last."""
+
+    def reset(self, **settings):
+        self.wind += 1
+        return super().reset(**settings)
+
+
 def stacked(name="CartPole-v1"):
     env = wrappers.RecordEpisodeStatistics(gymnasium.make(name, max_episode_steps=9))
     return wrappers.NormalizeReward(wrappers.NormalizeObservation(Monitor(env)))
@@ -95,6 +110,8 @@ POOLS = {
     "an engine": start,
     "workers": lambda: start(stacked, processes=2, start_method="fork"),
     "replayed": lambda: start(Drift),
+    "global generator": lambda: start(Gusty),
+    "a counter of episodes": lambda: start(Ageing),
     "Box2D": lambda: start(lambda: make("LunarLander-v3", max_episode_steps=9)),
     "MuJoCo": lambda: start(lambda: stacked("Hopper-v5")),
     "agents": lambda: start(spread),
@@ -126,6 +143,16 @@ def test_the_evaluation_plays_the_tasks_as_they_are_set_up():
         tasks.set_attr("wind", 1.0)
         np.testing.assert_allclose(evaluate(tasks, still, 2, seed=0).returns, calm + 28)
         assert tasks.get_attr("wind") == [1.0, 1.0]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_what_a_call_has_changed_outlasts_an_evaluation(has_begun):
+    with start(Drift) as tasks:
+        if has_begun:
+            tasks.reset()
+        tasks.apply(lambda task: setattr(task.env, "wind", 2.0))
+        evaluate(tasks, still, 2)
+        assert tasks.get_attr("wind") == [2.0, 2.0]
 
 
 def test_unseeded_evaluations_differ_but_repeat_with_the_run_and_after_a_load():
