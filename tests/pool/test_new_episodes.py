@@ -5,7 +5,6 @@ import tracemalloc
 
 import gymnasium
 import numpy as np
-import pytest
 
 from deeprl_tasks import ParallelizedTask, evaluate, load_results
 from tests.adapters.envs import Counter, Lives
@@ -85,14 +84,11 @@ def test_memory_does_not_grow_if_nobody_asks():
     assert held < 400_000 * 40 / 3
 
 
-def test_a_disk_that_fails_stops_only_whoever_asks(tmp_path, monkeypatch):
+def test_a_disk_that_fails_drops_none_either(tmp_path, monkeypatch):
     with many() as tasks:
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "lacking"))
         play(tasks, 250)
-        with pytest.raises(OSError, match="TMPDIR"):
-            tasks.new_episodes()
-        play(tasks, 1)
-        assert len(tasks.new_episodes()) == 200
+        assert len(tasks.new_episodes()) == 50_000
 
 
 def test_a_load_goes_on_where_the_snapshot_stood():

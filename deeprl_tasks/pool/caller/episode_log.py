@@ -3,7 +3,10 @@
 import math
 import struct
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -16,7 +19,7 @@ from deeprl_tasks.monitor.cells import from_cell, to_cell
 from deeprl_tasks.monitor.pool_files import PoolFiles
 from deeprl_tasks.monitor.recorder import RECENT_EPISODES, logged_value
 from deeprl_tasks.monitor.results import Results
-from deeprl_tasks.pool.caller.backlog import Backlog
+from deeprl_tasks.pool.caller.spill import Spilled, SpillFile
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 
@@ -54,9 +57,10 @@ class EpisodeLog:
         self.uncommitted = False
         self._committed_bytes = 0
         #: What `new` has yet to give: the episodes in the backlog, and those from this row of the columns on.
-        self._backlog, self._first_new = Backlog[_Episodes](), 0
-        #: How many of the latest episodes before that row are in the backlog.
-        self._backlog_size = 0
+        self._backlog: list[Iterable[_Episodes]] = []
+        self._first_new = self._backlog_size = 0
+        self._spill = SpillFile()
+        weakref.finalize(self, self._spill.close)  # not with the pool, whose episodes can be read after that
 
     @property
     def elapsed(self) -> float:
@@ -103,7 +107,9 @@ class EpisodeLog:
         self.uncommitted = False
         if self._committed_bytes > _MOST_BYTES:
             with interrupts_deferred():
-                self._backlog.add(new := self._episodes(self._first_new))
+                self._backlog.append([new := self._episodes(self._first_new)])
+                with suppress(OSError):  # without room on the disk, they stay in memory
+                    self._backlog[-1] = Spilled(self._spill, [new])
                 self._backlog_size += len(new[0][0])
                 self._keep(*self._latest())
 
@@ -120,9 +126,8 @@ class EpisodeLog:
 
     def new(self) -> Results:
         """The episodes of training since the last call."""
-        latest = self._episodes(self._first_new)
-        self._first_new, self._backlog_size = len(self._columns[0]) // 8, 0
-        columns, values = zip(*self._backlog.take(), latest, strict=True)
+        columns, values = zip(*chain(*self._backlog), self._episodes(self._first_new), strict=True)
+        self._backlog, self._backlog_size, self._first_new = [], 0, len(self._columns[0]) // 8
         joined = list(map(np.concatenate, zip(*columns, strict=True)))
         return self._results(joined, [row for rows in values for row in rows])
 
@@ -161,7 +166,7 @@ class EpisodeLog:
             [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
-        self._backlog, self._backlog_size = Backlog(), 0
+        self._backlog, self._backlog_size = [], 0
         self._first_new = max(0, self._first_new - position["new"])
         # An entry with "monitor" is of a file that only the monitor writes by now.
         self.files.resume([entry for entry in position["files"] if "monitor" not in entry], position["steps"])

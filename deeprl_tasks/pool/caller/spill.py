@@ -30,19 +30,19 @@ class SpillFile:
             self.file.close()
 
 
-class _Spilled:
-    """Some requests in the file."""
+class Spilled:
+    """A list in the file."""
 
-    def __init__(self, spill: SpillFile, requests: list[Request[Any]]) -> None:
+    def __init__(self, spill: SpillFile, values: list[Any]) -> None:
         self._free, self._offsets = spill.free, list[int]()
         self._file = file = spill.file = spill.file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        data = memoryview(pickling.dump_data(requests))
+        data = memoryview(pickling.dump_data(values))
         for start in range(0, len(data), _BLOCK_BYTES):
             self._offsets.append(file.seek(next(spill.offsets) if not self._free else self._free.pop()))
             if file.write(bytes(data[start : start + _BLOCK_BYTES]).ljust(_BLOCK_BYTES)) < _BLOCK_BYTES:
                 raise OSError("The disk is full.")
 
-    def __iter__(self) -> Iterator[Request[Any]]:
+    def __iter__(self) -> Iterator[Any]:
         data = bytearray()
         for offset in self._offsets:
             self._file.seek(offset)
@@ -58,7 +58,7 @@ class RequestList:
 
     def __init__(self, spill: SpillFile) -> None:
         self._spill = spill
-        self._spilled: tuple[_Spilled, ...] = ()
+        self._spilled: tuple[Spilled, ...] = ()
         self._recent: list[Request[Any]] = []
         self._size = 0
         self._replaceable: dict[Any, Request[Any]] = {}
@@ -86,7 +86,7 @@ class RequestList:
             if self._size > MEMORY_BYTES:
                 self._size = 0
                 with suppress(OSError):  # without room on the disk, they stay in memory
-                    self._spilled, self._recent = (*self._spilled, _Spilled(self._spill, self._recent)), []
+                    self._spilled, self._recent = (*self._spilled, Spilled(self._spill, self._recent)), []
 
 
 def size_of(request: Request[Any]) -> int:
