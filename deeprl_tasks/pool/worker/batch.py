@@ -102,3 +102,4 @@ class Batch:
             for _, pooled in opened:
                 with running(self.progress, self.out.reply, pooled.index, "set_options"):
                     pooled.options = pickling.load_options(request.options[pooled.index])
+                    pooled.skips_inspection = True

@@ -44,10 +44,12 @@ def _replayed(pooled: PooledTask) -> dict[str, Any]:
     if pooled.origin is not None:
         tree = {"origin": pooled.origin, "carried": pooled.state.get_carried()}
     if tracker.baseline:
+        tracker.next_origin = 0.0  # whoever saves often, as a planner does, wants short replays
         now, since = tracker.contents(), tracker.at_origin
         if pooled.state.has_stand_in():
             tree = _native(pooled) | {"first": tracker.first_origin} | ({} if now.is_plain else tree)
             since = tracker.baseline
+        tree["is_plain"] = now.is_plain
         tree["attributes"] = now.since(since, () if since is not tracker.baseline else tracker.written)[0]
     return tree if "origin" in tree or "native" in tree else {"unsaved": UNRECORDED}
 

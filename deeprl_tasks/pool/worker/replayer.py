@@ -123,6 +123,7 @@ class Replayer:
         pooled = self.tasks[row]
         pooled.state.set(origin["carried"])
         pooled.generators.set(origin.get("globals", tree["globals"]))
+        pooled.skips_inspection = not pooled.state.calls_set_state  # which may replace parts
         self._batch.engine.restore([row])
         self._batch.out.set_mode(AutoresetMode(origin["autoreset"]))
         pooled.tracker.next_origin = 0.0
@@ -147,12 +148,12 @@ class Replayer:
             "return and length": (tree["episode"], episode_so_far(pooled, self.buffers, row)),
         }
         symptom = next((what for what, pair in checks.items() if not same(*pair)), None)
-        now = pooled.tracker.contents() if tree.get("attributes") else None
-        lacking = now.lacking(tree["attributes"]) if now else []
+        # Beside a simulator, a number that has come out differently may be a handle, and must then stay.
+        compares = tree.get("attributes") and (symptom or tree["is_plain"])
+        lacking = pooled.tracker.contents().lacking(tree["attributes"]) if compares else []
         if problem := pooled.state.replay_problem(tree["carried"], symptom, [each[0] for each in lacking]):
             raise _Differs(problem)
-        # Beside a simulator, a number that has come out differently may be a handle to something in it.
-        pooled.tracker.write(lacking if now and now.is_plain else [])
+        pooled.tracker.write(lacking)
         pooled.state.set(tree["carried"])
 
     def _start_episode(self, task: int, seed: int | None, options: Any, automatic: bool = False) -> None:

@@ -204,9 +204,12 @@ def _mark(value: Any) -> Mark:
     kind = type(value)
     if kind in _ATOMS:
         return Mark(kind, (), (kind, value))
-    with suppress(Exception):  # it is not plain data
-        if (digest := _digest(_as_data(value))) is not None:
-            return Mark(kind, (id(value),), digest)
+    try:
+        digest = _digest(value if kind is np.ndarray or kind in _CONTAINERS else _as_data(value))
+    except Exception:  # it holds something that is not plain data
+        digest = None
+    if digest is not None:
+        return Mark(kind, (id(value),), digest)
     reference = weakref.ref(value) if kind.__weakrefoffset__ else None
     length = len(value) if kind in (list, deque, set) else 0
     return Mark(kind, (id(value if reference is None else reference), length), None, reference)
@@ -217,7 +220,9 @@ def _digest(data: Any) -> Any:
     if kind is np.ndarray and data.dtype.kind in "biufcSU":
         if data.nbytes > _WHOLE_BYTES:
             return id(data), zlib.crc32(data.flat[:: data.size // _SAMPLES | 1])
-        return data.dtype.str, data.shape, zlib.crc32(data if data.flags.c_contiguous else data.tobytes())
+        return data.dtype.char, data.shape, zlib.crc32(data if data.flags.c_contiguous else data.tobytes())
+    if kind in _CONTAINERS and not data:
+        return kind.__name__
     if kind in _CONTAINERS:
         digest = hashlib.sha1(usedforsecurity=False)
         pickler = _DigestPickler(SimpleNamespace(write=digest.update), pickle.HIGHEST_PROTOCOL)
