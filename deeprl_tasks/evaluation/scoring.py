@@ -1,6 +1,7 @@
 """Scoring a policy over a fixed number of whole episodes, and the loop that ``deeprl-tasks run`` shares."""
 
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -57,17 +58,24 @@ def evaluate(
     episodes = whole_number("episodes", episodes, minimum=1)
     check_policy(policy)
     asked, started, rows = checked_keywords(info_keywords), time.monotonic(), []
-    with ExitStack() as afterwards:
-        seed_globals = afterwards.enter_context(kept_global_generators())
-        pool, seeds = afterwards.enter_context(borrowed_pool(tasks, seed))
-        seed_globals(seeds)
-        keywords, states = [*pool.info_keywords, *asked], pool.reset()
-        driver = Driver.for_pool(policy, pool)
-        driver.ask = afterwards.enter_context(evaluation_mode(policy, driver.ask))
-        for step in play(pool, states, driver, shares(episodes, len(pool))):
-            for task, total, length in step.episodes:
-                info = step.infos[int(step.tasks.searchsorted(task))]
-                rows.append((task, total, length, time.monotonic() - started, _values_in(info, keywords)))
+    afterwards = ExitStack()
+    try:
+        with afterwards:
+            seed_globals = afterwards.enter_context(kept_global_generators())
+            pool, seeds = afterwards.enter_context(borrowed_pool(tasks, seed))
+            seed_globals(seeds)
+            keywords, states = [*pool.info_keywords, *asked], pool.reset()
+            driver = Driver.for_pool(policy, pool)
+            driver.ask = afterwards.enter_context(evaluation_mode(policy, driver.ask))
+            for step in play(pool, states, driver, shares(episodes, len(pool))):
+                for task, total, length in step.episodes:
+                    info = step.infos[int(step.tasks.searchsorted(task))]
+                    rows.append((task, total, length, time.monotonic() - started, _values_in(info, keywords)))
+    except KeyboardInterrupt as interrupt:
+        # If it came just as a block was entered or left, only the traceback holds that block, still open.
+        traceback.clear_frames(interrupt.__traceback__)
+        afterwards.close()
+        raise
     players, returns, lengths, times, values = zip(*rows, strict=True)
     columns = keyword_columns([*dict.fromkeys(name for each in values for name in each)], values)
     if "task" in columns:

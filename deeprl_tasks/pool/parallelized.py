@@ -189,6 +189,11 @@ class ParallelizedTask(Records, AgentAttributes):
         self._configure({}, AutoresetMode(mode))
 
     @property
+    def inside_evaluate(self) -> bool:
+        """Whether an evaluation is under way, whose episodes are logged apart from those of training."""
+        return self._scheduler.log.files.evaluating
+
+    @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
         return self._scheduler.guard.finished()

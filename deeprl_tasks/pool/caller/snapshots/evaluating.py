@@ -34,7 +34,7 @@ def evaluating(
     with guard.at_rest():
         tasks = _SavedTasks(scheduler)
         kept = table.seeds, table.rollouts, table.restores, sampler.generator, dict(health.restarts)
-        collected, mode, nested = (guard.stream, guard.undelivered), table.autoreset, files.evaluating
+        collected, mode, nested = (guard.stream, guard.undelivered), table.autoreset, files.evaluation_start
         try:
             guard.stream, guard.undelivered, files.evaluating = None, deque(), True
             table.seeds = table.seeds.for_evaluation(given)
@@ -43,14 +43,18 @@ def evaluating(
             yield list(table.seeds.latest)
         finally:
             try:
-                with interrupts_deferred():  # or the normalisers in the tasks could stay frozen
-                    _switch(scheduler, nested, mode)
-                    health.set_status(table.tasks, Status.UNKNOWN)  # until they are back
+                try:
+                    with interrupts_deferred():
+                        _switch(scheduler, bool(nested), mode)
+                except BaseException:  # or the normalisers in the tasks could stay frozen
+                    _switch(scheduler, bool(nested), mode)
+                    raise
+                health.set_status(table.tasks, Status.UNKNOWN)  # until they are back
                 table.seeds = kept[0]
                 tasks.put_back()
             finally:
                 table.seeds, table.rollouts, table.restores, sampler.generator, health.restarts = kept
-                (guard.stream, guard.undelivered), files.evaluating = collected, nested
+                (guard.stream, guard.undelivered), files.evaluation_start = collected, nested
 
 
 def _switch(scheduler: Scheduler, inside: bool, mode: AutoresetMode) -> None:
