@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_numpy: Any = np.random  # its stubs lack some functions
 _DRAW: Any = random.random
 _Compiled: Any = random.Random.__base__
 #: The objects whose methods are the functions of `random` and of `np.random`.
@@ -107,12 +108,12 @@ class _CopyingSwitch:
         self._held = (
             random.getstate(),
             SHARED[0].was_seeded,
-            np.random.get_bit_generator(),
+            _numpy.get_bit_generator(),
             numpy if numpy["has_gauss"] else None,
         )
         random.setstate(python)
         SHARED[0].was_seeded = was_seeded
-        np.random.set_bit_generator(bits)
+        _numpy.set_bit_generator(bits)
         if with_gauss:  # this is slow, and only a normal number that is left over needs it
             np.random.set_state(with_gauss)
 
@@ -133,7 +134,7 @@ class OwnGenerators:
     """Within ``with own.in_use``, and in what ``own.around`` gives, the two modules draw from these."""
 
     def __init__(self, seed: int) -> None:
-        self._bits = MT19937(_NO_SEED)
+        self._bits = MT19937(cast(Any, _Zeros()))
         self.in_use = _switch(random.Random(0), self._bits)
         self._saved: dict[str, Any] = {}
         self.seed(seed)
@@ -160,7 +161,7 @@ class OwnGenerators:
                 if python or ("random" in saved and saved["random"][0][2] is not None):
                     saved["random"] = random.getstate(), _DRAW.__self__.was_seeded
                 if numpy or ("numpy" in saved and saved["numpy"][0]["has_gauss"]):
-                    was_seeded = getattr(np.random.get_bit_generator(), "was_seeded", True)
+                    was_seeded = getattr(_numpy.get_bit_generator(), "was_seeded", True)
                     saved["numpy"] = np.random.get_state(legacy=False), was_seeded
         return self._saved
 
@@ -168,14 +169,14 @@ class OwnGenerators:
         """Go back to what ``get`` gave, here or elsewhere."""
         with self.in_use:
             random.seed(saved["seed"] + _OFFSET)
-            np.random.set_bit_generator(self._bits)
+            _numpy.set_bit_generator(self._bits)
             np.random.seed((saved["seed"] + _OFFSET) % _PRIME)
             python, _DRAW.__self__.was_seeded = saved.get("random", (None, False))
             numpy, self._bits.was_seeded = saved.get("numpy", (None, False))
             if python:
                 random.setstate(python)
             if numpy and numpy["bit_generator"] != "MT19937":
-                np.random.set_bit_generator(BIT_GENERATORS[numpy["bit_generator"]]())
+                _numpy.set_bit_generator(BIT_GENERATORS[numpy["bit_generator"]]())
             if numpy:
                 np.random.set_state(numpy)
         self.in_use.moved()
@@ -189,7 +190,7 @@ class _Zeros(np.random.bit_generator.ISeedSequence):
         return [0] * n_words
 
 
-_NAMES, _NO_SEED = ("random", "numpy"), _Zeros()
+_NAMES = "random", "numpy"
 BIT_GENERATORS = {
     kind.__name__: kind
     for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)

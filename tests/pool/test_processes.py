@@ -1,4 +1,4 @@
-"""How many processes a pool takes, what they cost, and the hint when more would help."""
+"""How many processes a pool takes, what they cost, and when it takes more."""
 
 import os
 from collections import Counter as Tally
@@ -127,21 +127,13 @@ def test_states_bypass_the_pipe(make_pool):
     assert worker.io_counters().write_chars - written < 300 * 300
 
 
-@on_transports("inline", "pipes")
-def test_packed_tasks_that_wait_get_one_hint(make_pool, caplog):
-    pool = make_pool(partial(Slow, asleep=True), 4)
+@pytest.mark.parametrize(("asleep", "given", "found"), [(True, None, 4), (False, None, 1), (True, 2, 2)])
+def test_tasks_that_wait_get_a_process_each_unless_that_is_chosen(
+    open_pool, monkeypatch, asleep, given, found
+):
+    monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", "1")
+    pool = open_pool(partial(Slow, asleep), 4, processes=given)
     pool.reset()
     for _ in range(12):
         pool.step([0] * 4)
-    (record,) = caplog.records
-    assert "processes=" in record.message
-
-
-@on_transports("fork")
-@pytest.mark.parametrize(("asleep", "processes"), [(False, 1), (True, 4)], ids=["busy", "not packed"])
-def test_no_hint_where_more_processes_would_not_help(make_pool, caplog, asleep, processes):
-    pool = make_pool(partial(Slow, asleep), 4, processes=processes)
-    pool.reset()
-    for _ in range(12):
-        pool.step([0] * 4)
-    assert not caplog.records
+    assert len(set(pool.pids)) == found

@@ -175,6 +175,6 @@ def test_tasks_on_pybullet_share_a_process_only_if_each_has_its_own_world(monkey
 
     monkeypatch.setenv("DEEPRL_TASKS_PROCESSES", "1")
     with ParallelizedTask(
-        "RoboschoolHopper-v1" if client == "robot" else build, 2, start_method="fork"
+        {"robot": "RoboschoolHopper-v1", "none": Counter}.get(client, build), 2, start_method="fork"
     ) as pool:
         assert len(set(pool.pids)) == processes

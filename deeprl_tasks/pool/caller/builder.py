@@ -20,9 +20,9 @@ class Builder:
         #: Whether the pool is being profiled, which a new worker must be told.
         self.times_workers = False
 
-    def build(self, tasks: Sequence[int], appends: bool = False) -> Reply[bytes]:
+    def build(self, tasks: Sequence[int], appends: bool = False, may_move: bool = False) -> Reply[bytes]:
         seeds = {task: self._table.seeds.built[task] for task in tasks}
-        return self.transport.ask(Build(tasks, seeds, appends=appends))
+        return self.transport.ask(Build(tasks, seeds, appends=appends, may_move=may_move))
 
     def attach(self, space: Space) -> None:
         """Make the buffers for states of ``space``, and have every worker write to them."""
@@ -36,12 +36,15 @@ class Builder:
         """Construct ``tasks`` anew; all of ``share`` if its worker is gone or was never wholly set up."""
         if not self.transport.is_alive(share):
             self.transport.replace(share)
-        connection = self.transport.connection(share)
-        appends = any(self._table.specs[task].monitor_files for task in share)
-        if connection.is_set_up:
-            return self.build(tasks, appends).failures
-        failures = self.build(share, appends).failures or self._attach(share)
-        connection.is_set_up = not failures
+        if self.transport.connection(share).is_set_up:
+            return self.build(tasks, self._has_monitor_files(share)).failures
+        return self.set_up(share)
+
+    def set_up(self, tasks: range) -> list[Failure]:
+        """Build all tasks of some new workers, and give these the buffers."""
+        failures = self.build(tasks, self._has_monitor_files(tasks)).failures or self._attach(tasks)
+        for share in self.transport.shares_of(tasks):
+            self.transport.connection(share).is_set_up = not failures
         return failures
 
     def reapply(
@@ -52,6 +55,9 @@ class Builder:
         for task in needed.keys() & self._table.filming.keys():
             needed[task].append(self._table.filming[task])
         return self.transport.ask(Reapply([task for task in needed if needed[task]], needed)).failures
+
+    def _has_monitor_files(self, tasks: range) -> bool:
+        return any(self._table.specs[task].monitor_files for task in tasks)
 
     def _attach(self, tasks: range) -> list[Failure]:
         table, buffers = self._table, self.transport.buffers

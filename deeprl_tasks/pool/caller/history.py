@@ -95,6 +95,15 @@ class ActionHistory:
         if isinstance(request, Access) and self._log_bytes[share] > _MOST_ARGUMENT_BYTES:
             self.due.add(share)
 
+    def rearrange(self, shares: Sequence[range]) -> None:
+        """Follow the tasks of a worker into several."""
+        logs = {
+            share: requests_among(self.log_of(self._share_of[share.start]), set(share)) for share in shares
+        }
+        self._log_bytes = {share: self._log_bytes[self._share_of[share.start]] for share in shares}
+        self._logs, self._share_of = logs, [share for share in shares for _ in share]
+        self.due.intersection_update(shares)
+
     def log_of(self, share: range) -> list[Request[Any]]:
         """A worker's requests since the last compaction."""
         if self.full_steps:

@@ -1,6 +1,7 @@
 """What follows a failure, as ``on_failure`` says. It reads from top to bottom:
 
     retry           decides whether the request is sent again, and sends it
+      _move         gives tasks a process each, if their worker asks for that
       _recover      raises; or mends the tasks of one worker:
         _resume     builds them anew, and replays them from their checkpoints
         _restart    builds anew those that did not come back, and ends their episodes as truncated
@@ -19,9 +20,10 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.health import Health
+from deeprl_tasks.pool.caller.moving import A_PROCESS_EACH, move_apart
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.messages import Configure, Mismatch, Reply, Request, Reset, Step
+from deeprl_tasks.pool.protocol.messages import Configure, Mismatch, Move, Play, Reply, Request, Reset, Step
 from deeprl_tasks.pool.protocol.packed import pack_info
 from deeprl_tasks.tasks.engine import End
 
@@ -37,11 +39,14 @@ class Recovery:
         self._builder, self._table, self._health, self._dispatcher = builder, table, health, dispatcher
         self._transport, self._settings = builder.transport, builder.transport.settings
         self._checkpoints = dispatcher.checkpoints
+        self._asked_to_move: set[range] = set()
         dispatcher.retry = self.retry
 
     def retry(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Recover from the failures in one worker's reply, and send what is left of the request again."""
         original, share = request, self._transport.share_of(request.tasks[0])
+        if reply.move:
+            return self._move(request, share, reply.move)
         culprits: set[int] = set()
         unseeded: set[int] = set()
         for attempt in count(1):
@@ -77,6 +82,25 @@ class Recovery:
             self._dispatcher.accept(request, reply)
             if not reply.not_done:
                 return
+
+    def _move(self, request: Request[Any], share: range, move: Move) -> None:
+        """The first of a worker's void requests moves the tasks. A rollout is sent again by its stream."""
+        transport = self._transport
+        if len(share) > 1 and share not in self._asked_to_move:
+            self._asked_to_move.add(share)
+            self._health.damaged.update(share)
+            try:
+                failure = move_apart(self._builder, share, move)
+            finally:
+                self._dispatcher.history.rearrange(transport.shares)
+            if failure:
+                advice = f"The tasks were moved apart because {move.reason}. Pass processes=num_workers."
+                raise self._table.error(failure, f"{advice} {_RESET_ADVICE}")
+            self._health.damaged.difference_update(share)
+            if len(self._asked_to_move) == 1 and share not in transport.shares:
+                logger.warning(A_PROCESS_EACH, move.reason, len(self._table.tasks))
+        for _, part in () if isinstance(request, Play) else transport.split(request):
+            transport.submit(part)
 
     def _recover(self, request: Request[Any], share: range, reply: Reply[Any], may_resume: bool) -> set[int]:
         """Make the tasks of an idle worker usable again, or raise. Returns those that started over."""

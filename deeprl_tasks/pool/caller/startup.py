@@ -16,6 +16,7 @@ from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool.caller.builder import Builder
+from deeprl_tasks.pool.caller.moving import A_PROCESS_EACH
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import compiled, pickling, shipping
 from deeprl_tasks.pool.protocol.failures import Failure
@@ -49,11 +50,7 @@ class _Placement:
             return
         except _NeedsProcess as need:
             reason = str(need)
-        logger.warning(
-            "Each task gets a process of its own, because %s. Pass processes=%d to start that way.",
-            reason,
-            count,
-        )
+        logger.warning(A_PROCESS_EACH, reason, count)
         transport.dismiss(transport.shares)
         table.specs.clear()
         transport.arrange(_shares(count, count))
@@ -88,7 +85,7 @@ class _Placement:
             )
 
     def _build(self, tasks: Sequence[int]) -> None:
-        reply = self._builder.build(tasks)
+        reply = self._builder.build(tasks, may_move=self.transport.settings.processes is None)
         if reply.failures:
             self._raise_for(min(reply.failures, key=lambda failure: failure.index))
         # Most tasks are alike, and spaces are slow to load and to compare.

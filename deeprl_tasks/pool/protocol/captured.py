@@ -74,6 +74,11 @@ def script_env_classes() -> dict[str, type]:
     }
 
 
+def shared_script_classes() -> list[type]:
+    """The other classes that came by value. All tasks of a process have the same."""
+    return [kind for key, kind in list(_LOADED_CLASSES.items()) if key not in script_env_classes()]
+
+
 def forget_classes(keys: Iterable[str]) -> None:
     """Have the next load make these classes anew, each with its own attributes and globals."""
     for key in keys:

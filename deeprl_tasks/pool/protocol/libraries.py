@@ -1,6 +1,7 @@
 """Finds the installed libraries that a pool's tasks need, which its template can import for all workers."""
 
 import inspect
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from types import FunctionType, ModuleType
@@ -12,6 +13,7 @@ from deeprl_tasks.tasks.gym import ids
 
 #: The kinds of value that a pickle refers to by a module's name.
 IMPORTED = (ModuleType, type, FunctionType)
+_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 # Not those on JAX, which reads variables that a task's function may set.
 _GYMNASIUMS = ("classic_control", "toy_text", *ids.SIMULATORS)
 
@@ -27,7 +29,7 @@ def is_installed(module: ModuleType) -> bool:
     """False for a module of the user's own."""
     package, path = module.__name__.partition(".")[0], str(vars(module).get("__file__"))
     is_known = package in sys.stdlib_module_names or package == "deeprl_tasks"
-    return is_known or "site-packages" in path or "dist-packages" in path
+    return is_known or path.startswith(_STANDARD_FOLDER) or "site-packages" in path or "dist-packages" in path
 
 
 def libraries_of(imported: Iterable[Any], pickles: Iterable[bytes]) -> Libraries:

@@ -44,6 +44,8 @@ class Reply(Generic[T]):
     outputs: list[Output] = field(default_factory=list)
     #: For each task that a call has changed, what the history holds in the call's place.
     changes: "dict[int, list[Operation]]" = field(default_factory=dict)
+    #: If this is set, no task has carried out the request.
+    move: "Move | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reply, _reply_fields(self)  # several times faster than the default for slots
@@ -172,6 +174,8 @@ class Build(Request[bytes]):
     recipe: TaskRecipe | None = None
     #: Whether the tasks were built before, with files of Stable-Baselines3's `Monitor` that must stay.
     appends: bool = False
+    #: Whether the worker may answer its first requests with a `Move`.
+    may_move: bool = False
 
     builds = True
 
@@ -352,6 +356,29 @@ class Resume(Request[Mismatch]):
     expected: dict[int, tuple[Any, int]]
 
     changes_states = True
+
+
+@dataclass(slots=True)
+class Expect(Request[None]):
+    """In the log of a ``Resume``: the states that the caller got at this point."""
+
+    states: dict[int, Any]
+
+
+class Move(NamedTuple):
+    """A worker asks that its tasks get a process each. It leaves them alone until it is told to ``Stay``."""
+
+    #: As in "because ...".
+    reason: str
+    #: What brings them to where they were before the request.
+    resume: Resume
+    #: False if they could go on as they are, only slowly.
+    is_needed: bool
+
+
+@dataclass(slots=True)
+class Stay(Request[None]):
+    """The answer to a ``Move`` that is not needed, and has failed."""
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.protocol import captured, handles, pickling
 from deeprl_tasks.pool.protocol.captured import CapturesPickler
 from deeprl_tasks.pool.protocol.libraries import Libraries, libraries_of
+from deeprl_tasks.pool.protocol.module_settings import ModuleSettings
 from deeprl_tasks.pool.protocol.output import OutputSettings
 from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
 from deeprl_tasks.pool.protocol.program import Program
@@ -50,6 +51,8 @@ class TaskRecipe:
     #: None for the worker in the caller's own process.
     program: Program | None = None
     output: OutputSettings | None = None
+    #: None for a worker that has the caller's modules.
+    modules: ModuleSettings | None = None
 
 
 class CannotShip(TypeError):
@@ -81,8 +84,10 @@ def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
             _pack_specs(old_gym_ids(), "gym", same_machine),
         )
     pickles = [each.pickled for each in packed.values()]
+    modules = ModuleSettings(lambda value: CapturesPickler(store, same_machine).pack(value), same_machine)
     return dataclasses.replace(
         for_fork(recipe, same_machine),
+        modules=modules,
         task_fns=[packed[id(task_fn)] for task_fn in recipe.task_fns],
         initializer=initializer,
         registrations=registrations,
@@ -138,6 +143,9 @@ class Unpacker:
                 _register(self._old_specs, old_gym_ids())
                 self._old_specs = {}
         return task_fn
+
+    def load(self, packed: Packed) -> Any:
+        return captured.unpack(packed, self._array_file)
 
     def _needs_old_gym(self, task_fn: Any) -> bool:
         function = getattr(task_fn, "__wrapped__", task_fn)

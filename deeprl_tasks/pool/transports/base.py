@@ -20,7 +20,6 @@ from deeprl_tasks.pool.protocol.output import deliver
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.connection import Connection
 from deeprl_tasks.pool.worker.closing import EXTRA_SECONDS
-from deeprl_tasks.pool.worker.waiting import HINT
 
 CLOSED = "The pool is closed. Make a new ParallelizedTask."
 # How long a worker may take to finish a request whose result nobody wants any more; and before it is
@@ -54,7 +53,6 @@ class Transport(ABC):
         self._share_of: list[range] = []
         #: The connections that have a request in flight. Other code may only ask whether it is empty.
         self.in_flight: list[Any] = []
-        self._notices_given: set[str] = set()
         self._closed = False
 
     # Requests and replies
@@ -146,7 +144,7 @@ class Transport(ABC):
                     queue.clear()
                 elif reply is not QUIET:
                     self._unpack(reply)
-                    failed = failed or bool(reply.failures)
+                    failed = failed or bool(reply.failures or reply.move)
                 if queue:
                     self._send_next(connection)
             reply = connection.receive(True) if queue and failed else None
@@ -160,10 +158,7 @@ class Transport(ABC):
         for output in reply.outputs:
             deliver(output)
         for message in reply.notices:
-            if message not in self._notices_given:
-                self._notices_given.add(message)
-                # The hint is for each pool; other notices are given once in the whole program.
-                (logger.warning if message == HINT else notice)(message)
+            notice(message)
 
     # Workers
 

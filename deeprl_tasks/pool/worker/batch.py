@@ -1,7 +1,8 @@
 """Some tasks with their engine, and the requests that act on them. A worker and a replay both use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
@@ -44,6 +45,12 @@ class Batch:
         by_engine = isinstance(self.engine, FamilyEngine) and self.engine.active
         cores = list(map(innermost, envs_of(self.tasks[self.row_of[task]].task)))
         return "kernel" if by_engine or (cores and all(map(has_kernel, cores))) else "plain"
+
+    def observe(self, observer: Callable[..., Any] | None) -> None:
+        """Have ``observer(task, is_step, function, *arguments)`` make steps and resets. None ends that."""
+        for pooled in self.tasks:
+            pooled.observe(observer)
+        self.loop.follow_hooks()
 
     def rows(self, tasks: Sequence[int]) -> list[int]:
         return [self.row_of[task] for task in tasks]

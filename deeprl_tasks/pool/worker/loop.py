@@ -75,6 +75,9 @@ class TaskLoop(Engine):
             self._steps[row], pooled.skips_inspection = self._step_of(row), False
         return True
 
+    def follow_hooks(self) -> None:
+        self._steps[:] = map(self._step_of, range(len(self._tasks)))
+
     def reset(
         self, row: int, seed: int | None = None, new_game: bool = False, automatic: bool = False
     ) -> bytes:
@@ -112,7 +115,7 @@ class TaskLoop(Engine):
     def wrap_steps(self, wrap: Callable[..., Any] | None) -> None:
         """From now on, call ``wrap(task, step)`` in the place of each task's ``step``. None ends that."""
         self._wrap = wrap
-        self._steps[:] = map(self._step_of, range(len(self._tasks)))
+        self.follow_hooks()
 
     def begin_episode(self, row: int, keeps_origin: bool) -> None:
         """Start counting a task's episode anew."""

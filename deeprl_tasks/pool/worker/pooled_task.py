@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class PooledTask:
 
     #: Set by a command that has changed only the task's state, which spares the slow `inspect` after it.
     skips_inspection = False
+    _observer: Callable[..., Any] | None = None
 
     def __init__(self, index: int, task_fn: Any, recipe: TaskRecipe, seed: int) -> None:
         self.index, self._has_kernels = index, recipe.kernels
@@ -67,6 +69,8 @@ class PooledTask:
         self._attributes, self.tracker = attributes_of(self.task), ChangeTracker(self.task, self.generators)
         # Worked out before any `set_attr`, as it is for a new task that a snapshot is loaded into.
         self.identity = identity_of(self.task) | ({"global_state": True} if global_state else {})
+        #: Its generators now. With them, the same requests bring a new task to the same place, even unseeded.
+        self.born = self.state.generators()
         self.monitor_files: tuple[str, ...] = ()
         # A function that gets `log_dir` may log to a folder inside it.
         used = callable(task_fn) and takes_log_dir(task_fn) and logs_to(self.task, log_dir, self.recorders)
@@ -123,9 +127,17 @@ class PooledTask:
         hooks = self.task.pool_hooks()
         hooks, own = self.parts.around(hooks) if self.parts else hooks, self.generators.around
         automatic = hooks.automatic_reset and own(hooks.automatic_reset)
-        self.hooks = replace(hooks, step=own(hooks.step), reset=own(hooks.reset), automatic_reset=automatic)
+        self._hooks = replace(hooks, step=own(hooks.step), reset=own(hooks.reset), automatic_reset=automatic)
+        self.observe(self._observer)
         self.state = state_keeper(self.task)
         self._get_origin = own(self.state.get_origin)
+
+    def observe(self, observer: Callable[..., Any] | None) -> None:
+        hooks = self.hooks = self._hooks
+        self._observer = observer
+        if observer:
+            step = partial(observer, self.index, True, hooks.step)
+            self.hooks = replace(hooks, step=step, reset=partial(observer, self.index, False, hooks.reset))
 
     def seed_globals(self, seed: Any) -> None:
         """For a reset with ``seed``. A generator that the task has seeded goes on, as under Gymnasium."""

@@ -15,6 +15,7 @@ from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.messages import (
     Access,
     Configure,
+    Expect,
     Mismatch,
     Request,
     Reseed,
@@ -29,6 +30,7 @@ from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import UNRECORDED, episode_so_far
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.tasks.state.identity import version_changes
+from deeprl_tasks.tasks.state.layers import TaskState
 from deeprl_tasks.tasks.state.options import difference, same
 from deeprl_tasks.tasks.state.upgrade import monitor_counts
 
@@ -83,6 +85,8 @@ class Replayer:
             _compare(tree["identity"], pooled.identity)
         if "unsaved" in tree or not (saved.complete or "native" in tree or "origin" not in tree):
             raise _Differs(tree.get("unsaved", UNRECORDED))
+        if "born" in tree:
+            TaskState.set(pooled.state, {"own": [], "fields": [], "generators": tree["born"]})
         tree.setdefault("globals", pooled.generators.get())  # older snapshots have none
         for change in saved.changes if "origin" in tree else saved.all_changes:
             self._play_alone(Access([pooled.index], change))
@@ -175,6 +179,10 @@ class Replayer:
                 self._step(request)
             case Reset():
                 self._batch.reset(request)
+            case Expect():
+                for task in request.tasks:
+                    if not same(request.states[task], self._state(self._batch.row_of[task])):
+                        self.mismatches[task] = Mismatch("the same reset gave another state")
             case Access():
                 self._batch.access(request)
             case Reseed():

@@ -1,23 +1,31 @@
-"""Notices, as a worker builds its tasks, that they would disturb each other in one process.
+"""Notices that tasks would disturb each other in one process.
 
-They would if a constructor overwrites a setting of the process that an earlier task may rely on, or if they
-run on native code with global state and are not known to keep apart. An audit hook could tell who has set
-what, but it can never be removed, and doubles the time of every ``copy.deepcopy`` in the tasks.
+They would if they write to a module, change a setting of the process, or run on native code that is not known
+to keep them apart. This compares views, since an audit hook could never be removed, and doubles the time of
+every ``copy.deepcopy`` in the tasks.
 """
 
-import gc
 import os
 import sys
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from inspect import getattr_static
+from itertools import product
+from types import FunctionType
 from typing import Any
 
-from deeprl_tasks.common.layers import class_at, innermost, layers
-from deeprl_tasks.tasks.base import BaseTask
+from gymnasium import Space
 
-_FOLDER = "the working directory"
-_BULLET = "they may use PyBullet's default client, and so play in one world"
-_BULLET_CLIENTS = 1024
+from deeprl_tasks.common.layers import innermost, layers
+from deeprl_tasks.pool.protocol import captured
+from deeprl_tasks.pool.protocol.module_state import data_in, digest, holders, modules_with
+from deeprl_tasks.pool.worker.reach import reach_of
+from deeprl_tasks.tasks.base import BaseTask, envs_of
+
+_PROCESS, _TORCH = "", "torch's global generator"
 
 
 class SameEnv(ValueError):
@@ -25,36 +33,84 @@ class SameEnv(ValueError):
 
 
 class SharingWatch:
-    """Watches the constructors of one process."""
+    """Watches one process. The caller's own, in which others write too, is not ``watched``."""
 
-    def __init__(self) -> None:
-        #: The settings that constructors have changed.
-        self._changed: set[str] = set()
-        self._conflict = ""
-        #: The PyBullet clients that the latest constructor has opened.
-        self._clients: set[int] = set()
+    def __init__(self, watched: bool) -> None:
+        self._watched = watched
+        #: The first reason found why the tasks cannot share a process, as in "because ...".
+        self.conflict = ""
+        #: Whether any task runs code from outside the known packages. Only then is it worth a look.
+        self.has_unknown_code = False
+        #: The processor's time for all looks so far.
+        self.seconds = 0.0
+        #: In a clean interpreter, the last module before any of the user's.
+        self.last_clean_module = ""
+        self._packages: set[str] = set()
+        self._modules: tuple[Any, list[str]] = None, []
+        self._script_classes: list[type] = []
+        #: The ids of the values in the latest view.
+        self._shared: set[int] = set()
+        self._seen: dict[str, dict[str, Any]] = {}
+        self._building = False
+        self._kinds: set[tuple[str, ...]] = set()
         #: The task that has each env, by the env's id.
         self._owners: dict[int, int] = {}
+
+    def look(self, counts: bool = True) -> None:
+        """Note what has changed since the last look. Unless that ``counts``, it was no task's doing."""
+        if self.conflict or not self._watched:
+            return
+        began, before, self._seen = time.process_time(), self._seen, self._view()
+        for holder, old in before.items() if counts else ():
+            for name, value in self._seen.get(holder, {}).items():
+                # Constructors may set up the process, as long as none overwrites what an earlier task has.
+                is_setup = self._building and not (self._owners and name in old and name != _TORCH)
+                if value != old.get(name) and not (holder == _PROCESS and is_setup):
+                    self.conflict = f"they change {holder}{name}"
+        self.seconds += time.process_time() - began
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """What an import changes, as that of cv2 does LD_LIBRARY_PATH, is changed once and for all tasks."""
+        is_due = self._building or self.has_unknown_code
+        if is_due:
+            self.look()
+        try:
+            yield
+        finally:
+            if is_due:
+                self.look(counts=False)
 
     @contextmanager
     def constructor(self) -> Iterator[None]:
         """Build one task in this block."""
-        before, modules, clients = _settings(), len(sys.modules), _bullet_clients()
-        yield
-        changed = {name for name, _ in before.items() ^ _settings().items()}
-        # What an import changes, as that of cv2 does LD_LIBRARY_PATH, is changed once and for all tasks.
-        in_use = before.keys() if self._owners and len(sys.modules) == modules else self._changed
-        clash = min(changed.intersection(in_use), default="")
-        self._conflict = clash and f"their constructors give {clash} different values"
-        self._changed |= changed
-        self._clients = _bullet_clients() - clients
+        self.look(counts=self.has_unknown_code)
+        self._building = True
+        try:
+            yield
+            self.look()
+        finally:
+            self._building = False
 
-    def conflict(self, task: BaseTask) -> str:
-        """Why the task that was just built cannot share a process, as in "because ...". Empty if it can."""
-        on_bullet = self._clients or any(_imports(type(layer), "pybullet") for layer in layers(task))
-        return (
-            task.needs_process or self._conflict or (_BULLET if on_bullet and not self._apart(task) else "")
-        )
+    def inspect(self, task: BaseTask, task_fn: Any = None, again: bool = False) -> None:
+        """Find out what code the task runs. Tasks of the same classes need that only once, or ``again``."""
+        parts = [task, *layers(task.env), *(layer for env in envs_of(task) for layer in layers(env))]
+        declared = (part.needs_process for part in parts if isinstance(part, BaseTask))
+        self.conflict = self.conflict or next(filter(None, declared), "")
+        kinds = tuple(type(part).__qualname__ for part in parts)
+        if again or kinds not in self._kinds:
+            self._kinds.add(kinds)
+            reach = reach_of(parts, task_fn)
+            self._packages |= reach.defining
+            self._script_classes = captured.shared_script_classes()
+            self.has_unknown_code |= bool(reach.used)
+            if reach.native and not self.conflict:
+                self.conflict = f"they run on {reach.native}, whose native code may hold only one world"
+            self.look(counts=False)
+        # A space holds a generator, which the pool seeds.
+        for part, name in product(parts, ("action_space", "observation_space")):
+            if isinstance(space := getattr_static(part, name, None), Space) and id(space) in self._shared:
+                setattr(part, name, deepcopy(space))
 
     def refuse_same_env(self, index: int, task: BaseTask, others: dict[int, Any]) -> None:
         """``others`` has the ``PooledTask`` of each index."""
@@ -67,31 +123,34 @@ class SharingWatch:
             )
         self._owners[id(core)] = index
 
-    def _apart(self, task: BaseTask) -> bool:
-        """Whether the task is known to have a PyBullet world of its own."""
-        if isinstance(innermost(task), class_at("pybullet_envs_gymnasium.env_bases.MJCFBaseBulletEnv") or ()):
-            return True
-        kind = class_at("pybullet_utils.bullet_client.BulletClient")
-        wrappers = (each for each in gc.get_objects() if issubclass(type(each), kind)) if kind else ()
-        return bool(self._clients) and self._clients <= {vars(each).get("_client") for each in wrappers}
+    def _view(self) -> dict[str, dict[str, Any]]:
+        if self._modules[0] != (key := (len(sys.modules), len(self._packages))):
+            self._modules = key, modules_with(self._packages, self.last_clean_module)
+        namespaces = [
+            (".".join((name, *path, "")), vars(holder))
+            for name in self._modules[1]
+            if name in sys.modules
+            for path, holder in holders(sys.modules[name])
+        ]
+        for kind in self._script_classes:
+            methods = [each for each in vars(kind).values() if type(each) is FunctionType]
+            namespaces += [(f"{kind.__name__}.", vars(kind))]
+            namespaces += [(f"{kind.__name__}'s global ", each.__globals__) for each in methods[:1]]
+        data = {holder: dict(data_in(namespace)) for holder, namespace in namespaces}
+        self._shared = {id(value) for values in data.values() for value in values.values()}
+        view = {
+            holder: {name: digest(value, True) for name, value in data[holder].items()} for holder in data
+        }
+        return view | {_PROCESS: _process_settings()}
 
 
-def _settings() -> dict[str, str]:
-    settings = dict(os.environ)
+def _process_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = dict(os.environ)
     with suppress(OSError):
-        settings[_FOLDER] = os.getcwd()
+        settings["the working directory"] = os.getcwd()
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        state = generator.get_state()
+        # The pool seeds it, which is no sign.
+        if not state.equal(type(generator)().manual_seed(generator.initial_seed()).get_state()):
+            settings[_TORCH] = zlib.crc32(state.numpy())
     return settings
-
-
-def _bullet_clients() -> set[int]:
-    bullet = sys.modules.get("pybullet")
-    return set(filter(bullet.isConnected, range(_BULLET_CLIENTS))) if bullet else set()
-
-
-def _imports(kind: type, name: str) -> bool:
-    """Whether this module is among the globals of the methods of ``kind``."""
-    if (module := sys.modules.get(name)) is None:
-        return False
-    members = (member for ancestor in kind.__mro__ for member in vars(ancestor).values())
-    scopes = {id(each.__globals__): each.__globals__ for each in members if type(each) is type(_imports)}
-    return any(value is module for scope in scopes.values() for value in scope.values())

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -26,13 +27,14 @@ from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, r
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
 from deeprl_tasks.pool.worker.closing import close_in_turn
+from deeprl_tasks.pool.worker.imports import ImportHook
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
+from deeprl_tasks.pool.worker.probation import Probation
 from deeprl_tasks.pool.worker.replayer import Replayer
 from deeprl_tasks.pool.worker.rollout.player import Player
 from deeprl_tasks.pool.worker.sharing import SharingWatch
 from deeprl_tasks.pool.worker.staging import Staging
 from deeprl_tasks.pool.worker.timer import Timer
-from deeprl_tasks.pool.worker.waiting import WaitingWatch
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,13 @@ class ProcessWrapper:
         #: This worker's rows. Before `Attach`, these are private arrays that take states of any form.
         self._buffers = Buffers(Layout(spaces.Space()), 0)
         self._sends_rows = False
-        self._has_batch = self._watched = False
+        self._has_batch = False
         #: Holds the tasks of a load, from `Stage` to `Commit`.
         self._staging: Staging | None = None
         self._player = Player(surroundings.own_process, surroundings.open_rollout, surroundings.open_weights)
         self._reply: Reply[Any] = Reply()
-        self._sharing = SharingWatch()
+        self._sharing = SharingWatch(surroundings.own_process)
+        self._probation = Probation(self._sharing)
         #: This request's rows for Stable-Baselines3's monitors: each one's task, and what writes it.
         self._monitor_rows: list[tuple[int, Callable[[], None]]] = []
         #: None unless the pool is being profiled.
@@ -96,7 +99,12 @@ class ProcessWrapper:
         if self._timer:
             self._timer.begin(request, self._batch if self._has_batch else None)
         try:
-            reply = self._take_step(request) if type(request) is Step else self._take_command(request)
+            if type(request) is Step and self._progress[TICK] < self._probation.due:
+                reply = self._take_step(request)
+            elif (self._has_batch and not request.builds) or isinstance(request, messages.Stage):
+                reply = self._probation.handle(request, self._batch, self._take)
+            else:
+                reply = self._take(request)
             if self._monitor_rows:
                 reply = self._write_monitor_rows(request, reply)
             self._progress[RUNNING] = IDLE
@@ -116,6 +124,9 @@ class ProcessWrapper:
                 with running(self._progress, reply, task, "writing its Monitor's file"):
                     write()
         return reply
+
+    def _take(self, request: Request[Any]) -> Reply[Any]:
+        return self._take_step(request) if type(request) is Step else self._take_command(request)
 
     def _take_step(self, step: Step) -> Reply[None]:
         batch = self._batch
@@ -180,12 +191,15 @@ class ProcessWrapper:
             case messages.Exit():
                 self._exit()
 
-    def _adopt(self, recipe: shipping.TaskRecipe, first_task: int) -> None:
+    def _adopt(self, recipe: shipping.TaskRecipe, first_task: int, seed: int = 0) -> None:
         self._task_fns = shipping.Unpacker(recipe, self._surroundings.array_file)
         self._recipe = replace(recipe, arrays={})
+        if recipe.modules:
+            self._sharing.last_clean_module = next(reversed(sys.modules))
         if recipe.program and recipe.output:
             recipe.output.apply(self._send_output, forked=recipe.registrations is None)
             recipe.program.apply(first_task)
+            ImportHook(recipe.modules, self._task_fns.load, self._sharing.importing, seed)
 
     def _send_output(self, output: Output) -> None:
         self._surroundings.send_output(output)
@@ -199,7 +213,7 @@ class ProcessWrapper:
             self._discard(self._tasks.pop(task, None))
             with self._running(task, "the worker's initializer"):
                 if self._new_recipe is not None:
-                    self._adopt(self._new_recipe, task)
+                    self._adopt(self._new_recipe, task, request.seeds[task])
                     self._new_recipe = None
                 self._task_fns.initialize()
             if not self._reply.failures:
@@ -209,14 +223,14 @@ class ProcessWrapper:
                 return
         if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
             self._buffers = Buffers(self._buffers.layout, len(self._tasks))
+        self._probation.begin(request.may_move)
         self._start_batch()
 
     def _construct(self, task: int, seed: int, appends: bool) -> None:
-        with self._sharing.constructor():
-            pooled = self._pooled(task, seed, appends)
+        pooled = self._pooled(task, seed, appends)
         self._sharing.refuse_same_env(task, pooled.task, self._tasks)
         self._tasks[task] = pooled
-        self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict(pooled.task)))
+        self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict))
 
     def _attach(self, request: messages.Attach) -> None:
         self._end_batch()
@@ -254,6 +268,9 @@ class ProcessWrapper:
     def _stage(self, request: messages.Stage) -> None:
         self._commit([])
         self._staging = Staging(self._batch, request, self._new_task)
+        if self._staging.new_tasks and not request.use_present:
+            with self._running(request.tasks[0], "its constructor"):
+                self._refuse_neighbour()
 
     def _commit(self, accepted: Sequence[int]) -> None:
         staging, self._staging = self._staging, None
@@ -273,12 +290,21 @@ class ProcessWrapper:
             self._copy_positions(staging.replayer.buffers, order, replaced)
             self._start_batch()
 
+    def _refuse_neighbour(self) -> None:
+        """A task that must be alone is not loaded beside its old self. The caller then tries a new worker."""
+        if len(self._tasks) == 1 and self._surroundings.own_process:
+            self._sharing.look(counts=self._sharing.has_unknown_code)
+            if self._sharing.conflict:
+                raise RuntimeError(f"Two of these cannot share a process, because {self._sharing.conflict}.")
+
     def _new_task(self, task: int, seed: int) -> PooledTask:
+        self._refuse_neighbour()
         return self._pooled(task, seed, bool(self._tasks[task].monitor_files))
 
     def _pooled(self, task: int, seed: int, appends: bool) -> PooledTask:
-        with sb3.appending() if appends else nullcontext():
-            pooled = PooledTask(task, self._task_fns.get(task), self._recipe, seed)
+        with sb3.appending() if appends else nullcontext(), self._sharing.constructor():
+            pooled = PooledTask(task, task_fn := self._task_fns.get(task), self._recipe, seed)
+        self._sharing.inspect(pooled.task, task_fn)
         pooled.hold_rows(lambda write: self._monitor_rows.append((task, write)))
         return pooled
 
@@ -322,11 +348,6 @@ class ProcessWrapper:
                 recipe.check_finite,
             )
             self._has_batch, self._step = True, batch.engine.step
-            if attached and not self._watched and len(tasks) > 1 and batch.engine is batch.loop:
-                self._step = WaitingWatch(batch, self._stop_watching).step
-
-    def _stop_watching(self) -> None:
-        self._watched, self._step = True, self._batch.engine.step
 
     def _end_batch(self) -> None:
         if self._has_batch:

@@ -225,7 +225,10 @@ class Stream:
                 request = self._playing[share][0]
                 if reply := self._stuck.pop(share):
                     scheduler.recovery.retry(request, reply)
-                self._take(share, step_through(scheduler, request, share))
+                if reply and reply.move:
+                    del self._playing[share]
+                else:
+                    self._take(share, step_through(scheduler, request, share))
             self._advance(block=not stuck)
         parts = [order.parts[share] for share in transport.shares]
         joined = join(

@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.common.own_generators import BIT_GENERATORS
 from deeprl_tasks.tasks.state import generators
 
 _LENGTH = struct.Struct("<Q")
@@ -142,13 +143,13 @@ def _code_of(dtype: np.dtype[Any]) -> str:
 
 def _generator_state(generator: Any) -> Any:
     state = generators.state_of(generator)
-    if isinstance(generator, np.random.Generator) and state["bit_generator"] not in generators.BIT_GENERATORS:
+    if isinstance(generator, np.random.Generator) and state["bit_generator"] not in BIT_GENERATORS:
         notice(
             f"The snapshot holds a generator on {state['bit_generator']}, and will not load because of it. "
-            f"Use one of {', '.join(generators.BIT_GENERATORS)}, or save its `bit_generator.state` instead."
+            f"Use one of {', '.join(BIT_GENERATORS)}, or save its `bit_generator.state` instead."
         )
     elif isinstance(generator, np.random.Generator):
-        _warn_if_changed(type(generator.bit_generator), generators.BIT_GENERATORS[state["bit_generator"]])
+        _warn_if_changed(type(generator.bit_generator), BIT_GENERATORS[state["bit_generator"]])
     return state
 
 

@@ -11,14 +11,18 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.own_generators import SHARED
+from deeprl_tasks.pool.protocol.module_state import is_own, module_name_of
 from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import reduce_torch
 
@@ -54,18 +58,30 @@ class PickledPolicy:
 
     def __init__(self, policy: Any, original: Any = None) -> None:
         """``original`` is ``policy`` or a part of it, and is not pickled."""
-        self._store, self.original = ArrayStore(0, _ALIGNMENT), original
-        pickler = _Pickler(self._store)
-        pickler.original = original
+        self.original = original
         try:
-            self._packed = pickler.pack(policy)
-        except Exception as error:
-            raise TypeError(
-                f"Cannot send the policy to the workers ({error}). Have it capture only what can be pickled, "
-                "or use processes=0."
-            ) from error
+            self._pickle(policy, by_value=True)
+        except Exception as first_error:
+            try:
+                self._pickle(policy, by_value=False)
+            except Exception as error:
+                raise TypeError(
+                    f"Cannot send the policy to the workers ({error}). Have it capture only what can be "
+                    "pickled, or use processes=0."
+                ) from error
+            notice(
+                f"The policy uses a global that cannot be pickled ({first_error}), so it sees each worker's "
+                "own copy of its module. Keep weights that change in a closure or an attribute."
+            )
         #: The bytes that the weights need.
         self.size = self._store.size
+
+    def _pickle(self, policy: Any, by_value: bool) -> None:
+        self._store = ArrayStore(0, _ALIGNMENT)
+        pickler = _Pickler(self._store)
+        with ExitStack() as undo:
+            pickler.original, pickler.undo = self.original, undo if by_value else None
+            self._packed = pickler.pack(policy)
 
     def pack(self, shared: tuple[range, Any] | None) -> PackedPolicy:
         """Copy the weights to this place in this shared memory, or else to a new array."""
@@ -91,6 +107,8 @@ class _Pickler(ArrayPickler):
     """Leaves generators out. Copies of one would draw the same numbers in every process and every call."""
 
     original: Any
+    #: With this, code from the user's modules travels as that of the script does: with the globals it uses.
+    undo: ExitStack | None
 
     def persistent_id(self, value: Any) -> tuple[str, int, str] | None:
         if value is self.original is not None:
@@ -103,6 +121,13 @@ class _Pickler(ArrayPickler):
         return _KINDS.get(kind, "torch"), id(value), str(getattr(value, "device", ""))
 
     def reducer_override(self, value: Any) -> Any:
+        if (
+            self.undo
+            and is_own(name := module_name_of(value))
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self.undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         if isinstance(value, Space) and vars(value).get("_np_random", 0) is None:
             vars(value)["_np_random"] = np.random.default_rng()  # or each copy would make one, from no seed
         torch = sys.modules.get("torch")
