@@ -15,11 +15,12 @@ from deeprl_tasks.common.children import BLAS, OPENMP, Child, running_main, thre
 from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.processes import blocking, inheriting, own_group, search_path
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.pool.settings import CAN_FORK
 from deeprl_tasks.pool.transports import channel, child
 from deeprl_tasks.pool.transports.template import Template
 
 #: Elsewhere there is no fork, or the system's libraries do not survive one.
-HAS_TEMPLATES = sys.platform == "linux"
+HAS_TEMPLATES = sys.platform == "linux" and CAN_FORK
 
 
 class Start(NamedTuple):
