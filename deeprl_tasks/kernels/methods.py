@@ -1,7 +1,7 @@
 """Puts a kernel's functions into a layer's own ``__dict__``, where they hide the methods of its class."""
 
 import inspect
-from functools import partial
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +14,39 @@ except ImportError:
     FastMethod = None
 
 _METHODS = ("step", "reset")
+
+
+class _Attributes(dict[str, Any]):
+    """A layer's ``__dict__``. Python finds the kernel's methods in it, but lists and copies leave them out.
+
+    They are bound to this layer, so in a copy of it, or of its attributes, they would step the wrong env.
+    """
+
+    def copy(self) -> dict[str, Any]:
+        shown = dict(super().items())
+        for name in _METHODS:
+            if type(shown.get(name)) is FastMethod:
+                del shown[name]
+        return shown
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def clear(self) -> None:
+        for name in self:
+            del self[name]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
 
 
 def build(layer: Any, kernel: Kernel) -> dict[str, Any]:
@@ -36,7 +69,7 @@ def watch(helper: Any, *names: str) -> Any:
 
 
 def install(layer: Any, methods: dict[str, Any]) -> None:
-    vars(layer).update(methods, __getstate__=partial(_state_without_kernel, layer))
+    object.__setattr__(layer, "__dict__", _Attributes(vars(layer), **methods))
 
 
 def has_kernel(layer: Any) -> bool:
@@ -57,20 +90,7 @@ def is_untouched(layer: Any, *others: str) -> bool:
 
 
 def was_installed(layer: Any) -> bool:
-    return getattr(getattr(layer, "__dict__", {}).get("__getstate__"), "func", None) is _state_without_kernel
-
-
-def _state_without_kernel(layer: Any) -> Any:
-    """Pickles and copies ask the layer for this. A shallow copy with our methods would step the original."""
-    attributes = vars(layer)
-    # Taken out meanwhile, since a class's own `__getstate__` may put the attributes anywhere in its answer.
-    ours = {name: attributes.pop(name) for name in _METHODS if type(attributes.get(name)) is FastMethod}
-    ours["__getstate__"] = attributes.pop("__getstate__")
-    try:
-        state = layer.__getstate__()
-        return dict(state) if state is attributes else state
-    finally:
-        attributes.update(ours)
+    return type(getattr(layer, "__dict__", None)) is _Attributes
 
 
 def original_method(layer: Any, name: str, anyones: bool = False) -> Any:

@@ -101,6 +101,33 @@ def test_a_copy_in_mid_episode_goes_on_as_the_plain_envs_copy_does(name, copier)
     twins.play(5)
 
 
+ATTRIBUTE_COPIERS = COPIERS | {
+    "dict": dict,
+    "method": lambda attributes: attributes.copy(),
+    "items": lambda attributes: {name: copy.deepcopy(value) for name, value in attributes.items()},
+    "values": lambda attributes: dict(zip(attributes, attributes.values(), strict=True)),
+}
+
+
+@pytest.mark.parametrize("copier", ATTRIBUTE_COPIERS)
+def test_a_copy_of_a_layers_attributes_can_be_put_back_or_into_another_env(copier):
+    def look_ahead(env):
+        core, model = env.unwrapped, gymnasium.make("CartPole-v1").unwrapped
+        saved = ATTRIBUTE_COPIERS[copier](vars(core))
+        vars(model).update(saved)
+        results = [list(saved), model.step(0), core.step(1)]
+        vars(core).clear()
+        vars(core).update(saved)
+        return results
+
+    twins = Twins(stack)
+    twins.reset(seed=0)
+    for _ in range(3):
+        twins.both(look_ahead)
+        twins.play(2)
+    assert has_kernel(twins.fast.unwrapped)
+
+
 @pytest.mark.parametrize("copier", ["cloudpickle", "deepcopy"])
 def test_a_copy_of_gymnasiums_functions_reads_the_same_spaces(copier):
     twins = Twins(lambda: wrappers.ClipAction(wrappers.FlattenObservation(gymnasium.make("Pendulum-v1"))))

@@ -74,7 +74,7 @@ class _Sawyer(Simulation):
     def make_views(self, data: Any) -> None:
         kind: Any = type(self.env)
         self.double = object.__new__(_class_of_doubles(kind))
-        self.double.__dict__, self.double.data = vars(self.env), _Data(data)
+        self.double.data = _Data(data)
         self.right, self.left = data.body("rightclaw").xpos, data.body("leftclaw").xpos
         self.hand, self.place, self.turn = data.body("hand").xpos, data.mocap_pos[0], data.mocap_quat[0]
         self.action, self.gap = np.zeros(4), np.zeros(1)
@@ -89,7 +89,7 @@ class _Sawyer(Simulation):
         return NotImplemented
 
     def play(self, action: Any) -> Any:
-        env, ctrl = self.env, self.ctrl
+        env, ctrl, self.double.__dict__ = self.env, self.ctrl, vars(self.env)
         move = action[:3] if surely_within(self.action, -1.0, 1.0) else action[:3].clip(-1, 1)
         (self.place + move * env.action_scale).clip(env.mocap_low, env.mocap_high, self.place)
         self.turn[:] = _HAND_TURN

@@ -34,7 +34,7 @@ Change: TypeAlias = tuple[Path, str, Any]
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict, deque, bytearray})
 _STATELESS = (Space, EnvSpec, np.dtype, type, range, Enum)
-_DESCRIPTIONS = frozenset({"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_kwargs", "__getstate__"})
+_DESCRIPTIONS = frozenset({"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_kwargs"})
 # These bound the time that an env with a large data set takes.
 _MOST_PATHS, _WHOLE_BYTES, _SAMPLES = 20_000, 8 * 2**20, 1024
 
