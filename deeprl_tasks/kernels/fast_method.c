@@ -9,6 +9,7 @@
 static int has_original_class(FastMethod *method) {
     PyTypeObject *type = Py_TYPE(method->layer);
     if (has_checked_class(method)) return 1;
+    if (type != method->kind) return 0;
     PyObject *name, *original;
     for (Py_ssize_t place = 0; PyDict_Next(method->originals, &place, &name, &original);) {
         PyObject *found = PyObject_GetAttr((PyObject *)type, name);
@@ -107,6 +108,7 @@ static PyObject *method_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!method) return NULL;
     method->call = PyUnicode_CompareWithASCIIString(name, "reset") ? call_step : call_reset;
     method->layer = Py_NewRef(layer);
+    method->kind = Py_TYPE(layer);
     method->name = Py_NewRef(name);
     method->function = Py_NewRef(function);
     method->originals = Py_NewRef(originals);

@@ -33,6 +33,8 @@ typedef struct {
     /* If `function` is a `partial` of a `FUNCTION`: its code, module and bound arguments, to call it directly. */
     CFunction *code;
     PyObject *module, *bound;
+    /* The class that the kernel was chosen for. It is only compared, so it is borrowed. */
+    PyTypeObject *kind;
     /* The version of the class at the latest check of it. Python changes that with any of its attributes. */
     unsigned int class_version;
 } FastMethod;

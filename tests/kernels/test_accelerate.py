@@ -65,6 +65,16 @@ def test_there_is_no_record_if_all_layers_have_kernels(caplog):
     assert reports(caplog, wrappers.ClipAction(gymnasium.make("Hopper-v5"))) == []
 
 
+def test_a_layer_that_is_given_another_class_runs_its_own_code():
+    twins = Twins(stack)
+    twins.reset(seed=0)
+    twins.play(3)
+    subclass = type("Mine", (type(twins.plain.unwrapped),), {})
+    twins.both(lambda env: setattr(env.unwrapped, "__class__", subclass))
+    twins.play(3)
+    assert not has_kernel(twins.fast.unwrapped)
+
+
 def test_a_method_may_be_called_with_keywords():
     twins = Twins(stack)
     twins.reset(seed=0)
