@@ -5,6 +5,7 @@ play the same actions, one with the kernel and one without, and must agree in ev
 """
 
 import copy
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,13 +28,16 @@ _PLAIN = (bool, int, str, bytes, type(None))
 _CLOCKS = frozenset({"t", "t_start", "episode_start_time", "time_queue", "episode_times"})
 
 _faults: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
+# Two threads in `catch_warnings` at once would leave all warnings switched off.
+_lock = threading.RLock()
 
 
 def require_trial(layer: Any, kernel: Kernel) -> None:
     """Raise ``Unsupported`` unless the kernel has passed its trial for the class of ``layer``."""
     kind, name = type(layer), type(layer).__name__
-    if kind not in _faults:
-        _faults[kind] = _fault(layer, kernel)
+    with _lock:
+        if kind not in _faults:
+            _faults[kind] = _fault(layer, kernel)
     if fault := _faults[kind]:
         notice(f"{name} runs without its kernel, more slowly but with the same results, because {fault}.")
         raise Unsupported(fault)

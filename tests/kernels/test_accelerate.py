@@ -5,6 +5,8 @@ import gc
 import inspect
 import logging
 import pickle
+import threading
+import warnings
 import weakref
 
 import cloudpickle
@@ -14,7 +16,8 @@ from gymnasium import wrappers
 
 from deeprl_tasks import MultiTask, ParallelizedTask, accelerate, make
 from deeprl_tasks.common.layers import layers
-from deeprl_tasks.kernels import has_kernel
+from deeprl_tasks.kernels import has_kernel, trial
+from deeprl_tasks.kernels.kernel import Kernel
 from deeprl_tasks.normalizers import normalize
 from tests.kernels.foreign import KeepsOldStates, LikeTimeLimit
 from tests.kernels.twins import Twins
@@ -146,6 +149,28 @@ def test_a_copy_of_gymnasiums_functions_reads_the_same_spaces(copier):
     twins.plain, twins.fast = COPIERS[copier](twins.plain), accelerate(COPIERS[copier](twins.fast))
     twins.both(lambda env: env.unwrapped.action_space.high.fill(0.1))
     twins.play(10)
+
+
+def test_trials_in_two_threads_leave_the_warning_filters_as_they_were():
+    filters, has_begun, first_is_over = list(warnings.filters), threading.Event(), threading.Event()
+
+    def hold_trial(meanwhile):
+        kernel = Kernel(None, examples=lambda layer: meanwhile() or ())
+        trial.require_trial(type("New", (), {})(), kernel)
+
+    def outlast_the_first():
+        has_begun.set()
+        first_is_over.wait()
+
+    def start_the_second():
+        second.start()
+        has_begun.wait(0.1)  # in vain, if trials take turns
+
+    second = threading.Thread(target=hold_trial, args=[outlast_the_first])
+    hold_trial(start_the_second)
+    first_is_over.set()
+    second.join()
+    assert has_begun.is_set() and warnings.filters == filters
 
 
 def test_an_accelerated_env_is_freed():
