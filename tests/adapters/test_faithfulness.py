@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from deeprl_tasks import Actor, GymTask, ParallelizedTask, Pendulum, make
 from deeprl_tasks.adapters import AsyncVectorEnv, SubprocVecEnv, make_vec, to_gymnasium, to_sb3
 from deeprl_tasks.adapters.gymnasium import infos as vector_infos
-from tests.adapters.drop_in_envs import Fragile, assert_same
+from tests.adapters.drop_in_envs import Fragile, Witness, assert_same
 
 CART_POLE = partial(gymnasium.make, "CartPole-v1")
 
@@ -190,3 +190,15 @@ def test_infos_are_batched_alike_with_and_without_the_extension(monkeypatch):
     for found, batch in zip(compiled, batches, strict=True):
         assert_same(found, expected := vector_infos.batched(batch))
         assert list(found) == list(expected)
+
+
+def test_an_array_of_actions_for_a_tuple_space_has_a_row_for_each_part():
+    def env_fn():
+        env = Witness()
+        env.action_space = gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(5)] * 2)
+        return env
+
+    with closing(AsyncVectorEnv([env_fn] * 2, processes=0)) as ours:
+        theirs, actions = gymnasium.vector.SyncVectorEnv([env_fn] * 2), np.array([[1, 2], [3, 4]])
+        ours.reset(), theirs.reset()
+        assert_same(ours.step(actions)[4]["action"], theirs.step(actions)[4]["action"])

@@ -94,7 +94,8 @@ class AsyncVectorEnv(PoolVectorEnv):
             )
 
     def _actions(self, actions: Any) -> Any:
-        return actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
+        has_rows = type(actions) is np.ndarray and self.action_space.shape  # a Tuple's parts come first
+        return actions if has_rows else iterate(self.action_space, actions)
 
     def _reset_keywords(self, options: Any, is_partial: bool) -> dict[str, Any]:
         return {"options": options, "new_game": False}
