@@ -202,3 +202,12 @@ def test_an_array_of_actions_for_a_tuple_space_has_a_row_for_each_part():
         theirs, actions = gymnasium.vector.SyncVectorEnv([env_fn] * 2), np.array([[1, 2], [3, 4]])
         ours.reset(), theirs.reset()
         assert_same(ours.step(actions)[4]["action"], theirs.step(actions)[4]["action"])
+
+
+@pytest.mark.parametrize("values", [(False, np.True_), (0.5, np.True_), (np.True_, False)])
+def test_numpys_bools_beside_pythons_are_batched_as_by_gymnasium(values):
+    infos, expected = [{"is_success": value} for value in values], {}
+    theirs = gymnasium.vector.SyncVectorEnv([Fragile] * 2)
+    for row, info in enumerate(infos):
+        theirs._add_info(expected, info, row)
+    assert_same(vector_infos.batched(infos), expected)

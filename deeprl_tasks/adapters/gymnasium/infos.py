@@ -15,7 +15,6 @@ from deeprl_tasks.tasks.base import Info
 GAME = "whole_game"
 AGENT_EPISODE = "agent_episode"
 
-_NUMBERS = (bool, int, float)
 _extension = compiled.extension()
 
 
@@ -60,13 +59,17 @@ def _is_ours(episode: Mapping[Any, Any]) -> bool:
     return {key for key in episode if key != "cost" and not str(key).startswith("r/")} == {"r", "l", "t"}
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (bool, int, float, np.bool_) or isinstance(value, np.number)
+
+
 def _column(key: Any, values: list[Any], mask: NDArray[np.bool_]) -> Any:
     """In a dtype that holds every value. Gymnasium takes the first one's, and so turns 0.7 into 0."""
     given: list[Any] = list(compress(values, mask.tolist())) if key != "final_obs" else [None]
     if all(isinstance(value, dict) for value in given):
         return batched(values)
     if not (
-        all(type(value) in _NUMBERS or isinstance(value, np.number) for value in given)
+        (type(given[0]) is not np.bool_ and all(map(_is_number, given)))  # as in Gymnasium, the first decides
         or all(isinstance(value, np.ndarray) and value.shape == given[0].shape for value in given)
     ):
         return np.fromiter(values, object, len(values))
