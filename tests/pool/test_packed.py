@@ -1,6 +1,7 @@
 """Infos as bytes: they come back with their types, and the usual ones need no message."""
 
 import enum
+import sys
 from collections import OrderedDict
 
 import gymnasium
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from deeprl_tasks import ParallelizedTask
 from deeprl_tasks.kernels.trial import fingerprint
 from deeprl_tasks.pool.protocol import packed
 from deeprl_tasks.pool.transports.channel import Channel
@@ -116,3 +118,16 @@ def test_infos_too_long_for_their_row_arrive_too(make_pool):
         sizes = [20_000 if action else 5 for action in actions]
         assert [len(info["said"]) for info in infos] == sizes
         assert [len(info["reset_info"]["said"]) for info in infos] == sizes
+
+
+def test_a_new_pool_gives_the_members_of_an_enum_that_was_defined_anew(monkeypatch):
+    class Reports(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"phase": sys.modules[__name__].Reloaded.EARLY}
+
+    for _ in range(2):
+        kind = enum.Enum("Reloaded", ["EARLY"], module=__name__)
+        monkeypatch.setattr(sys.modules[__name__], "Reloaded", kind, raising=False)
+        with ParallelizedTask(lambda: Reports(gymnasium.make("CartPole-v1")), 1, processes=0) as tasks:
+            tasks.reset()
+            assert tasks.step([0])[3][0]["phase"] is kind.EARLY

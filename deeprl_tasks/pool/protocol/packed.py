@@ -104,6 +104,7 @@ class PackedColumn:
     """
 
     def __init__(self, sizes: NDArray[np.int32], cells: NDArray[np.uint8], long_values: NDArray[Any]) -> None:
+        _load_cached.cache_clear()  # since the last pool, an enum's module may have been reloaded
         self.sizes, self.cells, self._long_values = sizes, cells, long_values
         #: ``take(rows)`` gives the values of these rows, or of all if None. It gives None if all are empty.
         self.take: Callable[[Any], list[bytes] | None] = partial(
