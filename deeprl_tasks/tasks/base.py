@@ -271,8 +271,8 @@ class BaseTask(Recording):
     def _unchecked_step(self) -> Callable[[Any], tuple[Any, ...]]:
         if self._is_overridden("step"):
             return self.step
-        # A subclass's own `reset` may replace the env, so nothing may be bound to the present one.
-        if self._is_overridden("reset") or self._converts_actions() or not has_kernel(self.env):
+        may_replace_env = self._is_overridden("reset") or self._is_overridden("seed")
+        if may_replace_env or self._converts_actions() or not has_kernel(self.env):
             return self._advance
         return self.env.step  # type: ignore[no-any-return]
 

@@ -14,7 +14,7 @@ import gymnasium
 import pytest
 from gymnasium import wrappers
 
-from deeprl_tasks import MultiTask, ParallelizedTask, accelerate, make
+from deeprl_tasks import GymTask, MultiTask, ParallelizedTask, accelerate, make
 from deeprl_tasks.common.layers import layers
 from deeprl_tasks.kernels import has_kernel, trial
 from deeprl_tasks.kernels.kernel import Kernel
@@ -185,3 +185,19 @@ def test_a_pool_accelerates_the_envs_of_tasks_within_tasks():
     for task_fn in (lambda: normalize(make("CartPole-v1")), lambda: MultiTask({"a": "CartPole-v1"})):
         with ParallelizedTask(task_fn, 1, processes=0) as tasks:
             assert tasks.paths == ["kernel"]
+
+
+class RebuiltBySeed(GymTask):
+    """As for an env that takes its seed only in its constructor."""
+
+    def seed(self, random_seed):
+        self.env = gymnasium.make("CartPole-v1")
+        super().seed(random_seed)
+
+
+def test_a_pool_steps_the_env_that_a_task_builds_for_a_new_seed():
+    alone = RebuiltBySeed("CartPole-v1")
+    with ParallelizedTask(lambda: RebuiltBySeed("CartPole-v1"), 1, processes=0) as tasks:
+        for seed in range(3):
+            tasks.reset(seed=[seed]), alone.reset(seed=seed)
+            assert tasks.step([0])[0][0].tolist() == alone.step(0)[0].tolist()
