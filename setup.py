@@ -11,7 +11,7 @@ FOLDER = "deeprl_tasks/pool/protocol/compiled"
 STEP = Extension(
     "deeprl_tasks.pool.protocol.compiled._step",
     sorted(glob(f"{FOLDER}/*.c")),
-    depends=glob(f"{FOLDER}/*.h"),
+    depends=[f"{FOLDER}/step.h", "deeprl_tasks/kernels/kernel.h"],
     include_dirs=[numpy.get_include()],
     extra_compile_args=["-std=gnu11", "-O3"],
     optional=True,

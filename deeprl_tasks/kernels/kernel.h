@@ -1,4 +1,4 @@
-/* What all compiled kernels share. Each folder's C files make one extension, `_compiled`. The file that defines
+/* What all extensions share. The C files of each kernel's folder make one, `_compiled`. The file that defines
    its module says `#define IMPORTS_NUMPY` first, and ends in `KERNEL_MODULE`. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

@@ -51,7 +51,7 @@ static int add_key(PyObject *column_of, PyObject *infos, npy_intp first, PyObjec
         else if (dtype != NPY_NOTYPE) column = usual_array(values, has, dtype);
         if (!column && !PyErr_Occurred()) column = PyObject_CallFunctionObjArgs(column_of, key, values, mask, NULL);
     }
-    if (column && (mask_key = PyObject_Format(key, NULL))) Py_SETREF(mask_key, PyUnicode_Concat(underscore, mask_key));
+    if (column && (mask_key = PyObject_Format(key, NULL))) Py_SETREF(mask_key, PyUnicode_Concat(NAME(_), mask_key));
     int added = mask_key && !PyDict_SetItem(result, key, column) && !PyDict_SetItem(result, mask_key, mask);
     Py_XDECREF(values);
     Py_XDECREF(mask);
