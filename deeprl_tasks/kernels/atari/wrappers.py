@@ -1,6 +1,7 @@
 """Kernels for the wrappers that skip, shrink, grey and stack frames. They work on any env's images."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from deeprl_tasks.kernels.atari.noise import on_noise
 from deeprl_tasks.kernels.atari.screens import read_screen, unwatched_game, without_screen
 from deeprl_tasks.kernels.atari.shrinking import Shrinker
 from deeprl_tasks.kernels.kernel import Kernel, Unsupported, bound
+from deeprl_tasks.kernels.wrappers import compiled, has_own_func
 
 #: A faster ``observation``, which returns None for a state that it leaves to the layer's own.
 Converter: TypeAlias = Callable[[Any], Any]
@@ -19,27 +21,16 @@ Converter: TypeAlias = Callable[[Any], Any]
 def _observing(converter_for: Callable[[Any], Converter], *examples: dict[str, Any]) -> Kernel:
     """The kernel of an ``ObservationWrapper``."""
 
-    def build_step(layer: Any) -> Callable[..., Any]:
+    def build(method: Callable[..., Any], layer: Any) -> Callable[..., Any]:
         convert = converter_for(layer)
 
-        def step(action: Any) -> Any:
-            state, reward, terminated, truncated, info = layer.env.step(action)
-            if (converted := convert(state)) is None:
-                converted = layer.observation(state)
-            return converted, reward, terminated, truncated, info
+        def shortcut(_: Any, state: Any) -> Any:
+            return NotImplemented if (converted := convert(state)) is None else converted
 
-        return step
+        return partial(method, layer, "observation", shortcut)
 
-    def build_reset(layer: Any) -> Callable[..., Any]:
-        convert = converter_for(layer)
-
-        def reset(seed: int | None, options: Any) -> Any:
-            state, info = layer.env.reset(seed=seed, options=options)
-            return layer.observation(state) if (converted := convert(state)) is None else converted, info
-
-        return reset
-
-    return Kernel(build_step, on_noise(*examples), build_reset, replaces=("observation",))
+    step, reset = partial(build, compiled.observation_step), partial(build, compiled.observation_reset)
+    return Kernel(step, on_noise(*examples), reset, replaces=("observation",))
 
 
 def _shrunk(shape: Any, size: tuple[int, int], greys: bool = False) -> Converter:
@@ -53,9 +44,7 @@ def _shrunk(shape: Any, size: tuple[int, int], greys: bool = False) -> Converter
 
 
 def _own_func(layer: Any) -> Any:
-    """The function that the constructor of the layer's class gave it."""
-    code = getattr(layer.func, "__code__", None)
-    if code is None or code not in type(layer).__init__.__code__.co_consts:
+    if not has_own_func(layer):
         raise Unsupported("its func has been replaced")
     return layer.func
 

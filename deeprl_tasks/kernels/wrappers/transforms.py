@@ -17,7 +17,7 @@ from gymnasium.wrappers import DtypeObservation, FilterObservation, TimeAwareObs
 
 from deeprl_tasks.kernels.kernel import Builder, Kernel, Unsupported
 from deeprl_tasks.kernels.methods import original_method
-from deeprl_tasks.kernels.wrappers import compiled
+from deeprl_tasks.kernels.wrappers import compiled, has_own_func
 from deeprl_tasks.kernels.wrappers.examples import pendulum, wrapper_kernel
 
 Shortcut: TypeAlias = Callable[[Any, Any], Any]
@@ -33,7 +33,7 @@ def _transform(
 
     def build(layer: Any) -> Callable[..., Any]:
         func, faster = layer.func, None
-        if shortcut and inspect.isfunction(func) and func.__code__ in type(layer).__init__.__code__.co_consts:
+        if shortcut and has_own_func(layer):
             faster = shortcut(func, **inspect.getclosurevars(func).nonlocals)
         return partial(getattr(compiled, f"{value}_step"), layer, "func", faster)
 
