@@ -40,6 +40,12 @@ def test_the_pool_races_a_checkout_of_another_version():
     assert float(row["Ratio (quartiles)"].split()[0]) > 0
 
 
+def test_waiting_envs_race_on_threads_and_in_processes():
+    steps, uneven = tables("waiting", "--tasks", "4", "--wait", "0.005", *BRIEF)
+    assert len(steps) == 3 and all(float(row["Seconds a step"]) >= 0.005 and int(row["MiB"]) for row in steps)
+    assert len(uneven) == 3 and all(0 < int(row["Busy"].rstrip("%")) <= 100 for row in uneven)
+
+
 def test_a_training_is_timed_in_each_class():
     (rows,) = tables("trainings", "--only", "HalfCheetah", "--updates", "1", "--rounds", "1")
     classes = [

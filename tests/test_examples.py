@@ -184,6 +184,12 @@ def test_tabular_reaches_the_goal(run):
     assert score(run("tabular", "--steps 1500000")) > -200
 
 
+def test_groups_of_a_real_text_game_get_the_same_scores_though_a_worker_is_killed(run, caplog):
+    plain, killed = (run("groups", f"--groups 3 --size 3 --delay 0.01 {flag}") for flag in ("", "--kill"))
+    assert killed == f"Killed a worker.\n{plain}" and score(plain, 9) > 0.5
+    assert "Resumed it where it was" in caplog.text and "restarted" not in caplog.text
+
+
 def test_custom_task(run):
     assert score(run("custom_task")) > 5
 

@@ -1,3 +1,4 @@
+from .asyncio import to_asyncio as to_asyncio
 from .dm_env import to_dm_env as to_dm_env
 from .drop_in.gymnasium import AsyncVectorEnv as AsyncVectorEnv
 from .drop_in.gymnasium import make_vec as make_vec

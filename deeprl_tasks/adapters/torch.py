@@ -95,9 +95,9 @@ class TorchPool:
     def send(self, actions: Any, ids: Any = None) -> None:
         self.pool.send(actions, _ids(ids))
 
-    def recv(self, min_ready: int | None = None) -> tuple[Any, tuple[Any, Any, Any, Infos]]:
+    def recv(self, min_ready: int | None = None, **limits: Any) -> tuple[Any, tuple[Any, Any, Any, Infos]]:
         """The ids stay a numpy array, which indexes tensors on any device and goes back to ``send``."""
-        ids, result = self.pool.recv(min_ready)
+        ids, result = self.pool.recv(min_ready, **limits)
         return ids, self._step_result(result)
 
     def rollout(self, policy: Policy, steps: int, info_keys: Collection[str] = ()) -> Rollout:

@@ -4,14 +4,20 @@ Code binds their functions early, as in ``from random import choice``, so these 
 Copying the states in and out would take longer than a cheap env's step. So ``switch.c`` changes what the
 functions point at. For numpy that is the bit generator of its one ``RandomState``. Python's module has two
 compiled functions, which are bound anew, and the methods of one ``Random``, which is made to follow them.
+
+Threads cannot take turns like that. In their process, ``follow_threads`` replaces those functions by ones
+that look up the generator at each call.
 """
 
 import ctypes
 import random
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
+from types import BuiltinMethodType, MethodType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -25,6 +31,8 @@ _Compiled: Any = random.Random.__base__
 SHARED: tuple[Any, Any] = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 # An env that builds a generator of its own from its seed must not get the same numbers from these.
 _OFFSET, _PRIME = 0x9E3779B9, 2**32 - 5
+#: The two generators that the present thread draws from, after `follow_threads`; then the earlier value.
+_in_use = ContextVar[Any]("generators", default=SHARED)
 
 
 class _Redirect(_Compiled):  # type: ignore[misc]
@@ -118,11 +126,67 @@ class _CopyingSwitch:
             np.random.set_state(with_gauss)
 
 
+class _ThreadSwitch(_CopyingSwitch):
+    """Changes the generators of the present thread, and of the coroutines that it starts."""
+
+    def __init__(self, python: random.Random, numpy: np.random.RandomState) -> None:
+        self._own, self._seen = (python, numpy), (None, None)
+
+    def __enter__(self) -> None:
+        _in_use.set((*self._own, _in_use.get()))
+
+    def __exit__(self, *error: object) -> None:
+        _in_use.set(_in_use.get()[2])
+
+
+class _Forwarder:
+    """A compiled method, bound to the present thread's generator: 0 for Python's and 1 for numpy's."""
+
+    def __init__(self, which: int, name: str) -> None:
+        self._which, self._function = which, getattr((_Compiled, np.random.RandomState)[which], name)
+
+    @property
+    def __self__(self) -> Any:
+        return _in_use.get()[self._which]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__self__, *args, **kwargs)
+
+
+class _ForwardingState(np.random.RandomState):
+    """Stands in for numpy's one ``RandomState``, which SciPy and others use directly."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = getattr(_in_use.get()[1], name)
+        return _Forwarder(1, name) if callable(value) and not name.startswith("_") else value
+
+
+def follow_threads() -> Callable[[], bool]:
+    """Returns a function that says whether anything has drawn from a generator that threads still share."""
+    (python, numpy), shared = SHARED, _ThreadSwitch(*SHARED)
+    state, python.__class__ = _ForwardingState(), _Following
+    new = {id(SHARED): (python, state), id(numpy): state}
+    new[id(vars(np.random)["set_bit_generator"])] = lambda bits: _in_use.get()[1].__init__(bits)
+    for name in ("random", "getrandbits"):
+        setattr(_Following, name, _Forwarder(0, name))
+    for names in [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]:
+        for name, value in list(names.items()):
+            if type(value) is BuiltinMethodType and value.__self__ is python:
+                names[name] = _Forwarder(0, value.__name__)
+            elif type(value) in (BuiltinMethodType, MethodType) and value.__self__ is numpy:
+                names[name] = _Forwarder(1, value.__name__)
+            elif id(value) in new:
+                names[name] = new[id(value)]
+    return lambda: any(shared.moved())
+
+
 def _as_bytes(state: Mapping[str, Any]) -> list[bytes | str]:
     return [each.tobytes() if isinstance(each, np.ndarray) else str(each) for each in state["state"].values()]
 
 
 def _switch(python: random.Random, bits: MT19937) -> Any:
+    if isinstance(_DRAW, _Forwarder):
+        return _ThreadSwitch(python, np.random.RandomState(bits))
     SHARED[0].__class__ = _Following
     with suppress(ImportError, TypeError):
         compiled = import_module("deeprl_tasks.common._compiled")

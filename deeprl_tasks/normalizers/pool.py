@@ -107,8 +107,8 @@ class NormalizedPool(ParallelizedTask):
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         return self._normalized(self.pool.step(actions, ids), ids)
 
-    def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
-        ids, result = self.pool.recv(min_ready)
+    def recv(self, min_ready: int | None = None, **limits: Any) -> tuple[NDArray[np.intp], StepResult]:
+        ids, result = self.pool.recv(min_ready, **limits)
         return ids, self._normalized(result, ids)
 
     def collect(

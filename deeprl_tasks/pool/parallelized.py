@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
-from deeprl_tasks.common.arguments import whole_number
+from deeprl_tasks.common.arguments import seconds, whole_number
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.common.opengl import allow_drawing_without_display
 from deeprl_tasks.errors import TaskError
@@ -82,6 +82,7 @@ class ParallelizedTask(Records, AgentAttributes):
         initializer: Callable[[], object] | None = None,
         close_timeout: float | None = 8.0,
         global_state: bool = False,
+        threads: bool = False,
     ) -> None:
         allow_drawing_without_display()  # for the envs that a program keeps beside its pool
         self.task_fn = task_fn
@@ -95,6 +96,7 @@ class ParallelizedTask(Records, AgentAttributes):
                 initializer,
                 bool(global_state),
                 close_timeout,
+                bool(threads),
             ),
             num_workers=self.num_workers,
             processes=processes,
@@ -267,11 +269,17 @@ class ParallelizedTask(Records, AgentAttributes):
         """Start a step, whose results ``recv`` gives."""
         self._scheduler.send(self._checked_step(self._tasks(ids), actions))
 
-    def recv(self, min_ready: int | None = None) -> tuple[NDArray[np.intp], StepResult]:
-        """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results."""
-        if min_ready is not None:
-            min_ready = whole_number("min_ready", min_ready, minimum=1)
-        tasks, result = self._scheduler.recv(min_ready)
+    def recv(
+        self, min_ready: int | None = None, *, max_ready: int | None = None, timeout: float | None = None
+    ) -> tuple[NDArray[np.intp], StepResult]:
+        """Wait for at least ``min_ready`` pending tasks (None: all). Returns sorted ids and results.
+
+        Tasks beyond ``max_ready`` stay pending. After ``timeout`` seconds it returns those that are ready.
+        """
+        least = None if min_ready is None else whole_number("min_ready", min_ready, minimum=1)
+        most = self.num_workers if max_ready is None else whole_number("max_ready", max_ready, least or 1)
+        limit = 0 if timeout == 0 else seconds("timeout", timeout)
+        tasks, result = self._scheduler.recv(least or most, most, limit)
         return np.array(tasks, np.intp), result
 
     def finishes_within(self, seconds: float) -> bool:

@@ -58,6 +58,8 @@ class Settings:
             )
         if self.backend == "ray" and (self.processes == 0 or self.start_method):
             raise ValueError('With backend="ray" the workers are actors. Drop processes=0 and start_method.')
+        if self.recipe.threads and (self.processes == 0 or self.backend == "ray"):
+            raise ValueError('threads=True needs local workers. Drop it, or processes=0 and backend="ray".')
         if self.backend != "ray" and self.ray_options:
             raise ValueError('ray_options has no effect on local processes. Pass backend="ray" with it.')
         if not isinstance(self.recipe.log_dir, str | os.PathLike | None):

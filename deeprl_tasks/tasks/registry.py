@@ -20,6 +20,7 @@ from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.family import Family
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym import ids as gym_ids
+from deeprl_tasks.tasks.gym.coroutines import run_coroutines_of
 from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask, is_pettingzoo_env
 from deeprl_tasks.tasks.gym.task import GymTask, is_env
 from deeprl_tasks.tasks.recording import recorders_of
@@ -153,6 +154,7 @@ def logs_to(task: BaseTask, log_dir: LogDir, recorders: Iterable[EpisodeRecorder
 def as_task(built: Any) -> BaseTask:
     """``built`` itself if it is a task, or a task over it if it is an env."""
     if isinstance(built, BaseTask):
+        run_coroutines_of(built)
         return built
     if is_pettingzoo_env(built):
         return PettingZooTask(built)

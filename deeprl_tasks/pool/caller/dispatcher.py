@@ -5,6 +5,7 @@ to the recovery, which raises, or mends the tasks and sends the request again.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import messages
 from deeprl_tasks.pool.protocol.buffers import Buffers
 from deeprl_tasks.pool.protocol.messages import QUIET, Episode, Reply, Request, SavedTask, Step
-from deeprl_tasks.pool.transports.base import Transport
+from deeprl_tasks.pool.transports.base import Finished, Transport
 
 _REQUESTS_BETWEEN_COMPACTIONS = 256
 
@@ -27,6 +28,7 @@ class Dispatcher:
 
     #: `Recovery.retry`, which needs this object in turn.
     retry: Callable[[Request[Any], Reply[Any]], None]
+    resume_threads: Callable[[Finished], None] | None = None
 
     def __init__(self, transport: Transport, table: TaskTable, health: Health) -> None:
         self._transport, self._table, self._health = transport, table, health
@@ -39,8 +41,10 @@ class Dispatcher:
         self.shown = None if mode == "raise" else StateCopy(table.tasks)
         #: The extra episodes of the steps that have not been delivered.
         self.held_episodes: list[Episode] = []
-        #: The reply to the command that is under way.
-        self.answer: Reply[Any] = Reply()
+        #: The reply to each task's latest command.
+        self.answers: dict[int, Reply[Any]] = defaultdict(Reply)
+        #: Called between the sending of a command and the wait for it. See `turns.py`.
+        self.meanwhile: Callable[[], None] | None = None
         #: Each worker's reply to its rollout, until it is taken from here. Its failures await `retry`.
         self.played: dict[range, Reply[Any]] = {}
         self._until_compaction = _REQUESTS_BETWEEN_COMPACTIONS
@@ -82,6 +86,8 @@ class Dispatcher:
             else:
                 self.accept(request, reply)
         # Only now, so that a task which is resumed has all its finished steps on record.
+        if self.resume_threads:
+            self.resume_threads(finished)
         for request, reply in finished:
             if reply.not_done and type(request) is not messages.Play:
                 self.retry(request, reply)
@@ -96,19 +102,23 @@ class Dispatcher:
 
     def start(self, request: Request[Any]) -> None:
         """Send a command and return. The next command must be ``ask(request, started=True)``."""
-        self.wait(request.tasks)
-        self.answer = Reply()
+        self._expect(request.tasks)
         self._transport.submit(request)
+
+    def _expect(self, tasks: Sequence[int]) -> None:
+        self.wait(tasks)
+        self.answers.update(dict.fromkeys(tasks, Reply()))
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
         """Carry out a command. The reply has the failures that leave the pool as it is."""
         if not started:
-            self.wait(request.tasks)
-            self.answer = Reply()
-        answer = self.answer
+            self._expect(request.tasks)
+        answer = self.answers[request.tasks[0]] if request.tasks else Reply()
         try:
             if not started:
                 self._transport.submit(request)
+            if self.meanwhile:
+                self.meanwhile()
             self.wait(request.tasks)
         except BaseException:
             operation = request.operation if isinstance(request, messages.Access) else None
@@ -147,7 +157,7 @@ class Dispatcher:
         elif isinstance(request, messages.Play):
             self.played[self._transport.share_of(request.tasks[0])] = reply
         else:
-            self.answer.add(Reply(reply.values, extra_episodes=reply.extra_episodes))
+            self.answers[request.tasks[0]].add(Reply(reply.values, extra_episodes=reply.extra_episodes))
 
     def record(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Note a request that all its tasks have carried out."""

@@ -10,6 +10,7 @@ An error that is raised leaves requests under way. The pool's next call begins w
 """
 
 from collections.abc import Collection
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,6 +19,7 @@ from gymnasium.vector import AutoresetMode
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
+from deeprl_tasks.pool.caller.checkpoints import Checkpoints
 from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.caller.moving import A_PROCESS_EACH, move_apart
@@ -25,6 +27,7 @@ from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Configure, Mismatch, Move, Play, Reply, Request, Reset, Step
 from deeprl_tasks.pool.protocol.packed import pack_info
+from deeprl_tasks.pool.transports.base import Finished
 from deeprl_tasks.tasks.engine import End
 
 #: How often something is tried whose failures may be chance, and for which no task is charged a restart.
@@ -41,6 +44,42 @@ class Recovery:
         self._checkpoints = dispatcher.checkpoints
         self._asked_to_move: set[range] = set()
         dispatcher.retry = self.retry
+        #: The latest request of each task that `resume_threads` has sent again.
+        self._sent_again: dict[int, Request[Any]] = {}
+        if self._checkpoints and self._settings.recipe.threads:
+            dispatcher.resume_threads = partial(self.resume_threads, self._checkpoints)
+
+    def resume_threads(self, checkpoints: Checkpoints, finished: Finished) -> None:
+        """Resume side by side the threads that were lost together. What fails is left for ``retry``.
+
+        A request that is lost again is left too: taking the tasks one by one shows which is at fault.
+        """
+        transport, mode = self._transport, self._table.autoreset
+        lost = {
+            failure.index: (request, reply)
+            for request, reply in finished
+            for failure in reply.failures
+            if failure.lost and request.repeatable and self._sent_again.get(failure.index) is not request
+        }
+        if len(lost) < 2 and all(reply.failures[0].was_running for _, reply in lost.values()):
+            return
+        self._health.damaged.update(lost)
+        built = [task for task in lost if not self._builder.rebuild(transport.share_of(task), [task])]
+        for task in built:
+            transport.submit(checkpoints.resume_request(transport.share_of(task), [task], mode))
+        resumed: Finished = []
+        while len(resumed) < len(built):
+            resumed += transport.collect(True, transport.shares_of(built))
+        for resume, outcome in resumed:
+            request, reply = lost[task := resume.tasks[0]]
+            if outcome.values:
+                self._restart(transport.share_of(task), reply.failures, self._warn_of(outcome.values))
+                reply.failures = []
+            elif not (outcome.failures or self._builder.reapply([task])):
+                logger.warning("%s Resumed it where it was.", self._headline(reply.failures[0]))
+                self._health.damaged.remove(task)
+                self._sent_again[task], reply.not_done = request.only([task]), set()
+                transport.submit(self._sent_again[task])
 
     def retry(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Recover from the failures in one worker's reply, and send what is left of the request again."""
@@ -63,7 +102,7 @@ class Recovery:
                 if harmed:
                     rebuilt = self._recover(request, share, reply, may_resume=not (again and repeats))
                 if not repeats:
-                    return self._dispatcher.answer.add(
+                    return self._dispatcher.answers[request.tasks[0]].add(
                         Reply(failures=reply.failures, not_done=reply.not_done)
                     )
             request = original.among(reply.not_done)
@@ -141,6 +180,9 @@ class Recovery:
             reason = f"{ATTEMPTS} attempts failed. {self._headline(failures[0])}"
             mismatches = dict.fromkeys(sorted(tasks), Mismatch(reason))
         self._health.damaged -= tasks - mismatches.keys()
+        return self._warn_of(mismatches)
+
+    def _warn_of(self, mismatches: dict[int, Mismatch]) -> set[int]:
         for task, mismatch in mismatches.items():
             name = self._table.name_of(task)
             logger.warning(

@@ -50,12 +50,17 @@ from deeprl_tasks.tasks.gym.spaces import Space
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
 T = TypeVar("T")
 R = TypeVar("R", bound=Request[Any])
-_POLL_SECONDS = 0.001
+_LONGEST_PAUSE_SECONDS = 0.005
 
 
 # Looking up a member on its enum is slow, and every step needs these.
-_IDLE, _IN_CALL, _BROKEN = Phase.IDLE, Phase.IN_CALL, Phase.BROKEN
+_IDLE, _IN_CALL, _BROKEN, _PENDING = Phase.IDLE, Phase.IN_CALL, Phase.BROKEN, Status.PENDING
 _SAME_STEP, _NEXT_STEP, _FINISHED = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, Status.FINISHED
+
+
+def pause_after(seconds: float) -> float:
+    """The time until the next look at the workers, which adds only a little to a wait of ``seconds``."""
+    return min(seconds / 16, _LONGEST_PAUSE_SECONDS)
 
 
 class Scheduler:
@@ -113,43 +118,51 @@ class Scheduler:
 
         self.call(submit, step, step.tasks, Purpose.STEP)
 
-    def recv(self, min_ready: int | None) -> tuple[Sequence[int], StepResult]:
+    def recv(self, least: int, most: int, timeout: float | None) -> tuple[Sequence[int], StepResult]:
         self.guard.check_phase()
-        pending = set(self.health.having(Status.PENDING))
+        # In the order of sending, so that a limit on their number starves none.
+        pending = [task for task, status in self.health.statuses.items() if status is _PENDING]
         if not pending:
             dropped = " A failure or an interrupt dropped what was sent; call reset()."
             raise NotReady(
                 f"Nothing is pending. Call send() before recv().{dropped * (self.guard.phase is _BROKEN)}"
             )
 
+        def ready() -> list[int]:
+            stepping = self.transport.stepping()
+            return [task for task in pending if task not in stepping] if stepping else pending
+
         def receive(wanted: int) -> tuple[Sequence[int], StepResult]:
-            if wanted == len(self._all_tasks):  # quicker than the look at each worker below
+            if timeout is not None:
+                self._collect_until(lambda: len(ready()) >= wanted, timeout)
+            elif wanted == len(self._all_tasks):  # quicker than the look at each worker below
                 self.dispatcher.wait(self._all_tasks)
             else:
                 self.dispatcher.collect(wanted == len(pending))
-            while len(ready := pending - self.transport.stepping()) < wanted:
+            while len(chosen := ready()[:most]) < wanted and timeout is None:
                 self.dispatcher.collect(True)
-            tasks = self._all_tasks if len(ready) == len(self._all_tasks) else sorted(ready)
+            tasks = self._all_tasks if len(chosen) == len(self._all_tasks) else sorted(chosen)
             self.health.set_status(tasks, Status.READY)
             return tasks, self._deliver(tasks)
 
-        return self.call(receive, min(min_ready or len(pending), len(pending)), (), Purpose.INSPECT)
+        return self.call(receive, min(least, len(pending)), (), Purpose.INSPECT)
 
     def finishes_within(self, seconds: float) -> bool:
         """Wait that long at most for all that has been started."""
-
-        def wait(clock: Stopwatch) -> bool:
-            self.dispatcher.collect(False)
-            while (busy := self.transport.is_busy(self._all_tasks)) and clock.read() < seconds:
-                time.sleep(_POLL_SECONDS)
-                self.dispatcher.collect(False)
-            return not busy
-
+        wait = partial(self._collect_until, lambda: not self.transport.is_busy(self._all_tasks))
         guard, phase = self.guard, self.guard.phase
         guard.phase = _IDLE if phase is Phase.STARTED else phase
-        finishes = self.call(wait, Stopwatch(), (), Purpose.INSPECT)
+        finishes = self.call(wait, seconds, (), Purpose.INSPECT)
         guard.phase = phase if phase is Phase.STARTED else guard.phase
         return finishes
+
+    def _collect_until(self, is_over: Callable[[], bool], seconds: float) -> bool:
+        clock = Stopwatch()
+        self.dispatcher.collect(False)
+        while not (over := is_over()) and (waited := clock.read()) < seconds:
+            time.sleep(pause_after(waited))
+            self.dispatcher.collect(False)
+        return over
 
     def _admit_finished(self, tasks: Sequence[int]) -> None:
         """Let the finished ones among these tasks take a step. In the mode NEXT_STEP, that is their reset."""

@@ -25,6 +25,7 @@ from deeprl_tasks.pool.settings import CAN_FORK, Settings
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.pool.transports.inline import InlineTransport
 from deeprl_tasks.pool.transports.local import LocalTransport
+from deeprl_tasks.pool.transports.threads import ThreadTransport
 from deeprl_tasks.pool.worker.sharing import SameEnv
 from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
@@ -45,6 +46,9 @@ class _Placement:
     def start(self, settings: Settings) -> None:
         """Build every task, in a process each if they turn out to need that."""
         transport, table, count = self.transport, self._table, settings.num_workers
+        if settings.recipe.threads:
+            transport.arrange(_shares(count, count))
+            return self._build(table.tasks)
         try:
             self._build_shared(settings)
             return
@@ -157,7 +161,7 @@ def start_workers(settings: Settings, table: TaskTable, clean_up: ExitStack) -> 
         reason,
     )
     table.specs.clear()
-    forking_transport = partial(LocalTransport, settings, shipping.for_fork(settings.recipe), forks=True)
+    forking_transport = partial(_local_transport, settings, forks=True)
     return _start_on(forking_transport, settings, table, clean_up)
 
 
@@ -169,8 +173,14 @@ def _transport(settings: Settings) -> Transport:
         from deeprl_tasks.pool.transports.ray.transport import RayTransport
 
         return RayTransport(settings, shipping.pack(settings.recipe, same_machine=False))
-    forks = settings.start_method == "fork"
-    return LocalTransport(settings, (shipping.for_fork if forks else shipping.pack)(settings.recipe), forks)
+    return _local_transport(settings, forks=settings.start_method == "fork")
+
+
+def _local_transport(settings: Settings, forks: bool) -> Transport:
+    local = LocalTransport(settings, (shipping.for_fork if forks else shipping.pack)(settings.recipe), forks)
+    if settings.recipe.threads:
+        return ThreadTransport(local, _shares(settings.num_workers, settings.processes or local.cores()))
+    return local
 
 
 def _start_on(

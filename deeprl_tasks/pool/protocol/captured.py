@@ -8,6 +8,8 @@ import mmap
 import os
 import pickle
 import sys
+import threading
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -62,7 +64,7 @@ def unpack(packed: Packed, array_file: int = -1) -> Any:
     if not packed.spans:
         return pickle.loads(packed.pickled)
     start, stop = min(packed.spans)[0], max(offset + size for offset, size in packed.spans)
-    _allow_one_more_file()
+    allow_more_files(1)
     memory = memoryview(mmap.mmap(array_file, stop - start, access=mmap.ACCESS_COPY, offset=start))
     return pickle.loads(packed.pickled, buffers=packed.arrays_in(memory, start))
 
@@ -90,6 +92,17 @@ def use_classes(classes: Mapping[str, type]) -> None:
     _LOADED_CLASSES.update(classes)
 
 
+class _ByThread(threading.local, UserDict[str, type]):
+    """Each thread starts with a copy of what this was given."""
+
+
+def keep_classes_by_thread() -> None:
+    """From now on, what one thread loads, forgets or uses is nothing to the others."""
+    global _LOADED_CLASSES
+    _LOADED_CLASSES = _ByThread(dict(_LOADED_CLASSES))
+    vars(cloudpickle.cloudpickle)["_DYNAMIC_CLASS_TRACKER_BY_ID"] = _LOADED_CLASSES
+
+
 @contextmanager
 def loaded_here(load: Callable[[], Any]) -> Iterator[Any]:
     """Gives ``load()`` in the process that pickled it. Afterwards the script's classes are as they were.
@@ -111,15 +124,16 @@ def loaded_here(load: Callable[[], Any]) -> Iterator[Any]:
             setattr(kind, name, own)
 
 
-def _allow_one_more_file() -> None:
-    """Each mapping holds a descriptor, and a thousand tasks would use up the usual limit."""
+def allow_more_files(count: int) -> None:
+    """Each mapping and event loop holds descriptors, and a thousand tasks would use up the usual limit."""
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft not in (hard, resource.RLIM_INFINITY):
             with suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (soft + 1, hard))
+                wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _place_in_file(array: NDArray[Any]) -> tuple[Any, ...] | None:
@@ -144,7 +158,7 @@ def _open_memmap(
     region: tuple[str, str, int, int], kind: Any, shape: Any, dtype: Any, offset: int, strides: Any
 ) -> Any:
     if region[1] == "c":
-        _allow_one_more_file()
+        allow_more_files(1)
     whole = _map_file(*region) if region[1] == "c" else _map_file_once(*region)
     array = np.ndarray.__new__(kind, shape, dtype, whole, offset, strides)
     if kind is np.memmap:

@@ -40,6 +40,7 @@ class TaskRecipe:
     initializer: Any = None
     global_state: bool = False
     close_timeout: float | None = None
+    threads: bool = False
     #: The env ids that the caller registered, with Gymnasium and with old Gym.
     registrations: Any = None
     #: The large arrays that the packed functions left out, unless the transport has them in a file.

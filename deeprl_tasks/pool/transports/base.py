@@ -72,7 +72,8 @@ class Transport(ABC):
         A worker that reports a failure is waited for until it is idle, so that it can be repaired at once.
         """
         finished: Finished = []
-        while busy := [each for each in self.in_flight if among is None or each.tasks in among]:
+        chosen = None if among is None or among is self.shares else set(among)
+        while busy := [each for each in self.in_flight if chosen is None or each.tasks in chosen]:
             for connection in busy:
                 if (reply := connection.receive(block and len(busy) == 1)) is not None:
                     self._take(connection, reply, finished)
@@ -212,6 +213,10 @@ class Transport(ABC):
         self.dismiss_set_aside()
         self._drain(list(self._connections.values()), _ABANDON_SECONDS)
 
+    def abandon(self, share: range) -> None:
+        """The same for one worker, at once."""
+        self._drain([self._connections[share]], 0)
+
     def dismiss(self, shares: Iterable[range]) -> list[Failure]:
         """Have these workers close their tasks and exit, in bounded time. Returns what went wrong."""
         return self._dismiss([*(self._connections[share] for share in shares), *self._set_aside.values()])
@@ -318,4 +323,4 @@ class Transport(ABC):
 
 def _warn_of_killing(connection: Connection, closing: bool) -> None:
     remedy = " If its tasks, or threads that they started, need longer, raise close_timeout." * closing
-    logger.warning("The worker with pid %s did not answer in time, and is killed.%s", connection.pid, remedy)
+    logger.warning("%s did not answer in time, and is killed.%s", connection, remedy)

@@ -62,7 +62,9 @@ def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float |
 class Channel:
     """One end. It never blocks longer than it is told to, even in the middle of a message."""
 
-    def __init__(self, handles: tuple[int, int]) -> None:
+    def __init__(self, handles: tuple[int, int], streams: bool = False) -> None:
+        """If the other end ``streams``, it may send a message before the last one has been answered."""
+        self._streams = streams
         self.handles = reading, writing = handles
         self._socket = None
         if USE_SOCKETS:
@@ -122,15 +124,19 @@ class Channel:
             close_handles(handles)
 
     def _read_some(self) -> bytearray | None:
+        unread = self._unread
+        size = _PIPE_BYTES if unread else _FIRST_READ_BYTES
+        if self._streams:  # the next message must stay in the pipe
+            body = _HEADER.unpack_from(unread)[0] if len(unread) >= _HEADER.size else 0
+            size = min(size, _HEADER.size + body - len(unread))
         try:
-            data = self._read(_PIPE_BYTES if self._unread else _FIRST_READ_BYTES)
+            data = self._read(size)
         except BlockingIOError:
             return None
         except OSError as error:
             raise EOFError from error
         if not data:
             raise EOFError
-        unread = self._unread
         unread += data
         self.traffic += len(data)
         if len(unread) < _HEADER.size or _HEADER.unpack_from(unread)[0] > len(unread) - _HEADER.size:

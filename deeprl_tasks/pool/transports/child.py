@@ -28,6 +28,7 @@ from deeprl_tasks.pool.protocol.shared_memory import SharedMemory
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.transports import channel, template, wire
 from deeprl_tasks.pool.transports.spool import SpoolWriter
+from deeprl_tasks.pool.transports.thread_host import ThreadHost
 from deeprl_tasks.pool.worker.closing import accept_interrupts
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
@@ -38,9 +39,9 @@ OUTLASTED_SIGNALS = [
 #: Makes a worker write its Python stack to its crash file.
 STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
 #: A worker's own shared memory starts with its progress, whether it is up, and whether it must use the
-#: compiled exchange. The exchange has the rest.
+#: compiled exchange or threads. The exchange has the rest.
 CONTROL_BYTES = 1 << 17
-BOOTED, COMPILED = 3, 4
+BOOTED, COMPILED, THREADS = 3, 4, 5
 #: The counters that the exchange shares among all workers of a pool.
 COUNTERS_BYTES = 4096
 
@@ -64,7 +65,7 @@ class Inheritance(NamedTuple):
 
 
 def progress_in(control: Any) -> Progress:
-    return memoryview(control)[:40].cast("q")
+    return memoryview(control)[:48].cast("q")
 
 
 def main() -> NoReturn:
@@ -127,9 +128,9 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
     for descriptor in inherited[1:]:
         os.set_inheritable(descriptor, False)
     control = SharedMemory(inherited.control).open(CONTROL_BYTES)
-    link = channel.Channel(inherited.pipes)
-    _handle_signals(inherited.crash_file, link)
     progress = progress_in(control)
+    link = channel.Channel(inherited.pipes, progress[THREADS])
+    _handle_signals(inherited.crash_file, link)
     accept_interrupts(progress)
     progress[BOOTED] = True
     states = SharedMemory(inherited.states)
@@ -148,7 +149,9 @@ def _serve(inherited: Inheritance, recipe: TaskRecipe | None) -> None:
     )
     worker = ProcessWrapper(surroundings, recipe)
     try:
-        if progress[COMPILED]:
+        if progress[THREADS]:
+            ThreadHost(link, surroundings, worker).serve()
+        elif progress[COMPILED]:
             counters = SharedMemory(inherited.counters).open(COUNTERS_BYTES)
             _answer_compiled(link, compiled.extension().Slot(counters, control, inherited.pipes[0]), worker)
         else:

@@ -38,6 +38,9 @@ class Connection(ABC):
         #: The request in flight, then those that wait here for their turn. So no pipe can fill up both ways.
         self.queue: deque[Request[Any]] = deque()
 
+    def __str__(self) -> str:
+        return f"The worker with pid {self.pid}"
+
     @abstractmethod
     def send(self, request: Request[Any], limit: float | None) -> None:
         """Send ``request``. No task may spend more than ``limit`` seconds on any one part of it."""

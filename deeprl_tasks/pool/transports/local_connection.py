@@ -45,7 +45,7 @@ class Site:
         self._descriptors = recipe.descriptors
         self.start = Start.now(recipe)
         self.template: Template | None = None
-        self.exchange = compiled.extension()
+        self.exchange: Any = None if recipe.threads else compiled.extension()
         #: Whether the caller polls for replies before it sleeps.
         self.caller_polls = False
         #: Every worker that may be alive. An interrupt can keep one from reaching its share.
@@ -112,9 +112,10 @@ class LocalConnection(Connection):
             self._progress = child.progress_in(control)
             self._progress[RUNNING], self._progress[TICK] = IDLE, LOADING
             self._progress[child.COMPILED] = bool(site.exchange)
+            self._progress[child.THREADS] = site.recipe.threads
             near, far = open_pair()
             always.callback(close_handles, far)
-            self.channel = Channel(near)
+            self.channel = Channel(near, site.recipe.threads)
             on_failure.callback(self.channel.close)
             counters = site.counters.open(child.COUNTERS_BYTES)
             self.slot = site.exchange and site.exchange.Slot(

@@ -21,9 +21,11 @@ class ImportHook:
         load: Callable[[Any], Any],
         around: Callable[[], AbstractContextManager[None]],
         seed: int,
+        has_threads: bool,
     ) -> None:
         self._settings, self._load, self._around = settings, load, around
         self._thread, self._importing = threading.get_ident(), set[int]()
+        self._has_threads = has_threads
         # Or the task that happens to make an import would draw other numbers than its neighbours.
         self._generators = OwnGenerators(seed)
         if not any(isinstance(finder, ImportHook) for finder in sys.meta_path):
@@ -50,6 +52,7 @@ class ImportHook:
             with ExitStack() as stack:
                 if thread == self._thread:
                     stack.enter_context(self._around())
+                if thread == self._thread or self._has_threads:
                     stack.enter_context(self._generators.in_use)
                 execute(module)
                 # Only now, since the modules of one import fill each other's registries.

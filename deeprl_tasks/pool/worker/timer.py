@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from time import perf_counter, process_time, time
+from time import perf_counter, time
 from typing import Any
 
 import psutil
@@ -23,7 +23,8 @@ _INFOS = "infos", None
 class Timer:
     """Gives each moment of a request to one activity."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpu_time: Callable[[], float]) -> None:
+        self._cpu_time = cpu_time
         self._batch: Batch | None = None
         self._undo = ExitStack()
         self._seconds: dict[Activity, float] = defaultdict(float)
@@ -37,13 +38,13 @@ class Timer:
         if batch and batch is not self._batch:
             self._watch(batch)
         self._activity: Activity = _ACTIVITIES.get(type(request), "other"), None
-        self._computed = process_time()
+        self._computed = self._cpu_time()
         self._since = self._request_began = perf_counter()
 
     def end(self) -> None:
         self._switch(self._activity)
         self._requests.extend((self._request_began, self._since))
-        self._computing += process_time() - self._computed
+        self._computing += self._cpu_time() - self._computed
 
     def stop(self) -> Times:
         self._undo.close()

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from time import process_time, thread_time
 from typing import Any
 
 from gymnasium import spaces
@@ -66,6 +67,8 @@ class ProcessWrapper:
     STEP, RESET, EXIT, SPECS = range(4)
 
     _batch: Batch
+    _recipe: shipping.TaskRecipe
+    _task_fns: shipping.Unpacker
     _step: Callable[[Sequence[int] | None, Actions], None]
 
     def __init__(self, surroundings: Surroundings, recipe: shipping.TaskRecipe | None = None) -> None:
@@ -85,6 +88,9 @@ class ProcessWrapper:
         self._reply: Reply[Any] = Reply()
         self._sharing = SharingWatch(surroundings.own_process)
         self._probation = Probation(self._sharing)
+        #: All tasks of the process, and the block that a constructor runs in. Threads have their own.
+        self._neighbours = self._tasks
+        self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
         #: This request's rows for Stable-Baselines3's monitors: each one's task, and what writes it.
         self._monitor_rows: list[tuple[int, Callable[[], None]]] = []
         #: None unless the pool is being profiled.
@@ -114,6 +120,21 @@ class ProcessWrapper:
             if self._timer:
                 self._timer.end()
         return reply
+
+    def prepare_process(self, request: messages.Build) -> tuple[shipping.TaskRecipe, SharingWatch]:
+        """For threads: all of a first ``Build`` but the tasks. If that fails, each thread's will say why."""
+        if recipe := request.recipe or self._new_recipe:
+            self._adopt(recipe, request.tasks[0])
+        with suppress(Exception):
+            self._task_fns.initialize()
+        return self._recipe, self._sharing
+
+    def join_process_of(
+        self, host: "ProcessWrapper", turn: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Become a thread of the process that ``host`` has prepared. Constructors run within ``turn()``."""
+        self._task_fns, self._recipe, self._turn = host._task_fns, host._recipe, turn  # noqa: SLF001
+        self._sharing, self._neighbours = host._sharing, host._tasks  # noqa: SLF001
 
     def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
         """Leave out the rows of a replay, and those of the tasks that have not carried out ``request``."""
@@ -173,7 +194,7 @@ class ProcessWrapper:
             case messages.Paths():
                 self._reply.values = {task: self._batch.path(task) for task in request.tasks}
             case messages.Time(start=True):
-                self._timer = self._timer or Timer()
+                self._timer = self._timer or Timer(thread_time if self._recipe.threads else process_time)
             case messages.Time() if self._timer:
                 self._reply.values[request.tasks[0]], self._timer = self._timer.stop(), None
             case messages.Save():
@@ -199,7 +220,7 @@ class ProcessWrapper:
         if recipe.program and recipe.output:
             recipe.output.apply(self._send_output, forked=recipe.registrations is None)
             recipe.program.apply(first_task)
-            ImportHook(recipe.modules, self._task_fns.load, self._sharing.importing, seed)
+            ImportHook(recipe.modules, self._task_fns.load, self._sharing.importing, seed, recipe.threads)
 
     def _send_output(self, output: Output) -> None:
         self._surroundings.send_output(output)
@@ -211,13 +232,14 @@ class ProcessWrapper:
         self._new_recipe = request.recipe or self._new_recipe
         for task in request.tasks:
             self._discard(self._tasks.pop(task, None))
+            self._neighbours.pop(task, None)
             with self._running(task, "the worker's initializer"):
                 if self._new_recipe is not None:
                     self._adopt(self._new_recipe, task, request.seeds[task])
                     self._new_recipe = None
                 self._task_fns.initialize()
             if not self._reply.failures:
-                with self._running(task, "its constructor"):
+                with self._running(task, "its constructor"), self._turn():
                     self._construct(task, request.seeds[task], request.appends)
             if self._reply.failures:
                 return
@@ -228,8 +250,8 @@ class ProcessWrapper:
 
     def _construct(self, task: int, seed: int, appends: bool) -> None:
         pooled = self._pooled(task, seed, appends)
-        self._sharing.refuse_same_env(task, pooled.task, self._tasks)
-        self._tasks[task] = pooled
+        self._sharing.refuse_same_env(task, pooled.task, self._neighbours)
+        self._tasks[task] = self._neighbours[task] = pooled
         self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict))
 
     def _attach(self, request: messages.Attach) -> None:
@@ -292,14 +314,15 @@ class ProcessWrapper:
 
     def _refuse_neighbour(self) -> None:
         """A task that must be alone is not loaded beside its old self. The caller then tries a new worker."""
-        if len(self._tasks) == 1 and self._surroundings.own_process:
+        if len(self._tasks) == 1 and self._surroundings.own_process and not self._recipe.threads:
             self._sharing.look(counts=self._sharing.has_unknown_code)
             if self._sharing.conflict:
                 raise RuntimeError(f"Two of these cannot share a process, because {self._sharing.conflict}.")
 
     def _new_task(self, task: int, seed: int) -> PooledTask:
         self._refuse_neighbour()
-        return self._pooled(task, seed, bool(self._tasks[task].monitor_files))
+        with self._turn():
+            return self._pooled(task, seed, bool(self._tasks[task].monitor_files))
 
     def _pooled(self, task: int, seed: int, appends: bool) -> PooledTask:
         with sb3.appending() if appends else nullcontext(), self._sharing.constructor():
@@ -322,7 +345,7 @@ class ProcessWrapper:
         # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
         for name in ("_batch", "_step"):
             vars(self).pop(name, None)
-        if self._tasks and self._surroundings.own_process:
+        if self._tasks and self._surroundings.own_process and not self._recipe.threads:
             limit, ask_for_time = self._recipe.close_timeout or math.inf, self._surroundings.ask_for_time
             close_in_turn(deque(self._tasks), self._close, self._progress, limit, ask_for_time)
         for task in list(self._tasks):

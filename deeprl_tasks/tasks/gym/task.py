@@ -7,6 +7,7 @@ from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask, PoolHooks
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.classic import ClassicEngine, known_layers
+from deeprl_tasks.tasks.gym.coroutines import run_coroutines_of
 from deeprl_tasks.tasks.gym.ids import make_env
 from deeprl_tasks.tasks.state.formats import saved_as
 
@@ -44,6 +45,7 @@ class GymTask(BaseTask):
             env, core = env_or_id, envs.innermost(env_or_id)
             name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
         self.name = safe_name(name)
+        run_coroutines_of(env)
         self.env = self.set_monitor(env, log_dir)
 
     def pool_hooks(self) -> PoolHooks:
