@@ -3,10 +3,12 @@
 import ctypes
 import importlib
 import os
+import random
 import sys
 from textwrap import dedent
 
 import gymnasium
+import numpy as np
 import psutil
 import pytest
 
@@ -32,17 +34,18 @@ def maze(tmp_path, monkeypatch):
         (library := tmp_path / "site-packages").mkdir()
         (library / "engine.py").write_text(f"import os, threading, time\nIMPORTED_BY = os.getpid()\n{source}")
         own = """
-            import os, threading, engine, numpy as np
+            import os, sys, threading, engine
             from tests.pool.envs import Counter
-            IMPORTED_BY, DRAWN = os.getpid(), np.random.random()
+            sys.maze_imported_by = os.getpid()  # a global would get the caller's value
 
             class Maze(Counter):
                 def __init__(self):
                     super().__init__()
-                    self.engine, self.own, self.drawn = engine.IMPORTED_BY, IMPORTED_BY, DRAWN
+                    self.engine, self.own = engine.IMPORTED_BY, sys.maze_imported_by
                     self.threads = threading.active_count()
         """
         (tmp_path / "maze.py").write_text(dedent(own))
+        monkeypatch.setattr(sys, "maze_imported_by", None, raising=False)
         monkeypatch.syspath_prepend(library)
         monkeypatch.syspath_prepend(tmp_path)
         return importlib.import_module("maze").Maze
@@ -63,7 +66,15 @@ def test_libraries_are_imported_once_and_the_users_modules_by_each_worker(open_p
     kill(pool.pids[0])
     pool.step([0, 0])
     assert parents(pool) == {template} and pool.get_attr("engine") == [template] * 2
-    assert pool.get_attr("own") == pool.pids and len(set(pool.get_attr("drawn"))) == 2
+    assert pool.get_attr("own") == pool.pids
+
+
+def test_workers_do_not_start_with_the_same_random_numbers(open_pool):
+    def initializer():
+        sys.drawn = np.random.random(), random.random()
+
+    first, second = open_pool(Counter, 2, processes=2, initializer=initializer).apply(lambda task: sys.drawn)
+    assert not set(first) & set(second)
 
 
 def test_no_library_is_imported_before_the_initializer_has_run(open_pool, maze):
@@ -96,6 +107,11 @@ def test_the_simulator_of_an_id_is_shared_and_each_worker_tries_its_kernel(open_
         return env
 
     assert open_pool(task_fn, 2, processes=2).get_attr("found") == [(True, 0)] * 2
+
+
+def test_a_change_to_one_of_gymnasiums_ids_reaches_the_workers(open_pool, monkeypatch):
+    monkeypatch.setattr(gymnasium.spec("CartPole-v1"), "max_episode_steps", 3)
+    assert open_pool("CartPole-v1", 2, processes=2).get_attr("max_steps") == [3, 3]
 
 
 def test_threads_that_blas_ends_before_a_fork_are_no_obstacle(open_pool, monkeypatch):

@@ -26,6 +26,9 @@ from deeprl_tasks.pool.protocol.shared_memory import anonymous_file
 from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.gym.ids import old_gym_ids
 
+#: In a template and its forks: the pickles of the ids that are registered already.
+_registered: set[bytes] = set()
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskRecipe:
@@ -205,13 +208,19 @@ def _pack_specs(registry: dict[str, Any], library: str, same_machine: bool) -> d
     return packed
 
 
+def note_registered_ids() -> None:
+    """In a template. Its forks then load only the ids that the caller has added or changed."""
+    _registered.update(_pack_specs(gymnasium.registry, "gymnasium", same_machine=True).values())
+
+
 def _register(specs: dict[str, bytes], registry: dict[str, Any]) -> None:
     if specs:
         # A module that registers its ids on import will find them here already.
         warnings.filterwarnings("ignore", message=".*Overriding environment")
     for env_id, pickled in specs.items():
         with suppress(Exception):  # an id that this pool may never use must not stop it
-            registry[env_id] = pickling.load(pickled)
+            if pickled not in _registered:
+                registry[env_id] = pickling.load(pickled)
 
 
 def _load(what: str, packed: Packed, array_file: int = -1) -> Any:

@@ -26,12 +26,12 @@ from deeprl_tasks.common import orphans
 from deeprl_tasks.common.children import Child
 from deeprl_tasks.common.notices import holding_notices
 from deeprl_tasks.common.stopwatch import Stopwatch
-from deeprl_tasks.kernels import accelerate
 from deeprl_tasks.kernels.trial import forget_trials
 from deeprl_tasks.pool.protocol.libraries import Libraries
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe, note_registered_ids
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, LOADING_SECONDS
+from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.tasks.gym.ids import package_of
-from deeprl_tasks.tasks.registry import make
 
 # More than a socket takes in one message.
 _MESSAGE_BYTES, _MOST_DESCRIPTORS = 1 << 18, 32
@@ -156,9 +156,10 @@ def _loads_cleanly(modules: list[str], env_ids: list[str]) -> bool:
 
 def _rehearse(env_id: str) -> None:
     """This imports its simulator and its kernels, and fills caches that each worker would fill for itself."""
-    with holding_notices(), make(env_id) as task:
-        accelerate(task.env)
+    with holding_notices():
+        PooledTask(0, env_id, TaskRecipe((), None, kernels=True, check_finite=False), seed=0).task.close()
     forget_trials()
+    note_registered_ids()
 
 
 def _report_ends(line: socket.socket) -> None:
