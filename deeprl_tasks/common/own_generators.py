@@ -11,6 +11,7 @@ that look up the generator at each call.
 
 import ctypes
 import random
+import struct
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -31,6 +32,8 @@ _Compiled: Any = random.Random.__base__
 SHARED: tuple[Any, Any] = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 # An env that builds a generator of its own from its seed must not get the same numbers from these.
 _OFFSET, _PRIME = 0x9E3779B9, 2**32 - 5
+#: A `Random` in memory: its position, and its words.
+_WORDS = struct.Struct("<625I")
 #: The two generators that the present thread draws from, after `follow_threads`; then the earlier value.
 _in_use = ContextVar[Any]("generators", default=SHARED)
 
@@ -210,7 +213,7 @@ class OwnGenerators:
     def seed(self, seed: int, unless_seeded: bool = False) -> None:
         """With ``unless_seeded``, a generator that its user has seeded goes on."""
         kept = self.get() if unless_seeded else {}
-        self.set({"seed": seed} | {name: kept[name] for name in _NAMES if name in kept and kept[name][1]})
+        self.set({"seed": seed} | {name: kept[name] for name in _NAMES if name in kept and kept[name][-1]})
 
     def get(self) -> dict[str, Any]:
         """Plain data, not to be changed: the seed, and each generator that has moved since.
@@ -222,8 +225,10 @@ class OwnGenerators:
             saved = self._saved = dict(self._saved)
             with self.in_use:
                 # Using up a normal number that was left over moves nothing.
-                if python or ("random" in saved and saved["random"][0][2] is not None):
-                    saved["random"] = random.getstate(), _DRAW.__self__.was_seeded
+                if python or ("random" in saved and saved["random"][1] is not None):
+                    # As a tuple of ints, the state takes longer to make than a cheap reset does.
+                    words = python[: _WORDS.size] if type(python) is bytes else random.getstate()[1]
+                    saved["random"] = words, SHARED[0].gauss_next, _DRAW.__self__.was_seeded
                 if numpy or ("numpy" in saved and saved["numpy"][0]["has_gauss"]):
                     was_seeded = getattr(_numpy.get_bit_generator(), "was_seeded", True)
                     saved["numpy"] = np.random.get_state(legacy=False), was_seeded
@@ -235,10 +240,13 @@ class OwnGenerators:
             random.seed(saved["seed"] + _OFFSET)
             _numpy.set_bit_generator(self._bits)
             np.random.seed((saved["seed"] + _OFFSET) % _PRIME)
-            python, _DRAW.__self__.was_seeded = saved.get("random", (None, False))
+            words, gauss, _DRAW.__self__.was_seeded = saved.get("random", (None, None, False))
             numpy, self._bits.was_seeded = saved.get("numpy", (None, False))
-            if python:
-                random.setstate(python)
+            if type(words) is bytes:
+                position, *rest = _WORDS.unpack(words)
+                words = *rest, position
+            if words:
+                random.setstate((random.Random.VERSION, words, gauss))
             if numpy and numpy["bit_generator"] != "MT19937":
                 _numpy.set_bit_generator(BIT_GENERATORS[numpy["bit_generator"]]())
             if numpy:

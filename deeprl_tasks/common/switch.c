@@ -103,12 +103,13 @@ static int has_moved(PyObject *object, PyObject **seen) {
     return 1;
 }
 
+/* For Python's generator, its bytes stand for true. */
 static PyObject *switch_moved(Switch *self, PyObject *unused) {
     enter(self);
     int python = has_moved(draws[0]->m_self, &self->seen[0]);
     int numpy = has_moved(global->source.bit_generator, &self->seen[1]);
     leave(self);
-    return PyErr_Occurred() ? NULL : PyTuple_Pack(2, python ? Py_True : Py_False, numpy ? Py_True : Py_False);
+    return PyErr_Occurred() ? NULL : PyTuple_Pack(2, python ? self->seen[0] : Py_False, numpy ? Py_True : Py_False);
 }
 
 static int is_laid_out(RandomState *state) {

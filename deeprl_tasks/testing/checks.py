@@ -236,7 +236,7 @@ class TaskChecker:
             self._compare_in_pool(1)
             raise CheckError(
                 f"It works alone in a pool, but not beside a second task. {error}\n"
-                "Look for state that they share, in a module, a class, a global generator, a file or a port."
+                "Look for state that they share, in a module, a class, a file or a port."
             ) from None
         # This comes last, since a task that crashes here would take the caller with it.
         with runners.in_this_process(self._task_fn, self._timeout) as here, located("In this process"):

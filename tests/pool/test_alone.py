@@ -279,3 +279,20 @@ def test_a_policy_plays_its_modules_present_globals_and_leaves_the_tasks_theirs(
         monkeypatch.setattr(habits.Configured, "bonus", bonus)
         assert pool.rollout(habits.leaning, 1).actions.tolist() == [[weight + bonus] * 2]
     assert pool.apply(lambda task: habits.BOARD[0], 0) == [0] and len(set(pool.pids)) == 1
+
+
+def test_envs_that_draw_from_torch_give_the_same_on_every_layout(open_pool):
+    torch = pytest.importorskip("torch")
+
+    class Torchy(habits.Plain):
+        def __init__(self, draws_later):
+            self.weight, self.draws_later = torch.rand(()).item(), draws_later
+
+        def reward(self, action):
+            return self.weight + (torch.rand(()).item() if self.draws_later else 0)
+
+    for draws_later in (False, True):
+        pools = pair(open_pool, partial(Torchy, draws_later), 2)
+        found, expected = ([pool.reset(), pool.step([0, 0])[1], pool.step([0, 0])[1]] for pool in pools)
+        assert_same(found, expected)
+        assert found[1][0] != found[1][1] and len(set(pools[0].pids)) == 1 + draws_later

@@ -220,12 +220,13 @@ def test_a_policy_may_sample_from_a_seeded_space_or_a_torch_generator(make_pool)
 
 
 @on_transports("inline", "fork")
-def test_refused_rollouts_move_nothing(make_pool):
+def test_refused_rollouts_move_nothing(make_pool, transport):
     pool, guard = make_pool(Counter, 3), threading.Lock()
     with pytest.raises(NotReady, match="reset"):
         pool.rollout(by_sign(), 1)
     pool.reset()
-    for policy, steps in [(by_sign(), 0), (by_sign(), 1.5), (None, 1), (lambda states: guard, 1)]:
+    unpicklable = [] if transport == "inline" else [(lambda states: guard, 1)]
+    for policy, steps in [(by_sign(), 0), (by_sign(), 1.5), (None, 1), *unpicklable]:
         with pytest.raises((ValueError, TypeError), match=r"steps|policy"):
             pool.rollout(policy, steps)
     pool.autoreset = False
