@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def parallel_env_fn(work: Work) -> Callable[[], Any]:
     """Builds one of the tasks' PettingZoo envs."""
     if not work.agents or not isinstance(work.sample.env, library("pettingzoo", "pettingzoo").ParallelEnv):
         raise CannotRun("it has rows only for the agents of PettingZoo's parallel envs")
-    first, *others = work.sample.observation_spaces.values()
+    first, *others = cast(Any, work.sample).observation_spaces.values()
     if not work.agents.has_axis or any(other != first for other in others):
         raise CannotRun("it needs all agents to have the same spaces")
     return partial(_env_of, work.task_fn)
