@@ -1,5 +1,6 @@
 """Training with evaluations in it is compared with the same training without them."""
 
+import copy
 import functools
 import itertools
 import os
@@ -15,9 +16,16 @@ from gymnasium import wrappers
 from numpy.testing import assert_equal
 from stable_baselines3 import PPO
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import (
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+    unwrap_vec_normalize,
+)
 
 from deeprl_tasks import (
+    Actor,
     GymTask,
     MultiTask,
     NotReady,
@@ -356,9 +364,53 @@ def test_sb3_learns_the_same_weights_and_its_monitor_logs_the_same_rows(kind, tm
     assert_equal(trained("evaluated"), trained("plain"))
 
 
-def test_a_wrapped_vector_env_is_refused_since_the_policy_would_miss_the_wrapper():
-    with pytest.raises(TypeError, match="normalize_obs"):
-        evaluate(VecNormalize(DummyVecEnv([Drift])), still, 1)
+def with_picture():
+    picture = gymnasium.spaces.Box(0, 255, (5, 6, 1), np.uint8)
+    return wrappers.TransformObservation(
+        Drift(),
+        lambda state: {"place": state, "picture": np.full(picture.shape, state[0], np.uint8)},
+        gymnasium.spaces.Dict(place=Drift.observation_space, picture=picture),
+    )
+
+
+class Watcher(Actor):
+    def start(self, observation_space, action_space):
+        self.space, self.states = observation_space, []
+
+    def act(self, seen, memory):
+        self.states.append(seen.states)
+        return np.zeros(2, int), None
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: VecNormalize(VecFrameStack(VecMonitor(SubprocVecEnv([Drift] * 2, processes=0)), 3)),
+        lambda: VecTransposeImage(
+            VecFrameStack(VecNormalize(DummyVecEnv([with_picture] * 2), norm_obs_keys=["place"]), 2)
+        ),
+    ],
+    ids=["arrays", "dicts"],
+)
+def test_the_policy_sees_what_sb3_s_wrappers_show_and_they_go_on_too(build):
+    def played(envs, steps):
+        return [copy.deepcopy(envs.step(np.zeros(2, int))[:3]) for _ in range(steps)]
+
+    envs, plain, frozen, watcher = build(), build(), build(), Watcher()
+    for each in (envs, plain, frozen):
+        each.seed(0), each.reset(), played(each, 3)
+    results = evaluate(envs, watcher, 4, seed=[5, 6])
+    assert_equal(played(envs, 9), played(plain, 9))
+    unwrap_vec_normalize(frozen).training = False
+    frozen.seed(5)
+    expected = [copy.deepcopy(frozen.reset()), *(states for states, _, _ in played(frozen, 13))]
+    assert_equal(watcher.states, expected)
+    assert watcher.space == envs.observation_space and results.lengths.tolist() == [7] * 4
+
+
+def test_another_wrapper_is_refused_since_the_policy_would_miss_it():
+    with pytest.raises(TypeError, match="what it wraps"):
+        evaluate(type("Mine", (VecNormalize,), {})(DummyVecEnv([Drift])), still, 1)
     with start(spread) as tasks, pytest.raises(TypeError, match="several"):
         evaluate(to_sb3(tasks), still, 1)
 

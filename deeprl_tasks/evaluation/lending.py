@@ -63,7 +63,7 @@ def _envs_of(given: Any) -> Iterator[tuple[Any, Any]]:
         return zip(given.envs, states, strict=True)
     raise TypeError(
         f"Expected a pool or a task, such as make('CartPole-v1'), or a drop-in class, but found {given!r}. "
-        "For a wrapper such as VecNormalize, pass what it wraps, and have the policy call normalize_obs."
+        "If that is a wrapper, pass what it wraps, and have the policy do the wrapper's work."
     )
 
 

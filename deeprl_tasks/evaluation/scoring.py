@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.evaluation.lending import borrowed_pool
 from deeprl_tasks.evaluation.policy import evaluation_mode, kept_global_generators
+from deeprl_tasks.evaluation.wrapped import View, unchanged, unwrap
 from deeprl_tasks.monitor.recorder import is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.caller.episode_log import keyword_columns
@@ -47,10 +48,10 @@ def evaluate(
 ) -> Results:
     """Play ``episodes`` whole episodes with ``policy``, and then put ``tasks`` back where they were.
 
-    ``tasks`` is a pool, one task, or one of the drop-in classes. Each task gets its share of the episodes
-    beforehand, so that short ones are not favoured. ``policy`` always sees a row for every task, and an
-    actor gets a memory of its own. Normalisers and torch modules learn nothing meanwhile, and the episodes
-    are logged to a file marked as evaluation.
+    ``tasks`` is a pool, one task, or a drop-in class, also under Stable-Baselines3's wrappers. Each task gets
+    its share of the episodes beforehand, so that short ones are not favoured. ``policy`` always sees a row
+    for every task, and an actor gets a memory of its own. Normalisers and torch modules learn nothing
+    meanwhile, and the episodes are logged to a file marked as evaluation.
 
     The results' columns are ``task``, which says who played, the parts of each return, such as
     ``r/<agent>``, and the last info's values for the pool's ``info_keywords`` and for these.
@@ -58,16 +59,16 @@ def evaluate(
     episodes = whole_number("episodes", episodes, minimum=1)
     check_policy(policy)
     asked, started, rows = checked_keywords(info_keywords), time.monotonic(), []
-    afterwards = ExitStack()
+    (inner, view), afterwards = unwrap(tasks), ExitStack()
     try:
         with afterwards:
             seed_globals = afterwards.enter_context(kept_global_generators())
-            pool, seeds = afterwards.enter_context(borrowed_pool(tasks, seed))
+            pool, seeds = afterwards.enter_context(borrowed_pool(inner, seed))
             seed_globals(seeds)
             keywords, states = [*pool.info_keywords, *asked], pool.reset()
-            driver = Driver.for_pool(policy, pool)
+            driver = Driver.for_pool(policy, pool, None if inner is tasks else tasks.observation_space)
             driver.ask = afterwards.enter_context(evaluation_mode(policy, driver.ask))
-            for step in play(pool, states, driver, shares(episodes, len(pool))):
+            for step in play(pool, states, driver, shares(episodes, len(pool)), view=view):
                 for task, total, length in step.episodes:
                     info = step.infos[int(step.tasks.searchsorted(task))]
                     rows.append((task, total, length, time.monotonic() - started, _values_in(info, keywords)))
@@ -91,7 +92,12 @@ def shares(budget: int, count: int) -> NDArray[np.int64]:
 
 
 def play(
-    pool: ParallelizedTask, states: Any, driver: Driver, left: NDArray[np.int64], in_episodes: bool = True
+    pool: ParallelizedTask,
+    states: Any,
+    driver: Driver,
+    left: NDArray[np.int64],
+    in_episodes: bool = True,
+    view: View = unchanged,
 ) -> Iterator[PlayedStep]:
     """Go on from ``states`` for as many episodes, or else steps, as each task has ``left``.
 
@@ -100,12 +106,14 @@ def play(
     """
     count, layout, checked = len(pool), Layout(pool.observation_space), action_checker(pool.action_space)
     checked_for_agents = pool.action_spaces and AgentsActionChecker(JoinedSpace(pool.action_spaces))
+    starts = np.ones(count, bool)
     while (playing := left.nonzero()[0]).size:
-        given = driver.actions(states, pool.acting, pool.present)
+        given = driver.actions(view(states, starts), pool.acting, pool.present)
         actions = checked_for_agents(given, pool.acting) if checked_for_agents else checked(given, count)
         ids = None if playing.size == count else playing.tolist()
         moved, rewards, dones, infos = pool.step(actions if ids is None else take(actions, ids), ids)
         states = moved if ids is None else with_rows(layout, states, ids, moved)
+        starts[playing] = dones
         driver.observe(rewards, dones, infos, ids)
         episodes = [
             (int(playing[row]), *episode)
