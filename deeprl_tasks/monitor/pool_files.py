@@ -14,6 +14,8 @@ class Place(NamedTuple):
 
     folder: str
     game: str
+    #: Whether Stable-Baselines3's monitor logs the training there, which leaves only the evaluations.
+    has_monitor: bool = False
 
 
 class PoolFiles(EvaluationSwitch):
@@ -36,9 +38,7 @@ class PoolFiles(EvaluationSwitch):
         self._task_counts = Counter(place for each in places for place in each)
         # If the places differ, a file's steps are those of its tasks in the steps of all, plus the others.
         self._steps_of_all, self._other_steps = 0, Counter[Place]()
-        self._files = {
-            place: EpisodeFile(*place, self._keywords, first_step=0) for place in self._task_counts
-        }
+        self._files = {place: self._file_at(place, None, 0) for place in self._task_counts}
         #: Files that no snapshot or evaluation refers to, and that refer to none.
         self._unreferenced = set(self._files.values())
         self._committed: dict[EpisodeFile, FileEnd] = {}
@@ -77,6 +77,8 @@ class PoolFiles(EvaluationSwitch):
                 if self.evaluation_start:
                     self._unreferenced.discard(file)
                     file = file.for_evaluation(self.evaluation_start)
+                elif place.has_monitor:
+                    continue
                 elif ago:
                     each = [steps - ago[row] * self._task_counts[place] for row in rows]
                 self._committed.setdefault(file, file.end)
@@ -123,7 +125,7 @@ class PoolFiles(EvaluationSwitch):
             here = [entry for entry in of_game if Path(place.folder, entry["file"]).is_file()]
             resumes = {key: here[0][key] for key in ("file", "rows", "t")} if here else None
             first_steps[place] = steps if self.all_alike else [*here, *of_game, {}][0].get("steps", 0)
-            files[place] = EpisodeFile(*place, self._keywords, resumes, first_step=first_steps[place])
+            files[place] = self._file_at(place, resumes, first_steps[place])
         self._files, self.steps, self._steps_of_all, self._other_steps = files, steps, 0, first_steps
         while self._unreferenced:
             if not (file := self._unreferenced.pop()).rows:
@@ -133,6 +135,9 @@ class PoolFiles(EvaluationSwitch):
         """Have each file say at which step it ends."""
         for place, file in self._files.items():
             file.record_last_step(self._steps_at(place))
+
+    def _file_at(self, place: Place, resumes: Mapping[str, Any] | None, step: int) -> EpisodeFile:
+        return EpisodeFile(*place[:2], self._keywords, resumes, first_step=step, lazy=place.has_monitor)
 
     def _steps_at(self, place: Place) -> int:
         if self.all_alike:

@@ -65,7 +65,7 @@ def _hold_rows_of(writer: Any, t_start: float, hold: Callable[[Callable[[], None
     writer.__init__(path, extra_keys=writer.logger.fieldnames[3:], override_existing=False)
 
     def write(row: dict[str, Any], ended: float) -> None:
-        if (start := _start_of(path)) not in (None, t_start):
+        if (start := header_value(path, "t_start")) not in (None, t_start):
             row["t"] = round(ended - start, 6)
         type(writer).write_row(writer, row)
 
@@ -73,10 +73,10 @@ def _hold_rows_of(writer: Any, t_start: float, hold: Callable[[Callable[[], None
     return path
 
 
-def _start_of(path: str) -> Any:
-    """The time that the file's rows count from. An earlier monitor may have begun it."""
+def header_value(path: str, key: str) -> Any:
+    """What the file's header has for ``key``, or None. An earlier monitor may have begun the file."""
     with suppress(OSError, ValueError, LookupError, TypeError), open(path, "rb") as file:
-        return json.loads(file.readline()[1:])["t_start"]
+        return json.loads(file.readline()[1:])[key]
     return None
 
 

@@ -56,7 +56,7 @@ class EvaluationSwitch:
 
 
 class EpisodeFile:
-    """One new episode file, with a random name.
+    """One new episode file, with a random name. If ``lazy``, it is created by its first row.
 
     Rows reach the operating system before ``write`` returns, so they outlive a killed process.
     No descriptor stays open between writes, so there can be any number of these.
@@ -73,6 +73,7 @@ class EpisodeFile:
         *,
         first_step: int | None = None,
         beside: "EpisodeFile | None" = None,
+        lazy: bool = False,
     ) -> None:
         self.t_start: float = beside.t_start if beside else time.time()
         self.clock_start: float = beside.clock_start if beside else time.monotonic()
@@ -92,8 +93,9 @@ class EpisodeFile:
         if first_step is not None and not beside:
             self._header = f"{self._header[:-1]}, {_last_step('null')}"
         self.end = FileEnd(0, 0)
-        self._may_be_torn = False
-        self._create()
+        self._may_be_torn = self._has_header = False
+        if not lazy:
+            self._create()
 
     @property
     def rows(self) -> int:

@@ -62,7 +62,10 @@ def _global_steps(parts: list[Log]) -> list[NDArray[np.int64]]:
         key: _steps_by_time([part for part in group if not part.evaluation]) for key, group in groups.items()
     }
     return [
-        part.steps + steps_by[part.game, ""](part.times) - steps_by[part.game, part.chain](part.times)
+        # Beside Stable-Baselines3's monitors, a pool has only evaluations, and its count includes theirs.
+        part.steps
+        if part.evaluation and part.has_steps and part.chain == part.path.name
+        else part.steps + steps_by[part.game, ""](part.times) - steps_by[part.game, part.chain](part.times)
         for part in parts
     ]
 

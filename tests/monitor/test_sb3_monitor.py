@@ -11,12 +11,13 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.monitor import load_results as sb3_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from deeprl_tasks import MultiTask, ParallelizedTask, SnapshotError, evaluate, load_results
+from deeprl_tasks import MultiTask, ParallelizedTask, SnapshotError, evaluate, load_results, load_runs
 from deeprl_tasks.adapters import SubprocVecEnv
 
 
@@ -226,10 +227,24 @@ def test_a_snapshot_puts_no_rows_into_another_folder(tmp_path):
     assert logged(tmp_path / "second") == []
 
 
-def test_the_monitor_leaves_out_the_episodes_of_evaluate(tmp_path):
-    with ParallelizedTask(lake, 2, tmp_path, seed=0, processes=0) as tasks:
-        evaluate(tasks, lambda states: [1, 1], 4)
-    assert logged(tmp_path) == []
+def lake_without_id(log_dir, rank):
+    return Monitor(FrozenLakeEnv(), os.path.join(log_dir, str(rank)))
+
+
+@pytest.mark.parametrize("path", ["from log_dir", "fixed inside log_dir", "no id"])
+def test_evaluations_get_a_file_beside_the_monitors_with_the_steps_of_training(tmp_path, path):
+    task_fn = {"from log_dir": lake, "no id": lake_without_id}.get(path, partial(lake_at, tmp_path))
+    lengths, scored = [], []
+    with ParallelizedTask(task_fn, 2, tmp_path, seed=0, processes=0) as tasks:
+        tasks.reset()
+        for _ in range(2):
+            lengths += play(tasks, 30)
+            scored += evaluate(tasks, lambda states: [1, 1], 2).lengths.tolist()
+            tasks.load_state_dict(tasks.state_dict())
+    [training], [evaluated] = load_runs(tmp_path), load_runs(tmp_path, evaluation=True)
+    assert sorted(training.results.lengths) == sorted(lengths)
+    assert evaluated.results.lengths.tolist() == scored
+    assert evaluated.results.global_steps.tolist() == [60, 60, 120, 120]
 
 
 @pytest.mark.slow

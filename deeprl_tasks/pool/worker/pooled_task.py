@@ -74,10 +74,8 @@ class PooledTask:
         self.monitor_files: tuple[str, ...] = ()
         # A function that gets `log_dir` may log to a folder inside it.
         used = callable(task_fn) and takes_log_dir(task_fn) and logs_to(self.task, log_dir, self.recorders)
-        self._folders = [
-            *(recorder.folder for recorder in self.recorders),
-            None if used else log_folder(log_dir),
-        ]
+        self._folders = [*(each.folder for each in self.recorders), None if used else log_folder(log_dir)]
+        self._used_log_dir = used and log_dir is not None
         self.agents = self.parts.agents if isinstance(self.parts, AgentPacker) else None
         if self.agents:
             # These monitors count single agents' games. The pool logs the episodes of all agents together.
@@ -114,11 +112,13 @@ class PooledTask:
         )
 
     def _places(self) -> tuple[Place, ...]:
-        """One in each folder that the task logs to, unless Stable-Baselines3's monitor logs it there."""
-        folders = {os.path.realpath(folder): folder for folder in self._folders if folder}
+        """One in each folder that the task logs to. Beside a monitor's file, it takes that file's game."""
+        game = safe_name(self.task.name)
+        places = {os.path.realpath(folder): Place(folder, game) for folder in self._folders if folder}
         for path in self.monitor_files:
-            folders.pop(os.path.dirname(path), None)
-        return tuple(Place(folder, safe_name(self.task.name)) for folder in folders.values())
+            if (folder := os.path.dirname(path)) in places or self._used_log_dir:
+                places[folder] = Place(folder, str(sb3.header_value(path, "env_id")), has_monitor=True)
+        return tuple(places.values())
 
     def inspect(self) -> None:
         """Look up how to step and save the task. Needed again after anything that may have changed it."""
