@@ -1,4 +1,4 @@
-"""Lets MuJoCo draw on a Linux machine that has no display.
+"""Lets MuJoCo draw on a Linux machine that has no display, and for several envs in one process.
 
 Unless ``MUJOCO_GL`` says otherwise, mujoco, Gymnasium and dm_control all ask GLFW for an OpenGL context,
 which fails without a display. Setting that variable for the user would come too late if they are imported
@@ -27,7 +27,7 @@ _kept: dict[int, Any] = {}
 
 def allow_drawing_without_display() -> None:
     """Call this before an env is built, since some draw in their constructors. It imports nothing."""
-    if _lacks_display() and _Repairer not in sys.meta_path:
+    if _Repairer not in sys.meta_path:  # with a display too, where viewers must still be kept apart
         sys.meta_path.insert(0, _Repairer)
         for name in _REPAIRS.keys() & sys.modules.keys():
             _REPAIRS[name](sys.modules[name])

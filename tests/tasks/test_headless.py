@@ -114,3 +114,24 @@ def test_workers_draw_from_the_constructor_on(no_display):
     with ParallelizedTask(seen_in_pixels, 3, processes=2) as tasks:
         frames = tasks.reset(seed=[5, 5, 5])
     assert frames[0].std() > 5 and (frames == frames[0]).all()
+
+
+TWO_MODELS = """
+import gymnasium
+from deeprl_tasks import make
+
+make("CartPole-v1")
+hopper, ant = (gymnasium.make(name, render_mode="rgb_array", width=48) for name in ("Hopper-v5", "Ant-v5"))
+hopper.reset(), ant.reset()
+first = hopper.render()
+ant.render()
+print((hopper.render() == first).all())
+hopper.close(), ant.close()
+"""
+
+
+@pytest.mark.needs("OSMesa or EGL")
+def test_neighbours_keep_their_frames_with_a_display_too(no_display, monkeypatch, tmp_path):
+    monkeypatch.setenv("WAYLAND_DISPLAY", str(tmp_path / "unused"))
+    monkeypatch.setenv("MUJOCO_GL", "osmesa" if find_library("OSMesa") else "egl")
+    assert output_without([], TWO_MODELS).split() == ["True"]
