@@ -40,7 +40,7 @@ def snapshot(tree: Any) -> None:
     """Add the entries that earlier snapshots lack."""
     tree.setdefault("undelivered", [])
     steps = {"steps": 0, "global_steps": np.zeros_like(tree["log"]["tasks"])}
-    tree["log"] = {"keywords": {}, "monitor_files": {}, "new": 0} | steps | tree["log"]
+    tree["log"] = {"keywords": {}, "monitor_files": {}, "new": 0, "is_read": False} | steps | tree["log"]
 
 
 def task_record(record: dict[str, Any], specs: Any) -> None:

@@ -104,3 +104,15 @@ def test_a_load_goes_on_where_the_snapshot_stood():
         play(tasks, 4), play(other, 4)
         expected = rows(tasks.new_episodes())
         assert len(expected) == 4 and rows(other.new_episodes()) == expected
+
+
+def test_snapshots_hold_all_unread_episodes_once_somebody_reads_them():
+    with many() as tasks:
+        play(tasks, 60)
+        tasks.load_state_dict(tasks.state_dict())
+        assert len(tasks.new_episodes()) == 10_000
+        for steps in (250, 5):
+            play(tasks, steps)
+            tasks.load_state_dict(tasks.state_dict())
+        assert len(tasks.episode_results()) == 10_000
+        assert np.array_equal(tasks.new_episodes().global_steps, np.repeat(200 * np.arange(61, 316), 200))

@@ -58,7 +58,9 @@ class EpisodeLog:
         self._committed_bytes = 0
         #: What `new` has yet to give: the episodes in the backlog, and those from this row of the columns on.
         self._backlog: list[Iterable[_Episodes]] = []
-        self._first_new = self._backlog_size = 0
+        self._first_new = 0
+        #: Whether `new` has been called. If nobody reads them, the backlog would only bloat each snapshot.
+        self._is_read = False
         self._spill = SpillFile()
         weakref.finalize(self, self._spill.close)  # not with the pool, whose episodes can be read after that
 
@@ -110,7 +112,6 @@ class EpisodeLog:
                 self._backlog.append([new := self._episodes(self._first_new)])
                 with suppress(OSError):  # without room on the disk, they stay in memory
                     self._backlog[-1] = Spilled(self._spill, [new])
-                self._backlog_size += len(new[0][0])
                 self._keep(*self._latest())
 
     def roll_back(self) -> None:
@@ -126,10 +127,13 @@ class EpisodeLog:
 
     def new(self) -> Results:
         """The episodes of training since the last call."""
+        unread = self._results(*self._unread())
+        self._backlog, self._first_new, self._is_read = [], len(self._columns[0]) // 8, True
+        return unread
+
+    def _unread(self) -> _Episodes:
         columns, values = zip(*chain(*self._backlog), self._episodes(self._first_new), strict=True)
-        self._backlog, self._backlog_size, self._first_new = [], 0, len(self._columns[0]) // 8
-        joined = list(map(np.concatenate, zip(*columns, strict=True)))
-        return self._results(joined, [row for rows in values for row in rows])
+        return list(map(np.concatenate, zip(*columns, strict=True))), list(chain(*values))
 
     def _results(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> Results:
         tasks, returns, lengths, times, steps = columns
@@ -142,18 +146,20 @@ class EpisodeLog:
 
     def position(self) -> dict[str, Any]:
         """Where the log stands, for a snapshot."""
-        (tasks, returns, lengths, times, steps), values = self._latest()
-        ends = np.column_stack([returns, lengths])
+        latest = self._latest()
+        unread = self._unread() if self._is_read else latest
+        (tasks, returns, lengths, times, steps), values = max(latest, unread, key=lambda it: len(it[0][0]))
         return {
             "elapsed": self.elapsed,
             "files": self.files.position(),
             "monitor_files": sb3.texts_of(sorted(self._monitor_files)),
             "tasks": tasks,
-            "ends": ends,
+            "ends": np.column_stack([returns, lengths]),
             "times": times,
             "steps": self.files.steps,
             "global_steps": steps,
-            "new": min(len(tasks), self._backlog_size + len(self._episodes(self._first_new)[0][0])),
+            "new": len(unread[0][0]),
+            "is_read": self._is_read,
             "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
         }
 
@@ -166,7 +172,7 @@ class EpisodeLog:
             [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"]],
             list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
         )
-        self._backlog, self._backlog_size = [], 0
+        self._backlog, self._is_read = [], position["is_read"] is True
         self._first_new = max(0, self._first_new - position["new"])
         # An entry with "monitor" is of a file that only the monitor writes by now.
         self.files.resume([entry for entry in position["files"] if "monitor" not in entry], position["steps"])
