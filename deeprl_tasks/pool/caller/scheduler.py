@@ -167,7 +167,8 @@ class Scheduler:
     def _admit_finished(self, tasks: Sequence[int]) -> None:
         """Let the finished ones among these tasks take a step. In the mode NEXT_STEP, that is their reset."""
         health, unseeded = self.health, self.table.seeds.unused
-        finished = [task for task in health.statuses if health.statuses[task] is _FINISHED and task in tasks]
+        either = tasks if len(tasks) < len(health.statuses) else health.statuses
+        finished = [task for task in either if health.statuses.get(task) is _FINISHED and task in tasks]
         health.set_status(finished, Status.READY)
         if self.table.autoreset is _NEXT_STEP:
             health.resetting.update(finished)

@@ -77,7 +77,7 @@ class Turns:
                 self._scheduler.guard.phase = Phase.BROKEN
             for task in list(self._futures):
                 self._fail(task, NotReady(_DROPPED.format(task)))
-            self._is_open = False
+            self._is_open = self._scheduler.transport.collects_soon = False
             future.set_result(None)
 
         future = Future[None]()
@@ -86,13 +86,14 @@ class Turns:
         return future
 
     def _serve(self) -> None:
-        latest = time.monotonic()
+        transport, latest = self._scheduler.transport, time.monotonic()
         while self._is_open:
             with suppress(Empty):
-                self._orders.get(timeout=pause_after(time.monotonic() - latest) if self._futures else None)()
-                for _ in range(self._orders.qsize()):
-                    self._orders.get()()
-                latest = time.monotonic()
+                first = self._orders.get(timeout=pause_after(time.monotonic() - latest) if self._futures else None)
+                transport.collects_soon = True
+                for begin in [first, *(self._orders.get() for _ in range(self._orders.qsize()))]:
+                    begin()
+                transport.collects_soon, latest = False, time.monotonic()
             if self._futures:
                 self._attempt(None, self._collect)
 

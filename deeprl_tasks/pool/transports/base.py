@@ -40,6 +40,8 @@ class Transport(ABC):
 
     #: Whether each task gets a copy of what its function captures.
     copies_task_fns = True
+    #: Set while `collect` is sure to follow, so that requests may wait for it and travel together.
+    collects_soon = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -130,7 +130,8 @@ class ThreadTransport(Transport):
 
     def submit(self, request: Request[Any]) -> None:
         super().submit(request)
-        self._exchange()
+        if not self.collects_soon:
+            self._exchange()
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         self._exchange()
