@@ -114,7 +114,8 @@ class Checkpoints:
             del self._crashes[task]
         now = time.monotonic()
         self._seconds = min(now - began, 2 * self._seconds)  # a busy machine may hold up any one of them
-        self._next |= dict.fromkeys(saved, now + _SPACING * self._seconds)
+        rounds = len(transport.shares) / len(shares)  # the caller waits for each of these
+        self._next |= dict.fromkeys(saved, now + _SPACING * self._seconds * rounds)
         self.earliest = min(self._next.values(), default=0.0)
         losses = [failure for failure in reply.failures if failure.lost]
         self._crashes.update(loss.index for loss in losses if loss.was_running)

@@ -32,7 +32,7 @@ class Turns:
         self._paused: dict[int, SimpleQueue[Exception | None]] = {}
         #: Where a call says that it has paused or ended, or what it has raised.
         self._back: SimpleQueue[Exception | None] = SimpleQueue()
-        self._is_open = True
+        self._is_open = self._takes_orders = True
         threading.Thread(target=self._serve, name="turns", daemon=True).start()
 
     def order(self, task: int, work: Callable[[], Any], sends: bool = False) -> Future[Any]:
@@ -44,7 +44,7 @@ class Turns:
                 threading.Thread(target=self._call, args=(task, work), daemon=True).start()
             self._attempt(task, work if sends else self._take_pool_back)
 
-        if not self._is_open:
+        if not self._takes_orders:
             raise NotReady("The handles work only inside their `async with` block.")
         future = Future[Any]()
         future.set_running_or_notify_cancel()
@@ -80,7 +80,7 @@ class Turns:
             self._is_open = self._scheduler.transport.collects_soon = False
             future.set_result(None)
 
-        future = Future[None]()
+        future, self._takes_orders = Future[None](), False
         future.set_running_or_notify_cancel()
         self._orders.put(end)
         return future
@@ -89,7 +89,9 @@ class Turns:
         transport, latest = self._scheduler.transport, time.monotonic()
         while self._is_open:
             with suppress(Empty):
-                first = self._orders.get(timeout=pause_after(time.monotonic() - latest) if self._futures else None)
+                first = self._orders.get(
+                    timeout=pause_after(time.monotonic() - latest) if self._futures else None
+                )
                 transport.collects_soon = True
                 for begin in [first, *(self._orders.get() for _ in range(self._orders.qsize()))]:
                     begin()
