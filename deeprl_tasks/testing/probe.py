@@ -9,15 +9,16 @@ import numpy as np
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
 from deeprl_tasks.monitor.recorder import reported_episode
+from deeprl_tasks.pool.worker.rollout.driver import mask_from_method
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Options
-from deeprl_tasks.tasks.gym import envs, masks
+from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.registry import call_task_fn, make
 from deeprl_tasks.testing.actions import RandomChooser
 from deeprl_tasks.testing.inspections import Finding, generators, leaks, rendering
-from deeprl_tasks.testing.inspections.infos import summary_of
+from deeprl_tasks.testing.inspections.parts import summary_of
 from deeprl_tasks.testing.reports import traced
-from deeprl_tasks.testing.subjects import AgentsSubject, Result, Specs, Subject
+from deeprl_tasks.testing.subjects import AgentsSubject, Specs, Subject
 from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep
 
 _SECONDS_PER_CALL = 0.05
@@ -71,7 +72,6 @@ class Probe(BaseTask):
             task.max_steps,
             task.waits,
             getattr(task.sample_action, "__func__", None) is not BaseTask.sample_action,
-            self._mask_method() is not None,
             subject.agents,
             subject.reward_parts,
         )
@@ -108,10 +108,14 @@ class Probe(BaseTask):
             info=summary_of(result.info),
         )
 
-    def _time_step(self, result: Result) -> TimeStep:
-        state, info, violation, reward, _, roles = result
-        mask = self._mask(state, info)
-        return TimeStep(state, reward, mask=mask, roles=roles, violation=violation, info=summary_of(info))
+    def _time_step(self, result: TimeStep) -> TimeStep:
+        """A subject's ``result``, with its mask and with a summary in place of its info."""
+        self._activity = masks.METHOD
+        # Each of several agents has its own mask, in its state or its info.
+        mask = None if self._subject.agents else mask_from_method(self._task)
+        if mask is None:
+            mask = masks.mask_in(result.state, result.info)
+        return result._replace(mask=mask, info=summary_of(result.info))
 
     def _play_towards_an_end(
         self, chooser: RandomChooser, time_step: TimeStep, most: int
@@ -150,15 +154,3 @@ class Probe(BaseTask):
     def _render_other_modes(self, seed: int) -> list[Finding]:
         self._close()
         return [Finding("render", fault) for fault in rendering.other_mode_faults(self._task, seed)]
-
-    def _mask(self, state: Any, info: Any) -> Any:
-        self._activity = masks.METHOD
-        if (method := self._mask_method()) is None:
-            return masks.mask_in(state, info)
-        return method() if callable(method) else method
-
-    def _mask_method(self) -> Any:
-        if self._subject.agents:  # each agent has its own mask, in its state or its info
-            return None
-        found = (getattr(each, masks.METHOD, None) for each in (self._task, *envs.layers(self._task.env)))
-        return next((method for method in found if method is not None), None)

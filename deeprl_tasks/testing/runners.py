@@ -9,6 +9,7 @@ from deeprl_tasks.errors import TaskError, TaskTimeout, UnknownTask, WorkerDied
 from deeprl_tasks.monitor.recorder import reported_episode
 from deeprl_tasks.pool.parallelized import ParallelizedTask, TaskFn
 from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.worker.rollout.driver import mask_from_method
 from deeprl_tasks.tasks.base import TRUNCATED, Info
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
@@ -88,7 +89,7 @@ class PoolRunner:
     def __init__(self, pool: ParallelizedTask, specs: Specs, timeout: float) -> None:
         self._pool = pool
         self._timeout = timeout
-        self._asks_for_masks = specs.has_mask_method
+        self._asks_for_masks = specs.agents is None
 
     def reset(self, seed: int | None) -> TimeStep:
         with _check_errors(self._timeout):
@@ -132,9 +133,9 @@ class PoolRunner:
                 raise CheckError(
                     f"Two tasks with the same seed and actions disagree: in the second, {found}."
                 )
-        if self._asks_for_masks:
-            return first._replace(mask=self._pool.call(masks.METHOD, ids=[0])[0])
-        return first
+        mask = self._pool.apply(mask_from_method, 0)[0] if self._asks_for_masks else None
+        self._asks_for_masks = mask is not None
+        return first if mask is None else first._replace(mask=mask)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from deeprl_tasks.tasks.gym.spaces import Space, copy_of, gymnasium_space
 from deeprl_tasks.tasks.rewards import as_parts, reward_parts
 from deeprl_tasks.testing.inspections.watcher import Watcher, first_result
 from deeprl_tasks.testing.spaces import SpaceChecker, wrong_dims
-from deeprl_tasks.testing.time_steps import CheckError, Roles
+from deeprl_tasks.testing.time_steps import CheckError, Roles, TimeStep
 
 
 class Specs(NamedTuple):
@@ -28,21 +28,8 @@ class Specs(NamedTuple):
     waits: bool
     #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
     samples_itself: bool
-    has_mask_method: bool
     agents: Agents | None
     reward_parts: int
-
-
-class Result(NamedTuple):
-    """What one reset or one step gives."""
-
-    state: Any
-    info: Info
-    #: What does not fit the spaces.
-    violation: str | None
-    reward: Any = 0.0
-    done: bool = False
-    roles: Roles | None = None
 
 
 class Subject:
@@ -59,19 +46,19 @@ class Subject:
         #: The length of a reward, or 0 if it is one number.
         self.reward_parts = reward_parts(task)
 
-    def reset(self, seed: int | None, options: Options) -> Result:
+    def reset(self, seed: int | None, options: Options) -> TimeStep:
         task = self._task
         state = copy_of(self.watcher.call("reset", reset_task, task, seed, options))
         self._space_checker = checker = SpaceChecker(gymnasium_space(task.observation_space), state)
         violation = wrong_dims(task, checker.space) or checker.violation(state, "the state")
-        return Result(state, task.reset_info, violation)
+        return TimeStep(state, violation=violation, info=task.reset_info)
 
-    def reset_after_an_end(self) -> Result:
+    def reset_after_an_end(self) -> TimeStep:
         state = copy_of(self.watcher.call("reset", self._task.reset))
         violation = self._space_checker.violation(state, "the state after a reset")
-        return Result(state, self._task.reset_info, violation)
+        return TimeStep(state, violation=violation, info=self._task.reset_info)
 
-    def step(self, action: Any) -> Result:
+    def step(self, action: Any) -> TimeStep:
         # A subclass's own `step` may return anything.
         result = self.watcher.call("step", self._task.step, action)
         if not isinstance(result, tuple | list) or len(result) != 4:
@@ -85,7 +72,7 @@ class Subject:
         has_parts = self.reward_parts and np.size(reward) != 1
         reward = as_parts(reward, self.reward_parts) if has_parts else as_reward(reward)
         violation = self._space_checker.violation(state, "the terminal state" if done else "the state")
-        return Result(copy_of(state), dict(info or {}), violation, reward, bool(done))
+        return TimeStep(copy_of(state), reward, bool(done), violation=violation, info=dict(info or {}))
 
 
 class AgentsSubject:
@@ -105,14 +92,14 @@ class AgentsSubject:
         }
         self._first_states: ByAgent = {}
 
-    def reset(self, seed: int | None, options: Options) -> Result:
+    def reset(self, seed: int | None, options: Options) -> TimeStep:
         packed = self._hooks.reset(seed, options)
         return self._result(packed, self._first_states, self._task.reset_info)
 
-    def reset_after_an_end(self) -> Result:
+    def reset_after_an_end(self) -> TimeStep:
         return self.reset(None, None)
 
-    def step(self, action: Any) -> Result:
+    def step(self, action: Any) -> TimeStep:
         with first_result(self._task, "step") as results:
             packed, rewards, done, info = self.watcher.call("step", self._hooks.step, action)
         return self._result(packed, results[0][0], info)._replace(reward=rewards, done=done)
@@ -124,7 +111,7 @@ class AgentsSubject:
         self._first_states = self.watcher.call("reset", reset_task, self._task, seed, options)
         return self._first_states
 
-    def _result(self, packed: Any, states: ByAgent, info: Info) -> Result:
+    def _result(self, packed: Any, states: ByAgent, info: Info) -> TimeStep:
         """``states`` are the agents' own, since packing converts their dtypes."""
         checkers = self._space_checkers
         violations = (
@@ -132,4 +119,4 @@ class AgentsSubject:
         )
         violation = next(filter(None, violations), None)
         roles = Roles(has(packed[FLAGS], ACTING), has(packed[FLAGS], PRESENT))
-        return Result(copy_of(self.agents.states_in(packed)), info, violation, roles=roles)
+        return TimeStep(copy_of(self.agents.states_in(packed)), roles=roles, violation=violation, info=info)

@@ -40,8 +40,8 @@ class TimeStep(NamedTuple):
     first: bool = False
     #: What does not fit the spaces. Only a probe looks for it.
     violation: str | None = None
-    #: A summary of the info, also only from a probe.
-    info: Mapping[str, str] = {}
+    #: The info, also only from a probe. What leaves the probe has just its summary.
+    info: Mapping[str, Any] = {}
 
 
 _COMPARED = {

@@ -1,6 +1,6 @@
 """The searches for faults that give a warning, and fail only a strict check.
 
-``interface``, ``aliasing`` and ``infos`` look at what a task returns while the checks play it, through
+``interface`` and ``parts`` look at what a task returns while the checks play it, through
 ``watcher``. ``seeding``, ``leaks`` and ``rendering`` have plays of their own.
 """
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from deeprl_tasks.testing.inspections import Finding
 from deeprl_tasks.testing.inspections.generators import MAIN, States
-from deeprl_tasks.testing.inspections.infos import summaries_differ
+from deeprl_tasks.testing.inspections.parts import summaries_differ
 from deeprl_tasks.testing.runners import LoneRunner
 from deeprl_tasks.testing.time_steps import CheckError, difference
 from deeprl_tasks.testing.trajectories import Trajectory, first_difference, replayed, start, when

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from types import MappingProxyType
 from typing import Any
 
@@ -12,8 +11,9 @@ from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.pettingzoo import PettingZooTask
 from deeprl_tasks.tasks.gym.task import GymTask
+from deeprl_tasks.tasks.recording import MethodHooks
 from deeprl_tasks.testing.inspections import Finding, Kind, interface
-from deeprl_tasks.testing.inspections.aliasing import AliasFinder
+from deeprl_tasks.testing.inspections.parts import AliasFinder
 from deeprl_tasks.testing.reports import traced
 
 
@@ -94,22 +94,14 @@ def first_result(owner: Any, method: str) -> Iterator[list[Any]]:
     if owner is None:
         yield results
         return
-    original, attributes = getattr(owner, method), vars(owner)
-    own = {method: original} if method in attributes else {}
 
-    @wraps(original)
-    def once(*args: Any, **kwargs: Any) -> Any:
-        put_back()
+    def once(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hooks.remove()
         results.append(original(*args, **kwargs))
         return results[0]
 
-    def put_back() -> None:
-        if attributes.get(method) is once:
-            del attributes[method]
-            attributes.update(own)
-
-    attributes[method] = once
+    hooks = MethodHooks(owner, **{method: once})
     try:
         yield results
     finally:
-        put_back()
+        hooks.remove()
