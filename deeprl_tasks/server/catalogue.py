@@ -11,8 +11,7 @@ from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.envelope import unwrapped, wrapped
-from deeprl_tasks.tasks.rpc.protocol import codes
+from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
 
 
 class Catalogue:
@@ -54,7 +53,8 @@ class Catalogue:
     def _family_class(self, name: str) -> str | None:
         arguments = {"options": dict(self._rules.fixed), "seed": None, "log_dir": None, "offers": {}}
         world = self._worlds.create(name, self, arguments)
-        response = world.ask_or_raise(wrapped(values.encoder()({"call": "describe"})))
+        request = pb.EnvironmentRequest(extension=wrapped(values.encoder()({"call": "describe"})))
+        response = world.ask_or_raise(request.SerializeToString())
         self._worlds.destroy(world.name)
         family_class: str | None = values.decode(unwrapped(response.extension))["class"]
         return family_class

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.server.responses import Refusal
+from deeprl_tasks.server.responses import Refusal, serialised_response
 from deeprl_tasks.server.served import ServedTask
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.envelope import wrapped
-from deeprl_tasks.tasks.rpc.protocol import codes
+from deeprl_tasks.tasks.rpc.protocol import codes, wrapped
 from deeprl_tasks.tasks.rpc.spaces import described
 
 
@@ -42,7 +41,7 @@ class ExtensionHandler:
         if type(name) is not str or name not in self._calls:
             expected = f"a map whose 'call' is one of {', '.join(self._calls)}"
             raise Refusal(codes.UNIMPLEMENTED, f"Expected {expected}, but found the call {name!r:.80}.")
-        return wrapped(self._encode(self._calls[name](**arguments)))
+        return serialised_response(extension=wrapped(self._encode(self._calls[name](**arguments))))
 
     def _describe(self) -> dict[str, Any]:
         served, task = self._served, self._task

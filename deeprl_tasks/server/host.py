@@ -12,8 +12,7 @@ from deeprl_tasks.server.requests import RequestHandler
 from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_response
 from deeprl_tasks.server.served import ServedTask
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped
-from deeprl_tasks.tasks.rpc.protocol import codes
+from deeprl_tasks.tasks.rpc.protocol import codes, unwrapped
 
 if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection as Connection
@@ -60,8 +59,6 @@ def _serve(connection: Connection) -> None:
 
 def _answer(message: bytes, requests: RequestHandler, calls: ExtensionHandler) -> bytes:
     try:
-        if payload := peeled(message):
-            return calls.answer(payload)
         request = parsed_request(message)
         match request.WhichOneof("payload"):
             case "extension":

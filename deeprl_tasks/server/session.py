@@ -7,8 +7,7 @@ from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_re
 from deeprl_tasks.server.world import World
 from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.envelope import unwrapped, wrapped
-from deeprl_tasks.tasks.rpc.protocol import codes, pb
+from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
 
 # A request's first byte says which kind it is.
 _STEP, _EXTENSION = (
@@ -59,7 +58,7 @@ class Session:
             case _ if self._joined is not None:
                 return self._joined.ask(message)
             case "extension" if _asks_for_list(request.extension):
-                return wrapped(values.encoder()(self._catalogue.offers))
+                return serialised_response(extension=wrapped(values.encoder()(self._catalogue.offers)))
             case _:
                 raise Refusal(codes.FAILED_PRECONDITION, f"Join a world before this {kind} request.")
         return serialised_response(**{kind: {}})

@@ -35,6 +35,8 @@ class Connection:
         self, address: str, timeout: float | None, credentials: Any = None, token: str | None = None
     ) -> None:
         self.address = address
+        #: The bytes that the server takes in one request. It would end the stream at a larger one.
+        self.message_limit = math.inf
         self._timeout = timeout or math.inf
         self._credentials = credentials
         self._metadata = () if token is None else (("authorization", f"Bearer {token}"),)
@@ -60,10 +62,11 @@ class Connection:
         ``timeout`` replaces the connection's own for this request.
         """
         request = pb.EnvironmentRequest(**{kind: fields}).SerializeToString()
-        return self.response_in(kind, self.exchange(kind, request, timeout))
-
-    def exchange(self, kind: str, request: bytes, timeout: float | None = None) -> bytes:
-        """The serialised answer to a serialised request."""
+        if len(request) > self.message_limit:
+            raise ValueError(
+                f"The server takes requests of up to {self.message_limit} bytes, but this one has "
+                f"{len(request)}. Its operator can raise --max-message-mib."
+            )
         if not self.usable:
             reason = self._ended or "it does not survive a fork. Build the task in the process that uses it"
             raise ConnectionError(f"The connection to {self.address} is closed: {reason}.")
@@ -83,10 +86,6 @@ class Connection:
             self.close("a request was interrupted. Build the task again")
             raise
         self._watchdog.disarm()
-        return answer
-
-    def response_in(self, kind: str, answer: bytes) -> Any:
-        """Parse an answer and return its response. Raises if the server refused the request."""
         response = pb.EnvironmentResponse.FromString(answer)
         found = response.WhichOneof("payload")
         if found == kind:

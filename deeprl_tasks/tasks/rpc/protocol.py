@@ -9,7 +9,30 @@ tensors: Any = require("dm_env_rpc.v1.tensor_utils", "remote")
 tensor_specs: Any = require("dm_env_rpc.v1.tensor_spec_utils", "remote")
 codes: Any = require("google.rpc.code_pb2", "remote")
 DecodeError: Any = require("google.protobuf.message", "remote").DecodeError
+_BytesValue: Any = require("google.protobuf.wrappers_pb2", "remote").BytesValue
 
 SERVICE, METHOD = "dm_env_rpc.v1.Environment", "Process"
 
 CALLERS_FAULTS = (codes.INVALID_ARGUMENT, codes.NOT_FOUND, codes.OUT_OF_RANGE, codes.PERMISSION_DENIED)
+
+# The extension's calls and answers travel in this well-known type, so clients need no .proto file of ours.
+_TYPE = "google.protobuf.BytesValue"
+
+
+def wrapped(payload: bytes) -> dict[str, Any]:
+    """The fields of a request's or a response's ``extension`` that holds ``payload``."""
+    return {
+        "type_url": f"type.googleapis.com/{_TYPE}",
+        "value": _BytesValue(value=payload).SerializeToString(),
+    }
+
+
+def unwrapped(extension: Any) -> bytes:
+    """The payload of a parsed ``extension``."""
+    if not extension.type_url.endswith(_TYPE):
+        raise ValueError(f"Expected a {_TYPE} as the extension, but found {extension.type_url!r:.200}.")
+    try:
+        payload: bytes = _BytesValue.FromString(extension.value).value
+    except DecodeError:
+        raise ValueError(f"The extension is not the {_TYPE} that it claims to be.") from None
+    return payload

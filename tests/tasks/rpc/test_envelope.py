@@ -1,25 +1,25 @@
-"""The envelope against protobuf's own serialiser."""
+"""The extension's envelope, against protobuf's own packing."""
 
 import pytest
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from google.protobuf import wrappers_pb2
 
-from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped, wrapped
-
-# Around each size at which one of the three nested lengths takes another byte.
-SIZES = [*range(1, 300), *range(2**14 - 70, 2**14 + 5), 2**21 - 60, 2**21 - 1, 2**21]
+from deeprl_tasks.tasks.rpc.protocol import unwrapped, wrapped
 
 
 @pytest.mark.parametrize("message_type", [pb.EnvironmentRequest, pb.EnvironmentResponse])
-def test_it_writes_and_reads_what_protobuf_does(message_type):
-    for size in SIZES:
-        payload, message = b"\x07" * size, message_type()
-        message.extension.Pack(wrappers_pb2.BytesValue(value=payload))
-        assert wrapped(payload) == message.SerializeToString()
-        assert peeled(wrapped(payload)) == unwrapped(message.extension) == payload
-        assert peeled(wrapped(payload)[:-1]) is None
+@pytest.mark.parametrize("size", [0, 1, 300, 2**21])
+def test_it_writes_and_reads_what_protobuf_does(message_type, size):
+    payload, message = b"\x07" * size, message_type()
+    message.extension.Pack(wrappers_pb2.BytesValue(value=payload))
+    assert message_type(extension=wrapped(payload)) == message
+    assert unwrapped(message.extension) == payload
 
 
-def test_other_messages_are_left_to_the_parser():
-    for size in range(200):
-        assert peeled(pb.EnvironmentResponse(error={"message": "x" * size}).SerializeToString()) is None
+def test_other_extensions_are_refused():
+    message = pb.EnvironmentRequest()
+    message.extension.Pack(wrappers_pb2.StringValue(value="list"))
+    with pytest.raises(ValueError, match="StringValue"):
+        unwrapped(message.extension)
+    with pytest.raises(ValueError, match="claims to be"):
+        unwrapped(pb.EnvironmentRequest(extension=wrapped(b"") | {"value": b"\xff"}).extension)

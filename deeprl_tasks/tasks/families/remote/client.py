@@ -1,6 +1,5 @@
 """A connection to ``deeprl-tasks serve``: one world, and the extension's calls."""
 
-import math
 import os
 import ssl
 from collections.abc import Mapping
@@ -12,8 +11,7 @@ from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.rpc import values
 from deeprl_tasks.tasks.rpc.addresses import checked_token, host_of, is_loopback
 from deeprl_tasks.tasks.rpc.connection import CLOSE_TIMEOUT, CONNECT_WAIT, Connection, grpc
-from deeprl_tasks.tasks.rpc.envelope import peeled, unwrapped, wrapped
-from deeprl_tasks.tasks.rpc.protocol import pb, tensors
+from deeprl_tasks.tasks.rpc.protocol import pb, tensors, unwrapped, wrapped
 
 
 class Client:
@@ -31,12 +29,10 @@ class Client:
         self._connection = Connection(address, timeout, _credentials(tls), token)
         self._encode = values.encoder()
         self._world: str | None = None
-        self._message_limit = math.inf
 
     def offers(self) -> dict[str, Any]:
         """The tasks that the server offers. As the first request, this waits briefly for the server."""
-        extension = pb.EnvironmentRequest.FromString(self._request({"call": "list"})).extension
-        fields = {"type_url": extension.type_url, "value": extension.value}
+        fields = wrapped(self._encode({"call": "list"}))
         try:
             answer = self._connection.send_first(
                 "extension", None, lambda spent: spent > CONNECT_WAIT, **fields
@@ -61,13 +57,14 @@ class Client:
             raise (error if name in offers else UnknownTask(error)) from None
         self._connection.send("join_world", world_name=self._world)
         description: dict[str, Any] = self.call("describe")
-        self._message_limit = description["max_message_bytes"]
+        self._connection.message_limit = description["max_message_bytes"]
         return description
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         arguments["call"] = name
-        answer = self._connection.exchange("extension", self._request(arguments))
-        return values.decode(peeled(answer) or unwrapped(self._connection.response_in("extension", answer)))
+        return values.decode(
+            unwrapped(self._connection.send("extension", **wrapped(self._encode(arguments))))
+        )
 
     def close(self) -> None:
         """Destroy the world now. The server would do so itself, but only some time later."""
@@ -78,15 +75,6 @@ class Client:
                     self._connection.send("destroy_world", CLOSE_TIMEOUT, world_name=self._world)
         finally:
             self._connection.close()
-
-    def _request(self, call: dict[str, Any]) -> bytes:
-        request = wrapped(self._encode(call))
-        if len(request) > self._message_limit:  # the server would end the stream, and the world with it
-            raise ValueError(
-                f"The server takes requests of up to {self._message_limit} bytes, but this one has "
-                f"{len(request)}. Its operator can raise --max-message-mib."
-            )
-        return request
 
 
 def _setting(key: str, value: Any) -> Any:
