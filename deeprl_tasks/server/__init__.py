@@ -3,7 +3,7 @@
     the server's process, a thread per client           a world's process
     listener -> session ----------------> world ==pipe==> host -> requests -> layout    the protocol
                    |                        |               |
-                   +--> catalogue -> worlds-+               +---> extension -> videos   its extension
+                   +--> catalogue -> worlds-+               +---> served ---> videos    its extension
 
 The server's process passes steps on as bytes, without parsing them, so that clients do not slow each other.
 """

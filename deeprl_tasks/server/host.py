@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
-from deeprl_tasks.server.extension import ExtensionHandler
 from deeprl_tasks.server.requests import RequestHandler
 from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_response
 from deeprl_tasks.server.served import ServedTask
@@ -51,18 +50,18 @@ def _serve(connection: Connection) -> None:
         connection.send_bytes(_refusal(error).response())
         return
     with served.task:
-        requests, calls = RequestHandler(served), ExtensionHandler(served)
+        requests = RequestHandler(served)
         connection.send_bytes(serialised_response(create_world={}))
         while True:
-            connection.send_bytes(_answer(connection.recv_bytes(), requests, calls))
+            connection.send_bytes(_answer(connection.recv_bytes(), requests, served))
 
 
-def _answer(message: bytes, requests: RequestHandler, calls: ExtensionHandler) -> bytes:
+def _answer(message: bytes, requests: RequestHandler, served: ServedTask) -> bytes:
     try:
         request = parsed_request(message)
         match request.WhichOneof("payload"):
             case "extension":
-                return calls.answer(unwrapped(request.extension))
+                return served.answer(unwrapped(request.extension))
             case "step":
                 return requests.step(request.step)
             case "reset":

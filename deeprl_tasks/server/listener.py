@@ -4,11 +4,11 @@ import hmac
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.server.catalogue import Catalogue
-from deeprl_tasks.server.health import add_health_service
 from deeprl_tasks.server.offers import OptionRules
 from deeprl_tasks.server.session import Session
 from deeprl_tasks.server.world import Limits
@@ -16,6 +16,9 @@ from deeprl_tasks.server.worlds import Worlds
 from deeprl_tasks.tasks.rpc.protocol import METHOD, SERVICE
 
 grpc: Any = require("grpc", "remote")
+health: Any = require("grpc_health.v1.health", "remote")
+health_messages: Any = require("grpc_health.v1.health_pb2", "remote")
+health_services: Any = require("grpc_health.v1.health_pb2_grpc", "remote")
 
 # Threads beyond those of the clients, so that one client too many is refused at once.
 _SPARE_THREADS = 4
@@ -39,7 +42,7 @@ class Server:
             handlers=[grpc.method_handlers_generic_handler(SERVICE, handler)],
             options=_options(limits),
         )
-        add_health_service(self._grpc)
+        _add_health_service(self._grpc)
         if ":" in host and not host.startswith("["):
             host = f"[{host}]"
         try:
@@ -83,6 +86,17 @@ class Server:
     def _is_authorized(self, context: Any) -> bool:
         given = dict(context.invocation_metadata()).get("authorization", "")
         return self._authorization is None or hmac.compare_digest(given.encode(), self._authorization)
+
+
+def _add_health_service(server: Any) -> None:
+    """For load balancers: ``server`` says SERVING, of itself and of its service, as long as it runs."""
+    # These calls need no token, so they get threads of their own and cannot hold up a client.
+    threads = ThreadPoolExecutor(4)
+    servicer = health.HealthServicer(experimental_thread_pool=threads)
+    servicer.Check = partial(servicer.Check)  # a bound method takes no attribute
+    servicer.Check.experimental_thread_pool = threads
+    servicer.set(SERVICE, health_messages.HealthCheckResponse.SERVING)
+    health_services.add_HealthServicer_to_server(servicer, server)
 
 
 def _options(limits: Limits) -> list[tuple[str, int]]:

@@ -1,21 +1,29 @@
-"""The task in a world's process, with what the protocol's requests and the extension's calls share."""
+"""The task in a world's process, and the extension's calls to it.
 
-from collections.abc import Mapping
+The extension is what dm_env_rpc lacks, as MessagePack maps such as ``{"call": "render"}``.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from deeprl_tasks.server.offers import Rules, check_options, checked_seed
+from deeprl_tasks.server.responses import Refusal, serialised_response
 from deeprl_tasks.server.videos import Videos
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
 from deeprl_tasks.tasks.registry import families, make
+from deeprl_tasks.tasks.rpc import values
+from deeprl_tasks.tasks.rpc.protocol import codes, wrapped
+from deeprl_tasks.tasks.rpc.spaces import described
 
 
 class ServedTask:
-    """Builds a world's task, and keeps its latest state, its videos and its rules for options."""
+    """Builds a world's task, keeps its latest state and its videos, and answers the extension's calls."""
 
     def __init__(
         self,
@@ -38,21 +46,38 @@ class ServedTask:
         if seed is not None:
             task.seed(seed)
         # None for a user's function, which may return one of our classes but not take its options.
-        self.family_class = type(task).__name__ if any(f.claims(name) for f in families()) else None
+        self._family_class = type(task).__name__ if any(f.claims(name) for f in families()) else None
         self.observation_space = gymnasium_space(task.observation_space)
         self.action_space = gymnasium_space(task.action_space)
-        self.offers, self.message_bytes = offers, message_bytes
-        self.videos = Videos(task, folder, video_bytes)
+        self._reset_rules = offers[name]["reset_options"] if offers else {}
+        self._message_bytes = message_bytes
+        self._videos = videos = Videos(task, folder, video_bytes)
         #: The latest state, once there is one, and whether the episode that it belongs to goes on.
         self.state: Any = None
         self.running = False
         self._name = name
+        self._encode = values.encoder()
+        self._calls: dict[str, Callable[..., Any]] = {
+            "list": lambda: offers,
+            "describe": self._describe,
+            "reset": self._reset,
+            "step": self._step,
+            "goal": self.goal,
+            "sample_action": task.sample_action,
+            "render": lambda: task.render(),
+            "results": self._results,
+            "record": videos.record,
+            "stop_recording": videos.stop,
+            "videos": videos.finished,
+            "read_video": videos.read,
+            "delete_video": videos.delete,
+        }
 
     def check_reset(self, seed: Any, options: Any) -> None:
         checked_seed(seed)
         if not isinstance(options, dict | None):
             raise TypeError(f"Expected a map as the reset options, but found {options!r:.80}.")
-        check_options(options or {}, self.offers[self._name]["reset_options"], "reset option")
+        check_options(options or {}, self._reset_rules, "reset option")
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
         self.running = False
@@ -60,7 +85,7 @@ class ServedTask:
         self.running = True
 
     def step(self, action: Any) -> Transition:
-        self.videos.check_limit()
+        self._videos.check_limit()
         transition = self.task.step(action)
         self.state, self.running = transition[0], not transition[2]
         if isinstance(transition[1], np.ndarray) and transition[1].size > 1:
@@ -76,3 +101,71 @@ class ServedTask:
             if hasattr(owner, "goal"):
                 return owner.goal
         return self.state.get("desired_goal") if isinstance(self.state, Mapping) else None
+
+    def answer(self, payload: bytes) -> bytes:
+        """The serialised response to one of the extension's calls."""
+        arguments = values.decode(payload)
+        name = arguments.pop("call", None) if type(arguments) is dict else None
+        if type(name) is not str or name not in self._calls:
+            expected = f"a map whose 'call' is one of {', '.join(self._calls)}"
+            raise Refusal(codes.UNIMPLEMENTED, f"Expected {expected}, but found the call {name!r:.80}.")
+        return serialised_response(extension=wrapped(self._encode(self._calls[name](**arguments))))
+
+    def _describe(self) -> dict[str, Any]:
+        task = self.task
+        return {
+            "name": task.name,
+            "class": self._family_class,
+            "observation_space": described(self.observation_space),
+            "action_space": described(self.action_space),
+            "state_dim": task.state_dim,
+            "action_dim": task.action_dim,
+            "max_steps": task.max_steps,
+            "max_message_bytes": self._message_bytes,
+        }
+
+    def _reset(self, seed: Any = None, options: Any = None, new_game: Any = False) -> list[Any]:
+        self.check_reset(seed, options)
+        if new_game:
+            self.task.abandon_game()
+        self.reset(seed, options)
+        return [self.state, self.task.reset_info]
+
+    def _step(self, action: Any) -> list[Any]:
+        """Unlike the protocol's step, this takes unclipped floats of any precision, as a local task does."""
+        if self.state is None:
+            raise Refusal(codes.FAILED_PRECONDITION, "No episode is under way. Call reset() before step().")
+        space = self.action_space
+        if not _has_form(space, action):
+            raise ValueError(f"Expected an action in {space}, but found {action!r:.200}.")
+        state, reward, done, info = self.step(action)
+        return [state, float(reward), bool(done), info, bool(done) and self.task.game_continues]
+
+    def _results(self) -> dict[str, Any]:
+        results = self.task.episode_results()
+        columns = {name: getattr(results, name).tolist() for name in ("returns", "lengths", "times")}
+        return {**columns, "average_return": results.mean_return}
+
+
+def _has_form(space: Any, action: Any) -> bool:
+    """Whether an env can expect such an action. Only floats may be out of bounds."""
+    if type(action) is int and type(space) is spaces.Discrete:
+        return 0 <= action - int(space.start) < int(space.n)
+    if isinstance(space, spaces.Dict):
+        return (
+            isinstance(action, Mapping)
+            and action.keys() == space.spaces.keys()
+            and all(_has_form(space[key], part) for key, part in action.items())
+        )
+    if isinstance(space, spaces.Tuple):
+        same_length = isinstance(action, tuple | list | np.ndarray) and len(action) == len(space)
+        return same_length and all(map(_has_form, space, action))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        array = np.asarray(action)
+        fits = array.shape == space.shape or (array.size == 1 and space.shape in ((), (1,)))
+        if not fits or array.dtype.kind not in "biuf":
+            return False
+        if isinstance(space, spaces.Box):
+            return True
+        return bool((array % 1 == 0).all()) and array.astype(space.dtype).reshape(space.shape) in space
+    return space is None or action in space

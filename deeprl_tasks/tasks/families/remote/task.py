@@ -12,7 +12,6 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
-from deeprl_tasks.tasks.families.remote.downloads import Downloads
 from deeprl_tasks.tasks.rpc.spaces import rebuilt
 from deeprl_tasks.tasks.state.formats import saved_as
 
@@ -55,7 +54,8 @@ class RemoteTask(BaseTask):
         self.address = address
         self._client = Client(address, tls, token, seconds("timeout", timeout))
         self._release = weakref.finalize(self, self._client.close)
-        self._downloads: Downloads | None = None
+        #: While it is recording: the series, the task's index in a pool, and the number of its first video.
+        self._filming: tuple[Series, int | None, int] | None = None
         self._logs = log_dir is not None
         self._lost_life = self._abandoned = False
         try:
@@ -93,10 +93,10 @@ class RemoteTask(BaseTask):
         return self._client.call("render")
 
     def stop_recording(self) -> None:
-        downloads, self._downloads = self._downloads, None
-        if downloads is not None:
+        filming, self._filming = self._filming, None
+        if filming:
             self._client.call("stop_recording")
-            downloads.fetch()
+            self._fetch_videos(*filming)
 
     def close(self) -> None:
         """Fetch the last video, and delete the env on the server."""
@@ -119,8 +119,8 @@ class RemoteTask(BaseTask):
         state, info = self._client.call("reset", seed=seed, options=options, new_game=self._abandoned)
         self._lost_life = self._abandoned = False
         self._recorder.count_reset(goes_on, info)
-        if self._downloads is not None:
-            self._downloads.fetch()
+        if self._filming:
+            self._fetch_videos(*self._filming)
         return state, info
 
     def _advance(self, action: Any) -> tuple[Any, Any, Any, Info]:
@@ -129,8 +129,8 @@ class RemoteTask(BaseTask):
         with_episode = self._recorder.count_step(reward, ended, info)
         if self._logs:
             info = with_episode
-        if ended and self._downloads is not None:
-            self._downloads.fetch()
+        if ended and self._filming:
+            self._fetch_videos(*self._filming)
         return state, reward, done, info
 
     def start_filming(self, folder: str, tag: str, episodes: Episodes, index: int | None = None) -> None:
@@ -138,5 +138,19 @@ class RemoteTask(BaseTask):
         self.stop_recording()
         self._client.call("record", episodes=episodes)
         series = Series(folder, tag)
-        self._downloads = Downloads(self._client, series, self.name, index)
+        self._filming = series, index, series.take_over(index)
         self.video_series.append(series)
+
+    def _fetch_videos(self, series: Series, index: int | None, first: int) -> None:
+        """Move the finished videos here, piece by piece, under the names that a local task would give."""
+        for video in self._client.call("videos"):
+            episode = int(video["episode"])
+            path, draft = series.place(self.name, index, first + episode)
+            try:
+                with draft.open("wb") as file:
+                    while piece := self._client.call("read_video", episode=episode, offset=file.tell()):
+                        file.write(piece)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            self._client.call("delete_video", episode=episode)
