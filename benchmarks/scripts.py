@@ -21,9 +21,8 @@ import stacks
 from rows import TIMES, chosen, print_table, ratio_text, row_parser, speed_text, spread_text
 
 from deeprl_tasks import ParallelizedTask, adapters
-from deeprl_tasks.cli.bench.layouts import fastest
 from deeprl_tasks.cli.bench.loops import START_METHOD, env_loop, side_by_side
-from deeprl_tasks.cli.bench.race import Contender, Spread, library, race, ratio, windows_of
+from deeprl_tasks.cli.bench.race import Contender, Spread, fastest, library, race, ratio, windows_of
 from deeprl_tasks.common.cores import usable_cores
 
 ENVS, BATCHES = 8, 509

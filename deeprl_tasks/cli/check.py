@@ -11,16 +11,12 @@ import click
 
 from deeprl_tasks.cli.options import json_option, print_json, stdout_to_stderr
 from deeprl_tasks.cli.policy import import_policy, policy_options
-from deeprl_tasks.cli.values import count, some_tasks, time_limit
+from deeprl_tasks.cli.values import count, list_of, some_tasks, time_limit
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.registry import make
 from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Outcome, TaskChecker
 
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow", "warning": "yellow"}
-
-
-def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> list[str]:
-    return [click.Choice(SKIPPABLE)(item.strip()) for text in texts for item in text.split(",")]
 
 
 @click.command("check", short_help="Verify that tasks build, repeat and work in a pool.")
@@ -32,7 +28,7 @@ def _checks(_context: click.Context, _option: click.Parameter, texts: Sequence[s
     "--skip",
     multiple=True,
     metavar="CHECKS",
-    callback=_checks,
+    callback=list_of(click.Choice(SKIPPABLE)),
     help=f"Checks or kinds of warnings, with commas: {', '.join(SKIPPABLE)}.",
 )
 @click.option(

@@ -7,13 +7,15 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
 
 from deeprl_tasks.common.json_values import plain
+from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
+from deeprl_tasks.testing.reports import traced
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SECONDS_BETWEEN_LINES = 5.0
@@ -59,6 +61,24 @@ def _typed(text: str) -> Any:
             return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return text
+
+
+@contextmanager
+def building(name: str, options: Mapping[str, Any]) -> Iterator[None]:
+    """Report a wrong name or option as wrong usage, and any other failure to build as a failed job."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, TaskError) else error
+        if isinstance(cause, UnknownTask):
+            raise click.UsageError(str(cause)) from error
+        if isinstance(cause, TypeError | ValueError) and options:
+            raise click.UsageError(f"Cannot build {name} with these options: {cause}") from error
+        if isinstance(cause, MissingDependency):
+            raise click.ClickException(f"Cannot build {name}. {cause}") from error
+        if isinstance(error, TaskError | OSError):
+            raise
+        raise click.ClickException(f"Building {name} raised {traced(error)}") from error
 
 
 def print_json(report: Any) -> None:

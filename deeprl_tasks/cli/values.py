@@ -1,13 +1,14 @@
-"""Kinds of values on the command line: counts, time limits and lists of tasks."""
+"""Kinds of values on the command line: counts, time limits, lists and tasks."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import click
 
 from deeprl_tasks.cli.options import split_arguments
+from deeprl_tasks.common.cores import usable_cores
 
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
@@ -28,6 +29,23 @@ def time_limit(_context: click.Context, _option: click.Parameter, seconds: float
     if seconds is not None and not 0 < seconds < float("inf"):
         raise click.BadParameter(f"expected a number of seconds above 0, but found {seconds:g}.")
     return seconds
+
+
+def list_of(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], list[Any]]:
+    """An option's callback that takes items separated by commas, from one or more uses of the option."""
+
+    def callback(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Any]:
+        return list(dict.fromkeys(convert(item.strip()) for text in texts for item in text.split(",")))
+
+    return callback
+
+
+def cores() -> int:
+    """``usable_cores``, with a wrong figure in the user's variable as wrong usage."""
+    try:
+        return usable_cores()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
 
 
 def some_tasks(arguments: Iterable[str]) -> tuple[list[str], dict[str, Any]]:

@@ -13,3 +13,8 @@ def first_few(names: Iterable[object], shown: int = 3) -> str:
     listed = list(dict.fromkeys(map(str, names)))
     more = f" and {len(listed) - shown:,} more" if listed[shown:] else ""
     return ", ".join(listed[:shown]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 step", "2,000 steps" or "3 processes"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('s') else 's'}"

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from deeprl_tasks.cli.bench.layouts import fastest
 from deeprl_tasks.cli.bench.loops import step_parallel
-from deeprl_tasks.cli.bench.race import CannotRun, Contender, Window, counted, library, windows_of
+from deeprl_tasks.cli.bench.race import CannotRun, Contender, Window, fastest, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 
 
 def parallel_env_fn(work: Work) -> Callable[[], Any]:
@@ -61,7 +61,7 @@ def _concatenated(module: Any, one_env: Any, work: Work, stack: ExitStack, proce
             raise CannotRun(str(error)) from error
 
     window = windows_of(step, batches_by_row(work), work.count)
-    setup = counted(processes, "process", "processes") if processes else "in the caller"
+    setup = counted(processes, "process") if processes else "in the caller"
     return Contender(setup, window, setup)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from deeprl_tasks import PixelAtari, Procgen, RamAtari, make
 from deeprl_tasks.cli.bench.loops import side_by_side
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
+from deeprl_tasks.cli.bench.race import CannotRun, Window, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.tasks.families.atari import names
 from deeprl_tasks.tasks.families.procgen.engine import Engine
 
@@ -28,7 +29,7 @@ def bare(work: Work, stack: ExitStack) -> tuple[Window, str]:
     loops = [
         partial(loop, [int(batch[core]) for batch in work.batches], core) for core in range(work.busy_cores)
     ]
-    return side_by_side(loops, stack), f"one on each of {counted(len(loops), 'core', 'cores')}"
+    return side_by_side(loops, stack), f"one on each of {counted(len(loops), 'core')}"
 
 
 def _emulator_loop(settings: dict[str, Any], actions: list[int], seed: int, stack: ExitStack) -> Window:

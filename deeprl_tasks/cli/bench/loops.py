@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, windows_of
+from deeprl_tasks.cli.bench.race import CannotRun, Window, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.tasks.agents import ALL, ByAgent
 from deeprl_tasks.tasks.multi import MultiTask
 
@@ -29,7 +30,7 @@ def plain_loop(work: Work, stack: ExitStack) -> tuple[Window, str]:
 def limit(work: Work, stack: ExitStack) -> tuple[Window, str]:
     cores = work.busy_cores
     loops = [_loop_over(work, slice(core, work.count, cores)) for core in range(cores)]
-    return side_by_side(loops, stack), counted(len(loops), "independent loop", "independent loops")
+    return side_by_side(loops, stack), counted(len(loops), "independent loop")
 
 
 def _loop_over(work: Work, tasks: slice) -> LoopFn:

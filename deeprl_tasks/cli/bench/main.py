@@ -13,17 +13,7 @@ from deeprl_tasks.cli.bench.pools import pool_contenders
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
-from deeprl_tasks.cli.values import time_limit
-from deeprl_tasks.common.cores import usable_cores
-
-
-def _list_of(convert: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], list[Any]]:
-    """An option's callback that takes items separated by commas, from one or more uses of the option."""
-
-    def callback(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Any]:
-        return list(dict.fromkeys(convert(item.strip()) for text in texts for item in text.split(",")))
-
-    return callback
+from deeprl_tasks.cli.values import cores, list_of, time_limit
 
 
 def _choice(*choices: str) -> Callable[[str], Any]:
@@ -43,7 +33,7 @@ def _process_count(text: str) -> int | None:
     "--against",
     multiple=True,
     metavar="PEERS",
-    callback=_list_of(_choice(*PEERS, "none")),
+    callback=list_of(_choice(*PEERS, "none")),
     help=f"Any of {', '.join(PEERS)}, with commas; or none.  [default: all that can run the task]",
 )
 @click.option(
@@ -51,7 +41,7 @@ def _process_count(text: str) -> int | None:
     multiple=True,
     default=["auto"],
     metavar="COUNTS",
-    callback=_list_of(_process_count),
+    callback=list_of(_process_count),
     help="Race a pool for each count, such as 0,1,2.  [default: auto]",
 )
 @click.option(
@@ -60,7 +50,7 @@ def _process_count(text: str) -> int | None:
     multiple=True,
     default=["process"],
     metavar="BACKENDS",
-    callback=_list_of(_choice("process", "ray")),
+    callback=list_of(_choice("process", "ray")),
     help="Race a pool on each back end: process, ray or process,ray.  [default: process]",
 )
 @click.option(
@@ -69,7 +59,7 @@ def _process_count(text: str) -> int | None:
     multiple=True,
     default=["raise"],
     metavar="MODES",
-    callback=_list_of(_choice("raise", "restart", "resume")),
+    callback=list_of(_choice("raise", "restart", "resume")),
     help="Race a pool for each mode, such as raise,resume.  [default: raise]",
 )
 @click.option(
@@ -120,13 +110,9 @@ def command(
         raise click.UsageError("--timeout is for pools that restart or resume. Add --on-failure.")
     if "log_dir" in options:
         raise click.UsageError("Give the folder as --log-dir, so that only the pool writes to it.")
-    try:
-        cores = usable_cores()
-    except ValueError as error:
-        raise click.UsageError(str(error)) from error
 
     with stdout_to_stderr(), ExitStack() as stack:
-        work = Work.of(name, options, tasks, cores)
+        work = Work.of(name, options, tasks, cores())
         # Peers first: some fork, and their children must not hold the pool's pipes.
         peers, absent = _start_peers(work, against, stack)
         pools: list[Contender] = []

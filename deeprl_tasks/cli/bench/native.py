@@ -8,8 +8,9 @@ import numpy as np
 
 from deeprl_tasks import PixelAtari, Procgen
 from deeprl_tasks.cli.bench import engines
-from deeprl_tasks.cli.bench.race import CannotRun, Window, counted, library, windows_of
+from deeprl_tasks.cli.bench.race import CannotRun, Window, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.tasks.gym import ids as gym_ids
 
 
@@ -56,7 +57,7 @@ def _native_windows(vector: Any, work: Work) -> tuple[Window, str]:
         raise CannotRun(f"its states have the shape {theirs}, not {ours}")
     # The C++ side takes int32, and would otherwise convert every batch.
     batches = [batch.astype(np.int32) if batch.dtype.kind == "i" else batch for batch in work.batches]
-    return windows_of(vector.step, batches, work.count), counted(work.busy_cores, "thread", "threads")
+    return windows_of(vector.step, batches, work.count), counted(work.busy_cores, "thread")
 
 
 def _time_limit(work: Work) -> dict[str, Any]:

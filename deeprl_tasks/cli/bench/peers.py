@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from deeprl_tasks.cli.bench import agents, engines, loops, native, puffer
-from deeprl_tasks.cli.bench.race import Window, counted, library, windows_of
+from deeprl_tasks.cli.bench.race import Window, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 
 #: Past this many tasks, a peer that starts a process for each runs only when it is asked for.
 MOST_PROCESSES = 64
@@ -29,7 +30,7 @@ def _async_vector_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
     # A plain close would wait for the step that Ctrl-C interrupted.
     stack.push(lambda failure, *_: vector.close(terminate=failure is not None))
     vector.reset(seed=0)
-    return windows_of(vector.step, work.batches, work.count), counted(work.count, "process", "processes")
+    return windows_of(vector.step, work.batches, work.count), counted(work.count, "process")
 
 
 def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
@@ -39,7 +40,7 @@ def _subproc_vec_env(work: Work, stack: ExitStack) -> tuple[Window, str]:
     stack.push(lambda failure, *_: _terminate(vector.processes) if failure else vector.close())
     vector.seed(0)
     vector.reset()
-    setup = counted(work.count, "process", "processes")
+    setup = counted(work.count, "process")
     return windows_of(vector.step, work.action_lists(), work.count), setup
 
 

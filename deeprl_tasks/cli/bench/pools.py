@@ -9,9 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
-from deeprl_tasks.cli.bench.race import Contender, Window, counted, windows_of
+from deeprl_tasks.cli.bench.race import Contender, Window, windows_of
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 
 
@@ -21,8 +21,6 @@ def pool_contenders(
     """A pool that steps and, with ``rollout_steps``, the same pool rolling out."""
     try:
         pool = stack.enter_context(ParallelizedTask(work.task_fn, work.count, seed=0, **settings))
-    except UnknownTask:
-        raise
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     pool.reset()
@@ -32,7 +30,7 @@ def pool_contenders(
     processes = len(set(pool.pids) - {os.getpid(), None})
     layout: dict[str, Any] = {"path": path, "processes": processes}
     layout |= {key: settings[key] for key in ("backend", "on_failure", "timeout")}
-    setup = f"{path} path, {counted(processes, 'process', 'processes') if processes else 'in the caller'}"
+    setup = f"{path} path, {counted(processes, 'process') if processes else 'in the caller'}"
     yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout, pool)
     if rollout_steps is not None:
         window = _rollout_windows(pool, work, rollout_steps)

@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 
 from deeprl_tasks.cli.bench.agents import batches_by_row, parallel_env_fn
-from deeprl_tasks.cli.bench.layouts import fastest
 from deeprl_tasks.cli.bench.loops import ending_with_parent
-from deeprl_tasks.cli.bench.race import Contender, Window, counted, library, windows_of
+from deeprl_tasks.cli.bench.race import Contender, Window, fastest, library, windows_of
 from deeprl_tasks.cli.bench.work import Work
+from deeprl_tasks.common.text import counted
 
 
 def best_layout(work: Work, stack: ExitStack) -> tuple[Window, str]:
@@ -47,7 +47,7 @@ def _start(pufferlib: Any, work: Work, workers: int, stack: ExitStack) -> Conten
     vector.reset(seed=0)
     window = _paused_between(windows_of(vector.step, batches, work.count), processes)
     window(0)
-    setup = counted(workers, "process", "processes") if workers else "in the caller"
+    setup = counted(workers, "process") if workers else "in the caller"
     return Contender(setup, window, setup)
 
 

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from deeprl_tasks.common.text import counted
+
 #: Works for about the given seconds, and returns the task steps per second.
 Window: TypeAlias = Callable[[float], float]
 
 # Long enough for the last contender's polling workers and spinning threads to go to sleep.
 _PAUSE = 0.01
 _WARM_UP_SHARE = 0.1
+TRIAL_SECONDS, TRIAL_ROUNDS = 0.04, 5
 
 
 class CannotRun(Exception):
@@ -99,5 +102,8 @@ def ratio(contender: Contender, other: Contender) -> Spread:
     return Spread.of(np.divide(contender.rates, other.rates))
 
 
-def counted(count: int, singular: str, plural: str) -> str:
-    return f"{count:,} {singular if count == 1 else plural}"
+def fastest(layouts: Sequence[Contender]) -> tuple[Window, str]:
+    """The windows and the set-up of the layout of a peer that wins a short race."""
+    race(layouts, TRIAL_SECONDS, TRIAL_ROUNDS)
+    best = max(layouts, key=lambda layout: Spread.of(layout.rates).median)
+    return best.window, f"{best.setup}, the fastest of {counted(len(layouts), 'layout')}"

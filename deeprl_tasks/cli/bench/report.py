@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.cli.bench.race import Contender, Spread, counted, ratio
+from deeprl_tasks.cli.bench.race import Contender, Spread, ratio
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.values import step_path_line
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.pool.protocol.compiled import step_path
 
 
@@ -43,7 +44,7 @@ def summary(work: Work, window: float, contenders: Sequence[Contender], absent: 
 def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
     """Print a ``summary``. ``titles`` are the long names of the peers."""
     task = " ".join([results["task"], *(f"{key}={value}" for key, value in results["options"].items())])
-    sizes = ", ".join(counted(results[f"{noun}s"], noun, f"{noun}s") for noun in ("task", "core", "round"))
+    sizes = ", ".join(counted(results[f"{noun}s"], noun) for noun in ("task", "core", "round"))
     click.echo(f"{task}: {sizes} of {results['window']:g} s")
     click.echo(f"{step_path_line(results['step_path'])}\n")
     rows = [["", "", "steps/s", *(f"{pool} / this" for pool in results["ratios"])]]

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from deeprl_tasks.cli.bench.race import CannotRun
-from deeprl_tasks.errors import UnknownTask
+from deeprl_tasks.cli.options import building
 from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import BaseTask, five_values
@@ -40,12 +40,8 @@ class Work:
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any], count: int, cores: int) -> "Work":
-        try:
+        with building(name, options):
             sample = make(name, **options)
-        except UnknownTask:
-            raise
-        except (TypeError, ValueError) as error:
-            raise click.UsageError(f"Cannot build {name}: {error}") from error
         with sample:
             space = gymnasium_space(sample.action_space)
         if space is None:

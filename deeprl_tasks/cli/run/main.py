@@ -16,8 +16,7 @@ from deeprl_tasks.cli.run.record import Record
 from deeprl_tasks.cli.run.runner import Runner
 from deeprl_tasks.cli.run.settings import CHECKPOINT_SECONDS, Settings
 from deeprl_tasks.cli.run.signals import StopRequest
-from deeprl_tasks.cli.values import count, some_tasks, time_limit
-from deeprl_tasks.common.cores import usable_cores
+from deeprl_tasks.cli.values import cores, count, some_tasks, time_limit
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.monitor.video import Episodes
 
@@ -106,10 +105,7 @@ def command(
         video=video_episodes or ("cubic" if video else None),
         **others,
     )
-    try:
-        usable_cores()
-    except ValueError as error:
-        raise click.UsageError(str(error)) from error
+    cores()  # so that a wrong figure is not blamed on the task
     if settings.video:
         require("av", "video")
     with ExitStack() as held:

@@ -8,6 +8,7 @@ import click
 from deeprl_tasks.cli.options import print_json
 from deeprl_tasks.cli.run.record import Record
 from deeprl_tasks.cli.run.totals import RECENT
+from deeprl_tasks.common.text import counted
 from deeprl_tasks.report.runs import MANY_UNFINISHED
 
 
@@ -20,7 +21,7 @@ def print_outcome(record: Record, as_json: bool) -> None:
         for game in games:
             click.echo(_line(game))
             if game["videos"]:
-                click.echo(f"  {_counted(len(game['videos']), 'video')} in {Path(game['videos'][0]).parent}")
+                click.echo(f"  {counted(len(game['videos']), 'video')} in {Path(game['videos'][0]).parent}")
         logs = f"Logs are in {settings.log_dir}." if settings.log_dir else "--log-dir would keep logs."
         click.echo(f"Seed {settings.seed}. {logs}")
     if record.status == "finished" and settings.steps:
@@ -33,15 +34,15 @@ def print_outcome(record: Record, as_json: bool) -> None:
 
 
 def _line(game: dict[str, Any]) -> str:
-    parts = [f"{game['name']}: {_counted(game['steps'], 'step')} in {game['seconds']:,.1f} s"]
+    parts = [f"{game['name']}: {counted(game['steps'], 'step')} in {game['seconds']:,.1f} s"]
     if game["steps_per_second"] is not None:
         parts[0] += f" ({game['steps_per_second']:,.0f}/s)"
-    parts.append(_counted(game["episodes"], "episode"))
+    parts.append(counted(game["episodes"], "episode"))
     if game["episodes"]:
         recent = f" (last {RECENT}: {_score(game['recent_return'])})" if game["episodes"] > RECENT else ""
         parts.append(f"mean return {_score(game['mean_return'])}{recent}")
     if game["restarts"]:
-        parts.append(_counted(game["restarts"], "restart"))
+        parts.append(counted(game["restarts"], "restart"))
     return ", ".join(parts)
 
 
@@ -58,7 +59,3 @@ def _warn_of_unfinished_episodes(game: dict[str, Any]) -> None:
 
 def _score(value: float | None) -> str:
     return "not finite" if value is None else f"{value:,.2f}"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,13 +1,12 @@
 """The loop of ``deeprl-tasks run`` over its games, with their checkpoints."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import click
 
-from deeprl_tasks.cli.options import progress
+from deeprl_tasks.cli.options import building, progress
 from deeprl_tasks.cli.policy import PolicySource, import_policy
 from deeprl_tasks.cli.run.checkpoints import Checkpoints
 from deeprl_tasks.cli.run.game import Game
@@ -15,7 +14,7 @@ from deeprl_tasks.cli.run.policy_state import PolicyState
 from deeprl_tasks.cli.run.record import Record
 from deeprl_tasks.cli.run.settings import CHECKPOINT_SECONDS
 from deeprl_tasks.cli.run.signals import StopRequest
-from deeprl_tasks.errors import MissingDependency, TaskError, UnknownTask
+from deeprl_tasks.errors import MissingDependency, TaskError
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.seeds import seed_global_generators
 from deeprl_tasks.tasks.registry import make
@@ -67,7 +66,7 @@ class Runner:
         at_import = imported.get() if imported else {}
         # Build the later games once now, so that a mistyped name fails before the first game is played.
         for name in names[1:]:
-            with self._building(name):
+            with building(name, settings.options):
                 make(name, **settings.options).close()
             if source:
                 source.policy_for(name)
@@ -86,7 +85,7 @@ class Runner:
             click.echo(f"Resuming {name} after step {saved['totals']['steps']:,}.", err=True)
         seed_global_generators(settings.seed)
         policy = source.policy_for(name) if source else None
-        with self._building(name):
+        with building(name, settings.options):
             pool = ParallelizedTask(
                 partial(make, name, **settings.options),
                 settings.tasks,
@@ -128,20 +127,3 @@ class Runner:
                     note, noted = f"return {game.totals.recent_return:,.2f}", game.totals.episodes
                 update(game.totals.episodes if settings.episodes else game.totals.steps, note)
         return True
-
-    @contextmanager
-    def _building(self, name: str) -> Iterator[None]:
-        """Report a wrong name or option as wrong usage, and any other failure to build as a failed job."""
-        try:
-            yield
-        except Exception as error:
-            cause = error.__cause__ if isinstance(error, TaskError) else error
-            if isinstance(cause, UnknownTask):
-                raise click.UsageError(str(cause)) from error
-            if isinstance(cause, TypeError | ValueError) and self._settings.options:
-                raise click.UsageError(f"Cannot build {name} with these options: {cause}") from error
-            if isinstance(cause, MissingDependency):
-                raise click.ClickException(f"Cannot build {name}. {cause}") from error
-            if isinstance(error, TaskError | OSError):
-                raise
-            raise click.ClickException(f"Building {name} raised {traced(error)}") from error
