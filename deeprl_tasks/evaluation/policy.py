@@ -9,25 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.tasks.state.generators import global_states, seed_globals, set_global_states
+from deeprl_tasks.tasks.state.generators import seed_globals, torch_globals
 
 
-@contextmanager
-def kept_global_generators() -> Iterator[Callable[[Sequence[int]], None]]:
-    """They are put back after this block. Gives a function that seeds them, or their draws would repeat."""
-    torch = sys.modules.get("torch")
-    of_torch = [torch.default_generator, *torch.cuda.default_generators] if torch else []
-
-    def seed(seeds: Sequence[int]) -> None:
-        seed_globals(number := int(np.random.SeedSequence(seeds).generate_state(1)[0]))
-        for generator in of_torch:
-            generator.manual_seed(number)
-
-    with ExitStack() as undo:
-        undo.callback(set_global_states, global_states())
-        for generator in of_torch:
-            undo.callback(generator.set_state, generator.get_state())
-        yield seed
+def seed_for_evaluation(seeds: Sequence[int]) -> None:
+    """The global generators are put back after each evaluation, so without this their draws would repeat."""
+    seed_globals(number := int(np.random.SeedSequence(seeds).generate_state(1)[0]))
+    for generator in torch_globals():
+        generator.manual_seed(number)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.evaluation.lending import borrowed_pool
-from deeprl_tasks.evaluation.policy import evaluation_mode, kept_global_generators
+from deeprl_tasks.evaluation.policy import evaluation_mode, seed_for_evaluation
 from deeprl_tasks.evaluation.wrapped import View, unchanged, unwrap
 from deeprl_tasks.monitor.recorder import is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
@@ -26,6 +26,7 @@ from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.settings import checked_keywords
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.base import Info
+from deeprl_tasks.tasks.state.generators import global_states, set_global_states
 
 
 class PlayedStep(NamedTuple):
@@ -62,9 +63,9 @@ def evaluate(
     (inner, view), afterwards = unwrap(tasks), ExitStack()
     try:
         with afterwards:
-            seed_globals = afterwards.enter_context(kept_global_generators())
+            afterwards.callback(set_global_states, global_states())
             pool, seeds = afterwards.enter_context(borrowed_pool(inner, seed))
-            seed_globals(seeds)
+            seed_for_evaluation(seeds)
             keywords, states = [*pool.info_keywords, *asked], pool.reset()
             driver = Driver.for_pool(policy, pool, None if inner is tasks else tasks.observation_space)
             driver.ask = afterwards.enter_context(evaluation_mode(policy, driver.ask))

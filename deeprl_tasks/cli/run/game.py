@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from deeprl_tasks.cli.run.filming import Filming
-from deeprl_tasks.cli.run.policy_state import PolicyState, global_states, set_global_states
+from deeprl_tasks.cli.run.policy_state import PolicyState
 from deeprl_tasks.cli.run.random_policy import random_policy
 from deeprl_tasks.cli.run.settings import Settings
 from deeprl_tasks.cli.run.totals import Totals
@@ -18,6 +18,7 @@ from deeprl_tasks.evaluation.scoring import play, shares
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.worker.rollout.driver import Driver
+from deeprl_tasks.tasks.state.generators import global_states, set_global_states
 from deeprl_tasks.testing.reports import explained, traced
 
 

@@ -29,26 +29,6 @@ Route: TypeAlias = tuple[Any, ...]
 _LEAVES = (ModuleType, str, bytes, int, float, np.ndarray, np.generic, random.SystemRandom)
 
 
-def global_states(_task: object = None) -> dict[str, Any]:
-    """The states of this process's ``random``, ``np.random`` and torch. A pool can ``apply`` this."""
-    states = generators.global_states()
-    if (torch := sys.modules.get("torch")) is not None:
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        states["torch"] = [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
-    return states
-
-
-def set_global_states(states: Mapping[str, Any], _task: object = None) -> None:
-    generators.set_global_states(states)
-    if "torch" in states:
-        torch = import_module("torch")
-        on_cpu, *on_gpus = map(torch.from_numpy, states["torch"])
-        torch.set_rng_state(on_cpu)
-        if on_gpus and torch.cuda.is_available():
-            torch.cuda.init()  # or the seed that is still pending would overwrite the states
-            torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
-
-
 class PolicyState:
     """Reads and writes the state of ``policy``, with the generators that it and its ``module`` hold."""
 

@@ -1,7 +1,9 @@
 """Finds the random generators of a task's parts, and reads and writes their states and the global ones."""
 
 import random
+import sys
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,14 +39,29 @@ def paths_in(env: Any, holders: tuple[Any, ...] = ()) -> list[str]:
     return paths
 
 
-def global_states() -> dict[str, Any]:
-    """The states of this process's ``random`` and ``np.random``. Checkpoints store the two keys."""
-    return {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+def global_states(_task: object = None) -> dict[str, Any]:
+    """Those of ``random``, ``np.random`` and torch, as checkpoints store them. A pool can ``apply`` this."""
+    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    if of_torch := torch_globals():
+        states["torch"] = [generator.get_state().numpy() for generator in of_torch]
+    return states
 
 
-def set_global_states(states: Mapping[str, Any]) -> None:
+def set_global_states(states: Mapping[str, Any], _task: object = None) -> None:
     random.setstate(states["random"])
     np.random.set_state(states["numpy"])
+    if "torch" in states:
+        torch = import_module("torch")
+        if states["torch"][1:] and torch.cuda.is_available():
+            torch.cuda.init()  # or the seed that is still pending would overwrite the states
+        for generator, state in zip(torch_globals(), states["torch"], strict=False):
+            generator.set_state(torch.from_numpy(state))
+
+
+def torch_globals() -> list[Any]:
+    """If torch is loaded, its global generator, and those of the GPUs once they are in use."""
+    torch = sys.modules.get("torch")
+    return [torch.default_generator, *torch.cuda.default_generators] if torch else []
 
 
 def seed_globals(seed: int) -> None:
