@@ -108,7 +108,7 @@ class ProcgenEnv(gymnasium.Env[Frame, Any]):
     def get_state(self) -> dict[str, Any]:
         game = self._open_engine().get_state()
         return {
-            "settings": self.settings.saved(),
+            "settings": dict(vars(self.settings)),
             "game": game,
             "checksum": zlib.crc32(game),
             "frame": self.frame.copy(),

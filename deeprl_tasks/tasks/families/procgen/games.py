@@ -19,19 +19,6 @@ COMBOS: tuple[tuple[str, ...], ...] = (
 
 # The engine's number for each mode. Exploration is hard mode on one level.
 _MODES = {"easy": 0, "hard": 1, "extreme": 2, "memory": 10, "exploration": 1}
-_SAVED_OPTIONS = (
-    "distribution_mode",
-    "num_levels",
-    "start_level",
-    "center_agent",
-    "use_backgrounds",
-    "use_monochrome_assets",
-    "restrict_themes",
-    "use_generated_assets",
-    "paint_vel_info",
-    "use_sequential_levels",
-    "debug_mode",
-)
 
 
 class Game(NamedTuple):
@@ -81,7 +68,7 @@ def game_named(name: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """A game with its options, checked so that the engine accepts them."""
+    """A game with its options, checked so that the engine accepts them. Snapshots store the fields' names."""
 
     game: str
     distribution_mode: str = "hard"
@@ -127,10 +114,6 @@ class Settings:
         if (self.game, self.distribution_mode) == ("jumper", "memory"):
             return 2000
         return GAMES[self.game].time_limit
-
-    def saved(self) -> dict[str, Any]:
-        """The settings as snapshots store them. The options keep the engine's names."""
-        return {"game": self.game, **{name: getattr(self, name) for name in _SAVED_OPTIONS}}
 
     def engine_options(self) -> dict[str, Any]:
         options = {**vars(self), "distribution_mode": _MODES[self.distribution_mode]}
