@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from typing import ClassVar
@@ -126,12 +127,10 @@ class LockInInfo(Walk):
 
 
 class Configured(Walk):
-    """Reads a global that a program sets when it starts, and that a worker never hears of."""
-
-    bonus = 0.0
+    """Reads a global that a program sets inside a library, and that a worker never hears of."""
 
     def reward(self, action):
-        return self.bonus
+        return getattr(sys, "bonus", 0.0)
 
 
 class SharesItsClock(Walk):

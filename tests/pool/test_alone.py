@@ -16,6 +16,7 @@ from deeprl_tasks import GymTask, TaskError
 from deeprl_tasks.adapters import AsyncVectorEnv
 from deeprl_tasks.normalizers import RunningStatsNormalizer, normalize
 from tests.pool import habits
+from tests.pool.conftest import on_transports
 from tests.pool.oracle import assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the reference forks")
@@ -296,3 +297,29 @@ def test_envs_that_draw_from_torch_give_the_same_on_every_layout(open_pool):
         found, expected = ([pool.reset(), pool.step([0, 0])[1], pool.step([0, 0])[1]] for pool in pools)
         assert_same(found, expected)
         assert found[1][0] != found[1][1] and len(set(pools[0].pids)) == 1 + draws_later
+
+
+@on_transports("ray")
+def test_tasks_on_ray_get_the_scripts_settings_and_are_moved(make_pool, monkeypatch):
+    monkeypatch.setitem(habits.WORLD, "position", 10)
+    pool = make_pool(habits.InDict, 2, processes=None)
+    pool.reset()
+    assert [pool.step([1, 1])[1].tolist(), pool.step([2, 2])[1].tolist()] == [[10, 10], [11, 11]]
+
+
+def test_an_installed_package_of_envs_gets_its_settings_and_is_watched(open_pool, tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "installed_envs").mkdir(parents=True)
+    (package / "world.py").write_text("SPEED, position = 1, 0")
+    (package / "__init__.py").write_text(
+        "from installed_envs import world\n"
+        "from tests.pool.habits import Plain\n"
+        "class Walker(Plain):\n"
+        "    def reward(self, action):\n"
+        "        world.position += world.SPEED\n"
+        "        return float(world.position)\n"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    importlib.import_module("installed_envs").world.SPEED = 3
+    pool = open_pool("installed_envs:Walker", 2)
+    pool.reset()
+    assert pool.step([0, 0])[1].tolist() == [3, 3]

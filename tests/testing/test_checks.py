@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 from functools import partial
 
@@ -70,7 +71,7 @@ def test_a_long_episode_is_watched_to_its_end():
 
 
 def test_a_global_that_only_the_caller_has(monkeypatch):
-    monkeypatch.setattr(faulty.Configured, "bonus", 5.0)
+    monkeypatch.setattr(sys, "bonus", 5.0, raising=False)
     assert "the reward is 5.0 instead of 0.0" in failures(faulty.Configured)["worker"]
 
 
