@@ -4,7 +4,7 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from typing import IO, Any
 
 from deeprl_tasks.pool.protocol import pickling
@@ -47,7 +47,7 @@ class Spilled:
         for offset in self._offsets:
             self._file.seek(offset)
             data += self._file.read(_BLOCK_BYTES)
-        return iter(pickle.loads(data))
+        yield from pickle.loads(data)
 
     def __del__(self) -> None:
         self._free += self._offsets
@@ -65,8 +65,7 @@ class RequestList:
         self.steps = 0
 
     def __iter__(self) -> Iterator[Request[Any]]:
-        for part in (*self._spilled, self._recent, self._replaceable.values()):
-            yield from part
+        return chain(*self._spilled, self._recent, self._replaceable.values())
 
     def copy(self) -> "RequestList":
         other = RequestList(self._spill)

@@ -40,7 +40,7 @@ def _native(pooled: PooledTask) -> dict[str, Any]:
 
 def _replayed(pooled: PooledTask) -> dict[str, Any]:
     """A wrapper's state that stands in for its env is used if the replay fails, or if it leaves no doubt."""
-    tracker, tree = pooled.tracker, {}
+    tracker, tree = pooled.tracker, dict[str, Any]()
     if pooled.origin is not None:
         tree = {"origin": pooled.origin, "carried": pooled.state.get_carried()}
     if tracker.baseline:

@@ -23,7 +23,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
-from deeprl_tasks.common.layers import class_at, library_of
+from deeprl_tasks.common.layers import derives, library_of
 from deeprl_tasks.tasks.state import generators, mujoco
 from deeprl_tasks.tasks.state.options import same
 
@@ -112,7 +112,7 @@ class Contents:
 
     def length(self, path: Path) -> int:
         """Of the container at ``path``; 0 for anything else."""
-        return len(value) if type(value := self._values.get(path)) in _CONTAINERS else 0
+        return len(value) if type(value := self._values.get(path, 0)) in _CONTAINERS else 0
 
 
 def write(parts: Sequence[Any], changes: Iterable[Change]) -> list[Change]:
@@ -122,7 +122,7 @@ def write(parts: Sequence[Any], changes: Iterable[Change]) -> list[Change]:
     """
     undo: list[Change] = []
     for path, how, data in changes:
-        holder = parts[path[0]] if path[0] < len(parts) else None
+        holder: Any = parts[path[0]] if path[0] < len(parts) else None
         members, name = _members(holder, True), path[-1]
         for step in path[1:-1]:
             members = _members(holder := members.get(step))
@@ -169,7 +169,7 @@ def _as_data(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, generators.KINDS):
         return generators.state_of(value)
-    if issubclass(kind, class_at("torch.Tensor") or ()):
+    if derives(kind, "torch.Tensor"):
         return value.detach().cpu().numpy()
     if issubclass(kind, dict) and kind not in _CONTAINERS:
         return dict(value)
@@ -182,7 +182,7 @@ def _converted(current: Any, how: str, data: Any) -> Any:
         return generators.restored(current, data)
     if isinstance(current, Enum):
         return type(current).__members__.get(data, data)
-    if isinstance(current, class_at("torch.Tensor") or ()) and type(data) is np.ndarray:
+    if derives(type(current), "torch.Tensor") and type(data) is np.ndarray:
         current.data = current.new_tensor(data)
     elif isinstance(current, dict) and isinstance(data, dict):
         current = current if how == "fill" else copy.copy(current)  # a defaultdict stays one

@@ -212,7 +212,7 @@ def _survey(parts: list[Any]) -> tuple[list[int], list[int]]:
     return own, unknown
 
 
-def parts_of(task: BaseTask) -> list[Any]:
+def parts_of(task: Any) -> list[Any]:
     """The task and its layers, and then those of the tasks that it consists of."""
     inner = (part for each in task._inner_tasks() for part in parts_of(each))
     return list({id(part): part for part in (task, *playing_layers(task), *inner)}.values())
