@@ -23,6 +23,7 @@ from deeprl_tasks.pool.transports.thread_host import Letters
 
 # A process stops its threads by itself. Only one that has stood still for this much longer is killed.
 _GRACE_SECONDS = 1.0
+_BUNDLE = 64
 
 _numbers = count()
 
@@ -152,6 +153,13 @@ class ThreadTransport(Transport):
             for host in self._hosts.values():
                 host.process.kill()
         return super().close()
+
+    def _send_next(self, connection: Connection) -> None:
+        super()._send_next(connection)
+        if (
+            len(self.in_flight) % _BUNDLE == 0
+        ):  # these threads can start while the others' letters are written
+            self._exchange()
 
     def _exchange(self) -> bool:
         has_news = False
