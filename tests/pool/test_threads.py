@@ -14,6 +14,7 @@ import pytest
 
 from deeprl_tasks import GymTask, NotReady, ParallelizedTask, TaskError, TaskTimeout
 from deeprl_tasks.normalizers import RunningStatsNormalizer, normalize
+from deeprl_tasks.pool.caller import checkpoints
 from tests.pool import waiting
 from tests.pool.conftest import on_transports
 from tests.pool.waiting import AsyncChat, Chat, is_first_time, played_alone, wait_for
@@ -127,8 +128,13 @@ def test_a_timeout_names_the_task_and_ends_its_endless_loop(chats, tmp_path):
     play(pool, [["a", "b"]])
 
 
-@pytest.mark.parametrize("fault", ["die once", "hold once"])
-def test_threads_that_are_lost_with_their_process_are_resumed_side_by_side(chats, tmp_path, fault):
+@pytest.mark.parametrize(("fault", "spacing"), [("die once", 0), ("hold once", 1e9)])
+def test_threads_that_are_lost_with_their_process_are_resumed_side_by_side(
+    chats, tmp_path, fault, spacing, monkeypatch
+):
+    monkeypatch.setattr(
+        checkpoints, "_SPACING", spacing
+    )  # whether a checkpoint or a step finds the last loss
     pool = chats(4, timeout=1.5 if fault == "hold once" else None, on_failure="resume")
     pids, steps = pool.pids, [["meet a4"] * 4, ["a", "b", fault, "d"], list("abcd")]
     play(pool, steps[:1])

@@ -206,5 +206,10 @@ class Dispatcher:
             self.wait([share[0] for share in due])
             if not self.checkpoints:
                 return history.compact(due, self._transport.buffers)
-            for loss in self.checkpoints.take(due):
-                self.retry(messages.Save([loss.index]), Reply(failures=[loss]))
+            lost: Finished = [
+                (messages.Save([loss.index]), Reply(failures=[loss])) for loss in self.checkpoints.take(due)
+            ]
+            if self.resume_threads:
+                self.resume_threads(lost)
+            for request, reply in lost:
+                self.retry(request, reply)

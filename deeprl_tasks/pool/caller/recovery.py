@@ -78,7 +78,8 @@ class Recovery:
             elif not (outcome.failures or self._builder.reapply([task])):
                 logger.warning("%s Resumed it where it was.", self._headline(reply.failures[0]))
                 self._health.damaged.remove(task)
-                self._sent_again[task], reply.not_done = request.only([task]), set()
+                self._sent_again[task] = request.among(reply.not_done)
+                reply.failures, reply.not_done = [], set()
                 transport.submit(self._sent_again[task])
 
     def retry(self, request: Request[Any], reply: Reply[Any]) -> None:
