@@ -148,6 +148,23 @@ def test_a_variable_that_is_set_once_or_to_one_value_is_no_conflict(open_pool, c
     assert len(set(open_pool(build, 3, **FORK).pids)) == 1 and not caplog.messages
 
 
+def test_names_for_the_global_generators_are_no_conflict(open_pool, caplog, tmp_path, monkeypatch):
+    (tmp_path / "with_draws.py").write_text(
+        "import random, numpy\n"
+        "draw, bits, pick, normal = random.random, random.getrandbits, random.choice, numpy.random.randn\n"
+        "held = [draw, pick, normal, random._inst, numpy.random.mtrand._rand]"
+    )
+    (tmp_path / "imported_late.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def build(rank):
+        # An import has the worker look at the modules while the task's own generators are in use.
+        importlib.import_module("imported_late" if rank else "with_draws")
+        return Counter()
+
+    assert len(set(open_pool(build, 2).pids)) == 1 and not caplog.messages
+
+
 def test_a_constructor_that_fails_by_itself_is_a_plain_error(open_pool, caplog):
     with pytest.raises(TaskError, match=r"Task 30 .*ZeroDivisionError"):
         open_pool(lambda rank: Counter(1 + 0 // (rank - 30)), 64, **FORK)

@@ -122,7 +122,12 @@ class _Digest(pickle.Pickler):
         kind, name = type(value), module_name_of(value)
         if value is str:
             return NotImplemented
-        if issubclass(kind, _CODE):
+        # The global generators belong to the task that runs, and the pool changes the class of one.
+        if value is SHARED[0] or value is SHARED[1]:
+            name = "random" if value is SHARED[0] else "np.random"
+        elif kind is BuiltinFunctionType and isinstance(value.__self__, random.Random):
+            name = f"random.{value.__name__}"
+        elif issubclass(kind, _CODE):
             name += f"{value.__qualname__}{value.__code__.co_firstlineno if kind is FunctionType else ''}"
         elif kind is np.memmap:
             name += f"{value.filename}{value.shape}"
@@ -130,7 +135,7 @@ class _Digest(pickle.Pickler):
             # Only a seed that someone has given counts. One from the system has 128 bits.
             seed = getattr(getattr(getattr(value, "bit_generator", None), "seed_seq", None), "entropy", None)
             name += str(seed) if type(seed) is int and seed < 2**64 else ""
-        elif value is not SHARED[0] and value is not SHARED[1]:
+        else:
             try:
                 reduce = copyreg.dispatch_table.get(kind)
                 if not isinstance(parts := reduce(value) if reduce else value.__reduce_ex__(5), str):
