@@ -1,5 +1,6 @@
 """``collect`` gives the rollouts that ``rollout`` would, each with the policy of ``ahead`` calls before."""
 
+import copy
 import enum
 import gc
 import threading
@@ -383,11 +384,13 @@ def test_a_policys_code_is_sent_again_only_when_it_changes(make_pool, monkeypatc
     kind = type(pool._scheduler.transport.connection(range(1)))
     pool.reset()
     send = kind.send
+    monkeypatch.delattr(Memory, "__slotnames__", raising=False)  # a cache that the first copy leaves
     with monkeypatch.context() as patch, pool.collect(learner, 2, ahead=0) as rollouts:
         patch.setattr(kind, "send", lambda *given: (codes.append(given[1].policy.code), send(*given)))
         for version in (0, 0, 0, 1, 1):
             learner.weights, learner.version = np.random.rand(6)[::2], version
             assert next(rollouts).extras["version"].max() == version
+            copy.copy(Memory(0))
     assert list(map(bool, codes[::2])) == [True, False, False, True, False]
 
 

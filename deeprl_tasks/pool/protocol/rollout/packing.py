@@ -131,7 +131,11 @@ class _Pickler(ArrayPickler):
         if isinstance(value, Space) and vars(value).get("_np_random", 0) is None:
             vars(value)["_np_random"] = np.random.default_rng()  # or each copy would make one, from no seed
         torch = sys.modules.get("torch")
-        return (torch and reduce_torch(torch, value)) or super().reducer_override(value)
+        parts = (torch and reduce_torch(torch, value)) or super().reducer_override(value)
+        if isinstance(value, type) and parts is not NotImplemented and len(parts) > 2:
+            # Pickling or copying any instance leaves this cache in its class, which is no change of code.
+            parts[2][0].pop("__slotnames__", None)
+        return parts
 
 
 class _Unpickler(pickle.Unpickler):
