@@ -61,7 +61,7 @@ def saved_tasks(trees: dict[int, dict[str, Any]], table: TaskTable) -> dict[int,
 def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: AutoresetMode) -> SavedTask:
     episode: list[Request[Any]] = []
     if "origin" in tree:
-        setting = tree["origin"]["autoreset"]
+        setting = tree["origin"].get("autoreset")
         # The last two make the record go on with the settings that the task has from now on.
         for kind, event in [
             *tree.get("events", ()),
