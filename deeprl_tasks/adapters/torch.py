@@ -79,6 +79,10 @@ class TorchPool:
     def global_states(self) -> Any:
         return self._tensors(self.pool.global_states)
 
+    @property
+    def info_masks(self) -> Any:
+        return self._tensors(self.pool.info_masks)
+
     def latest_states(self) -> Any:
         return self._tensors(self.pool.latest_states())
 

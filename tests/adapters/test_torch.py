@@ -52,6 +52,7 @@ def test_every_method_of_the_pool_is_defined_or_hands_out_no_arrays():
         *("stop_recording", "video_paths", "video_series", "open_videos", "delete_videos"),
         *("agents", "action_spaces", "observation_spaces", "turn_based"),
         *("autoreset", "autoreset_mode", "start_call", "finishes_within", "terminate"),
+        *("profile", "inside_evaluate", "global_state_space"),
     }
 
 
