@@ -146,16 +146,14 @@ class SharesItsClock(Walk):
 
 
 class Curriculum(Walk):
-    """Counts episodes where no replay of the last one finds them."""
+    """Counts its steps where neither a snapshot nor a replay of the last episode finds them."""
 
-    level = 0
-
-    def reset(self, *, seed=None, options=None):
-        self.level += 1
-        return super().reset(seed=seed)
+    def __init__(self):
+        super().__init__()
+        self.levels = (level for level in range(sys.maxsize))
 
     def reward(self, action):
-        return self.level
+        return next(self.levels)
 
 
 class SavesTooLittle(Walk):

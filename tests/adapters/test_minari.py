@@ -34,6 +34,7 @@ class Nested(gymnasium.Env):
         step=gymnasium.spaces.Discrete(4), word=gymnasium.spaces.Text(4)
     )
     action_space = gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(2), gymnasium.spaces.Box(0, 1, (2,))])
+    faults = ()
 
     def reset(self, seed=None, options=None):
         self.steps = 0
@@ -41,8 +42,8 @@ class Nested(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 3 and vars(self).pop("fails", False):
-            raise RuntimeError("a fault")
+        if self.steps == 3 and self.faults:
+            raise self.faults.pop()
         return {"step": self.steps, "word": "a" * (1 + self.steps)}, 1.0, self.steps == 3, False, {}
 
 
@@ -87,7 +88,7 @@ def replays(env, episode, seed):
     return np.array_equal(states, stored_states) and np.array_equal(steps, stored_steps)
 
 
-def test_resets_restarts_and_the_end_cut_episodes_short():
+def test_resets_restarts_and_the_end_cut_episodes_short(monkeypatch):
     def policy(states):
         return [(1, np.zeros(2, np.float32))]
 
@@ -95,7 +96,7 @@ def test_resets_restarts_and_the_end_cut_episodes_short():
         tasks.reset()
         rollouts = [tasks.rollout(policy, 4)]
         tasks.reset()
-        tasks.apply(lambda task: setattr(task.env.unwrapped, "fails", True))
+        monkeypatch.setattr(Nested, "faults", [RuntimeError("a fault")])
         rollouts.append(to_torch(tasks).rollout(policy, 5))
     episodes = list(to_minari(rollouts, NAME, Nested()))
     assert rollouts[1].restarted.sum() == 1

@@ -37,6 +37,7 @@ def test_every_method_of_the_pool_is_overridden_or_hands_out_no_states(pool):
         *("apply", "capture", "clone", "finished", "restores", "video_series"),
         *("rollout", "agents", "acting", "present", "action_spaces", "turn_based", "info_masks"),
         *("reset", "new_episodes", "finishes_within", "autoreset_mode", "terminate", "start_call"),
+        *("profile", "inside_evaluate"),
     }
 
 

@@ -157,6 +157,9 @@ def test_episodes_keep_their_raw_returns(tmp_path):
     task.reset()
     assert task.step(0)[1] == 1
     assert evaluate(task, lambda states: [0], 2).returns.tolist() == [18, 18]
+    while len(task.episode_results()) < 2:
+        if task.step(0)[2]:
+            task.reset()
     assert task.episode_results().returns.tolist() == [18, 18]
     with ParallelizedTask(task_fn, 2, tmp_path, processes=0) as tasks:
         assert evaluate(tasks, lambda states: [0, 0], 4).returns.tolist() == [18] * 4

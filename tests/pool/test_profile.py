@@ -16,7 +16,7 @@ from deeprl_tasks import NotReady, Profile, TaskError, adapters
 from deeprl_tasks.normalizers import RescaleNormalizer, normalize
 from deeprl_tasks.pool.caller import profile as profiles
 from deeprl_tasks.pool.protocol.messages import Times
-from deeprl_tasks.pool.worker import timer
+from deeprl_tasks.pool.worker import timer, wrapper
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Walk
 from tests.pool.test_actors import fields
@@ -34,7 +34,7 @@ class Clock:
 def clock(monkeypatch):
     for module in (timer, profiles):
         monkeypatch.setattr(module, "perf_counter", lambda: Clock.now)
-    monkeypatch.setattr(timer, "process_time", lambda: Clock.now)
+    monkeypatch.setattr(wrapper, "process_time", lambda: Clock.now)
 
 
 class Heavy:
@@ -74,7 +74,7 @@ def seconds_in(profile):
 @pytest.mark.parametrize("compiled", ["1", "0"])
 def test_each_second_goes_to_its_cause(open_pool, clock, monkeypatch, compiled):
     def policy(states):
-        Clock.wait(5)
+        sys.modules[__name__].Clock.wait(5)  # a policy gets copies of the globals that it names
         return [0, 0]
 
     monkeypatch.setenv("DEEPRL_TASKS_COMPILED", compiled)

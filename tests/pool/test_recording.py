@@ -27,7 +27,7 @@ def test_chosen_episodes_of_chosen_tasks(tmp_path, processes):
     assert os.listdir(tmp_path) == []
 
 
-def test_recording_leaves_the_kernel_and_changes_no_transition(tmp_path):
+def test_recording_keeps_the_kernel_and_changes_no_transition(tmp_path):
     with (
         ParallelizedTask("CartPole-v1", 2, seed=0, processes=0) as filmed,
         ParallelizedTask("CartPole-v1", 2, seed=0, processes=0) as plain,
@@ -36,7 +36,7 @@ def test_recording_leaves_the_kernel_and_changes_no_transition(tmp_path):
         plain.reset()
         filmed.record_video(tmp_path, ids=0)
         played = play(filmed, 12)
-        assert filmed.paths[0] == "plain"
+        assert filmed.paths == plain.paths
         filmed.stop_recording()
         played += play(filmed, 12)
         assert filmed.paths == plain.paths
@@ -112,8 +112,10 @@ def test_a_loaded_snapshot_continues_the_log_but_not_the_filming(tmp_path):
     unbroken = load_results(tmp_path)
     with ParallelizedTask("CartPole-v1", 2, tmp_path, processes=0) as second:
         second.load_state_dict(snapshot)
-        assert 0 < len(load_results(tmp_path)) < len(unbroken)
-        play(second, 40)
+        assert len(load_results(tmp_path)) == len(unbroken)  # until training goes on
+        play(second, 15)
+        assert 0 < len(load_results(tmp_path)) == len(second.episode_results()) < len(unbroken)
+        play(second, 25)
     assert load_results(tmp_path).lengths.tolist() == unbroken.lengths.tolist()
     assert second.episode_results().lengths.tolist() == unbroken.lengths.tolist()
     assert list(tmp_path.glob("*.mp4")) == first.video_paths()

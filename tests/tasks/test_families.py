@@ -146,7 +146,7 @@ def test_an_engines_failure_names_its_task(install):
 
 
 class Odometer(gymnasium.Env):
-    """Its count outlives an episode, so a replay cannot bring it back."""
+    """Its count outlives an episode."""
 
     observation_space, action_space = gymnasium.spaces.Discrete(1000), gymnasium.spaces.Discrete(2)
     count = 0
@@ -166,6 +166,18 @@ class Bonus(gymnasium.Wrapper):
         self.steps += 1
         state, _, *rest = self.env.step(action)
         return state, float(self.steps), *rest
+
+
+class Lottery(gymnasium.RewardWrapper):
+    """No snapshot finds its generator, and no replay repeats it."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        generator = np.random.default_rng()
+        self.draws = (generator.random() for _ in range(100))
+
+    def reward(self, reward):
+        return next(self.draws)
 
 
 @saved_as("Car", arguments=["gear"])
@@ -197,13 +209,15 @@ def test_a_declared_get_state_covers_the_env_and_known_wrappers_are_saved_beside
 
 
 def test_it_does_not_answer_for_a_wrapper_that_a_user_adds():
-    def with_bonus():
+    def under(wrapper):
         car = Car()
-        car.env = Bonus(car.env)
+        car.env = wrapper(car.env)
         return car
 
+    original, copy = copied(*[lambda: under(Bonus)] * 2)
+    assert copy == original
     with pytest.raises(SnapshotError, match="replaying"):
-        copied(with_bonus, with_bonus)
+        copied(*[lambda: under(Lottery)] * 2)
 
 
 def test_declared_arguments_must_agree():

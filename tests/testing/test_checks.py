@@ -86,21 +86,22 @@ class ForgetsFromItsSecondEpisodeOn(gymnasium.Env):
     """Keeps a generator where no snapshot finds it. A seeded first episode replays all the same."""
 
     observation_space, action_space = spaces.Box(0, 1, (1,), np.float64), spaces.Discrete(2)
-    hidden = None
+    draw = None
 
     def __init__(self, pause):
         self.pause = pause
 
     def reset(self, *, seed=None, options=None):
-        if seed is not None or not self.hidden:
-            self.hidden = [np.random.default_rng(seed)]
-        self.state, self.t = self.hidden[0].random(1), 0
-        return self.state, {}
+        if seed is not None or not self.draw:
+            generator = np.random.default_rng(seed)
+            self.draw = lambda: generator.random(1)
+        self.t = 0
+        return self.draw(), {}
 
     def step(self, action):
         time.sleep(self.pause)
         self.t += 1
-        return self.state, 0.0, False, self.t == 700, {}
+        return self.draw(), 0.0, False, self.t == 700, {}
 
 
 @pytest.mark.parametrize("pause", [0, 0.004])
