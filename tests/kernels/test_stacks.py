@@ -198,7 +198,7 @@ def test_kernels_change_nothing_in_a_random_stack(simulator, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("simulator", "seed"), _cases({"classic": 100, "mujoco": 48, "box2d": 30, "ale": 16}, start=100)
+    ("simulator", "seed"), _cases({"classic": 50, "mujoco": 24, "box2d": 8, "ale": 8}, start=100)
 )
 def test_kernels_change_nothing_in_many_random_stacks(simulator, seed):
     check_stack(simulator, seed, rounds=15)

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import random
+import subprocess
 import sys
 from textwrap import dedent
 
@@ -154,11 +155,14 @@ def test_what_native_code_has_written_is_flushed(open_pool, tmp_path):
     assert (tmp_path / "file").read_text() == "unflushed"
 
 
-@pytest.mark.slow
-def test_64_workers_take_at_most_600_mib(open_pool):
-    before = set(psutil.Process().children(recursive=True))
-    pool = open_pool("CartPole-v1", 64, processes=64)
-    pool.reset()
-    pool.step([0] * 64)
-    processes = set(psutil.Process().children(recursive=True)) - before
-    assert len(processes) == 66 and sum(each.memory_full_info().pss for each in processes) <= 600 << 20
+def test_many_workers_share_most_of_their_memory():
+    """In a program of its own, since workers import what this one has registered with old Gym."""
+    script = """
+import psutil
+from deeprl_tasks import ParallelizedTask
+with ParallelizedTask("CartPole-v1", 12, processes=12) as tasks:
+    tasks.reset(), tasks.step([0] * 12)
+    memories = [psutil.Process(pid).memory_full_info() for pid in tasks.pids]
+print(sum(each.uss for each in memories) / sum(each.rss for each in memories))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.4

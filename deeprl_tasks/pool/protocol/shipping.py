@@ -24,7 +24,7 @@ from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
 from deeprl_tasks.pool.protocol.program import Program
 from deeprl_tasks.pool.protocol.shared_memory import anonymous_file
 from deeprl_tasks.tasks.gym.envs import signature_of
-from deeprl_tasks.tasks.gym.ids import old_gym_ids
+from deeprl_tasks.tasks.gym.ids import find_spec, old_gym_ids
 
 #: In a template and its forks: the pickles of the ids that are registered already.
 _registered: set[bytes] = set()
@@ -157,7 +157,7 @@ class Unpacker:
         return (
             "gym" in sys.modules
             or "gym" in names
-            or (isinstance(task_fn, str) and task_fn in self._old_specs)
+            or (isinstance(task_fn, str) and task_fn in self._old_specs and find_spec(task_fn) is None)
         )
 
 

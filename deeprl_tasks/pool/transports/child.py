@@ -73,11 +73,6 @@ def main() -> NoReturn:
     line, handles, channel.USE_SOCKETS, tracker, descriptors = json.loads(sys.argv[1])
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    if tracker is not None:
-        from multiprocessing import resource_tracker
-
-        # A tracker of this worker's own would unlink the caller's shared memory when the worker ends.
-        vars(resource_tracker)["_resource_tracker"]._fd = tracker
     if sys.platform == "win32":
         import msvcrt
 
@@ -86,6 +81,12 @@ def main() -> NoReturn:
     elif line is not None:
         handles = template.serve(line)
         np.random.seed()  # `random` does this by itself
+    if tracker is not None:
+        from multiprocessing import resource_tracker
+
+        # A tracker of this worker's own would unlink the caller's shared memory when the worker ends.
+        # This comes after the fork, in which the newest Pythons close the pipe.
+        vars(resource_tracker)["_resource_tracker"]._fd = tracker
     _run(Inheritance((handles[0], handles[1]), *handles[2:]), None)
     if line is None:
         sys.exit()

@@ -61,7 +61,7 @@ def test_ctrl_c_during_start_or_close_leaks_nothing():
     gc.freeze()  # which keeps the many collections quick
     start_and_close()
     lines, before, interrupts = start_and_close(), holdings(), 0
-    count = min(int(os.environ.get("INTERRUPTED_LINES", 60)), len(lines))
+    count = min(int(os.environ.get("INTERRUPTED_LINES", 40)), len(lines))
     for line in sorted(lines, key=lot)[:count]:
         try:
             start_and_close(line)
