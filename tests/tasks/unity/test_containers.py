@@ -46,7 +46,7 @@ def test_a_failed_pull_is_reported(engine):
 
 def test_a_container_that_exits_is_reported_and_removed(engine, build):
     engine.images["game:1"] = build("--exit-with", "7").path
-    with pytest.raises(ConnectionError, match=r"(?s)127\.0\.0\.1:\d+.*status 7.*Failed to open a display"):
+    with pytest.raises(ConnectionError, match=r"(?s)127\.0\.0\.1:\d+.*code 7.*Failed to open a display"):
         Unity(image="game:1")
 
 
