@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 from functools import partial
 
 import numpy as np
@@ -89,6 +90,18 @@ def test_cancelling_frees_a_stuck_task_and_disturbs_no_other(run, settings, stuc
         assert (await waiting)[0] == played_alone(1, ["await"])[-1] and await calling == "await go"
 
     run(test, settings)
+
+
+@pytest.mark.timeout(30)
+def test_a_result_arrives_however_short_the_pause_between_looks(run, monkeypatch):
+    pauses = itertools.cycle([1e-7, 3e-7, 1e-6, 2e-6, 3e-6])
+    monkeypatch.setattr("deeprl_tasks.pool.caller.turns.pause_after", lambda seconds: next(pauses))
+
+    async def test(first, *_):
+        for seed in range(40):
+            await check_episode(first, seed, "abcd")
+
+    run(test, PROCESSES)
 
 
 def test_a_cancelled_step_in_a_shared_worker_is_waited_for(run, tmp_path):

@@ -47,7 +47,7 @@ def pair_of(name, **options):
         (WALKER, {"hardcore": True}),
     ],
 )
-@pytest.mark.parametrize("steps", [140, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [220, pytest.param(600, marks=pytest.mark.slow)])
 def test_episodes_equal_gymnasiums_in_bits_and_types(name, options, steps):
     pair = pair_of(name, **options)
     pair.play(steps, limit=130)

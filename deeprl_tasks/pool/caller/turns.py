@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue, SimpleQueue
 from typing import Any
 
 from deeprl_tasks.errors import NotReady, TaskError
@@ -26,7 +26,8 @@ class Turns:
 
     def __init__(self, scheduler: Scheduler, receive: Callable[[], dict[int, Any]]) -> None:
         self._scheduler, self._receive = scheduler, receive
-        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # Not a SimpleQueue, whose `get` can wait for ever if its timeout is very short.
+        self._orders: Queue[Callable[[], None]] = Queue()
         self._futures: dict[int, Future[Any]] = {}
         #: For each call that waits: where to tell it to go on, or to raise an error.
         self._paused: dict[int, SimpleQueue[Exception | None]] = {}
