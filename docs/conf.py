@@ -27,7 +27,7 @@ autodoc_default_options = {
     # A class shows what it inherits, except from these: another entry shows that, or they are not ours.
     "inherited-members": (
         "BaseTask, Recording, Records, Engine, Normalizer, TaskError, "
-        "VectorEnv, OSError, BaseException, int, tuple, object"
+        "VectorEnv, SyncVectorEnv, OSError, BaseException, int, tuple, object"
     ),
 }
 autodoc_member_order = "bysource"

@@ -65,7 +65,7 @@ def test_a_new_pool_and_a_clone_go_on_exactly(kind, tmp_path):
 def test_a_clone_builds_resets_and_steps_nothing(kind):
     with ParallelizedTask(KINDS[kind], 2, processes=0) as tasks:
         tasks.reset()
-        if kind == "registered":  # its constructor draws the goals, so the first clone builds it as task 0 was
+        if kind == "registered":  # its constructor draws the goals, so the first clone must build it
             tasks.clone(0)
         play(tasks, 10)
         called = {frame.f_code.co_name for frame, _ in called_by(lambda: tasks.clone(0))}
