@@ -36,9 +36,10 @@ WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
 
-bench: .venv/.peers-ready system-packages procgen
-	$(BIN)/python benchmarks/scripts.py
-	$(BIN)/python benchmarks/table.py --chart docs/media/speed.png
+bench: system-packages .venv-bench/.ready
+	.venv-bench/bin/python -m deeprl_tasks install procgen
+	.venv-bench/bin/python benchmarks/scripts.py
+	.venv-bench/bin/python benchmarks/table.py --chart docs/media/speed.png
 
 test: lint docs test-local
 	@echo "Passed. This leaves out any test listed as SKIPPED above, the slow tests ('make test-slow'),"
@@ -91,9 +92,10 @@ test-rllib: .venv-rllib/.ready
 test-metaworld: .venv-metaworld/.ready
 	.venv-metaworld/bin/$(PYTEST) $(ON_TWO_CORES) tests/metaworld
 
-bench-metaworld: .venv-metaworld/.ready
-	.venv-metaworld/bin/pip install -q -c tests/metaworld/constraints.txt envpool==1.2.5
-	.venv-metaworld/bin/python benchmarks/sawyer.py
+bench-metaworld: | .venv-bench/bin/python
+	.venv-bench/bin/python -m venv .venv-bench/metaworld
+	.venv-bench/metaworld/bin/pip install -qU -c tests/metaworld/constraints.txt -e ".[metaworld]" envpool
+	.venv-bench/metaworld/bin/python benchmarks/sawyer.py
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/$(PYTEST) $(ON_TWO_CORES) $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
@@ -150,6 +152,19 @@ $(BIN)/python:
 	.venv-metaworld/bin/pip install -q -c tests/metaworld/constraints.txt -e ".[metaworld]"
 	touch $@
 
+# The newest EnvPool needs Python 3.12. conda-forge's torch is without CUDA, which saves gigabytes.
+.venv-bench/bin/python:
+	if command -v micromamba >/dev/null; then micromamba create -qy -p "$(CURDIR)/.venv-bench" -c conda-forge \
+		python=3.12 pip "pytorch-cpu=$$(sed -n 's/^torch==//p' tests/constraints.txt)" "libblas=*=*openblas"; \
+	else python3.12 -m venv .venv-bench; fi
+
+# All but EnvPool have the versions that the tests run with.
+.venv-bench/.ready: setup.cfg $(C_SOURCES) tests/constraints.txt benchmarks/requirements.txt | .venv-bench/bin/python
+	grep -v ^envpool tests/constraints.txt > .venv-bench/constraints.txt
+	.venv-bench/bin/python -m pip install -qU -c .venv-bench/constraints.txt -r benchmarks/requirements.txt
+	.venv-bench/bin/python -m pip install -q --no-deps pufferlib-core==3.0.23
+	touch $@
+
 # The system's own newest Python if it has one, and else conda-forge's.
 .venv-newest/bin/python:
 	if python$(NEWEST) -c "" 2>/dev/null; then python$(NEWEST) -m venv .venv-newest; \
@@ -170,4 +185,4 @@ $(BIN)/python:
 	touch $@
 
 clean:
-	rm -rf .venv .venv-rllib .venv-metaworld .venv-newest .windows build dist *.egg-info
+	rm -rf .venv .venv-bench .venv-rllib .venv-metaworld .venv-newest .windows build dist *.egg-info
