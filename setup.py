@@ -1,36 +1,39 @@
-"""Declares the extensions. Without a compiler the install goes on, and pools do their work in Python."""
+"""Declares the extensions: the C files of each folder make one.
 
-import sys
+Without a compiler the install goes on, and the package does their work in Python. With
+DEEPRL_TASKS_COMPILED=1, as for wheels, it fails instead.
+"""
+
+import os
 from glob import glob
 from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
-FOLDER = "deeprl_tasks/pool/protocol/compiled"
-STEP = Extension(
-    "deeprl_tasks.pool.protocol.compiled._step",
-    sorted(glob(f"{FOLDER}/*.c")),
-    depends=[f"{FOLDER}/step.h", "deeprl_tasks/kernels/kernel.h"],
-    include_dirs=[numpy.get_include()],
-    extra_compile_args=["-std=gnu11", "-O3"],
-    optional=True,
-)
+# The kernels must round as numpy does, so no operations may be fused or reordered.
+MSVC_FLAGS = ["/std:c11", "/experimental:c11atomics", "/fp:precise"]
+OTHER_FLAGS = ["-std=c11", "-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"]
 
 
-def kernels_in(folder: Path) -> Extension:
+class Build(build_ext):
+    def build_extension(self, extension):
+        is_msvc = self.compiler.compiler_type == "msvc"
+        extension.extra_compile_args = MSVC_FLAGS if is_msvc else OTHER_FLAGS
+        extension.libraries = ["ws2_32"] if self.plat_name.startswith("win") else ["m"]
+        super().build_extension(extension)
+
+
+def extension_in(folder):
     return Extension(
         ".".join([*folder.parts, "_compiled"]),
-        sorted(map(str, folder.glob("*.c"))),
-        depends=glob("deeprl_tasks/kernels/**/*.h", recursive=True),
+        sorted(path.as_posix() for path in folder.glob("*.c")),
+        depends=glob("deeprl_tasks/**/*.h", recursive=True),
         include_dirs=[numpy.get_include()],
-        # A fused multiply-add rounds once where numpy rounds twice.
-        extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"],
-        optional=True,
+        optional=os.environ.get("DEEPRL_TASKS_COMPILED") != "1",
     )
 
 
-KERNELS = list(map(kernels_in, sorted({path.parent for path in Path("deeprl_tasks/kernels").rglob("*.c")})))
-KERNELS.append(kernels_in(Path("deeprl_tasks/common")))
-
-setup(ext_modules=KERNELS + ([STEP] if sys.platform == "linux" else []))
+folders = sorted({path.parent for path in Path("deeprl_tasks").rglob("*.c")})
+setup(ext_modules=list(map(extension_in, folders)), cmdclass={"build_ext": Build})

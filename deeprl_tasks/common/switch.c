@@ -1,7 +1,7 @@
 /* Points `random` and `np.random` at other generators. It copies no state, so it takes a few nanoseconds.
    own_generators.py explains the design, and has the twin in Python. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#define IMPORTS_NUMPY
+#include "../kernels/kernel.h"
 
 #include <numpy/random/bitgen.h>
 
@@ -37,6 +37,14 @@ static RandomState *global;
 /* The switch that is on. It holds the process's generators meanwhile. */
 static Switch *active;
 
+/* Pools in several threads share the above. Two exchanges at once would lose a generator. */
+#ifdef Py_GIL_DISABLED
+static PyMutex mutex;
+#define LOCKED(statement) PyMutex_Lock(&mutex), statement, PyMutex_Unlock(&mutex)
+#else
+#define LOCKED(statement) statement
+#endif
+
 static inline void exchange(Switch *self) {
     for (int each = 0; each < 2; each++) {
         PyObject *bound = draws[each]->m_self;
@@ -57,14 +65,13 @@ static inline void activate(Switch *self) {
 
 static inline void enter(Switch *self) {
     if (self->depth++) return;
-    self->outer = (Switch *)Py_XNewRef(active);
-    activate(self);
+    LOCKED((self->outer = (Switch *)Py_XNewRef(active), activate(self)));
 }
 
 static inline void leave(Switch *self) {
     if (--self->depth) return;
     /* The outer one may be another thread's, and have been left since. */
-    activate(self->outer && self->outer->depth ? self->outer : NULL);
+    LOCKED(activate(self->outer && self->outer->depth ? self->outer : NULL));
     Py_CLEAR(self->outer);
 }
 
@@ -87,9 +94,9 @@ static PyObject *call_inside(PyObject *pair, PyObject *const *args, Py_ssize_t n
 }
 
 static PyObject *switch_around(Switch *self, PyObject *function) {
-    static PyMethodDef definition = {"inside", (PyCFunction)(void (*)(void))call_inside, METH_FASTCALL};
+    static PyMethodDef method = {"inside", (PyCFunction)(void (*)(void))call_inside, METH_FASTCALL};
     PyObject *pair = PyTuple_Pack(2, self, function);
-    PyObject *inside = pair ? PyCFunction_New(&definition, pair) : NULL;
+    PyObject *inside = pair ? PyCFunction_New(&method, pair) : NULL;
     Py_XDECREF(pair);
     return inside;
 }
@@ -113,7 +120,8 @@ static PyObject *switch_moved(Switch *self, PyObject *unused) {
 }
 
 static int is_laid_out(RandomState *state) {
-    return Py_TYPE(state)->tp_basicsize >= (Py_ssize_t)sizeof *state && state->source.own_bitgen == &state->source.bitgen;
+    return Py_TYPE(state)->tp_basicsize >= (Py_ssize_t)sizeof *state &&
+           state->source.own_bitgen == &state->source.bitgen;
 }
 
 /* Switch(python, numpy, random.random, random.getrandbits, numpy's global RandomState) */
@@ -137,7 +145,7 @@ static PyObject *switch_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 }
 
 static void switch_dealloc(Switch *self) {
-    if (self == active) activate(NULL);
+    if (self == active) LOCKED(activate(NULL));
     for (int each = 0; each < 2; each++) {
         Py_DECREF(self->python[each]);
         Py_XDECREF(self->seen[each]);
@@ -163,10 +171,4 @@ static PyTypeObject SwitchType = {
     .tp_methods = methods,
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, NULL};
-
-PyMODINIT_FUNC PyInit__compiled(void) {
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &SwitchType) < 0) Py_CLEAR(module);
-    return module;
-}
+EXTENSION(TYPES(&SwitchType), {NULL})

@@ -162,10 +162,4 @@ static PyTypeObject FastMethodType = {
     .tp_getset = (PyGetSetDef[]){{"__wrapped__", (getter)class_method}, {"applies", (getter)method_applies}, {NULL}},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, NULL};
-
-PyMODINIT_FUNC PyInit__compiled(void) {
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &FastMethodType) < 0) Py_CLEAR(module);
-    return module;
-}
+EXTENSION(TYPES(&FastMethodType), {NULL})

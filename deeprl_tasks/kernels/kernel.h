@@ -1,5 +1,8 @@
-/* What all extensions share. The C files of each kernel's folder make one, `_compiled`. The file that defines
-   its module says `#define IMPORTS_NUMPY` first, and ends in `KERNEL_MODULE`. */
+/* What all extensions share. The C files of a folder make one. The file that defines its module says
+   `#define IMPORTS_NUMPY` first, and ends in `EXTENSION`.
+
+   They need no GIL, because they keep their state in the env or the pool that they work on. As with the Python
+   that they replace, only one thread may use that env or pool at a time. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -10,15 +13,21 @@
 #endif
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
+#include <stdatomic.h>
 
 #define ARRAY(object) ((PyArrayObject *)(object))
 
 /* The interned string for a name, which is made on first use: `PyObject_GetAttr(layer, NAME(env))`. */
-#define NAME(name)                                                \
-    ({                                                            \
-        static PyObject *interned;                                \
-        interned ? interned : (interned = PyUnicode_InternFromString(#name)); \
-    })
+#define NAME(name) NAME_AT(__COUNTER__, #name)
+#define NAME_AT(place, text) interned(place + Py_BUILD_ASSERT_EXPR(place < NAMES_IN_A_FILE), text)
+enum { NAMES_IN_A_FILE = 96 };
+
+static inline PyObject *interned(int place, const char *text) {
+    static _Atomic(PyObject *) names[NAMES_IN_A_FILE];
+    PyObject *name = names[place];
+    if (!name) names[place] = name = PyUnicode_InternFromString(text);
+    return name;
+}
 
 typedef PyObject *CFunction(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 
@@ -48,20 +57,36 @@ static inline int is_plain_array(PyObject *object) {
     return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(ARRAY(object)) && PyArray_ISNUMBER(ARRAY(object));
 }
 
+static inline int is_false(PyObject *flag) { return flag == Py_False || flag == PyArrayScalar_False; }
+
+static inline int is_double(PyObject *number) {
+    return PyFloat_CheckExact(number) || Py_IS_TYPE(number, &PyDoubleArrType_Type);
+}
+
 /* Raises TypeError unless a function got `expected` arguments. */
 static inline int has_arguments(Py_ssize_t found, Py_ssize_t expected) {
     if (found != expected) PyErr_Format(PyExc_TypeError, "Expected %zd arguments, but found %zd.", expected, found);
     return found == expected;
 }
 
-/* An entry for `KERNEL_MODULE`: a `CFunction`. */
+static inline PyObject *new_module(PyModuleDef *definition, PyTypeObject *const *types) {
+    PyObject *module = PyModule_Create(definition);
+    for (; module && types && *types; types++)
+        if (PyModule_AddType(module, *types) < 0) Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
+    return module;
+}
+
+#define TYPES(...) ((PyTypeObject *[]){__VA_ARGS__, NULL})
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
-/* Defines the extension, with these `FUNCTION`s. */
-#define KERNEL_MODULE(...)                                                                         \
-    static PyMethodDef functions[] = {__VA_ARGS__, {NULL}};                                        \
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, functions};     \
-    PyMODINIT_FUNC PyInit__compiled(void) {                                                        \
-        import_array();                                                                            \
-        return PyModule_Create(&definition);                                                       \
+/* Defines the module, with these `TYPES` or NULL, and these `FUNCTION`s or {NULL}. */
+#define EXTENSION(types, ...)                                                                  \
+    static PyMethodDef functions[] = {__VA_ARGS__, {NULL}};                                    \
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, -1, functions}; \
+    PyMODINIT_FUNC PyInit__compiled(void) {                                                    \
+        import_array();                                                                        \
+        return new_module(&definition, types);                                                 \
     }

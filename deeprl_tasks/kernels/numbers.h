@@ -58,11 +58,8 @@ typedef struct {
     double sin, cos;
 } Direction;
 
-/* The compiler makes one `sincos` of the two calls. Between these bounds, glibc's takes another way than `sin`. */
-static inline Direction direction(double angle) {
-    if (fabs(angle) < 0.85 || fabs(angle) > 2.43) return (Direction){sin(angle), cos(angle)};
-    return (Direction){sin(hidden(angle)), cos(hidden(angle))};
-}
+/* The compiler would make one `sincos` of the two calls, whose last bits differ in some C libraries. */
+static inline Direction direction(double angle) { return (Direction){sin(hidden(angle)), cos(hidden(angle))}; }
 
 /* What `Generator.uniform` would draw. */
 static inline double uniform(bitgen_t *generator, double low, double high) {
@@ -85,15 +82,16 @@ static inline bool has_text(PyObject *owner, PyObject *name, const char *text) {
 static inline bool has_window(PyObject *env) { return has_text(env, NAME(render_mode), "human"); }
 
 /* The value of a Python int or of one of numpy's usual integers, and -1 for anything else. */
-static inline long as_index(PyObject *object) {
+static inline long long as_index(PyObject *object) {
     int overflow;
     if (object && Py_IS_TYPE(object, &PyLongArrType_Type)) return PyArrayScalar_VAL(object, Long);
+    if (object && Py_IS_TYPE(object, &PyLongLongArrType_Type)) return PyArrayScalar_VAL(object, LongLong);
     if (object && Py_IS_TYPE(object, &PyIntArrType_Type)) return PyArrayScalar_VAL(object, Int);
-    return object && PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
+    return object && PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : -1;
 }
 
 /* Whether `action` is below `count`, and in the env's action space, as the env asserts. */
-static inline bool is_choice(PyObject *env, long action, long count) {
+static inline bool is_choice(PyObject *env, long long action, int count) {
     PyObject *space = attribute(env, NAME(action_space));
     PyObject *start = attribute(space, NAME(start)), *size = attribute(space, NAME(n));
     bool is_in = as_index(start) == 0 && as_index(size) == count && 0 <= action && action < count;

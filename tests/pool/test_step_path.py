@@ -168,7 +168,7 @@ def test_steps_leak_neither_references_nor_memory(open_pool, processes):
 
 
 def test_without_the_extension_a_pool_says_so_once(open_pool, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "deeprl_tasks.pool.protocol.compiled._step", None)
+    monkeypatch.setitem(sys.modules, "deeprl_tasks.pool.protocol.compiled._compiled", None)
     with caplog.at_level(logging.WARNING):
         pools = [open_pool("FrozenLake-v1", 2, seed=0, processes=processes) for processes in (0, 1)]
     assert caplog.text.count("without its C extension") == 1

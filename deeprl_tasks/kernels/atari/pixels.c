@@ -183,4 +183,4 @@ static PyObject *shrink(PyObject *module, PyObject *const *args, Py_ssize_t narg
     Py_RETURN_TRUE;
 }
 
-KERNEL_MODULE(FUNCTION(paint), FUNCTION(to_grey), FUNCTION(shrink))
+EXTENSION(NULL, FUNCTION(paint), FUNCTION(to_grey), FUNCTION(shrink))

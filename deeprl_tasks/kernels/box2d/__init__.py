@@ -1,7 +1,6 @@
 """LunarLander and BipedalWalker. Box2D does the physics, and the kernels replace the Python around it."""
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -19,6 +18,10 @@ _compiled: Any = import_module(f"{__name__}._compiled")
 _LANDER_ARGUMENTS = ("continuous", "gravity", "enable_wind", "wind_power", "turbulence_power")
 # A b2Fixture and a b2Contact are at least this many pointers long.
 _FIXTURE_WORDS, _CONTACT_WORDS = 9, 16
+_METHODS = (
+    "_ZN7b2World18SetContactListenerEP17b2ContactListener",
+    "_ZNK7b2World7RayCastEP17b2RayCastCallbackRK6b2Vec2S4_",
+)
 
 
 def _build_step(step: Any, module: Any, arguments: tuple[str, ...], env: Any) -> Callable[..., Any]:
@@ -47,15 +50,18 @@ def _link_callbacks() -> bool:
     contact = world.contacts[0]
     fixture = contact.fixtureA
     try:
+        library = ctypes.CDLL(Box2D._Box2D.__file__)
+        methods = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _METHODS]
         offsets = [_offset(part, contact, _CONTACT_WORDS) for part in (fixture, contact.fixtureB)]
         offsets += (
             _offset(fixture.body, fixture, _FIXTURE_WORDS),
             int(fixture.filterData.this) - int(fixture.this),
         )
-    except ValueError:
+    except (AttributeError, OSError, ValueError):
         return False
-    is_inside = 0 < offsets[-1] < 8 * _FIXTURE_WORDS  # the binding might hand out a copy of the filter
-    return is_inside and bool(_compiled.link_library((os.fsencode(Box2D._Box2D.__file__), *offsets)))
+    if is_inside := 0 < offsets[-1] < 8 * _FIXTURE_WORDS:  # the binding might hand out a copy of the filter
+        _compiled.link_library((*methods, *offsets))
+    return is_inside
 
 
 def _offset(part: Any, owner: Any, words: int) -> int:

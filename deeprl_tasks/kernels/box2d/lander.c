@@ -14,7 +14,7 @@ static bool read_lander(Lander *self, const Scene *scene) {
     self->is_continuous = continuous == Py_True;
     bool is_discrete = continuous == Py_False;
     Py_XDECREF(continuous);
-    long choice = as_index(scene->action);
+    long long choice = as_index(scene->action);
     double pushes[2] = {choice == 2, choice % 2 ? choice - 2 : 0};
     if (!(self->is_continuous ? as_floats(scene->action, pushes, 2) : is_discrete && is_choice(env, choice, 4)))
         return false;

@@ -47,7 +47,7 @@ static PyObject *advance(Walker *self, Scene *scene, const double *pushes, int b
     }
     PyObject *position = get(hull, NAME(position));
     for (int place = 0; place < RAYS; place++) {
-        Direction way = direction(hidden(1.5 * place / 10));
+        Direction way = direction(1.5 * place / 10);
         double reach = self->LIDAR_RANGE;
         PyObject *lidar = PyTuple_GET_ITEM(rays, place);
         *next++ = cast(scene, lidar, position, at, at.x + way.sin * reach, at.y - way.cos * reach);

@@ -1,13 +1,11 @@
 /* Steps a world and casts rays, with callbacks in C. Through the binding, each one costs a call into Python.
 
-   The wheel has no headers. So this file finds two public methods of b2World by name, and lays out the two
+   The wheel has no headers. So two public methods of b2World are found by name, and this file lays out the two
    interfaces that it implements as the Itanium C++ ABI does: an object begins with a pointer to its virtual
    methods, of which the first two are destructors. C cannot catch Box2D's exceptions, so whatever may throw one is
-   called through the binding. So is everything, if the methods are not found. */
+   called through the binding. So is everything, if the methods are not found, as on Windows. */
 #define IMPORTS_NUMPY
 #include "world.h"
-
-#include <dlfcn.h>
 
 /* b2ContactListener */
 typedef struct Listener {
@@ -162,16 +160,15 @@ PyObject *with_scene(PyObject *(*step)(Scene *), PyObject *const *args, Py_ssize
     return result;
 }
 
-/* link_library((path, *offsets)): whether the binding's library, which must be loaded, has the two methods */
+/* link_library((the addresses of the two methods, *offsets)) */
 static PyObject *link_library(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
-    const char *path;
+    unsigned long long setter, caster;
     if (!has_arguments(nargs, 1) ||
-        !PyArg_ParseTuple(args[0], "yllll", &path, &a_offset, &b_offset, &body_offset, &category_offset))
+        !PyArg_ParseTuple(args[0], "KKllll", &setter, &caster, &a_offset, &b_offset, &body_offset, &category_offset))
         return NULL;
-    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
-    set_listener = library ? dlsym(library, "_ZN7b2World18SetContactListenerEP17b2ContactListener") : NULL;
-    cast_ray = library ? dlsym(library, "_ZNK7b2World7RayCastEP17b2RayCastCallbackRK6b2Vec2S4_") : NULL;
-    return PyBool_FromLong(set_listener && cast_ray);
+    set_listener = (void (*)(void *, void *))(uintptr_t)setter;
+    cast_ray = (void (*)(void *, Ray *, const Vector *, const Vector *))(uintptr_t)caster;
+    Py_RETURN_NONE;
 }
 
-KERNEL_MODULE(FUNCTION(link_library), FUNCTION(step_lander), FUNCTION(step_walker))
+EXTENSION(NULL, FUNCTION(link_library), FUNCTION(step_lander), FUNCTION(step_walker))

@@ -6,7 +6,7 @@ enum { TERMINATED = 1, TRUNCATED = 2 };
 
 /* The arrays of `Outputs`, in the order that `new_batch` takes them. */
 enum { STATES, TERMINAL_STATES, REWARDS, RETURNS, FINAL_RETURNS, LENGTHS, FINAL_LENGTHS, ENDS, OUTPUTS };
-static const int TYPES[] = {NPY_FLOAT, NPY_FLOAT, NPY_DOUBLE, NPY_DOUBLE, NPY_DOUBLE, NPY_INT64, NPY_INT64, NPY_UINT8};
+static const int KINDS[] = {NPY_FLOAT, NPY_FLOAT, NPY_DOUBLE, NPY_DOUBLE, NPY_DOUBLE, NPY_INT64, NPY_INT64, NPY_UINT8};
 
 typedef struct {
     AnyBody copy;
@@ -34,7 +34,7 @@ PyObject *new_batch(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     for (int output = 0; output < OUTPUTS; output++) {
         PyArrayObject *array = ARRAY(args[output]);
         bool holds_states = output <= TERMINAL_STATES;
-        if (!PyArray_Check(args[output]) || !PyArray_ISBEHAVED(array) || PyArray_TYPE(array) != TYPES[output] ||
+        if (!PyArray_Check(args[output]) || !PyArray_ISBEHAVED(array) || PyArray_TYPE(array) != KINDS[output] ||
             PyArray_NDIM(array) != 1 + holds_states || (holds_states && PyArray_STRIDE(array, 1) != sizeof(float)))
             Py_RETURN_NONE;
         head.count = PyArray_DIM(ARRAY(args[STATES]), 0);

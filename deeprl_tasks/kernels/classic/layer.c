@@ -62,5 +62,5 @@ static PyObject *reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs
     return physics->write(body, env) ? Py_BuildValue("N{}", new_observation(physics, body)) : NULL;
 }
 
-KERNEL_MODULE(FUNCTION(step), FUNCTION(reset), FUNCTION(new_batch), FUNCTION(read_row), FUNCTION(write_row),
-              FUNCTION(step_rows))
+EXTENSION(NULL, FUNCTION(step), FUNCTION(reset), FUNCTION(new_batch), FUNCTION(read_row),
+          FUNCTION(write_row), FUNCTION(step_rows))

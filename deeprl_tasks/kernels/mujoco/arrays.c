@@ -126,5 +126,5 @@ static PyObject *clipped(PyObject *module, PyObject *const *args, Py_ssize_t nar
     return result;
 }
 
-KERNEL_MODULE(FUNCTION(take_action), FUNCTION(untimed), FUNCTION(sum_of_squares), FUNCTION(joined),
-              FUNCTION(surely_within), FUNCTION(clipped))
+EXTENSION(NULL, FUNCTION(take_action), FUNCTION(untimed), FUNCTION(sum_of_squares), FUNCTION(joined),
+          FUNCTION(surely_within), FUNCTION(clipped))

@@ -59,8 +59,8 @@ PyObject *flattened(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
 /* For a Dict of Boxes that all have one dtype. It is bound to the class Box, and then as above with the class Dict. */
 PyObject *flattened_dict(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 7)) return NULL;
-    PyObject *spaces = lookup(box_attributes(args + 1, NAME(observation_space), NAME(_observation_space)), NAME(spaces));
-    PyObject *given = args[6], *key, *space, *part = NULL;
+    PyObject *attributes = box_attributes(args + 1, NAME(observation_space), NAME(_observation_space));
+    PyObject *spaces = lookup(attributes, NAME(spaces)), *given = args[6], *key, *space, *part = NULL;
     if (!spaces || !PyDict_CheckExact(spaces) || !PyDict_CheckExact(given)) Py_RETURN_NOTIMPLEMENTED;
     npy_intp size = 0;
     for (Py_ssize_t place = 0; PyDict_Next(spaces, &place, &key, &space); size += PyArray_SIZE(ARRAY(part))) {

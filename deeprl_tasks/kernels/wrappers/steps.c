@@ -212,8 +212,8 @@ static PyObject *normalizing_step(PyObject *module, PyObject *const *args, Py_ss
     return with_value(result, 1, reward);
 }
 
-KERNEL_MODULE(FUNCTION(passing_step), FUNCTION(passing_reset), FUNCTION(limited_step), FUNCTION(limited_reset),
-              FUNCTION(statistics_step), FUNCTION(monitor_step), FUNCTION(action_step), FUNCTION(observation_step),
-              FUNCTION(observation_reset), FUNCTION(reward_step), FUNCTION(normalizing_step), FUNCTION(flattened),
-              FUNCTION(flattened_dict), FUNCTION(clipped_action), FUNCTION(normalized_observation),
-              FUNCTION(normalized_reward))
+EXTENSION(NULL, FUNCTION(passing_step), FUNCTION(passing_reset), FUNCTION(limited_step),
+          FUNCTION(limited_reset), FUNCTION(statistics_step), FUNCTION(monitor_step), FUNCTION(action_step),
+          FUNCTION(observation_step), FUNCTION(observation_reset), FUNCTION(reward_step), FUNCTION(normalizing_step),
+          FUNCTION(flattened), FUNCTION(flattened_dict), FUNCTION(clipped_action), FUNCTION(normalized_observation),
+          FUNCTION(normalized_reward))

@@ -5,12 +5,6 @@
 #define TERMINATED(result) PyTuple_GET_ITEM(result, 2)
 #define TRUNCATED(result) PyTuple_GET_ITEM(result, 3)
 
-static inline int is_false(PyObject *flag) { return flag == Py_False || flag == PyArrayScalar_False; }
-
-static inline int is_double(PyObject *number) {
-    return PyFloat_CheckExact(number) || Py_IS_TYPE(number, &PyDoubleArrType_Type);
-}
-
 /* Borrows the `__dict__` of an object, or is NULL without an error. Most of a wrapper's step is reading and
    writing attributes, which takes half as long there. */
 static inline PyObject *attributes_of(PyObject *owner) {

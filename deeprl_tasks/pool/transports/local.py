@@ -54,7 +54,7 @@ class LocalTransport(Transport):
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         if (step := self._broadcast) is not None:
-            quiet = self._exchange.wait(
+            quiet = self._exchange.wait_for_slots(
                 self.site.slots, True, CHECK_SECONDS if block else 0, self.site.caller_polls
             )
             if quiet and not self._closed:
@@ -158,7 +158,7 @@ class LocalTransport(Transport):
         local = self._local(connections)
         slots = [each.slot for each in local]
         if all(slot and not slot.has_message for slot in slots):
-            self._exchange.wait(slots, False, CHECK_SECONDS, local[0].polls)
+            self._exchange.wait_for_slots(slots, False, CHECK_SECONDS, local[0].polls)
         else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
             wait_for_any([each.channel for each in local], 0.001 if self._exchange else CHECK_SECONDS)
 

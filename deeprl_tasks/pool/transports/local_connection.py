@@ -118,9 +118,7 @@ class LocalConnection(Connection):
             self.channel = Channel(near, site.recipe.threads)
             on_failure.callback(self.channel.close)
             counters = site.counters.open(child.COUNTERS_BYTES)
-            self.slot = site.exchange and site.exchange.Slot(
-                counters, control, near[0], tasks.start // len(tasks)
-            )
+            self.slot = site.exchange and site.exchange.Slot(counters, control, near[0])
             self._spool = SpoolReader()
             on_failure.callback(self._spool.close)
             self._crash_file = anonymous_file()
@@ -222,7 +220,7 @@ class LocalConnection(Connection):
     def _read(self, seconds: float) -> Reply[Any] | None:
         if slot := self.slot:
             if seconds:
-                self._site.exchange.wait([slot], False, seconds, self.polls)
+                self._site.exchange.wait_for_slots([slot], False, seconds, self.polls)
             answered = slot.answered  # read first: the worker may answer between this line and the next
             if not slot.has_message:
                 return QUIET if answered else None

@@ -1,7 +1,6 @@
 """The C extension for the step path, and whether it is in use. Each of its parts has a twin in Python."""
 
 import os
-import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -20,10 +19,10 @@ _ENDED, _BEGAN = int(End.TERMINATED | End.TRUNCATED), int(End.BEGAN)
 
 def extension() -> Any:
     """The compiled module, or None if the plain Python path is in use."""
-    if sys.platform != "linux" or os.environ.get(VARIABLE) == "0":
+    if os.environ.get(VARIABLE) == "0":
         return None
     try:
-        return import_module("deeprl_tasks.pool.protocol.compiled._step")
+        return import_module("deeprl_tasks.pool.protocol.compiled._compiled")
     except ImportError:
         return None
 
@@ -35,7 +34,7 @@ def step_path() -> str:
 
 def notice_if_missing() -> None:
     """Tell the user, once, if the extension could be in use and is not."""
-    if sys.platform == "linux" and os.environ.get(VARIABLE) != "0" and not extension():
+    if os.environ.get(VARIABLE) != "0" and not extension():
         notice(
             "deeprl_tasks was installed without its C extension, so pools step more slowly, with the same "
             "results. Install a C compiler and Python's headers, then install deeprl_tasks again."

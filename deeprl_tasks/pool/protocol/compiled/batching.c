@@ -3,7 +3,7 @@
 
 /* The dtype of an array of numbers like `value`, or NPY_OBJECT. Gymnasium counts np.bool_ as an object. */
 static int dtype_for(PyObject *value) {
-    if (PyFloat_CheckExact(value) || Py_IS_TYPE(value, &PyDoubleArrType_Type)) return NPY_FLOAT64;
+    if (is_double(value)) return NPY_FLOAT64;
     if (Py_IS_TYPE(value, &PyFloatArrType_Type)) return NPY_FLOAT32;
     if (PyLong_CheckExact(value)) return NPY_INT64;
     if (PyBool_Check(value)) return NPY_BOOL;
@@ -34,7 +34,8 @@ static PyObject *batch(PyObject *column_of, PyObject *infos);
 /* Adds the array for `key`, and its mask, to `result`. Rows before `first` lack the key. */
 static int add_key(PyObject *column_of, PyObject *infos, npy_intp first, PyObject *key, PyObject *result) {
     npy_intp count = PyList_GET_SIZE(infos);
-    PyObject *values = PyList_New(count), *mask = PyArray_ZEROS(1, &count, NPY_BOOL, 0), *column = NULL, *mask_key = NULL;
+    PyObject *values = PyList_New(count), *mask = PyArray_ZEROS(1, &count, NPY_BOOL, 0);
+    PyObject *column = NULL, *mask_key = NULL;
     if (values && mask) {
         npy_bool *has = PyArray_DATA(ARRAY(mask));
         int dtype = NPY_NOTYPE, all_dicts = 1;
@@ -46,7 +47,8 @@ static int add_key(PyObject *column_of, PyObject *infos, npy_intp first, PyObjec
             all_dicts &= PyDict_Check(value);
             dtype = row == first || dtype == dtype_for(value) ? dtype_for(value) : NPY_NOTYPE;
         }
-        if (PyUnicode_Check(key) && !PyUnicode_CompareWithASCIIString(key, "final_obs")) dtype = NPY_OBJECT, all_dicts = 0;
+        if (PyUnicode_Check(key) && !PyUnicode_CompareWithASCIIString(key, "final_obs"))
+            dtype = NPY_OBJECT, all_dicts = 0;
         if (all_dicts) column = batch(column_of, values);
         else if (dtype != NPY_NOTYPE) column = usual_array(values, has, dtype);
         if (!column && !PyErr_Occurred()) column = PyObject_CallFunctionObjArgs(column_of, key, values, mask, NULL);

@@ -5,7 +5,7 @@
    or a reply that the slot cannot hold goes through the pipe, and the slot only says so.
 
    Both sides poll for a while, since waking from sleep takes longer than a cheap step. Then they sleep on a
-   futex. All workers sleep on one word, `requests`, so one system call wakes them all. The caller sleeps on
+   `Bell`. All workers sleep on one word, `requests`, so one system call can wake them all. The caller sleeps on
    `answers`, and says at which count it wants to be woken.
 
    No wake-up is lost. A sleeper reads the word, says that it is asleep, looks at the slots once more, and has
@@ -13,17 +13,8 @@
    sleepers. All of these accesses are sequentially consistent, so one side always sees the other's. They also
    order the plain memory around them, on any processor. */
 #include "step.h"
+#include "waiting.h"
 
-#include <linux/futex.h>
-#include <poll.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <sys/syscall.h>
-#include <time.h>
-
-/* Times are in nanoseconds. */
-#define MICROSECONDS 1000LL
-#define MILLISECONDS 1000000LL
 #define POLL_TIME (2 * MILLISECONDS)
 #define BRIEF_POLL_TIME (300 * MICROSECONDS)
 #define LONGEST_POLL_TIME (5 * MILLISECONDS)
@@ -43,6 +34,7 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t requests;
     _Alignas(CACHE_LINE) _Atomic uint32_t answers;
     _Atomic uint32_t wake_at, caller_asleep;
+    uint64_t bell_name;
 } Counters;
 
 typedef struct {
@@ -50,7 +42,7 @@ typedef struct {
     /* Written by the caller. `tasks` is the number of indices that precede the actions in `data`. */
     _Alignas(CACHE_LINE) _Atomic uint32_t posted;
     int32_t tasks, type, axes;
-    uint32_t wake_bit;
+    uint64_t bell_name;
     int64_t posted_at;
     npy_intp shape[MOST_AXES];
     /* Written by the worker, but the caller clears `has_message`. */
@@ -68,47 +60,32 @@ typedef struct {
     Counters *counters;
     SlotMemory *memory;
     PyObject *all_tasks;
-    int pipe, pipe_closed, lateness;
+    Bell worker_bell, caller_bell;
+    Py_ssize_t pipe;
+    int pipe_closed, lateness;
     int64_t paused_until;
     /* The worker's: when its last request came, and how long it had waited for that. */
     int64_t began, waited;
 } Slot;
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000 * MILLISECONDS + time.tv_nsec;
-}
-
-static void sleep_on(_Atomic uint32_t *word, uint32_t value, int64_t until, uint32_t bits) {
-    struct timespec time = {until / (1000 * MILLISECONDS), until % (1000 * MILLISECONDS)};
-    syscall(SYS_futex, word, FUTEX_WAIT_BITSET, value, &time, NULL, bits);
-}
-
-static void wake(_Atomic uint32_t *word, uint32_t bits) {
-    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, bits);
-}
-
 static int is_answered(Slot *slot) { return slot->memory->answered == slot->memory->posted; }
 
-static int has_closed_pipe(Slot *slot) {
-    struct pollfd watched = {slot->pipe, 0, 0};
-    return slot->pipe_closed |= poll(&watched, 1, 0) > 0;
-}
+static int has_closed_pipe(Slot *slot) { return slot->pipe_closed |= is_hung_up(slot->pipe); }
 
 static void note_delay(Slot *slot, int64_t sent_at, int64_t seen_at) {
-    if (seen_at - sent_at <= LATE_TIME) slot->lateness -= slot->lateness > 0;
-    else if ((slot->lateness += LATE_WEIGHT) >= TOO_OFTEN_LATE) slot->lateness = 0, slot->paused_until = seen_at + PAUSE_TIME;
+    slot->lateness += seen_at - sent_at > LATE_TIME ? LATE_WEIGHT : -(slot->lateness > 0);
+    if (slot->lateness >= TOO_OFTEN_LATE) slot->lateness = 0, slot->paused_until = seen_at + PAUSE_TIME;
 }
 
 /* The caller's side */
 
 static int can_hold(Slot *slot, PyObject *actions, Py_ssize_t rows, Py_ssize_t indices) {
+    Py_ssize_t room = slot->buffer.len - sizeof(SlotMemory) - indices * sizeof(int64_t);
     return is_plain_array(actions) && PyArray_NDIM(ARRAY(actions)) && PyArray_NDIM(ARRAY(actions)) <= MOST_AXES &&
-           (Py_ssize_t)(sizeof(SlotMemory) + indices * sizeof(int64_t)) + rows * row_bytes(ARRAY(actions)) <= slot->buffer.len;
+           rows * row_bytes(ARRAY(actions)) <= room;
 }
 
-static void write_actions(SlotMemory *memory, PyArrayObject *actions, Py_ssize_t first, Py_ssize_t rows, char *target) {
+static void write_actions(SlotMemory *memory, PyArrayObject *actions, npy_intp first, npy_intp rows, char *target) {
     memory->type = PyArray_TYPE(actions), memory->axes = PyArray_NDIM(actions);
     memcpy(memory->shape, PyArray_DIMS(actions), memory->axes * sizeof(npy_intp));
     memory->shape[0] = rows;
@@ -118,12 +95,18 @@ static void write_actions(SlotMemory *memory, PyArrayObject *actions, Py_ssize_t
 /* Tells the workers of these slots, which have been filled, to start. */
 static void publish(Slot *const *slots, Py_ssize_t count) {
     int64_t time = now();
-    uint32_t sleepers = 0;
-    for (Py_ssize_t place = 0; place < count; place++) slots[place]->memory->posted_at = time, slots[place]->memory->posted++;
+    Bell *sleepers = NULL;
+    for (Py_ssize_t place = 0; place < count; place++) {
+        slots[place]->memory->posted_at = time;
+        slots[place]->memory->posted++;
+    }
     slots[0]->counters->requests++;
-    for (Py_ssize_t place = 0; place < count; place++)
-        if (slots[place]->memory->asleep) sleepers |= slots[place]->memory->wake_bit;
-    if (sleepers) wake(&slots[0]->counters->requests, sleepers);
+    for (Py_ssize_t place = 0; place < count; place++) {
+        if (!slots[place]->memory->asleep) continue;
+        slots[place]->worker_bell.next = sleepers;
+        sleepers = &slots[place]->worker_bell;
+    }
+    if (sleepers) ring(sleepers);
 }
 
 /* A new tuple of these slots, so that closing the pool meanwhile cannot free them. */
@@ -162,7 +145,8 @@ static PyObject *slot_post(Slot *slot, PyObject *const *args, Py_ssize_t nargs) 
     int all = PyRange_Check(args[0]);
     Py_ssize_t rows = PyObject_Length(args[0]), indices = all ? 0 : rows;
     if (rows < 0) return NULL;
-    if (!(all || PyList_Check(args[0])) || !can_hold(slot, args[1], rows, indices) || PyArray_DIM(ARRAY(args[1]), 0) != rows)
+    if (!(all || PyList_Check(args[0])) || !can_hold(slot, args[1], rows, indices) ||
+        PyArray_DIM(ARRAY(args[1]), 0) != rows)
         Py_RETURN_FALSE;
     int64_t *index = (int64_t *)slot->memory->data;
     for (Py_ssize_t place = 0; place < indices; place++)
@@ -194,7 +178,7 @@ static uint32_t missing_answers(Slot *const *slots, Py_ssize_t count, int all) {
 /* Whether two of the workers share a core while none is on the caller's. Linux moves a worker only to a
    core that is idle, so the caller must then sleep rather than poll. */
 static int keeps_a_core_from_workers(Slot *const *slots, Py_ssize_t count) {
-    int own = sched_getcpu(), shared = 0;
+    int own = present_core(), shared = 0;
     for (Py_ssize_t place = 0; place < count; place++) {
         int core = slots[place]->memory->core;
         if (core == own) return 0;
@@ -208,7 +192,7 @@ static int poll_for_answers(Slot *const *slots, Py_ssize_t count, int all) {
     if (began < slots[0]->paused_until || keeps_a_core_from_workers(slots, count)) return 0;
     for (; missing_answers(slots, count, all); time = now()) {
         if (time - began > POLL_TIME) return 0;
-        sched_yield(); /* without this, polling collapses when processes outnumber cores */
+        yield_core(); /* without this, polling collapses when processes outnumber cores */
     }
     for (Py_ssize_t place = 0; place < count; place++) latest = Py_MAX(latest, slots[place]->memory->answered_at);
     note_delay(slots[0], Py_MAX(began, latest), time);
@@ -216,22 +200,22 @@ static int poll_for_answers(Slot *const *slots, Py_ssize_t count, int all) {
 }
 
 /* Returns 1 if the answers have come or a worker has closed its pipe, and 0 if there is reason to go on. */
-static int sleep_for_answers(Slot *const *slots, Py_ssize_t count, int all, int64_t until) {
+static int sleep_for_answers(Slot *const *slots, Py_ssize_t count, int all) {
     Counters *counters = slots[0]->counters;
     /* Read first, so that an answer which is counted twice makes the wake-up early, never late. */
     uint32_t answers = counters->answers, missing = missing_answers(slots, count, all);
     if (!missing) return 1;
     counters->wake_at = answers + missing;
     counters->caller_asleep = 1;
-    sleep_on(&counters->answers, answers, until, FUTEX_BITSET_MATCH_ANY);
+    sleep_on(&slots[0]->caller_bell, answers, CALLER_SLEEP_TIME);
     counters->caller_asleep = 0;
     if (!missing_answers(slots, count, all)) return 1;
-    for (Py_ssize_t place = 0; now() >= until && place < count; place++)
+    for (Py_ssize_t place = 0; place < count; place++)
         if (!is_answered(slots[place]) && has_closed_pipe(slots[place])) return 1;
     return 0;
 }
 
-/* wait(slots, all, seconds, polls) waits for the answers of all these slots, or of any one.
+/* wait_for_slots(slots, all, seconds, polls) waits for the answers of all these slots, or of any one.
    True if all have answered, and none has a message in its pipe. */
 PyObject *wait_for_slots(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arguments(nargs, 4)) return NULL;
@@ -240,17 +224,19 @@ PyObject *wait_for_slots(PyObject *module, PyObject *const *args, Py_ssize_t nar
     if (!held) return NULL;
     Slot **slots = (Slot **)PySequence_Fast_ITEMS(held);
     Py_ssize_t count = PyTuple_GET_SIZE(held);
-    int all = args[1] == Py_True, over = seconds <= 0 || !missing_answers(slots, count, all), interrupted = 0, quiet = 1;
+    int all = args[1] == Py_True, interrupted = 0, quiet = 1;
+    int over = seconds <= 0 || !missing_answers(slots, count, all);
     if (!over && args[3] == Py_True) {
         Py_BEGIN_ALLOW_THREADS over = poll_for_answers(slots, count, all);
         Py_END_ALLOW_THREADS
     }
-    int64_t deadline = over ? 0 : now() + (int64_t)(seconds * 1000 * MILLISECONDS);
+    int64_t deadline = over ? 0 : now() + (int64_t)(seconds * SECONDS);
     while (!over && !(interrupted = PyErr_CheckSignals())) {
-        Py_BEGIN_ALLOW_THREADS over = sleep_for_answers(slots, count, all, now() + CALLER_SLEEP_TIME) || now() > deadline;
+        Py_BEGIN_ALLOW_THREADS over = sleep_for_answers(slots, count, all) || now() > deadline;
         Py_END_ALLOW_THREADS
     }
-    for (Py_ssize_t place = 0; place < count; place++) quiet &= is_answered(slots[place]) && !slots[place]->memory->has_message;
+    for (Py_ssize_t place = 0; place < count; place++)
+        quiet &= is_answered(slots[place]) && !slots[place]->memory->has_message;
     Py_DECREF(held);
     return interrupted ? NULL : PyBool_FromLong(quiet);
 }
@@ -269,17 +255,16 @@ static void poll_for_request(Slot *slot, int64_t idle_since) {
     int64_t time = BRIEF_POLL_TIME + idle_since - slot->began;
     if (slot->waited < LONGEST_POLL_TIME / 2) time += POLL_TIME + 2 * slot->waited;
     int64_t until = idle_since < slot->paused_until ? 0 : idle_since + Py_MIN(time, LONGEST_POLL_TIME);
-    while (is_answered(slot) && now() < until) sched_yield();
+    while (is_answered(slot) && now() < until) yield_core();
     if (until && !is_answered(slot)) note_delay(slot, slot->memory->posted_at, now());
 }
 
 static void sleep_for_request(Slot *slot) {
     uint32_t requests = slot->counters->requests;
-    int64_t until = now() + WORKER_SLEEP_TIME;
     slot->memory->asleep = 1;
-    if (is_answered(slot)) sleep_on(&slot->counters->requests, requests, until, slot->memory->wake_bit);
+    if (is_answered(slot)) sleep_on(&slot->worker_bell, requests, WORKER_SLEEP_TIME);
     slot->memory->asleep = 0;
-    if (now() >= until) has_closed_pipe(slot);
+    if (is_answered(slot)) has_closed_pipe(slot);
 }
 
 /* next_request() waits, and returns a step's (tasks, actions), or None if the pipe must be read. */
@@ -313,40 +298,41 @@ static PyObject *slot_next_request(Slot *slot, PyObject *unused) {
 static PyObject *slot_answer(Slot *slot, PyObject *has_message) {
     SlotMemory *memory = slot->memory;
     Counters *counters = slot->counters;
-    atomic_store_explicit(&memory->core, sched_getcpu(), memory_order_relaxed);
+    atomic_store_explicit(&memory->core, present_core(), memory_order_relaxed);
     atomic_store_explicit(&memory->answered_at, now(), memory_order_relaxed);
     atomic_store_explicit(&memory->has_message, has_message == Py_True, memory_order_relaxed);
     memory->answered = memory->posted;
     uint32_t answers = ++counters->answers;
-    if (counters->caller_asleep && (int32_t)(answers - counters->wake_at) >= 0) wake(&counters->answers, FUTEX_BITSET_MATCH_ANY);
+    if (counters->caller_asleep && (int32_t)(answers - counters->wake_at) >= 0) ring(&slot->caller_bell);
     Py_RETURN_NONE;
 }
 
-/* Slot(counters, memory, pipe, number). `pipe` is this side's end for reading. Only the caller gives a number,
-   and two workers whose numbers differ by a multiple of 32 are woken together. */
+static int open_slot(Slot *slot, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "w*w*n", &slot->counters_buffer, &slot->buffer, &slot->pipe)) return 0;
+    if ((size_t)slot->counters_buffer.len < sizeof(Counters) || (size_t)slot->buffer.len < sizeof(SlotMemory))
+        return PyErr_SetString(PyExc_ValueError, "The memory is too small for a slot."), 0;
+    slot->counters = slot->counters_buffer.buf, slot->memory = slot->buffer.buf;
+    return open_bell(&slot->worker_bell, &slot->counters->requests, &slot->memory->bell_name) &&
+           open_bell(&slot->caller_bell, &slot->counters->answers, &slot->counters->bell_name) &&
+           (slot->all_tasks = PyObject_CallFunction((PyObject *)&PyRange_Type, "i", 0));
+}
+
+/* Slot(counters, memory, pipe). `pipe` is this side's end for reading. The caller makes its own first. */
 static PyObject *slot_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Slot *slot = (Slot *)type->tp_alloc(type, 0);
-    Py_ssize_t number = -1;
-    int ready = slot && PyArg_ParseTuple(args, "w*w*i|n", &slot->counters_buffer, &slot->buffer, &slot->pipe, &number);
-    if (ready && (slot->counters_buffer.len < (Py_ssize_t)sizeof(Counters) || slot->buffer.len < (Py_ssize_t)sizeof(SlotMemory)))
-        ready = 0, PyErr_SetString(PyExc_ValueError, "The memory is too small for a slot.");
-    if (!ready || !(slot->all_tasks = PyObject_CallFunction((PyObject *)&PyRange_Type, "i", 0))) {
-        Py_XDECREF(slot);
-        return NULL;
-    }
-    slot->counters = slot->counters_buffer.buf, slot->memory = slot->buffer.buf;
-    if (number >= 0) slot->memory->wake_bit = 1u << number % 32;
+    if (slot && !open_slot(slot, args)) Py_CLEAR(slot);
     return (PyObject *)slot;
 }
 
 static void slot_dealloc(Slot *slot) {
     PyBuffer_Release(&slot->counters_buffer), PyBuffer_Release(&slot->buffer);
+    close_bell(&slot->worker_bell), close_bell(&slot->caller_bell);
     Py_XDECREF(slot->all_tasks);
     Py_TYPE(slot)->tp_free(slot);
 }
 
 PyTypeObject SlotType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "deeprl_tasks.pool.protocol.compiled._step.Slot",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "deeprl_tasks.pool.protocol.compiled._compiled.Slot",
     .tp_doc = "The caller's or the worker's view of one worker's part of the exchange.",
     .tp_basicsize = sizeof(Slot),
     .tp_flags = Py_TPFLAGS_DEFAULT,
@@ -360,5 +346,7 @@ PyTypeObject SlotType = {
         {"answer", (PyCFunction)slot_answer, METH_O, NULL},
         {NULL},
     },
-    .tp_getset = (PyGetSetDef[]){{"answered", (getter)slot_answered}, {"has_message", (getter)slot_has_message}, {NULL}},
+    .tp_getset = (PyGetSetDef[]){
+        {"answered", (getter)slot_answered}, {"has_message", (getter)slot_has_message}, {NULL},
+    },
 };

@@ -67,7 +67,9 @@ static int write_info(Loop *loop, Py_ssize_t row, PyObject *info) {
     if (!PyDict_CheckExact(info)) return 0;
     if (!PyDict_GET_SIZE(info)) return 1;
     Py_ssize_t room = PyArray_DIM(ARRAY(loop->cells), 1);
-    return (CELL(int32_t, loop->sizes, row) = pack_into(&CELL(char, loop->cells, row), room, info, loop->dump_member)) != 0;
+    Py_ssize_t size = pack_into(&CELL(char, loop->cells, row), room, info, loop->dump_member);
+    CELL(int32_t, loop->sizes, row) = (int32_t)size;
+    return size != 0;
 }
 
 /* `result` has five values, or the four of a task's own `step`. In both, the flags lie between reward and info. */
@@ -75,11 +77,11 @@ static int store_usual(Loop *loop, Py_ssize_t row, PyObject *result) {
     Py_ssize_t last = PyTuple_CheckExact(result) ? PyTuple_GET_SIZE(result) - 1 : 0;
     if (last != 3 && last != 4) return 0;
     for (Py_ssize_t place = 2; place < last; place++)
-        if (PyTuple_GET_ITEM(result, place) != Py_False && PyTuple_GET_ITEM(result, place) != PyArrayScalar_False) return 0;
+        if (!is_false(PyTuple_GET_ITEM(result, place))) return 0;
     PyObject *given = PyTuple_GET_ITEM(result, 1);
     double reward;
     int64_t whole;
-    if (PyFloat_CheckExact(given) || Py_IS_TYPE(given, &PyDoubleArrType_Type)) reward = PyFloat_AS_DOUBLE(given);
+    if (is_double(given)) reward = PyFloat_AS_DOUBLE(given);
     else if (Py_IS_TYPE(given, &PyFloatArrType_Type)) reward = PyArrayScalar_VAL(given, Float);
     else if (PyLong_CheckExact(given) && read_integer(given, &whole)) reward = (double)whole;
     else return 0;
@@ -102,8 +104,8 @@ static PyObject *action_at(Loop *loop, PyArrayObject *actions, Py_ssize_t place)
 }
 
 static int can_split(PyObject *actions) {
-    return is_plain_array(actions) &&
-           (PyArray_NDIM(ARRAY(actions)) > 1 || (PyArray_NDIM(ARRAY(actions)) && PyArray_TYPE(ARRAY(actions)) == NPY_INT64));
+    int axes = is_plain_array(actions) ? PyArray_NDIM(ARRAY(actions)) : 0;
+    return axes > 1 || (axes && PyArray_TYPE(ARRAY(actions)) == NPY_INT64);
 }
 
 /* Hands the present exception to `out.fail`, which raises it again if it is a Ctrl-C. */
@@ -164,15 +166,15 @@ static PyObject *loop_run(Loop *loop, PyObject *const *args, Py_ssize_t nargs) {
 static PyObject *loop_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Loop *loop = (Loop *)type->tp_alloc(type, 0);
     PyObject *steps, *out, *one_per_task, *store, *step_finished, *dump_member, *buffers = NULL, *infos = NULL;
-    int ready = loop && PyArg_ParseTuple(args, "O!Ow*pOOOO", &PyList_Type, &steps, &out, &loop->progress, &loop->as_given,
-                                         &one_per_task, &store, &step_finished, &dump_member);
+    int ready = loop && PyArg_ParseTuple(args, "O!Ow*pOOOO", &PyList_Type, &steps, &out, &loop->progress,
+                                         &loop->as_given, &one_per_task, &store, &step_finished, &dump_member);
 #define KEEP(name) (loop->name = Py_NewRef(name))
 #define FROM(owner, name) (loop->name = PyObject_GetAttrString(owner, #name))
     ready = ready && KEEP(steps) && KEEP(out) && KEEP(one_per_task) && KEEP(store) && KEEP(step_finished) &&
-            KEEP(dump_member) && FROM(out, tasks) && FROM(out, states) && (buffers = PyObject_GetAttrString(out, "buffers")) &&
-            FROM(buffers, rewards) && FROM(buffers, ends) && FROM(buffers, returns) && FROM(buffers, lengths) &&
-            FROM(buffers, finished) && (infos = PyObject_GetAttrString(buffers, "infos")) && FROM(infos, sizes) &&
-            FROM(infos, cells);
+            KEEP(dump_member) && FROM(out, tasks) && FROM(out, states) &&
+            (buffers = PyObject_GetAttrString(out, "buffers")) && FROM(buffers, rewards) && FROM(buffers, ends) &&
+            FROM(buffers, returns) && FROM(buffers, lengths) && FROM(buffers, finished) &&
+            (infos = PyObject_GetAttrString(buffers, "infos")) && FROM(infos, sizes) && FROM(infos, cells);
     Py_XDECREF(buffers), Py_XDECREF(infos);
     if (!ready) Py_CLEAR(loop);
     return (PyObject *)loop;
@@ -198,7 +200,7 @@ static void loop_dealloc(Loop *loop) {
 }
 
 PyTypeObject LoopType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "deeprl_tasks.pool.protocol.compiled._step.Loop",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "deeprl_tasks.pool.protocol.compiled._compiled.Loop",
     .tp_doc = "Steps a batch's tasks in turn, and writes their results.",
     .tp_basicsize = sizeof(Loop),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,

@@ -121,17 +121,6 @@ static PyObject *read_ends(PyObject *module, PyObject *const *args, Py_ssize_t n
     return result;
 }
 
-static PyMethodDef functions[] = {
-    FUNCTION(copy_actions), FUNCTION(copy_rows), FUNCTION(read_ends), FUNCTION(post_all), FUNCTION(take_packed),
-    FUNCTION(pack), FUNCTION(unpack), FUNCTION(batch_infos),
-    {"wait", (PyCFunction)(void (*)(void))wait_for_slots, METH_FASTCALL}, {NULL},
-};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_step", "The compiled step path.", -1, functions};
-
-PyMODINIT_FUNC PyInit__step(void) {
-    import_array();
-    PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &SlotType) < 0 || PyModule_AddType(module, &LoopType) < 0))
-        Py_CLEAR(module);
-    return module;
-}
+EXTENSION(TYPES(&SlotType, &LoopType), FUNCTION(copy_actions), FUNCTION(copy_rows), FUNCTION(read_ends),
+          FUNCTION(post_all), FUNCTION(wait_for_slots), FUNCTION(take_packed), FUNCTION(pack), FUNCTION(unpack),
+          FUNCTION(batch_infos))

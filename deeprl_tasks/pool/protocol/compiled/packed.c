@@ -34,7 +34,8 @@ static int write_dtype(Writer *writer, char tag, PyArray_Descr *dtype) {
 
 static int write_array(Writer *writer, PyArrayObject *array) {
     int written = write_dtype(writer, 'a', PyArray_DESCR(array)) && write_count(writer, PyArray_NDIM(array));
-    for (int axis = 0; written && axis < PyArray_NDIM(array); axis++) written = write_count(writer, PyArray_DIM(array, axis));
+    for (int axis = 0; written && axis < PyArray_NDIM(array); axis++)
+        written = write_count(writer, PyArray_DIM(array, axis));
     return written && write_bytes(writer, PyArray_DATA(array), PyArray_NBYTES(array));
 }
 
@@ -50,7 +51,8 @@ static int write_scalar(Writer *writer, PyObject *scalar) {
 
 static int write_member(Writer *writer, PyObject *value) {
     PyObject *pickle = PyObject_CallOneArg(writer->dump_member, value);
-    int written = pickle && PyBytes_Check(pickle) && write_sized(writer, 'e', PyBytes_AS_STRING(pickle), PyBytes_GET_SIZE(pickle));
+    int written = pickle && PyBytes_Check(pickle) &&
+                  write_sized(writer, 'e', PyBytes_AS_STRING(pickle), PyBytes_GET_SIZE(pickle));
     Py_XDECREF(pickle);
     return written;
 }
@@ -58,7 +60,8 @@ static int write_member(Writer *writer, PyObject *value) {
 static int write_value(Writer *writer, PyObject *value, int depth) {
     if (PyFloat_CheckExact(value))
         return write_tag(writer, 'd') && write_bytes(writer, &(double){PyFloat_AS_DOUBLE(value)}, sizeof(double));
-    if (value == Py_None || PyBool_Check(value)) return write_tag(writer, value == Py_None ? 'N' : value == Py_True ? 'T' : 'F');
+    if (value == Py_None || PyBool_Check(value))
+        return write_tag(writer, value == Py_None ? 'N' : value == Py_True ? 'T' : 'F');
     if (PyLong_CheckExact(value)) {
         int overflow;
         int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -81,7 +84,8 @@ static int write_value(Writer *writer, PyObject *value, int depth) {
     }
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
         Py_ssize_t size = Py_SIZE(value);
-        int written = depth < DEEPEST && write_tag(writer, PyList_Check(value) ? '[' : '(') && write_count(writer, size);
+        char tag = PyList_Check(value) ? '[' : '(';
+        int written = depth < DEEPEST && write_tag(writer, tag) && write_count(writer, size);
         for (Py_ssize_t place = 0; written && place < size; place++)
             written = Py_SIZE(value) == size && write_value(writer, PySequence_Fast_GET_ITEM(value, place), depth + 1);
         return written;
@@ -111,7 +115,8 @@ typedef struct {
 
 /* The next `size` bytes. A worker that was killed as it wrote may have left too few. */
 static const char *read_bytes(Reader *reader, Py_ssize_t size) {
-    if (size < 0 || size > reader->end - reader->next) return PyErr_SetString(PyExc_ValueError, "A packed value is cut short."), NULL;
+    if (size < 0 || size > reader->end - reader->next)
+        return PyErr_SetString(PyExc_ValueError, "A packed value is cut short."), NULL;
     reader->next += size;
     return reader->next - size;
 }
@@ -134,7 +139,8 @@ static PyArray_Descr *read_dtype(Reader *reader) {
 static PyObject *read_scalar(Reader *reader) {
     PyArray_Descr *dtype = read_dtype(reader);
     npy_clongdouble number;
-    PyObject *scalar = dtype && read_into(reader, &number, PyDataType_ELSIZE(dtype)) ? PyArray_Scalar(&number, dtype, NULL) : NULL;
+    int is_read = dtype && read_into(reader, &number, PyDataType_ELSIZE(dtype));
+    PyObject *scalar = is_read ? PyArray_Scalar(&number, dtype, NULL) : NULL;
     Py_XDECREF(dtype);
     return scalar;
 }
@@ -191,7 +197,8 @@ static PyObject *read_value(Reader *reader) {
         case '(': return read_items(reader, PyTuple_New(count));
     }
     if (!(bytes = read_bytes(reader, count))) return NULL;
-    return *tag == 's' ? PyUnicode_DecodeUTF8(bytes, count, NULL) : PyObject_CallFunction(reader->load_member, "y#", bytes, count);
+    if (*tag == 's') return PyUnicode_DecodeUTF8(bytes, count, NULL);
+    return PyObject_CallFunction(reader->load_member, "y#", bytes, count);
 }
 
 /* unpack(load_member, load, data) */
