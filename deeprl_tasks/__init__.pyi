@@ -18,8 +18,8 @@ from .report.curves import plot_curves as plot_curves
 from .report.folders import load_results as load_results
 from .report.runs import load_runs as load_runs
 from .report.scores.aggregates import aggregate_table as aggregate_table
+from .report.scores.aggregates import plot_aggregates as plot_aggregates
 from .report.scores.normalizing import normalize_scores as normalize_scores
-from .report.scores.plots import plot_aggregates as plot_aggregates
 from .report.tables import paper_table as paper_table
 from .report.tables import summary_table as summary_table
 from .tasks.base import BaseTask as BaseTask

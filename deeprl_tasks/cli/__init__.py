@@ -1,5 +1,6 @@
 """The ``deeprl-tasks`` command. Each subcommand is the ``command`` of one module here."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -44,6 +45,9 @@ def main() -> None:
 
     Exit status: 0 fine, 1 the job failed, 2 wrong usage.
     """
+    # A name may have characters that the encoding lacks, as a pipe's does on Windows.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A console script lacks the working directory on its path, and `module:function` may live there.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

@@ -9,9 +9,16 @@ from typing import Any
 
 import click
 
-from deeprl_tasks.cli.options import json_option, print_json, stdout_to_stderr
+from deeprl_tasks.cli.options import (
+    count,
+    json_option,
+    list_of,
+    print_json,
+    some_tasks,
+    stdout_to_stderr,
+    time_limit,
+)
 from deeprl_tasks.cli.policy import import_policy, policy_options
-from deeprl_tasks.cli.values import count, list_of, some_tasks, time_limit
 from deeprl_tasks.errors import UnknownTask
 from deeprl_tasks.tasks.registry import make
 from deeprl_tasks.testing.checks import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, SKIPPABLE, Outcome, TaskChecker
@@ -50,18 +57,7 @@ _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow", "warning": 
 )
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="S", help="[default: 0]")
 @json_option
-def command(
-    arguments: Sequence[str],
-    policy: str | None,
-    policy_args: dict[str, Any],
-    resume: bool,
-    strict: bool,
-    skip: list[str],
-    timeout: float,
-    max_steps: int,
-    seed: int,
-    as_json: bool,
-) -> None:
+def command(arguments: Sequence[str], policy: str | None, as_json: bool, **checking: Any) -> None:
     """Verify that each NAME builds, steps, keeps to its spaces, repeats under a seed, ends episodes and
     behaves the same in a worker.
 
@@ -74,7 +70,7 @@ def command(
     """
     names, options = some_tasks(arguments)
     with stdout_to_stderr():
-        source = import_policy(policy, policy_args)
+        source = import_policy(policy, checking.pop("policy_args"))
     outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
     unknown: list[str] = []
     for name in names:
@@ -84,7 +80,7 @@ def command(
             click.secho(name, bold=True)
         task_fn = partial(make, name, **options) if options else name
         try:
-            checker = TaskChecker(task_fn, act, timeout, max_steps, skip, resume, seed, strict)
+            checker = TaskChecker(task_fn, act, **checking)
         except (TypeError, ValueError) as error:
             raise click.UsageError(str(error)) from error
         for outcome in _outcomes(checker, unknown):
@@ -108,7 +104,7 @@ def command(
         ]
         print_json({"passed": not failed, "tasks": tasks})
     else:
-        if (warned := [name for name in names if warnings[name]]) and not strict:
+        if (warned := [name for name in names if warnings[name]]) and not checking["strict"]:
             click.echo(f"Warnings, on which --strict would fail: {', '.join(warned)}.")
         click.echo(f"Failed: {', '.join(failed)}." if failed else "No check failed.")
     if failed:

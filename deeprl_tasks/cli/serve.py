@@ -10,7 +10,7 @@ from typing import Any
 import charset_normalizer
 import click
 
-from deeprl_tasks.cli.options import json_option, print_json, split_arguments
+from deeprl_tasks.cli.options import STOP_SIGNALS, json_option, print_json, split_arguments, typed
 from deeprl_tasks.tasks.rpc.addresses import checked_token, is_loopback
 
 _TOKEN_VARIABLE = "DEEPRL_TASKS_TOKEN"
@@ -72,7 +72,8 @@ def command(arguments: tuple[str, ...], host: str, port: int, as_json: bool, **g
         Path(given["log_dir"]).expanduser().mkdir(parents=True, exist_ok=True)
     server = Server(host, port, limits, tls, token)
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
         server.start(names, rules, given["log_dir"])
         if as_json:
             print_json({"address": server.address, "tasks": names})
@@ -86,7 +87,7 @@ def command(arguments: tuple[str, ...], host: str, port: int, as_json: bool, **g
     except KeyboardInterrupt:
         pass
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         server.close()
 
@@ -124,7 +125,7 @@ def _choice(text: str) -> Any:
 
 
 def _value(text: str) -> Any:
-    value = split_arguments([f"value={text}"])[1]["value"]
+    value = typed(text)
     return value if isinstance(value, int | float | str | None) else text
 
 

@@ -96,3 +96,9 @@ class Results:
     def __repr__(self) -> str:
         success = "" if np.isnan(rate := self.success_rate) else f", success rate {rate:.1%}"
         return f"<Results: {len(self)} episodes, mean return {self.mean_return:.6g}{success}>"
+
+
+def changed(results: Results, **arrays: Any) -> Results:
+    """A copy of ``results`` with other values for some of the constructor's arguments."""
+    names = ("returns", "lengths", "times", "games", "columns", "global_steps")
+    return Results(**{name: getattr(results, name) for name in names} | arrays)

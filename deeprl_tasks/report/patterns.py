@@ -8,8 +8,6 @@ from typing import TypeAlias
 
 Labels: TypeAlias = dict[str, str]
 
-# The tables put their own columns beside the labels.
-_TAKEN = ("step", "mean", "ci95", "std", "seeds", "unfinished")
 _SEED_IN_NAME = re.compile(r"[-_/]?(?<![a-z])seed[-_=]?(\d+)|(?:^|/)(\d+)$", re.IGNORECASE)
 
 
@@ -20,18 +18,11 @@ class Pattern:
         self.text = text
         pieces = re.split(r"(\{[^{}]*\}|\*)", text.replace("\\", "/").removeprefix("./").strip("/"))
         fields = [piece[1:-1] for piece in pieces[1::2] if piece != "*"]
-        malformed = any("{" in piece or "}" in piece for piece in pieces[::2])
-        if (
-            malformed
-            or not fields
-            or not all(map(str.isidentifier, fields))
-            or len(set(fields)) < len(fields)
-        ):
+        is_sound = fields and all(map(str.isidentifier, fields)) and len(set(fields)) == len(fields)
+        if not is_sound or re.search("[{}]", "".join(pieces[::2])):
             raise ValueError(
                 f"Expected distinct fields, as in '{{algo}}/{{game}}/{{seed}}', but found {text!r}."
             )
-        if taken := set(fields).intersection(_TAKEN):
-            raise ValueError(f"The table has its own column {taken.pop()!r}. Give that field another name.")
         # Names hold dashes, as in ppo-clip-CartPole-v1-3, so a seed is a number wherever that fits.
         self._expressions = [
             re.compile("".join(_expression(piece, seed) for piece in pieces)) for seed in (r"\d+", "[^/]+?")

@@ -1,34 +1,38 @@
-"""Finds episode files and reads one: ours, Stable-Baselines3's or OpenAI Baselines'."""
+"""Reads one episode file: ours, Stable-Baselines3's or OpenAI Baselines'.
+
+Rows as programs write them go through pandas' parser. If that fails, they are read one by one, which
+makes sense of what a spreadsheet has done to them or names the line that is wrong.
+"""
 
 import csv
+import io
 import json
 import math
-import os
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.monitor.results import UNKNOWN_GAME
+from deeprl_tasks.monitor.cells import TRUTH, from_cell, is_text
+from deeprl_tasks.monitor.results import UNKNOWN_GAME, Results
 from deeprl_tasks.monitor.writer import FORMAT_VERSION, GLOBAL_STEP
-from deeprl_tasks.report.rows import CORE, DELIMITERS, Columns, Dialect, no_rows, read_json_rows, read_rows
+from deeprl_tasks.report import spreadsheets
+from deeprl_tasks.report.spreadsheets import DELIMITERS, Table, decimal_mark, read_number
 
-# Early versions of Baselines wrote one JSON object per line.
-_SUFFIXES = ("monitor.csv", "monitor.json")
-# How far down the column names may stand, below a title that someone added.
-_MOST_HEADER_LINES = 20
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
-_UNSURE_AT_THE_END = bytes([0, 0x1A, *range(0x80, 0x100)])
+Columns: TypeAlias = dict[str, NDArray[Any]]
+
+# The columns that every file has, and what they hold.
+_CORE = {"r": "a return", "l": "a whole number of steps", "t": "a time in seconds"}
 # The column names as `EpisodeFile` writes them. A quoted name may hold a line break.
 _OWN_NAMES = re.compile(rb'r,l,t(?:,(?:"[^"]*")+|,[^",\r\n]+)*\r?\n')
+# One row, with line breaks allowed inside quotes. Early Pythons 3.11 match a possessive group wrongly.
+_OWN_ROW = re.compile(rb'(?>[^"\n]+|(?<=[,"])"[^"]*"|(?<![,"])")*\n')
 _SB3_NAME = re.compile(r"(\d+\.)?monitor\.csv")
-_LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r|\Z)")
 
 
 class Resumes(NamedTuple):
@@ -43,69 +47,37 @@ class Resumes(NamedTuple):
 
 @dataclass(frozen=True)
 class Log:
-    """One episode file. ``times`` count from ``t_start``, which is None if the file has lost it."""
+    """One episode file. Its times count from ``t_start``, which is None if the file has lost it."""
 
     path: Path
     game: str
+    episodes: Results
     t_start: float | None
     resumes: Resumes | None
-    returns: NDArray[np.float64]
-    lengths: NDArray[np.int64]
-    times: NDArray[np.float64]
-    columns: Columns
-    #: The run's steps where the file begins, at each row, and where it ends.
+    #: The run's steps where the file begins and where it ends.
     first_step: int
-    steps: NDArray[np.int64]
     last_step: int
-    #: Whether a pool has counted these. If not, they are the steps of the file's finished episodes.
+    #: Whether a pool has counted the steps. If not, they are those of the file's finished episodes.
     has_steps: bool
     #: Whether it holds the episodes of ``evaluate``, and then the name of the file whose clock it shares.
-    evaluation: bool = False
-    beside: str = ""
+    evaluation: bool
+    beside: str
     #: Whether another library's monitor counted the episodes.
-    foreign: bool = False
+    foreign: bool
     #: From ``unbroken_run``: a name that all files of its run share, and when it begins in the folder's time.
     chain: str = ""
     start: float = 0.0
 
     @property
     def has_played(self) -> bool:
-        return bool(len(self.returns)) or self.last_step > self.first_step
-
-
-def episode_files(folder: Path) -> list[Path]:
-    named = (folder / name for name in sorted(os.listdir(folder)) if _is_episode_file(name))
-    return [path for path in named if not path.is_dir()]
-
-
-def folders_with_logs(root: Path) -> Iterator[Path]:
-    """``root`` and the folders below it, linked ones too, as far as they hold episode files."""
-    seen = set()
-    for folder, subfolders, files in os.walk(root, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        visible = (name for name in subfolders if not name.startswith("."))
-        # Real folders first, so that a run keeps its name beside a link such as `latest`.
-        subfolders[:] = sorted(visible, key=lambda name: (Path(folder, name).is_symlink(), name))
-        if any(map(_is_episode_file, files)):
-            yield Path(folder)
-
-
-def _is_episode_file(name: str) -> bool:
-    # macOS and Excel leave companions with these prefixes.
-    return name.lower().endswith(_SUFFIXES) and not name.startswith((".", "~$"))
+        return bool(self.episodes) or self.last_step > self.first_step
 
 
 def read_log(path: Path) -> Log:
-    """Read one file. What cannot be read is a ``ValueError`` that names the file and the cause."""
-    try:
-        header, columns = _parse(path, as_utf8(path.read_bytes()))
+    """What cannot be read is a ``ValueError`` that names the file and the cause."""
+    with spreadsheets.reading(path) as data:
+        header, columns = _parse(path, data)
         t_start, resumes = _start_in(header), _resumes_in(header)
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
     if (np.diff(columns["t"]) < 0).any():
         notice(
             f"The times in {path} go backwards: its rows were sorted, or a second run was appended. "
@@ -113,104 +85,63 @@ def read_log(path: Path) -> Log:
         )
         order = np.argsort(columns["t"], kind="stable")
         columns = {name: values[order] for name, values in columns.items()}
-    returns, lengths, times = (columns.pop(name) for name in CORE)
+    returns, lengths, times = map(columns.pop, _CORE)
     # Stable-Baselines3 writes "None" for an env that has no id.
     game = UNKNOWN_GAME if header.get("env_id") in (None, "None", "") else str(header["env_id"])
+    has_steps = _is_number(header.get("first_step"))
+    first, last = (
+        int(header[key]) if _is_number(header.get(key)) else 0 for key in ("first_step", "last_step")
+    )
+    named = [name for name in columns if name.lower().replace(" ", "_") == GLOBAL_STEP]
+    steps = columns.pop(named[-1]) if named and has_steps else None
+    # Someone may have deleted the column, or added rows that lack it.
+    if steps is None or steps.dtype == object or not np.isfinite(steps).all():
+        steps = first + np.cumsum(lengths)
+    episodes = Results(returns, lengths, times, game, columns, steps)
+    last = int(steps.max(initial=last or first))
     # Pools once wrote the file of Stable-Baselines3's monitor in our format, under that monitor's name.
     foreign = "format" not in header or bool(_SB3_NAME.fullmatch(path.name))
-    marks = header.get("evaluation") is True, str(header.get("beside", "")), foreign
-    lengths = lengths.astype(np.int64)
-    steps = _steps_in(header, columns, lengths)
-    return Log(path, game, t_start, resumes, returns, lengths, times, columns, *steps, *marks)
-
-
-def _steps_in(header: dict[str, Any], columns: Columns, lengths: Any) -> tuple[int, Any, int, bool]:
-    """The fields of a ``Log`` about steps. Their column is taken out of ``columns``."""
-    first, last = (
-        int(header[key]) if _is_number(header.get(key)) else None for key in ("first_step", "last_step")
-    )
-    names = [name for name in columns if name.lower().replace(" ", "_") == GLOBAL_STEP]
-    steps = columns.pop(names[-1]) if names and first is not None else None
-    # Someone may have deleted the column, or added rows that lack it.
-    is_whole = steps is not None and steps.dtype != object and np.isfinite(steps).all()
-    steps = steps.astype(np.int64) if steps is not None and is_whole else (first or 0) + np.cumsum(lengths)
-    return first or 0, steps, int(steps.max(initial=last or first or 0)), first is not None
-
-
-def as_utf8(data: bytes) -> bytes:
-    """The contents of a text file in any of the usual encodings, as UTF-8 without a BOM."""
-    if data.startswith(b"PK\x03\x04"):
-        raise ValueError("it is a spreadsheet's own file or an archive. Save it as CSV.")
-    # The end of a torn row may be half a character, which would rule out the file's true encoding.
-    # The length stays even for UTF-16.
-    intact = data[: len(data.rstrip(_UNSURE_AT_THE_END)) // 2 * 2]
-    # An empty sample turns off the scoring, which is meant for prose and takes some UTF-8 for Windows-1252.
-    # The first of the encodings that can decode the file then wins.
-    found = charset_normalizer.from_bytes(
-        intact, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if found is None:
-        raise ValueError("expected text with a line of column names, but found other data.")
-    # A machine that lost power may leave zeros at the end of a file.
-    return data.decode(found.encoding, "replace").removeprefix("\ufeff").rstrip("\0\x1a").encode()
+    evaluation, beside = header.get("evaluation") is True, str(header.get("beside", ""))
+    return Log(path, game, episodes, t_start, resumes, first, last, has_steps, evaluation, beside, foreign)
 
 
 def _parse(path: Path, data: bytes) -> tuple[dict[str, Any], Columns]:
     header: dict[str, Any] = {}
     unexpected, header_is_cells = None, False
-    for number, match in zip(range(1, _MOST_HEADER_LINES + 1), _LINE.finditer(data), strict=False):
+    for number, match in spreadsheets.top_lines(data):
         line = match[1].decode().strip()
         if "format" in header and not header_is_cells and (own := _OWN_NAMES.match(data, match.start())):
-            return header, _read_own_rows(path, own, number)
-        if dialect := _dialect_in(line, number, header_is_cells):
-            return header, read_rows(path, data[match.end() :], dialect)
+            names, first_line = next(csv.reader([own[0].decode()])), number + own[0].count(b"\n")
+            return header, _read_rows(path, Table(names, data[own.end() :], first_line), own=True)
+        if table := spreadsheets.table_at(number, match, set(_CORE).issubset):
+            lower = {name.upper(): name for name in _CORE if name not in table.names}
+            table = table._replace(names=[lower.get(name, name) for name in table.names])
+            return header, _read_rows(path, table, resaved=header_is_cells or table.delimiter != ",")
         if not match[2] and unexpected is None and (line.startswith("#") or "r,l,t".startswith(line)):
-            return header, no_rows()  # the writer has not got further yet
+            return header, dict.fromkeys(_CORE, np.empty(0))  # the writer has not got further yet
         if re.match(r"""["']?#?\s*\{""", line) and not header:
             header, header_is_cells = _header_in(line), not line.endswith("}")
-            _check_version(header)
             if line.startswith("{") and path.suffix == ".json":
-                return header, read_json_rows(path, data[match.end() :])
+                return header, _read_json_rows(path, data[match.end() :])
         elif unexpected is None and line.strip(DELIMITERS):
             unexpected = f"line {number} is {line[:60]!r}"
     raise ValueError(f"expected a line with the column names r, l and t, but {unexpected or 'found none'}.")
-
-
-def _read_own_rows(path: Path, names: re.Match[bytes], number: int) -> Columns:
-    cells = next(csv.reader([names[0].decode()]))
-    dialect = Dialect(cells, ",", number + names[0].count(b"\n"), spaced=False, resaved=False, own=True)
-    return read_rows(path, names.string[names.end() :], dialect)
-
-
-def _dialect_in(line: str, number: int, header_is_cells: bool) -> Dialect | None:
-    for delimiter in DELIMITERS:
-        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-        names = [
-            cell.lower() if cell.lower() in CORE and cell.lower() not in cells else cell for cell in cells
-        ]
-        if set(CORE) <= set(names):
-            resaved = header_is_cells or delimiter != ","
-            return Dialect(names, delimiter, number + 1, spaced=f"{delimiter} " in line, resaved=resaved)
-    return None
 
 
 def _header_in(line: str) -> dict[str, Any]:
     # A spreadsheet splits the line into cells at its commas, quotes them, and pads it with empty ones.
     rejoined = (",".join(next(csv.reader([line], delimiter=delimiter))) for delimiter in DELIMITERS)
     for text in (line, *rejoined):
-        try:
-            return dict(json.loads(text[text.index("{") : text.rindex("}") + 1]))
-        except ValueError:
-            continue
-    raise ValueError(f"expected # and a JSON object as its header, but found {line[:200]!r}.")
-
-
-def _check_version(header: dict[str, Any]) -> None:
-    version = header.get("format")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+        with suppress(ValueError):
+            header: dict[str, Any] = json.loads(text[text.index("{") : text.rindex("}") + 1])
+            break
+    else:
+        raise ValueError(f"expected # and a JSON object as its header, but found {line[:200]!r}.")
+    if isinstance(version := header.get("format"), int) and version > FORMAT_VERSION:
         raise ValueError(
             f"it has format {version}, and this deeprl_tasks reads up to {FORMAT_VERSION}. Upgrade it."
         )
+    return header
 
 
 def _start_in(header: dict[Any, Any]) -> float | None:
@@ -232,3 +163,139 @@ def _resumes_in(header: dict[str, Any]) -> Resumes | None:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _read_json_rows(path: Path, body: bytes) -> Columns:
+    """Baselines' early files have one JSON object per episode."""
+    episodes = []
+    for number, line in enumerate(body.splitlines(keepends=True), 2):
+        try:
+            if line.strip():
+                episode = json.loads(line)
+                episodes.append(episode | {name: float(episode[name]) for name in _CORE})
+        except (ValueError, KeyError, TypeError):
+            if line.endswith(b"\n"):
+                raise ValueError(f"expected a JSON object with r, l and t in line {number}.") from None
+            _notice_torn(path, number)
+    names = dict.fromkeys([*_CORE, *(name for episode in episodes for name in episode)])
+    return {name: _extra_column([str(episode.get(name, "")) for episode in episodes]) for name in names}
+
+
+def _read_rows(path: Path, table: Table, own: bool = False, resaved: bool = False) -> Columns:
+    """In a file that is still as this library wrote it, its ``own``, a cell such as "3,100" is text.
+
+    One that a spreadsheet has ``resaved`` may end no last row, and its numbers have lost their zeros.
+    """
+    if repeated := next((name for name in table.names if name and table.names.count(name) > 1), None):
+        raise ValueError(f"it has two columns named {repeated!r}. Rename one.")
+    table = table._replace(body=_without_torn_row(path, table, own, resaved))
+    if not table.body or table.body.isspace():
+        return dict.fromkeys(_CORE, np.empty(0))
+    columns = _read_quickly(table, own) or _read_carefully(table, own)
+    return {from_cell(name): values for name, values in columns.items() if name}
+
+
+def _without_torn_row(path: Path, table: Table, own: bool, resaved: bool) -> bytes:
+    """A last row without a line end was cut short, or an editor has saved the file. Its last cell tells."""
+    body, last_name = table.body, table.names[-1]
+    end = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
+    if own and b'"' in body and (end < len(body) or body.count(b'"') % 2):
+        end = 0  # that line end may be inside quotes
+        while row := _OWN_ROW.match(body, end):
+            end = row.end()
+    last = body[end:].decode()
+    if not last.strip(DELIMITERS + " "):
+        return body[:end]
+
+    def precision(line: str) -> int:
+        """The decimals of the time that ends a row. For any other last cell, whether it has begun."""
+        cell = line.rpartition(table.delimiter)[2].strip()
+        return len(cell.partition(".")[2]) if last_name == "t" else bool(cell)
+
+    cells = next(csv.reader(io.StringIO(last, newline=""), delimiter=table.delimiter))
+    cut_in_text = last.count('"') % 2 or last.endswith("\N{REPLACEMENT CHARACTER}")
+    if len(cells) >= len(table.names) and not cut_in_text:
+        # This library's rows end in a quote or in a time with six decimals.
+        if resaved or last.endswith('"') or precision(last) >= 6:
+            return body
+        # Other rows have no such mark. All but their last cell are whole, so the episode counts.
+        above = filter(str.strip, body[:end].decode().splitlines())
+        if precision(last) >= min(map(precision, above), default=1):
+            if last_name != "t":
+                notice(f"The last row of {path} has no line end, so its {last_name!r} may be cut short.")
+            return body
+    _notice_torn(path, table.first_line + len(body[:end].splitlines()))
+    return body[:end]
+
+
+def _notice_torn(path: Path, line: int) -> None:
+    notice(
+        f"The last row of {path}, from line {line} on, is incomplete and was left out. Its run was killed, "
+        "or is still going. If the row is whole, add its line end."
+    )
+
+
+def _read_quickly(table: Table, own: bool) -> Columns | None:
+    import pandas
+
+    # With another delimiter, "1.234" may be over a thousand. And pandas would end a cell at a zero byte.
+    if table.delimiter != "," or b"\0" in table.body:
+        return None
+    places = dict(enumerate(table.names))
+    try:
+        frame = pandas.read_csv(
+            io.BytesIO(table.body),
+            header=None,
+            skipinitialspace=table.spaced,
+            dtype={place: np.float64 for place, name in places.items() if name in _CORE},
+            keep_default_na=False,
+            na_values={place: ["nan"] if name in _CORE else ["nan", ""] for place, name in places.items()},
+            low_memory=len(places) == len(_CORE),  # in chunks, a further column could get several types
+        )
+        columns = {name: frame[place].to_numpy() for name, place in zip(table.names, frame, strict=True)}
+    except ValueError:
+        return None
+    for name, values in columns.items():
+        if values.dtype == object:
+            codes, cells = pandas.factorize(values)
+            values = _extra_column([*map(str, cells), ""], own=own)[codes]  # a missing cell has the code -1
+        columns[name] = values if values.dtype == object else values.astype(np.float64, copy=False)
+    return columns if all(np.all(_fits(name, columns[name])) for name in _CORE) else None
+
+
+def _read_carefully(table: Table, own: bool) -> Columns:
+    rows = table.rows()
+    cells = {name: [row[place] for row in rows.values()] for place, name in enumerate(table.names)}
+    mark = decimal_mark([*cells["t"], *cells["r"]], table.delimiter)
+    # If someone has formatted the returns or times, they have formatted the other numbers too.
+    own = own and not any(is_text(cell) for name in _CORE for cell in cells[name])
+    columns = {name: _extra_column(column, mark, own) for name, column in cells.items() if name not in _CORE}
+    for name, meaning in _CORE.items():
+        values = [read_number(cell, mark) for cell in cells[name]]
+        for line, cell, value in zip(rows, cells[name], values, strict=True):
+            if value is None or not _fits(name, value):
+                raise ValueError(
+                    f"expected {meaning} in column {name} of line {line}, but found {cell!r}. "
+                    "Correct or delete that line."
+                )
+        columns[name] = np.array(values, np.float64)
+    return columns
+
+
+def _fits(name: str, value: Any) -> Any:
+    """Whether a number, or each in an array, can stand in the column ``name``."""
+    if name == "l":
+        return (value >= 0) & (value < 2**53) & (value == np.floor(value))
+    return name == "r" or abs(value) < math.inf
+
+
+def _extra_column(cells: list[str], mark: str = ".", own: bool = False) -> NDArray[Any]:
+    """Floats if all cells are numbers or truth values, else text. Empty cells are NaN in both."""
+    numbers = []
+    for cell in cells:
+        word = cell.strip().lower()
+        number = TRUTH.get(word, read_number(cell, mark)) if word else math.nan
+        if number is None or (own and is_text(cell)):
+            return np.array([from_cell(cell) if cell else math.nan for cell in cells], object)
+        numbers.append(number)
+    return np.array(numbers, np.float64)

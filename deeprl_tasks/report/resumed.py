@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from deeprl_tasks.common.notices import notice
+from deeprl_tasks.monitor.results import changed
 from deeprl_tasks.report.reader import Log
 
 
@@ -69,25 +69,28 @@ def _placed(log: Log, chain: list[Log], origin: float) -> Log:
     for before, link in ((before, after.resumes) for before, after in pairwise(chain) if after.resumes):
         start += link.t
         if not before.has_steps:  # the count starts again after it
-            steps += int(before.lengths[: link.rows].sum())
-    first, each, last = log.first_step + steps, log.steps + steps, log.last_step + steps
-    log = replace(log, first_step=first, steps=each, last_step=last)
-    return replace(log, times=log.times + start, start=start, chain=_name_of(chain))
+            steps += int(before.episodes.lengths[: link.rows].sum())
+    episodes = changed(
+        log.episodes, times=log.episodes.times + start, global_steps=log.episodes.global_steps + steps
+    )
+    log = replace(log, first_step=log.first_step + steps, last_step=log.last_step + steps)
+    return replace(log, episodes=episodes, start=start, chain=_name_of(chain))
 
 
 def _with_steps(evaluation: Log, training: Log) -> Log:
     if evaluation.has_steps:
         return evaluation
-    episodes = training.times.searchsorted(evaluation.times, side="right")
-    return replace(evaluation, steps=np.append(0, training.steps)[episodes])
+    trained = training.episodes.times.searchsorted(evaluation.episodes.times, side="right")
+    steps = np.append(0, training.episodes.global_steps)[trained]
+    return replace(evaluation, episodes=changed(evaluation.episodes, global_steps=steps))
 
 
 def _parts_of(chain: list[Log]) -> Iterator[Log]:
     for log, after in pairwise(chain):
         rows = after.resumes.rows if after.resumes else 0
-        if len(log.returns) < rows:
-            notice(f"{log.path} has {len(log.returns)} rows, but had {rows} when its run was saved.")
-        yield replace(_rows_of(log, slice(rows)), last_step=after.first_step)
+        if len(log.episodes) < rows:
+            notice(f"{log.path} has {len(log.episodes)} rows, but had {rows} when its run was saved.")
+        yield replace(log, episodes=log.episodes[:rows], last_step=after.first_step)
     yield chain[-1]
 
 
@@ -99,20 +102,15 @@ def _evaluations_of(run: list[list[Log]], evaluated: list[tuple[list[Log], Log]]
     repeated = {
         (log.chain, log.first_step)
         for (*_, log), evaluation in evaluated
-        if log.path in exits and log.resumes and log.first_step in evaluation.steps
+        if log.path in exits and log.resumes and log.first_step in evaluation.episodes.global_steps
     }
     for chain, evaluation in evaluated:
-        log = chain[-1]
+        log, episodes = chain[-1], evaluation.episodes
         shared = [exits[each.path][0] for each in chain if each.path in exits][-1:]
         step = min([*shared, *(each.first_step for each in chain if each.path not in exits)])
-        counts = evaluation.steps <= step
+        counts = episodes.global_steps <= step
         if log.last_step > step and (log.chain, step) in repeated:
             # This attempt was given up, and the run has evaluated the same snapshot again.
             saved = exits[log.path][1] if log.path in exits else -math.inf
-            counts &= (evaluation.steps < step) | (evaluation.times <= saved)
-        yield _rows_of(evaluation, counts)
-
-
-def _rows_of(log: Log, rows: Any) -> Log:
-    arrays = {name: getattr(log, name)[rows] for name in ("returns", "lengths", "times", "steps")}
-    return replace(log, **arrays, columns={name: values[rows] for name, values in log.columns.items()})
+            counts &= (episodes.global_steps < step) | (episodes.times <= saved)
+        yield replace(evaluation, episodes=episodes[counts])

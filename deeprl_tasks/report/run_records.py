@@ -1,6 +1,7 @@
 """Reads the ``run-*.json`` records that ``deeprl-tasks run`` keeps beside its episode files."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,36 +24,31 @@ class GameRecord(NamedTuple):
 
 def read_records(folder: Path) -> list[GameRecord]:
     """An entry for each game of each run into ``folder``, the oldest run first."""
-    found = []
-    for path in sorted(filter(Path.is_file, folder.glob("run-*.json"))):  # their names start with the time
+    found: list[GameRecord] = []
+    for path in record_paths(folder):
         try:
-            record = json.loads(path.read_bytes())
+            found += _games_in(json.loads(path.read_bytes()))
         except ValueError as error:
             notice(f"Cannot tell from {path} whether its run finished: {error}.")
-            continue
-        if _entry(record, "status", ""):
-            found += _games_in(record)
     return found
 
 
-def _games_in(record: dict[str, Any]) -> list[GameRecord]:
-    settings = _entry(record, "settings", {})
-    unit = "episodes" if _entry(settings, "episodes", 0) else "steps"
+def record_paths(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, folder.glob("run-*.json")))  # their names start with the time
+
+
+def _games_in(record: Any) -> Iterator[GameRecord]:
+    status, settings = _entry(record, "status", ""), _entry(record, "settings", {})
+    unit, options = (
+        "episodes" if _entry(settings, "episodes", 0) else "steps",
+        _entry(settings, "options", {}),
+    )
     games = _entry(record, "games", []) or [record]
-    found = []
-    for game in games:
+    for game in games if status else ():
         # Games are played in turn, so an early one may be complete although the run stopped later.
         complete = game is not games[-1] and 0 < _entry(settings, unit, 0) <= _entry(game, unit, 0)
-        found.append(
-            GameRecord(
-                game=_entry(game, "game", "") or None,
-                status="finished" if complete else record["status"],
-                steps=_entry(game, "steps", 0),
-                in_episodes=unit == "episodes",
-                options=_entry(settings, "options", {}),
-            )
-        )
-    return found
+        name, steps = _entry(game, "game", "") or None, _entry(game, "steps", 0)
+        yield GameRecord(name, "finished" if complete else status, steps, unit == "episodes", options)
 
 
 def _entry(mapping: Any, key: str, default: Any) -> Any:

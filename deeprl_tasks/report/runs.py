@@ -1,8 +1,9 @@
 """Finds the runs below some folders, and says how far each got."""
 
+import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,15 @@ import numpy as np
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.results import UNKNOWN_GAME, Results
+from deeprl_tasks.monitor.results import UNKNOWN_GAME, Results, changed
 from deeprl_tasks.monitor.writer import EVALUATION_START
 from deeprl_tasks.report.atari import counts_frames
-from deeprl_tasks.report.folders import merged, read_folder
+from deeprl_tasks.report.folders import folders_with_logs, merged, read_folder
 from deeprl_tasks.report.patterns import Labels, Pattern, default_labels
-from deeprl_tasks.report.reader import Log, folders_with_logs
-from deeprl_tasks.report.reruns import RERUNS, Stretch, chosen_among_reruns, resumed_stretches
+from deeprl_tasks.report.reader import Log
 from deeprl_tasks.report.run_records import GameRecord, read_records
 
+RERUNS = ("latest", "join")
 # A run with this share of some steps counts as having them all, since budgets are rounded to whole batches.
 NEARLY = 0.95
 # Above this share of the steps in unfinished episodes, a score gets a warning.
@@ -95,11 +96,7 @@ def load_runs(
 
 
 def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]:
-    if not root.exists():
-        raise FileNotFoundError(f"There is no folder {root}.")
-    folders = [root] if root.is_file() else list(folders_with_logs(root))
-    if not folders:
-        raise FileNotFoundError(f"There are no episode files (*monitor.csv) in or below {root}.")
+    folders = list(folders_with_logs(root))
     if pattern is None:
         return {folder: default_labels(folder) for folder in folders}
     labelled = pattern.labels(root, folders)
@@ -111,60 +108,71 @@ def _labelled_folders(root: Path, pattern: Pattern | None) -> dict[Path, Labels]
     return labelled
 
 
-def _runs_in(folder: Path, labels: Labels, reruns: str | None, evaluation: bool) -> list[Run]:
-    logs = read_folder(folder)
-    stretches, records = resumed_stretches(logs), read_records(folder)
-    has_training = evaluation or any(len(log.returns) and not log.evaluation for log in logs)
-
-    def counted(logs: Iterable[Log]) -> list[Log]:
-        return [log for log in logs if not (log.evaluation and has_training)]
-
+def _runs_in(folder: Path, labels: Labels, reruns: str | None, evaluation: bool) -> Iterator[Run]:
+    logs, records = read_folder(folder), read_records(folder)
+    has_training = evaluation or any(log.episodes and not log.evaluation for log in logs)
+    counted = [log for log in logs if not (log.evaluation and has_training)]
     # An empty file that names no game is not a game of its own.
     games = {
-        log.game
-        for log in (logs if evaluation else counted(logs))
-        if len(log.returns) or log.game != UNKNOWN_GAME
+        log.game for log in (logs if evaluation else counted) if log.episodes or log.game != UNKNOWN_GAME
     }
-    runs = []
     for game in sorted(games) or [UNKNOWN_GAME]:
-        own_stretches = [
-            stretch._replace(logs=own)
-            for stretch in stretches
-            if (own := counted(log for log in stretch.logs if log.game == game))
-        ]
+        label = (
+            f"{labels['game']}/{game}" if "game" in labels and len(games) > 1 else labels.get("game", game)
+        )
+        own_logs = [log for log in counted if log.game == game]
         own_records = [record for record in records if record.game in (game, None)]
-        label = labels.get("game", game)
-        if "game" in labels and len(games) > 1:
-            label = f"{label}/{game}"
-        kept = chosen_among_reruns(f"{game} in {folder}", own_stretches, own_records, reruns)
+        kept = _chosen_among_reruns(f"{game} in {folder}", own_logs, own_records, reruns)
         evaluations = [log for log in logs if log.evaluation and log.game == game] if evaluation else None
-        runs.append(_run(folder, {**labels, "game": label}, *kept, evaluations))
-    return runs
+        yield _run(folder, {**labels, "game": label}, *kept, evaluations)
+
+
+def _chosen_among_reruns(
+    name: str, logs: list[Log], records: list[GameRecord], reruns: str | None
+) -> tuple[list[Log], list[GameRecord]]:
+    """The files and the records that count, of all the runs of one game in one folder."""
+    chains: dict[str, list[Log]] = {}
+    for log in logs:
+        chains.setdefault(log.chain, []).append(log)
+    # `deeprl-tasks run` begins one file for each game, so its runs are apart even if they overlap in time.
+    # Other files that were written at the same time are one run, as when each of its tasks has its own file.
+    recorded, end = len(records) > 1, -math.inf
+    runs: list[list[Log]] = []
+    for chain in sorted(chains.values(), key=lambda chain: chain[0].start):
+        if not recorded and chain[0].start <= end:
+            runs[-1] += chain
+        # A run that is killed as it starts may leave an empty file, and no record.
+        elif any(log.has_played for log in chain) or (recorded and len(chains) <= len(records)):
+            runs.append(chain)
+        end = max(log.episodes.times.max(initial=end) for log in chain)
+    if reruns is None and len(runs) > 1:
+        # Without records, a later run may well be a training that went on from its own checkpoint.
+        reruns = "latest" if recorded else "join"
+        outcome = "The earlier ones are left out" if recorded else "Each is added to the end of the earlier"
+        notice(
+            f"There are {len(runs)} separate runs of {name}. {outcome}. Give each run a folder of its "
+            "own, or choose with --reruns latest or --reruns join (in Python, load_runs(reruns=...))."
+        )
+    kept = slice(None if reruns == "join" else -1, None)
+    return [log for run in runs[kept] for log in run], records[kept]
 
 
 def _run(
-    folder: Path,
-    labels: Labels,
-    stretches: list[Stretch],
-    records: list[GameRecord],
-    evaluations: list[Log] | None,
+    folder: Path, labels: Labels, logs: list[Log], records: list[GameRecord], evaluations: list[Log] | None
 ) -> Run:
-    logs = [log for stretch in stretches for log in stretch.logs]
     # The clock starts with this game, and not with whatever the folder held before.
-    start = stretches[0].start if stretches else 0.0
-    later = [log for log in evaluations or () if log.times.max(initial=start) >= start]
-    results = merged([replace(log, times=log.times - start) for log in (*logs, *later)])
+    start = logs[0].start if logs else 0.0
+    later = [log for log in evaluations or () if log.episodes and log.episodes.times[-1] >= start]
+    results = merged([*logs, *later])
+    results.times -= start
     first = min((log.first_step for log in logs), default=0)
     steps = max(
         sum(log.last_step - log.first_step for log in logs) + first, sum(record.steps for record in records)
     )
     if evaluations is not None:
-        results = _evaluations_in(results) if any(len(log.returns) for log in later) else results[:0]
+        results = _evaluations_in(results) if later else results[:0]
     elif any(log.evaluation for log in logs):  # they stand in for training, and so have steps of their own
-        results, steps = (
-            Results(results.returns, results.lengths, results.times, results.games, results.columns),
-            0,
-        )
+        results, steps = changed(results, global_steps=None), 0
     steps = int(results.global_steps.max(initial=steps))
     record = records[-1] if records else None
     status, frames = record.status if record else None, any(map(counts_frames, logs))
@@ -181,16 +189,12 @@ def _evaluations_in(results: Results) -> Results:
 
 
 def _notice_unfinished_episodes(runs: list[Run]) -> None:
-    shares = [
-        (1 - run.results.lengths.sum() / (run.steps - run.first_step), run)
-        for run in runs
-        if run.steps > run.first_step and not run.evaluation
-    ]
-    named = [
-        f"{run.folder} ({run.labels['game']}, {share:.0%})"
-        for share, run in shares
-        if share > MANY_UNFINISHED
-    ]
+    named = []
+    for run in runs:
+        if run.steps > run.first_step and not run.evaluation:
+            share = 1 - run.results.lengths.sum() / (run.steps - run.first_step)
+            if share > MANY_UNFINISHED:
+                named.append(f"{run.folder} ({run.labels['game']}, {share:.0%})")
     if named:
         notice(
             f"Many steps lie in episodes that never finished, in {first_few(named)}. Long episodes are the "
@@ -212,14 +216,13 @@ def _notice_frames(runs: list[Run], frames_per_step: int | None) -> None:
 
 
 def _in_steps(run: Run, frames_per_step: int) -> Run:
-    old = run.results
     if run.evaluation:  # only the steps of its training are frames
-        steps = old.global_steps // frames_per_step
-        results = Results(old.returns, old.lengths, old.times, old.games, old.columns, steps)
+        results = changed(run.results, global_steps=run.results.global_steps // frames_per_step)
         return replace(run, results=results, steps=run.steps // frames_per_step)
-    lengths = -(-old.lengths // frames_per_step)  # rounded up, since a game may end inside a step
-    results = Results(old.returns, lengths, old.times, old.games, old.columns)
-    return replace(run, results=results, steps=int(lengths.sum()))
+    lengths = -(-run.results.lengths // frames_per_step)  # rounded up, since a game may end inside a step
+    return replace(
+        run, results=changed(run.results, lengths=lengths, global_steps=None), steps=int(lengths.sum())
+    )
 
 
 def _check_distinct(runs: list[Run]) -> None:

@@ -47,15 +47,16 @@ def scored_groups(runs: list[Run], step: ScoringStep, column: str, window: int) 
                 group.unfinished.append(f"{run.folder} ({flaw})")
             if score is not None:
                 group.scores.append(score)
-                if (
-                    not run.evaluation
-                    and run.record
-                    and run.record.in_episodes
-                    and min(episodes, window) < len(run.results)
-                ):
+                plays_episodes = run.record and run.record.in_episodes and not run.evaluation
+                if plays_episodes and min(episodes, window) < len(run.results):
                     cut.append(run)
         groups.append(group)
-    _notice_cut(cut)
+    if folders := first_few(run.folder for run in cut):
+        notice(
+            f"Only some of the episodes of `run --episodes` are scored in {folders}. "
+            "Short episodes end first, so these are not a fair sample. Score them all with "
+            f"--step end --window {max(len(run.results) for run in cut)}."
+        )
     return groups
 
 
@@ -77,16 +78,6 @@ def _score(run: Run, step: int, episodes: int, column: str, window: int) -> tupl
     if not _present(run, column)[latest(run, episodes, window)].any():
         return None, f"{status}left out: no {column} in its {scored_episodes(run.evaluation, window)}"
     return float(score), status and f"{status}counted"
-
-
-def _notice_cut(runs: list[Run]) -> None:
-    """Warn of ``runs``, which were played for a number of episodes but are scored by only some of them."""
-    if folders := first_few(run.folder for run in runs):
-        notice(
-            f"Only some of the episodes of `run --episodes` are scored in {folders}. "
-            "Short episodes end first, so these are not a fair sample. Score them all with "
-            f"--step end --window {max(len(run.results) for run in runs)}."
-        )
 
 
 def trailing_means(run: Run, column: str, counts: Sequence[int] | NDArray[Any], window: int) -> NDArray[Any]:
@@ -115,11 +106,13 @@ def scored_episodes(evaluation: bool, window: int) -> str:
 
 def _present(run: Run, column: str) -> NDArray[np.bool_]:
     """Which episodes have a value. An empty cell is none, but a return of NaN is a fault that must show."""
-    is_return = column.partition("/")[0] == "r"
-    present: NDArray[np.bool_] = ~np.isnan(column_of(run, column)) | (
-        is_return & np.isnan(run.results.returns)
-    )
-    return present
+    present: NDArray[np.bool_] = ~np.isnan(column_of(run, column))
+    return present | np.isnan(run.results.returns) if is_return(column) else present
+
+
+def is_return(column: str) -> bool:
+    """Whether it holds the return, or a part of it."""
+    return column.partition("/")[0] == "r"
 
 
 def column_of(run: Run, name: str) -> NDArray[Any]:
@@ -130,28 +123,17 @@ def column_of(run: Run, name: str) -> NDArray[Any]:
         return results.returns
     if name not in columns:
         raise ValueError(f"The logs in {run.folder} have no column {name!r}, only {', '.join(columns)}.")
-    if columns[name].dtype == object:
-        try:
-            return columns[name].astype(np.float64)
-        except ValueError as error:
-            raise ValueError(
-                f"Expected numbers in the column {name!r} in {run.folder}, but {error}."
-            ) from None
-    return columns[name]
+    try:
+        return np.asarray(columns[name], np.float64)
+    except ValueError as error:
+        raise ValueError(f"Expected numbers in the column {name!r} in {run.folder}, but {error}.") from None
 
 
 def column_title(runs: list[Run], column: str) -> str:
     """What a table or an axis calls ``column``."""
-    return _title(runs, column) + " in evaluation" * runs[0].evaluation
-
-
-def _title(runs: list[Run], column: str) -> str:
-    normalized = all(run.normalized == column for run in runs)
-    if column == "r" or column.startswith("r/"):
-        part = "" if column == "r" else f" ({column})"
-        return ("Normalised return" if normalized else "Return") + part
-    return (
-        f"Normalised {column}"
-        if normalized
-        else {"l": "Episode length", "success": "Success rate"}.get(column, column)
-    )
+    title = {"r": "Return", "l": "Episode length", "success": "Success rate"}.get(column, column)
+    if column.startswith("r/"):
+        title = f"Return ({column})"
+    if all(run.normalized == column for run in runs):
+        title = f"Normalised {title.replace('R', 'r', 1) if is_return(column) else column}"
+    return title + " in evaluation" * runs[0].evaluation

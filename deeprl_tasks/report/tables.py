@@ -52,8 +52,12 @@ def paper_table(
     """
     rows = []
     for labels, (first, last), scores, unfinished in scored_groups(checked_runs(runs), step, column, window):
+        with np.errstate(invalid="ignore"):  # infinite scores
+            mean = float(np.mean(scores)) if scores else math.nan
+            std = float(np.std(scores, ddof=1)) if len(scores) > 1 else math.nan
+        values = {"mean": mean, "ci95": ci95(std, len(scores)), "std": std, "seeds": len(scores)}
         steps = {"step": first, "last_step": last} if step == "end" else {"step": first}
-        rows.append(labelled_row(labels, {**steps, **_statistics(scores), "unfinished": unfinished}))
+        rows.append(labelled_row(labels, {**steps, **values, "unfinished": unfinished}))
     return as_frame(rows)
 
 
@@ -69,14 +73,6 @@ def as_frame(rows: list[dict[str, Any]]) -> Any:
     # With pyarrow installed, pandas would refuse a folder's name that is not valid UTF-8.
     with pandas.option_context("mode.string_storage", "python"):
         return pandas.DataFrame(rows)
-
-
-def _statistics(scores: list[float]) -> dict[str, Any]:
-    count = len(scores)
-    with np.errstate(invalid="ignore"):  # infinite scores
-        mean = float(np.mean(scores)) if scores else math.nan
-        std = float(np.std(scores, ddof=1)) if count > 1 else math.nan
-    return {"mean": mean, "ci95": ci95(std, count), "std": std, "seeds": count}
 
 
 def ci95(std: float, count: int) -> float:

@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from deeprl_tasks import __version__
+from deeprl_tasks.cli import main
 from tests.cli.commands import invoke, script_report, start_script
 
 COMMANDS = ["run", "bench", "check", "report", "list", "serve", "install"]
@@ -42,3 +44,9 @@ def test_a_closed_pipe_ends_a_command_quietly(tmp_path):
 def test_bench_finds_a_task_in_the_working_directory(tmp_path):
     arguments = ("-n", 1, "--against", "none", "--rounds", 1, "--window", 0.01)
     assert script_report(tmp_path, "bench", "mine:Maze", *arguments)["contenders"]["pool"]["processes"] == 1
+
+
+def test_a_name_that_the_encoding_of_stdout_lacks_is_escaped(tmp_path):
+    arguments = ["run", "CartPole-v1", "--steps", "8", "--processes", "0", "--log-dir", str(tmp_path / "学")]
+    result = CliRunner("cp1252").invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0 and r"\u5b66" in result.stdout

@@ -2,7 +2,7 @@ import pytest
 
 from deeprl_tasks import PixelAtari, load_runs, normalize_scores, paper_table
 from deeprl_tasks.report.atari import RANDOM_AND_HUMAN
-from deeprl_tasks.report.scores.range_file import read_ranges
+from deeprl_tasks.report.scores.normalizing import read_ranges
 from deeprl_tasks.tasks.families.atari.names import parse
 from tests.report.logs import write_log, write_run
 

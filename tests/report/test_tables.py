@@ -128,10 +128,16 @@ def test_a_run_counts_once_however_it_is_reached(tmp_path):
     assert [found.folder for found in load_runs(tmp_path, run)] == [run]
 
 
-@pytest.mark.parametrize("pattern", ["runs", "{a}/{a}", "{a", "{}/{b}", "{mean}"])
+@pytest.mark.parametrize("pattern", ["runs", "{a}/{a}", "{a", "{}/{b}"])
 def test_bad_patterns(tmp_path, pattern):
     with pytest.raises(ValueError, match="field"):
         load_runs(tmp_path, pattern=pattern)
+
+
+def test_a_field_may_not_have_a_columns_name(tmp_path):
+    write_run(tmp_path / "a", [1])
+    with pytest.raises(ValueError, match="field"):
+        paper_table(load_runs(tmp_path, pattern="{mean}"))
 
 
 def test_a_folder_is_not_a_list_of_runs(tmp_path):

@@ -12,8 +12,16 @@ from deeprl_tasks.cli.bench.peers import MOST_PROCESSES, PEERS
 from deeprl_tasks.cli.bench.pools import pool_contenders
 from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.cli.options import json_option, one_task, print_json, progress, stdout_to_stderr
-from deeprl_tasks.cli.values import cores, list_of, time_limit
+from deeprl_tasks.cli.options import (
+    cores,
+    json_option,
+    list_of,
+    one_task,
+    print_json,
+    progress,
+    stdout_to_stderr,
+    time_limit,
+)
 
 
 def _choice(*choices: str) -> Callable[[str], Any]:

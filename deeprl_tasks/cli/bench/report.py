@@ -8,7 +8,7 @@ import click
 
 from deeprl_tasks.cli.bench.race import Contender, Spread, ratio
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.cli.values import step_path_line
+from deeprl_tasks.cli.options import step_path_line
 from deeprl_tasks.common.text import counted
 from deeprl_tasks.pool.protocol.compiled import step_path
 

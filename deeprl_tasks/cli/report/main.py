@@ -1,87 +1,33 @@
 """The options of ``deeprl-tasks report``, and which tables and pictures they ask for."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
 
-from deeprl_tasks.cli.options import json_option, print_json
+from deeprl_tasks.cli.options import count, json_option, print_json
 from deeprl_tasks.cli.report import sheets
-from deeprl_tasks.cli.report.formats import as_csv, as_latex, as_markdown
+from deeprl_tasks.cli.report.formats import as_csv, as_latex, as_markdown, print_sentence, print_sheet
 from deeprl_tasks.cli.report.sheets import Rows, Sheet
-from deeprl_tasks.cli.report.terminal import print_sentence, print_sheet, print_text
-from deeprl_tasks.cli.values import count
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.notices import holding_notices, notice
 from deeprl_tasks.common.text import first_few, printable
 from deeprl_tasks.report.curves import AXES, BANDS, plot_curves
 from deeprl_tasks.report.figures import FORMATS
 from deeprl_tasks.report.patterns import Pattern
-from deeprl_tasks.report.reruns import RERUNS
-from deeprl_tasks.report.runs import Run, load_runs
-from deeprl_tasks.report.scores.aggregates import aggregate_table
+from deeprl_tasks.report.runs import RERUNS, load_runs
+from deeprl_tasks.report.scores.aggregates import aggregate_table, plot_aggregates
 from deeprl_tasks.report.scores.normalizing import PUBLISHED, normalize_scores
-from deeprl_tasks.report.scores.plots import plot_aggregates
 from deeprl_tasks.report.scoring import ScoringStep, column_title
 from deeprl_tasks.report.tables import paper_table, summary_table
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _STDOUT = Path("-")
 
-
-@dataclass(frozen=True)
-class Settings:
-    """The options from the command line."""
-
-    folders: tuple[Path, ...]
-    pattern: str | None
-    step: ScoringStep
-    column: str | None
-    window: int
-    evaluation: bool
-    normalize: str | None
-    aggregate: bool
-    seed: int
-    reruns: str | None
-    frames_per_step: int | None
-    strict: bool
-    plot: Path | None
-    x: str
-    band: str
-    csv: Path | None
-    markdown: Path | None
-    latex: Path | None
-    as_json: bool
-
-    def __post_init__(self) -> None:
-        files = [path for path in (self.csv, self.markdown, self.latex) if path]
-        for path in files:
-            if path.name.lower().endswith("monitor.csv"):
-                raise click.UsageError(f"{path} has the name of an episode file. Choose another.")
-            if self.normalize and os.path.realpath(path) == os.path.realpath(self.normalize):
-                raise click.UsageError(f"A table would overwrite the scores in {path}. Choose another name.")
-        if len(set(files)) < len(files) or (self.as_json and _STDOUT in files):
-            raise click.UsageError("Two formats would be written to the same place. Give each its own file.")
-        if self.plot:
-            if self.plot.suffix.lower() not in FORMATS:
-                raise click.UsageError(f"--plot must end in one of {', '.join(FORMATS)}, but is {self.plot}.")
-            require("matplotlib", "plot")
-
-    @property
-    def compares_groups(self) -> bool:
-        return any(
-            [
-                self.pattern,
-                self.step,
-                self.column,
-                self.normalize,
-                self.aggregate,
-                self.strict,
-                self.evaluation,
-            ]
-        )
+# Each of these options adds the table of groups.
+_COMPARING = ("pattern", "step", "column", "evaluation", "normalize", "aggregate", "strict")
 
 
 def _pattern(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -155,7 +101,8 @@ def command(**options: Any) -> None:
       deeprl-tasks report runs --pattern '{algo}/{game}/{seed}' --step 1M \\
           --normalize atari --aggregate --latex table.tex
     """
-    settings = Settings(**options)
+    settings = SimpleNamespace(**options)
+    _check_files(settings)
     with holding_notices() as notices:
         try:
             unfinished = _report(settings)
@@ -170,33 +117,44 @@ def command(**options: Any) -> None:
         raise SystemExit(1)
 
 
-def _report(settings: Settings) -> list[str]:
+def _check_files(settings: SimpleNamespace) -> None:
+    files = [path for path in (settings.csv, settings.markdown, settings.latex) if path]
+    for path in files:
+        if path.name.lower().endswith("monitor.csv"):
+            raise click.UsageError(f"{path} has the name of an episode file. Choose another.")
+        if settings.normalize and os.path.realpath(path) == os.path.realpath(settings.normalize):
+            raise click.UsageError(f"A table would overwrite the scores in {path}. Choose another name.")
+    if len(set(files)) < len(files) or (settings.as_json and _STDOUT in files):
+        raise click.UsageError("Two formats would be written to the same place. Give each its own file.")
+    if plot := settings.plot:
+        if plot.suffix.lower() not in FORMATS:
+            raise click.UsageError(f"--plot must end in one of {', '.join(FORMATS)}, but is {plot}.")
+        require("matplotlib", "plot")
+
+
+def _report(settings: SimpleNamespace) -> list[str]:
     """Print and write all that ``settings`` ask for. Returns the unfinished runs."""
     column = settings.column or "r"
-    runs = load_runs(
-        *settings.folders,
-        pattern=settings.pattern,
-        reruns=settings.reruns,
-        frames_per_step=settings.frames_per_step,
-        evaluation=settings.evaluation,
-    )
+    loading = {key: vars(settings)[key] for key in ("pattern", "reruns", "frames_per_step", "evaluation")}
+    runs = load_runs(*settings.folders, **loading)
     scored = normalize_scores(runs, settings.normalize, column=column) if settings.normalize else runs
-    if not settings.column:
-        _notice_parts(runs)
+    parts = [name for run in runs for name in run.results.columns if name.startswith("r/")]
+    if parts and not settings.column:  # where one agent wins what another loses, the sum says nothing
+        notice(f"The return is the sum of {first_few(parts)}. For one of them, use --column {parts[0]}.")
     scoring: dict[str, Any] = {"column": column, "window": settings.window}
     title = column_title(scored, column)
 
     tables: dict[str, Rows] = {"runs": summary_table(runs, window=settings.window).to_dict("records")}
     shown = [sheets.runs_sheet(tables["runs"], settings.window, settings.evaluation)]
-    if settings.compares_groups:
+    if any(vars(settings)[option] for option in _COMPARING):
         tables["groups"] = paper_table(scored, settings.step, **scoring).to_dict("records")
         shown.append(sheets.groups_sheet(tables["groups"], title, settings.window, settings.evaluation))
     last = shown[-1]
     if settings.aggregate:
         scoring |= {"step": settings.step, "seed": settings.seed}
         tables["aggregates"] = aggregate_table(scored, **scoring).to_dict("records")
-        shown.append(sheets.narrow_aggregates_sheet(tables["aggregates"], title))
-        last = sheets.aggregates_sheet(tables["aggregates"], title)
+        shown.append(sheets.aggregates_sheet(tables["aggregates"], title, narrow=True))
+        last = sheets.aggregates_sheet(tables["aggregates"], title, narrow=False)
     unfinished = [run for row in tables.get("groups", []) for run in row["unfinished"]]
 
     if settings.plot and settings.aggregate:
@@ -207,20 +165,19 @@ def _report(settings: Settings) -> list[str]:
     if settings.as_json:
         print_json(tables)
     elif _STDOUT not in written:
-        _print(shown, unfinished)
+        for sheet in shown:
+            print_sheet(sheet)
+        if unfinished:
+            click.echo("\nUnfinished runs:")
+        for run in unfinished:
+            print_sentence(run, "  ")
     for path in (settings.plot, *written):
         if path not in (None, _STDOUT):
             print_sentence(f"Wrote {path}", err=True)
     return unfinished
 
 
-def _notice_parts(runs: list[Run]) -> None:
-    """In a game where one agent wins what another loses, the sum says nothing."""
-    if parts := [name for run in runs for name in run.results.columns if name.startswith("r/")]:
-        notice(f"The return is the sum of {first_few(parts)}. For one of them, use --column {parts[0]}.")
-
-
-def _write(settings: Settings, rows: Rows, sheet: Sheet) -> list[Path]:
+def _write(settings: SimpleNamespace, rows: Rows, sheet: Sheet) -> list[Path]:
     texts = {
         settings.csv: as_csv(rows),
         settings.markdown: as_markdown(sheet),
@@ -228,17 +185,8 @@ def _write(settings: Settings, rows: Rows, sheet: Sheet) -> list[Path]:
     }
     for path, text in texts.items():
         if path == _STDOUT:
-            print_text(text.replace("\r\n", "\n").removesuffix("\n"))
+            click.echo(text.replace("\r\n", "\n"), nl=False)
         elif path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     return [path for path in texts if path]
-
-
-def _print(shown: list[Sheet], unfinished: list[str]) -> None:
-    for sheet in shown:
-        print_sheet(sheet)
-    if unfinished:
-        click.echo("\nUnfinished runs:")
-    for run in unfinished:
-        print_sentence(run, "  ")

@@ -1,14 +1,15 @@
 """Each table as people read it: with a caption, headings and rounded numbers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from deeprl_tasks.common.text import printable
+from deeprl_tasks.common.text import counted, printable
 from deeprl_tasks.report.scores.bootstrap import AGGREGATES
 from deeprl_tasks.report.scoring import scored_episodes
 
-Rows: TypeAlias = list[dict[str, Any]]
+Row: TypeAlias = dict[str, Any]
+Rows: TypeAlias = list[Row]
 
 
 class Sheet(NamedTuple):
@@ -22,67 +23,49 @@ class Sheet(NamedTuple):
 
 def runs_sheet(rows: Rows, window: int, evaluation: bool) -> Sheet:
     recent = "latest" if evaluation else f"last {window}"
-    labels = ["run", "game", *(["status"] if any(row["status"] for row in rows) else [])]
-    headings = {
-        "episodes": "episodes",
-        "steps": "steps",
-        "seconds": "seconds",
-        "mean_return": "mean return",
-        "recent_return": recent,
-        "best_return": "best",
-        "mean_length": "mean length",
-        **({"success_rate": f"success, {recent}"} if rows and "success_rate" in rows[0] else {}),
-    }
-    return _sheet(
-        "", rows, labels, headings.values(), [[_shown(row[key]) for key in headings] for row in rows]
-    )
+    headings = {"recent_return": recent, "best_return": "best", "success_rate": f"success, {recent}"}
+
+    def numbers(row: Row) -> dict[str, str]:
+        keys = (key for key in row if key not in ("run", "game", "status"))
+        return {headings.get(key, key.replace("_", " ")): _shown(row[key]) for key in keys}
+
+    return _sheet("", rows, ["run", "game", *["status"] * any(row["status"] for row in rows)], numbers)
 
 
 def groups_sheet(rows: Rows, title: str, window: int, evaluation: bool) -> Sheet:
     last, where = ("last_step", "of each run") if "last_step" in rows[0] else ("step", "up to the step")
-    cells = [
-        [
-            " to ".join(dict.fromkeys(map(_shown, [row["step"], row[last]]))),
-            *map(_shown, [row["mean"], row["ci95"], row["std"], row["seeds"], len(row["unfinished"])]),
-        ]
-        for row in rows
-    ]
-    return _sheet(
-        f"{title} over the {scored_episodes(evaluation, window)} {where}, across seeds.",
-        rows,
-        _keys_before("step", rows),
-        ["step", "mean", "±95%", "std", "seeds", "unfinished"],
-        cells,
-    )
+
+    def numbers(row: Row) -> dict[str, str]:
+        steps = " to ".join(dict.fromkeys(map(_shown, [row["step"], row[last]])))
+        values = {
+            "±95%" if key == "ci95" else key: _shown(row[key]) for key in ("mean", "ci95", "std", "seeds")
+        }
+        return {"step": steps, **values, "unfinished": _shown(len(row["unfinished"]))}
+
+    caption = f"{title} over the {scored_episodes(evaluation, window)} {where}, across seeds."
+    return _sheet(caption, rows, _keys_before("step", rows), numbers)
 
 
-def aggregates_sheet(rows: Rows, title: str) -> Sheet:
-    """A row for each algorithm, as papers print it."""
-    cells = [
-        [*(f"{_score(row[key])} {_interval(row, key)}".strip() for key in AGGREGATES), _shown(row["runs"])]
-        for row in rows
-    ]
+def aggregates_sheet(rows: Rows, title: str, narrow: bool) -> Sheet:
+    """A row for each algorithm, as papers print it, or for a terminal a ``narrow`` one for each aggregate."""
+    caption = f"{title} across {counted(rows[0]['games'], 'game')}, with 95% stratified bootstrap intervals."
     labels = _keys_before("iqm", rows)
-    return _sheet(_across_games(rows, title), rows, labels, [*AGGREGATES.values(), "runs"], cells)
+    if narrow:
+        rows, labels = [{**row, "": name} for name in AGGREGATES.values() for row in rows], ["", *labels]
+
+    def numbers(row: Row) -> dict[str, str]:
+        pairs = {name: (_score(row[key]), _interval(row, key)) for key, name in AGGREGATES.items()}
+        if narrow:
+            value, interval = pairs[row[""]]
+            return {"value": value, "interval": interval or "-", "runs": _shown(row["runs"])}
+        return {name: " ".join(pair).strip() for name, pair in pairs.items()} | {"runs": _shown(row["runs"])}
+
+    return _sheet(caption, rows, labels, numbers)
 
 
-def narrow_aggregates_sheet(rows: Rows, title: str) -> Sheet:
-    """A row for each aggregate of each algorithm, which fits a terminal."""
-    pairs = [(key, row) for key in AGGREGATES for row in rows]
-    return _sheet(
-        _across_games(rows, title),
-        [{**row, "": AGGREGATES[key]} for key, row in pairs],
-        ["", *_keys_before("iqm", rows)],
-        ["value", "interval", "runs"],
-        [[_score(row[key]), _interval(row, key) or "-", _shown(row["runs"])] for key, row in pairs],
-    )
-
-
-def _sheet(
-    caption: str, rows: Rows, labels: list[str], headings: Iterable[str], cells: list[list[str]]
-) -> Sheet:
-    lines = [[*(printable(row[key]) for key in labels), *own] for row, own in zip(rows, cells, strict=True)]
-    return Sheet(printable(caption), [*labels, *headings], lines, len(labels))
+def _sheet(caption: str, rows: Rows, labels: list[str], numbers: Callable[[Row], dict[str, str]]) -> Sheet:
+    lines = [[*(printable(row[key]) for key in labels), *numbers(row).values()] for row in rows]
+    return Sheet(printable(caption), [*labels, *numbers(rows[0])], lines, len(labels))
 
 
 def _keys_before(key: str, rows: Rows) -> list[str]:
@@ -90,12 +73,7 @@ def _keys_before(key: str, rows: Rows) -> list[str]:
     return keys[: keys.index(key)]
 
 
-def _across_games(rows: Rows, title: str) -> str:
-    games = rows[0]["games"]
-    return f"{title} across {games} game{'s' * (games != 1)}, with 95% stratified bootstrap intervals."
-
-
-def _interval(row: dict[str, Any], key: str) -> str:
+def _interval(row: Row, key: str) -> str:
     low, high = row[f"{key}_interval"]
     return "" if math.isnan(low) else f"[{_score(low)}, {_score(high)}]"
 

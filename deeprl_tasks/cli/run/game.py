@@ -1,25 +1,117 @@
 """One game of ``deeprl-tasks run``: a pool, a policy, and all that a checkpoint holds of them."""
 
+import math
 import time
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import click
 
-from deeprl_tasks.cli.run.filming import Filming
 from deeprl_tasks.cli.run.policy_state import PolicyState
 from deeprl_tasks.cli.run.random_policy import random_policy
 from deeprl_tasks.cli.run.settings import Settings
-from deeprl_tasks.cli.run.totals import Totals
 from deeprl_tasks.errors import SnapshotError, TaskError
-from deeprl_tasks.evaluation.scoring import play, shares
+from deeprl_tasks.evaluation.scoring import PlayedStep, play, shares
+from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.state.generators import global_states, set_global_states
 from deeprl_tasks.testing.reports import explained, traced
+
+RECENT = 100
+
+
+@dataclass
+class Totals:
+    """What a game has played so far. All of it is plain data, which a checkpoint stores."""
+
+    steps: int = 0
+    episodes: int = 0
+    restarts: int = 0
+    seconds: float = 0.0
+    returns: float = 0.0
+    lengths: int = 0
+    best: float = -math.inf
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT))
+
+    @property
+    def recent_return(self) -> float:
+        return sum(self.recent) / len(self.recent) if self.recent else math.nan
+
+    def add(self, step: PlayedStep) -> None:
+        for _, total, length in step.episodes:
+            self.episodes += 1
+            self.returns += total
+            self.lengths += length
+            self.best = max(self.best, total)
+            self.recent.append(total)
+        for row in step.dones.nonzero()[0].tolist():
+            self.restarts += bool(step.infos[row].get("restarted"))
+        self.steps += step.tasks.size
+
+    def summary(self) -> dict[str, Any]:
+        episodes = self.episodes or math.nan
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "mean_return": self.returns / episodes,
+            "recent_return": self.recent_return,
+            "best_return": self.best if self.episodes else math.nan,
+            "mean_length": self.lengths / episodes,
+            "seconds": self.seconds,
+            "steps_per_second": self.steps / (self.seconds or math.nan),
+            "restarts": self.restarts,
+        }
+
+
+class Filming:
+    """Counts the first task's episodes, and films the ``chosen`` ones to ``log_dir``, if any are chosen.
+
+    After a resume, filming starts with the next episode, so that no video begins in the middle of one.
+    """
+
+    def __init__(self, pool: ParallelizedTask, log_dir: Path | None, chosen: Episodes | None) -> None:
+        self._pool, self._chosen = pool, chosen
+        self._series = Series.create(log_dir / "videos") if log_dir and chosen else None
+        self._tag = self._series and self._series.tag
+        self._episodes, self._in_episode, self._is_on = 0, False, False
+
+    def paths(self) -> list[str]:
+        return [str(file.path) for file in (self._series.files() if self._series else ()) if not file.writer]
+
+    def observe(self, step: PlayedStep) -> None:
+        if step.tasks[0] == 0:
+            self._in_episode = not (step.episodes and step.episodes[0][0] == 0)
+            if not self._in_episode:
+                self._episodes += 1
+                self.start()
+
+    def start(self) -> None:
+        """Begin to film, unless the task is in the middle of an episode."""
+        if self._series is None or self._is_on or self._in_episode:
+            return
+        for file in self._series.files():
+            if file.episode >= self._episodes:  # it is from after the checkpoint, and will be played again
+                file.path.unlink()
+        # A camera goes on with the episode whose draft it finds, as it does after a worker's death.
+        self._series.place(self._pool.name, 0, self._episodes)[1].touch()
+        self._pool.call_lasting("start_filming", *self._series, self._chosen, 0, ids=[0])
+        self._is_on = True
+
+    def get_state(self) -> Any:
+        return self._tag, self._episodes, self._in_episode
+
+    def set_state(self, state: Any) -> None:
+        tag, self._episodes, self._in_episode = state
+        self._tag = tag or self._tag
+        if self._series and tag:
+            self._series = self._series._replace(tag=tag)
 
 
 class _Driver(Driver):
@@ -80,8 +172,8 @@ class Game:
         names = {"name": self.name, "game": self._pool.name}
         return names | self.totals.summary() | self._layout | {"videos": self._filming.paths()}
 
-    def play(self) -> Iterator[None]:
-        """Play what is left of the budget, and yield after each step of the pool."""
+    def play(self) -> Iterator[Totals]:
+        """Play what is left of the budget, and yield the totals after each step of the pool."""
         started, count = time.monotonic() - self.totals.seconds, len(self._pool)
         steps = play(self._pool, self._states, self._driver, self._left, bool(self._settings.episodes))
         try:
@@ -90,7 +182,7 @@ class Game:
                 self._filming.observe(step)
                 self.totals.add(step)
                 self.totals.seconds = time.monotonic() - started
-                yield
+                yield self.totals
         except (TypeError, ValueError) as error:  # a task's own errors are TaskErrors
             raise click.ClickException(f"The policy must return an action for each task. {error}") from error
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Self
 
+from deeprl_tasks.cli.options import STOP_SIGNALS
 from deeprl_tasks.testing.alarms import signal_later
 
 _GRACE_SECONDS = 2.0
@@ -26,7 +27,7 @@ class StopRequest:
         self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             self._handlers.callback(signal.signal, number, signal.signal(number, self._handle))
         return self
 

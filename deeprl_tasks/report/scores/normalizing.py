@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from deeprl_tasks.common.text import first_few
-from deeprl_tasks.monitor.results import Results
+from deeprl_tasks.monitor.results import changed
 from deeprl_tasks.monitor.writer import safe_name
+from deeprl_tasks.report import spreadsheets
 from deeprl_tasks.report.atari import RANDOM_AND_HUMAN
 from deeprl_tasks.report.runs import Run, checked_runs
-from deeprl_tasks.report.scores.range_file import read_ranges
 from deeprl_tasks.report.scoring import column_of
 
 #: For each game, the scores that become 0 and 1.
@@ -21,6 +21,8 @@ Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 
 PUBLISHED = ("atari", "procgen", "procgen-easy", "procgen-hard", "dmc", "metaworld")
 
+# The names that each of the three columns of a user's file may have.
+_COLUMNS = (("game", "task", "env"), ("low", "min", "random"), ("high", "max", "human"))
 # What the ids of one game add to its name, as in ALE/Pong-v5, PongNoFrameskip-v4 and procgen:coinrun.
 _AROUND_NAME = re.compile(
     r"^(ale_py-)?ale-|^((procgen|metaworld|dmc|dm_control)-)+|(-ram)?(noframeskip|deterministic)?(-v\d+)?$"
@@ -85,6 +87,43 @@ def _table(ranges: str | os.PathLike[str] | Ranges, runs: list[Run]) -> Ranges:
     return _table(read_ranges(path), runs)
 
 
+def read_ranges(path: Path) -> Ranges:
+    """Each game's low and high. What cannot be read is a ``ValueError`` that names the file and the cause."""
+    with spreadsheets.reading(path) as data:
+        for line in spreadsheets.top_lines(data):
+            if table := spreadsheets.table_at(*line, lambda names: all(map(names.intersection, _COLUMNS))):
+                return _ranges_in(table)
+        first = data.decode().strip().partition("\n")[0].strip()[:60]
+        raise ValueError(
+            f"expected a line with the column names game, low and high, but it starts {first!r}."
+        )
+
+
+def _ranges_in(table: spreadsheets.Table) -> Ranges:
+    names, places = [name.lower() for name in table.names], []
+    for choices in _COLUMNS:
+        if len(found := [name for name in names if name in choices]) > 1:
+            raise ValueError(
+                f"the columns {' and '.join(found)} could each be the {choices[0]}. Rename all but one."
+            )
+        places.append(names.index(found[0]))
+    rows = {line: [row[place].strip() for place in places] for line, row in table.rows().items()}
+    if not rows:
+        raise ValueError("it has no rows below the column names.")
+    mark = spreadsheets.decimal_mark([cell for row in rows.values() for cell in row[1:]], table.delimiter)
+    ranges: dict[str, tuple[float, float]] = {}
+    for line, (game, *cells) in rows.items():
+        low, high = (spreadsheets.read_number(cell, mark) for cell in cells)
+        if not game or low is None or high is None:
+            raise ValueError(
+                f"expected a game and two numbers in line {line}, but found {[game, *cells]}. "
+                "Correct or delete that line."
+            )
+        if ranges.setdefault(game, (low, high)) != (low, high):
+            raise ValueError(f"line {line} gives {game} a second range. Keep one.")
+    return ranges
+
+
 def _checked_range(game: str, scores: tuple[float, float]) -> tuple[float, float]:
     try:
         low, high = map(float, scores)
@@ -133,7 +172,6 @@ def _letters(name: str) -> str:
 
 
 def _rescaled(run: Run, column: str, low: float, high: float) -> Run:
-    old = run.results
-    columns = {"r": old.returns, **old.columns, column: (column_of(run, column) - low) / (high - low)}
-    results = Results(columns.pop("r"), old.lengths, old.times, old.games, columns, old.global_steps)
-    return replace(run, results=results, normalized=column)
+    scores = (column_of(run, column) - low) / (high - low)
+    arrays = {"returns": scores} if column == "r" else {"columns": run.results.columns | {column: scores}}
+    return replace(run, results=changed(run.results, **arrays), normalized=column)
