@@ -18,6 +18,8 @@ OTHER_FLAGS = ["-std=c11", "-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisi
 
 
 class Build(build_ext):
+    """Chooses the flags once the compiler is known."""
+
     def build_extension(self, extension):
         is_msvc = self.compiler.compiler_type == "msvc"
         extension.extra_compile_args = MSVC_FLAGS if is_msvc else OTHER_FLAGS

@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 # `__init__.pyi` lists the public names. Each loads on first use,
 # so that a worker imports only what its tasks need.

@@ -34,7 +34,7 @@ static double gust(PyObject *env, PyObject *name) {
     if (index) give(env, name, PyNumber_InPlaceAdd(index, one));
     Py_XDECREF(index);
     Py_DECREF(one);
-    return tanh(sin(0.02 * time) + sin(M_PI * 0.01 * time));
+    return tanh(sin(0.02 * time) + sin(Py_MATH_PI * 0.01 * time));
 }
 
 static void push(PyObject *body, double x, double y, const double place[2]) {

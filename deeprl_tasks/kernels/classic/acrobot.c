@@ -43,10 +43,10 @@ static void find_rates(const Acrobot *self, const double state[4], double torque
 
     double d1 = self->inertia1 + mass2 * (self->reach2 + 2 * length1 * centre2 * bend.cos) + moment + moment;
     double d2 = mass2 * (self->centre2_squared + length1 * centre2 * bend.cos) + moment;
-    double phi2 = mass2 * centre2 * GRAVITY * cos(state[ANGLE1] + state[ANGLE2] - M_PI / 2);
+    double phi2 = mass2 * centre2 * GRAVITY * cos(state[ANGLE1] + state[ANGLE2] - Py_MATH_PI / 2);
     double phi1 = -coupling * squared(state[SPEED2]) * bend.sin -
                   2 * coupling * state[SPEED2] * state[SPEED1] * bend.sin +
-                  weight1 * GRAVITY * cos(state[ANGLE1] - M_PI / 2) + phi2;
+                  weight1 * GRAVITY * cos(state[ANGLE1] - Py_MATH_PI / 2) + phi2;
     double drive = torque + d2 / d1 * phi1;
     if (!self->is_nips) drive -= coupling * squared(state[SPEED1]) * bend.sin;
 
@@ -60,8 +60,8 @@ static void find_rates(const Acrobot *self, const double state[4], double torque
    loop must end even if the angle has blown up, since Ctrl-C cannot stop compiled code. */
 static double wrapped(double angle) {
     if (fabs(angle) > 1e9) return NAN;
-    while (angle > M_PI) angle -= 2 * M_PI;
-    while (angle < -M_PI) angle += 2 * M_PI;
+    while (angle > Py_MATH_PI) angle -= 2 * Py_MATH_PI;
+    while (angle < -Py_MATH_PI) angle += 2 * Py_MATH_PI;
     return angle;
 }
 

@@ -33,8 +33,8 @@ static Outcome advance(Body *body, Number action) {
 
     int bits = Py_MAX(torque.bits, python(0).bits);
     Number effort = {bits == 64 ? squared(torque.value) : rounded(powf(torque.value, hidden(2)), bits), bits};
-    double angle = fmod(state[THETA] + M_PI, 2 * M_PI);
-    angle = (angle < 0 ? angle + 2 * M_PI : angle) - M_PI;  /* Python's remainder is never negative */
+    double angle = fmod(state[THETA] + Py_MATH_PI, 2 * Py_MATH_PI);
+    angle = (angle < 0 ? angle + 2 * Py_MATH_PI : angle) - Py_MATH_PI;  /* Python's remainder is never negative */
     double cost = squared(angle) + 0.1 * squared(state[THETA_DOT]) + times(python(0.001), effort).value;
 
     double acceleration = self->gravity_gain * sin(state[THETA]) + times(python(self->torque_gain), torque).value;
