@@ -1,20 +1,24 @@
 """Runs the manual's examples. ``make docs`` checks its markup and its links."""
 
+import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from docutils import nodes
 
+from deeprl_tasks.cli import main
 from tests.documents import code_in, parse
+from tests.test_public_api import MODULES
 
 ROOT = Path(__file__).parents[1]
-README, TUTORIAL = ROOT / "README.rst", ROOT / "docs" / "tutorial.rst"
-META_WORLD = ROOT / "docs" / "metaworld.rst"  # tests/metaworld runs it
-PAGES = [README, *sorted((ROOT / "docs").glob("*.rst"))]
-WITH_EXAMPLES = [page for page in PAGES if page not in (TUTORIAL, META_WORLD) and code_in(page, "python")]
+README, DOCS = ROOT / "README.rst", ROOT / "docs"
+META_WORLD = DOCS / "metaworld.rst"  # tests/metaworld runs it
+PAGES = [README, *sorted(DOCS.rglob("*.rst"))]
+WITH_EXAMPLES = [page for page in PAGES if page != META_WORLD and code_in(page, "python")]
 
 
 def run_python(*arguments, folder):
@@ -24,28 +28,34 @@ def run_python(*arguments, folder):
 
 
 def run_examples(page, folder):
-    (folder / "page_examples.py").write_text(code_in(page, "python"), encoding="utf-8")
-    run_python("page_examples.py", folder=folder)
+    """The page's Python as one script, and then its commands, which may take a policy from that script."""
+    (folder / "agent.py").write_text(code_in(page, "python"), encoding="utf-8")
+    run_python("agent.py", folder=folder)
+    for command in filter(None, code_in(page, "sh").splitlines()):
+        program, *arguments = shlex.split(command)
+        assert program == "deeprl-tasks"
+        run_python("-m", "deeprl_tasks", *arguments, folder=folder)
+        if "--plot" in arguments:
+            assert (folder / arguments[arguments.index("--plot") + 1]).stat().st_size
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.relative_to(ROOT).as_posix())
 @pytest.mark.slow
 def test_examples_run(page, tmp_path):
     run_examples(page, tmp_path)
 
 
-@pytest.mark.slow
-def test_the_tutorial_trains_an_agent_and_draws_its_curve(tmp_path):
-    run_examples(TUTORIAL, tmp_path)  # the page itself asserts the agent's score
-    program, *arguments = shlex.split(code_in(TUTORIAL, "sh"))
-    assert program == "deeprl-tasks"
-    report = run_python("-m", "deeprl_tasks", *arguments, folder=tmp_path)
-    assert all(f"seed{seed}" in report.stdout for seed in range(3))
-    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+def test_the_reference_shows_every_public_name_and_command():
+    text = "".join(page.read_text(encoding="utf-8") for page in (DOCS / "reference").glob("*.rst"))
+    shown = set(re.findall(r"^\.\. (?:auto\w+|command-help):: (\S+)", text, re.MULTILINE))
+    modules = [import_module(name) for name in MODULES if name not in shown]
+    names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert {*names, *main.list_commands(None)} - shown == set()
 
 
-def test_the_readme_is_valid_and_its_links_lead_somewhere():
-    tree = parse(README)
+@pytest.mark.parametrize("name", ["README.rst", "CHANGELOG.rst"])
+def test_a_page_outside_the_manual_is_valid_and_its_links_lead_somewhere(name):
+    tree = parse(ROOT / name)
     faults = [*tree.parse_messages, *tree.transform_messages]
     assert [fault.astext() for fault in faults if fault["level"] >= 2] == []
     targets = [node.get("refuri", "") for node in tree.findall(nodes.reference)]
@@ -55,16 +65,19 @@ def test_the_readme_is_valid_and_its_links_lead_somewhere():
 
 
 def test_sphinx_follows_links_between_files_and_warns_of_broken_ones(tmp_path):
-    broken = ["lost.rst", "other.rst#lost-part", "lost.py"]
-    links = " ".join(f"`{target} <{target}>`_" for target in ["other.rst#a-part", "agent.py", *broken])
-    (tmp_path / "index.rst").write_text(f"Index\n=====\n\n{links}\n\n.. toctree::\n   :hidden:\n\n   other\n")
-    (tmp_path / "other.rst").write_text("Other\n=====\n\nA part\n------\n")
+    broken = ["lost.rst", "sub/other.rst#lost-part", "lost.py"]
+    links = " ".join(f"`{target} <{target}>`_" for target in ["sub/other.rst#a-part", "agent.py", *broken])
+    (tmp_path / "index.rst").write_text(f"Index\n=====\n\n{links}\n\n.. toctree::\n\n   sub/other\n")
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/other.rst").write_text("Other\n=====\n\nA part\n------\n\n`Back <../index.rst>`__\n")
     (tmp_path / "agent.py").touch()
 
-    build = run_python("-m", "sphinx", "-q", "-c", ROOT / "docs", ".", "html", folder=tmp_path)
+    build = run_python("-m", "sphinx", "-q", "-c", DOCS, ".", "html", folder=tmp_path)
 
     warnings = [line for line in build.stderr.splitlines() if "WARNING" in line]
     assert len(warnings) == len(broken) and all("lost" in warning for warning in warnings)
     page = (tmp_path / "html" / "index.html").read_text(encoding="utf-8")
-    assert '<a class="reference internal" href="other.html#a-part"><span class="std std-ref">' in page
+    assert '<a class="reference internal" href="sub/other.html#a-part"><span class="std std-ref">' in page
+    page = (tmp_path / "html/sub/other.html").read_text(encoding="utf-8")
+    assert '<a class="reference internal" href="../index.html"><span class="doc">Back' in page
     assert list(tmp_path.glob("html/_downloads/*/agent.py"))

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, PPO, SAC
 
 from tests.documents import parse
 
-PAGE = Path(__file__).parents[1] / "docs" / "training.rst"
+PAGE = Path(__file__).parents[1] / "docs" / "snapshots.rst"
 OFF_POLICY = {"buffer_size": 200, "batch_size": 8, "learning_starts": 72}
 
 

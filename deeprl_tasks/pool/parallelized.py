@@ -53,7 +53,7 @@ _TO_STEP = Purpose.STEP  # looking it up on the enum would slow each step
 
 
 class ParallelizedTask(Records, AgentAttributes):
-    """``num_workers`` tasks that step together, in subprocesses. ``docs/pool.rst`` has every argument.
+    """``num_workers`` tasks that step together, in subprocesses. See ``docs/reference/pool.rst``.
 
     ``task_fn`` is a name for ``make``, a function that returns a task or an env, or a list of these.
     ``ids`` arguments choose tasks by index or by mask; None means all.

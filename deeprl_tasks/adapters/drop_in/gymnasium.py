@@ -25,7 +25,7 @@ from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
 
 class AsyncVectorEnv(PoolVectorEnv):
-    """``gymnasium.vector.AsyncVectorEnv`` on a pool. ``docs/moving.rst`` lists the differences.
+    """``gymnasium.vector.AsyncVectorEnv`` on a pool. The manual lists the differences.
 
     ``pool_keywords`` are those of ``ParallelizedTask``, such as ``log_dir`` and ``on_failure``.
     """

@@ -26,7 +26,7 @@ _IMMUTABLE = frozenset({bool, int, float, str, np.bool_, np.int64, np.float32, n
 
 
 class SubprocVecEnv(PoolVecEnv):
-    """Stable-Baselines3's ``SubprocVecEnv`` on a pool. ``docs/moving.rst`` lists the differences.
+    """Stable-Baselines3's ``SubprocVecEnv`` on a pool. The manual lists the differences.
 
     ``pool_keywords`` are those of ``ParallelizedTask``, such as ``log_dir`` and ``on_failure``.
     """

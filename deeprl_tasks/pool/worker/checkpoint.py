@@ -13,7 +13,7 @@ UNRECORDED = (
 
 
 def checkpoint_of(pooled: PooledTask, buffers: Buffers, row: int) -> bytes:
-    """A pickled tree of data. Snapshots store its keys; ``docs/snapshots.rst`` has the format."""
+    """A pickled tree of data. Snapshots store its keys. See ``docs/reference/snapshots.rst``."""
     tree: dict[str, Any] = {
         "identity": pooled.identity,
         "versions": versions_of(pooled.task),

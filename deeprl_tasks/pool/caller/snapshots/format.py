@@ -1,6 +1,6 @@
 """One task as a snapshot stores it: its checkpoint, with its lasting changes and its episode's events.
 
-The keys and the names of the events are part of the file format. See ``docs/snapshots.rst``.
+The keys and the names of the events are part of the file format. See ``docs/reference/snapshots.rst``.
 """
 
 from collections.abc import Iterator
