@@ -9,8 +9,7 @@ from deeprl_tasks.adapters.inspection import vector_reward_error
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import TRUNCATED, BaseTask, Info
-from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
+from deeprl_tasks.tasks.gym.spaces import array_bounds, compact, gymnasium_space
 
 dm_env: Any = require("dm_env", "remote")
 specs: Any = require("dm_env.specs", "remote")

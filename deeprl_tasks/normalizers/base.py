@@ -9,8 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
 from deeprl_tasks.pool.protocol.layout import space_like
-from deeprl_tasks.tasks.gym.spaces import Space
-from deeprl_tasks.tasks.rpc.spaces import array_bounds
+from deeprl_tasks.tasks.gym.spaces import Space, array_bounds
 
 Array: TypeAlias = NDArray[Any]
 #: Maps a batch of one space's values to a batch of another's.

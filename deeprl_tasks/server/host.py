@@ -1,23 +1,27 @@
-"""The main function of a world's process: build the task, then answer requests until the pipe closes."""
+"""A world's process: it builds the task, and then answers requests until the pipe closes."""
 
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from deeprl_tasks.errors import MissingDependency, UnknownTask
-from deeprl_tasks.server.requests import RequestHandler
+from deeprl_tasks.server.layout import TensorLayout
+from deeprl_tasks.server.offers import check_options, seed_and_options
 from deeprl_tasks.server.responses import Refusal, parsed_request, serialised_response
 from deeprl_tasks.server.served import ServedTask
+from deeprl_tasks.tasks.base import TRUNCATED
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, unwrapped
+from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped, wrapped
 
 if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection as Connection
 else:
     from multiprocessing.connection import Connection
 
+_JOIN_SETTINGS = {"observe_info": [False, True], "observe_goal": [False, True]}
 _CODES: list[tuple[Any, int]] = [
     (UnknownTask, codes.NOT_FOUND),
     (ValueError | TypeError, codes.INVALID_ARGUMENT),
@@ -46,33 +50,85 @@ def _serve(connection: Connection) -> None:
     arguments = values.decode(connection.recv_bytes())
     try:
         served = ServedTask(**arguments)
+        description = wrapped(served.describe())
     except Exception as error:
-        connection.send_bytes(_refusal(error).response())
-        return
+        return connection.send_bytes(_refusal(error).response())
     with served.task:
-        requests = RequestHandler(served)
-        connection.send_bytes(serialised_response(create_world={}))
+        host = _Host(served)
+        connection.send_bytes(serialised_response(extension=description))
         while True:
-            connection.send_bytes(_answer(connection.recv_bytes(), requests, served))
+            connection.send_bytes(host.answer(connection.recv_bytes()))
 
 
-def _answer(message: bytes, requests: RequestHandler, served: ServedTask) -> bytes:
-    try:
-        request = parsed_request(message)
-        match request.WhichOneof("payload"):
-            case "extension":
-                return served.answer(unwrapped(request.extension))
-            case "step":
-                return requests.step(request.step)
-            case "reset":
-                return requests.reset(request.reset.settings)
-            case "reset_world":
-                return requests.reset_world(request.reset_world.settings)
-            case "join_world":
-                return requests.join(request.join_world.settings)
-        raise Refusal(codes.INVALID_ARGUMENT, "The message holds more than one request.")
-    except Exception as error:
-        return _refusal(error).response()
+class _Host:
+    """A reset only stores its settings. The next step starts the episode, as after a join or an end."""
+
+    _layout: TensorLayout
+
+    def __init__(self, served: ServedTask) -> None:
+        self._served = served
+        self._seed: int | None = None
+        self._options: dict[str, Any] = {}
+        self._interrupted = False
+
+    def answer(self, message: bytes) -> bytes:
+        served = self._served
+        try:
+            request = parsed_request(message)
+            match request.WhichOneof("payload"):
+                case "extension":
+                    return serialised_response(extension=wrapped(served.answer(unwrapped(request.extension))))
+                case "step":
+                    return self._step(request.step)
+                case "join_world":
+                    self._join(request.join_world.settings)
+                    return serialised_response(join_world={"specs": self._layout.specs})
+                case "reset":
+                    self._remember(request.reset.settings)
+                    served.running = self._interrupted = False
+                    return serialised_response(reset={"specs": self._layout.specs})
+                case "reset_world":  # by another connection than the agent's, whose next step must say so
+                    self._remember(request.reset_world.settings)
+                    self._interrupted = served.running
+                    return serialised_response(reset_world={})
+            raise ValueError("The message holds more than one request.")
+        except Exception as error:
+            return _refusal(error).response()
+
+    def _join(self, settings: Mapping[str, Any]) -> None:
+        served, (seed, given) = self._served, seed_and_options(settings)
+        check_options(given, _JOIN_SETTINGS, "join setting")
+        extras = [key.removeprefix("observe_") for key in _JOIN_SETTINGS if given.get(key)]
+        self._layout = TensorLayout(served.observation_space, served.action_space, extras)
+        served.running = self._interrupted = False
+        self._seed = self._seed if seed is None else seed
+
+    def _remember(self, settings: Mapping[str, Any]) -> None:
+        seed, options = seed_and_options(settings)
+        self._served.check_reset(seed, options)
+        # A client's library may send a bare reset of its own after the one that has the settings.
+        self._seed = self._seed if seed is None else seed
+        self._options = options or self._options
+
+    def _step(self, request: Any) -> bytes:
+        served, layout = self._served, self._layout
+        wanted = layout.checked_uids(request.requested_observations)
+        reward, status = 0.0, pb.RUNNING
+        if not served.running:
+            seed, options, self._seed, self._options = self._seed, self._options, None, {}
+            self._interrupted = False
+            _, info = served.reset(seed, options or None)
+        elif self._interrupted:
+            served.running, status, info = False, pb.INTERRUPTED, {TRUNCATED: True}
+        else:
+            _, reward, done, info = served.step(layout.action(request.actions))
+            if done:
+                status = pb.INTERRUPTED if info.get(TRUNCATED) else pb.TERMINATED
+        discount = 0.0 if status == pb.TERMINATED else 1.0
+        found = {"observation": served.state, "reward": reward, "discount": discount, "info": info}
+        if "goal" in layout.extras:
+            found["goal"] = served.goal()
+        return layout.step_response(status, wanted, found)
 
 
 def _refusal(error: Exception) -> Refusal:

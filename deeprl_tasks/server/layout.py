@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from deeprl_tasks.common.json_values import plain
 from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.tasks.gym.spaces import array_bounds, compact
 from deeprl_tasks.tasks.rpc.protocol import pb, tensor_specs, tensors
-from deeprl_tasks.tasks.rpc.spaces import array_bounds, compact
 
 # The protocol has no 16-bit types.
 _WIDER = {"float16": "float32", "int16": "int32", "uint16": "uint32"}

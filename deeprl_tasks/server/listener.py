@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from deeprl_tasks.common.extras import require
-from deeprl_tasks.server.catalogue import Catalogue
 from deeprl_tasks.server.offers import OptionRules
 from deeprl_tasks.server.session import Session
 from deeprl_tasks.server.world import Limits
@@ -59,7 +58,7 @@ class Server:
 
     def start(self, names: Sequence[str], rules: OptionRules, log_dir: str | None) -> None:
         """Raises a ``Refusal`` if one of the tasks cannot be built."""
-        self._catalogue = Catalogue(names, rules, log_dir, self._worlds, self._limits.envs)
+        self._worlds.offer(names, rules, log_dir)
         self._grpc.start()
 
     def close(self) -> None:
@@ -74,7 +73,7 @@ class Server:
         # gRPC's own limit would also turn away health checks, and a full server is still healthy.
         if not self._places.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"It takes {self._limits.clients} clients")
-        session = Session(self._catalogue, self._worlds)
+        session = Session(self._worlds)
         # Clean up in a new thread: this one may be waiting for a hung env, and gRPC's must not block.
         context.add_callback(lambda: threading.Thread(target=session.end).start())
         try:

@@ -46,9 +46,7 @@ _PROCGEN = {
 # Keyed by the class that `make` picks. No option here names a file or lets an env grow without bound.
 _FAMILY_OPTIONS: dict[str, Rules] = {
     "ClassicalControl": {"max_steps": _TIME_LIMIT},
-    "GymTask": {"max_episode_steps": _TIME_LIMIT},
-    "Box2D": {"max_episode_steps": _TIME_LIMIT},
-    "Box2DContinuous": {"max_episode_steps": _TIME_LIMIT},
+    **{name: {"max_episode_steps": _TIME_LIMIT} for name in ("GymTask", "Box2D", "Box2DContinuous")},
     "PixelAtari": {**_ATARI, **_PIXELS, **_flags("channels_last")},
     "RamAtari": {**_ATARI, "no_op": _between(0, 300)},
     "Procgen": _PROCGEN,
@@ -87,8 +85,8 @@ def check_options(options: Mapping[Any, Any], rules: Rules, kind: str = "option"
             raise Refusal(codes.INVALID_ARGUMENT, f"{key} must be {expected}, but is {value!r:.80}.")
 
 
-def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as Python values, of which a tensor with no payload is None."""
+def seed_and_options(settings: Mapping[str, Any]) -> tuple[int | None, dict[str, Any]]:
+    """A request's settings as Python values, of which a tensor with no payload is None."""
     plain = {}
     for key, tensor in settings.items():
         values = [None] if tensor.WhichOneof("payload") is None else tensors.unpack_proto(tensor).tolist()
@@ -96,7 +94,7 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             found = f"{len(values)} in the shape {tensor.shape[:8]}"
             raise Refusal(codes.INVALID_ARGUMENT, f"Expected one value as {key!r:.80}, but found {found}.")
         plain[key] = values[0]
-    return plain
+    return checked_seed(plain.pop("seed", None)), plain
 
 
 def checked_seed(seed: Any) -> int | None:

@@ -10,16 +10,14 @@ import numpy as np
 from gymnasium import spaces
 
 from deeprl_tasks.server.offers import Rules, check_options, checked_seed
-from deeprl_tasks.server.responses import Refusal, serialised_response
+from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.server.videos import Videos
 from deeprl_tasks.tasks.agents import MultiAgentTask
 from deeprl_tasks.tasks.base import Transition, reset_task
 from deeprl_tasks.tasks.gym import envs
-from deeprl_tasks.tasks.gym.spaces import gymnasium_space
+from deeprl_tasks.tasks.gym.spaces import described, gymnasium_space
 from deeprl_tasks.tasks.registry import families, make
-from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, wrapped
-from deeprl_tasks.tasks.rpc.spaces import described
+from deeprl_tasks.tasks.rpc.protocol import codes
 
 
 class ServedTask:
@@ -29,12 +27,12 @@ class ServedTask:
         self,
         name: str,
         options: Mapping[str, Any],
-        seed: int | None,
-        log_dir: str | None,
         offers: Mapping[str, Mapping[str, Rules]],
         folder: str,
         video_bytes: int,
         message_bytes: int,
+        seed: int | None = None,
+        log_dir: str | None = None,
     ) -> None:
         self.task = task = make(name, log_dir, **options)
         if isinstance(task, MultiAgentTask):
@@ -45,8 +43,6 @@ class ServedTask:
             )
         if seed is not None:
             task.seed(seed)
-        # None for a user's function, which may return one of our classes but not take its options.
-        self._family_class = type(task).__name__ if any(f.claims(name) for f in families()) else None
         self.observation_space = gymnasium_space(task.observation_space)
         self.action_space = gymnasium_space(task.action_space)
         self._reset_rules = offers[name]["reset_options"] if offers else {}
@@ -56,11 +52,10 @@ class ServedTask:
         self.state: Any = None
         self.running = False
         self._name = name
-        self._encode = values.encoder()
         self._calls: dict[str, Callable[..., Any]] = {
             "list": lambda: offers,
-            "describe": self._describe,
-            "reset": self._reset,
+            "describe": self.describe,
+            "reset": self.reset,
             "step": self._step,
             "goal": self.goal,
             "sample_action": task.sample_action,
@@ -79,10 +74,14 @@ class ServedTask:
             raise TypeError(f"Expected a map as the reset options, but found {options!r:.80}.")
         check_options(options or {}, self._reset_rules, "reset option")
 
-    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
+    def reset(self, seed: Any = None, options: Any = None, new_game: Any = False) -> list[Any]:
+        self.check_reset(seed, options)
+        if new_game:
+            self.task.abandon_game()
         self.running = False
         self.state = reset_task(self.task, seed, options)
         self.running = True
+        return [self.state, self.task.reset_info]
 
     def step(self, action: Any) -> Transition:
         self._videos.check_limit()
@@ -102,20 +101,20 @@ class ServedTask:
                 return owner.goal
         return self.state.get("desired_goal") if isinstance(self.state, Mapping) else None
 
-    def answer(self, payload: bytes) -> bytes:
-        """The serialised response to one of the extension's calls."""
-        arguments = values.decode(payload)
+    def answer(self, arguments: Any) -> Any:
+        """The result of one of the extension's calls."""
         name = arguments.pop("call", None) if type(arguments) is dict else None
         if type(name) is not str or name not in self._calls:
             expected = f"a map whose 'call' is one of {', '.join(self._calls)}"
             raise Refusal(codes.UNIMPLEMENTED, f"Expected {expected}, but found the call {name!r:.80}.")
-        return serialised_response(extension=wrapped(self._encode(self._calls[name](**arguments))))
+        return self._calls[name](**arguments)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         task = self.task
         return {
             "name": task.name,
-            "class": self._family_class,
+            # None for a user's function, which may return one of our classes but not take its options.
+            "class": type(task).__name__ if any(each.claims(self._name) for each in families()) else None,
             "observation_space": described(self.observation_space),
             "action_space": described(self.action_space),
             "state_dim": task.state_dim,
@@ -123,13 +122,6 @@ class ServedTask:
             "max_steps": task.max_steps,
             "max_message_bytes": self._message_bytes,
         }
-
-    def _reset(self, seed: Any = None, options: Any = None, new_game: Any = False) -> list[Any]:
-        self.check_reset(seed, options)
-        if new_game:
-            self.task.abandon_game()
-        self.reset(seed, options)
-        return [self.state, self.task.reset_info]
 
     def _step(self, action: Any) -> list[Any]:
         """Unlike the protocol's step, this takes unclipped floats of any precision, as a local task does."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from deeprl_tasks.common.arguments import whole_number
-from deeprl_tasks.monitor.video import Series, checked_episodes
+from deeprl_tasks.monitor.video import checked_episodes
 from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.rpc.protocol import codes
@@ -19,7 +19,6 @@ class Videos:
 
     def __init__(self, task: BaseTask, folder: str, limit: int) -> None:
         self._task, self._folder, self._limit = task, folder, limit
-        self._series: Series | None = None
         self._recording = False
 
     def record(self, episodes: Any = "all") -> None:
@@ -30,7 +29,6 @@ class Videos:
         self.stop()
         self._task.delete_videos()
         self._task.record_video(self._folder, episodes)
-        self._series = self._task.video_series[-1]
         self._recording = True
 
     def stop(self) -> None:
@@ -66,7 +64,7 @@ class Videos:
         return total
 
     def _paths(self) -> dict[int, Path]:
-        files = self._series.files() if self._series else []
+        files = self._task.video_series[-1].files() if self._task.video_series else []
         return {file.episode: file.path for file in files if not file.writer}
 
     def _path(self, episode: Any) -> Path:

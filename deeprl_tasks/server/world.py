@@ -19,10 +19,15 @@ from deeprl_tasks.common.guardian import Guardian
 from deeprl_tasks.common.processes import describe_status, inheriting, search_path
 from deeprl_tasks.server.responses import Refusal
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.protocol import codes, pb
+from deeprl_tasks.tasks.rpc.protocol import codes, pb, unwrapped
 from deeprl_tasks.tasks.rpc.watchdog import Watchdog
 
 logger = logging.getLogger("deeprl_tasks.server")
+
+# A request's first byte says which kind it is.
+STEP, EXTENSION = (
+    pb.EnvironmentRequest(**{kind: {}}).SerializeToString()[:1] for kind in ("step", "extension")
+)
 
 _SECONDS_TO_CLOSE = 2.0
 _STDERR = 2
@@ -46,16 +51,20 @@ class Limits:
 class World:
     """One task in its own process. It answers one request at a time."""
 
-    def __init__(self, task_name: str, limits: Limits, guardian: Guardian) -> None:
+    #: What the task answers to the "describe" call, once it is built.
+    description: dict[str, Any]
+
+    def __init__(self, task_name: str, creator: object, limits: Limits, guardian: Guardian) -> None:
         # Whoever knows the name can join, so it must be hard to guess.
         self.name = f"world-{secrets.token_hex(16)}"
-        self.task_name = task_name
-        self._limits, self._guardian = limits, guardian
-        self._busy, self._closing = threading.RLock(), threading.Lock()
+        #: The sessions that keep it alive, as its "creator" and as its "agent".
+        self.holders = {"creator": creator}
+        #: Held during a request.
+        self.busy = threading.RLock()
+        #: The number of the protocol's steps so far.
+        self.steps = 0
+        self._task_name, self._limits, self._guardian = task_name, limits, guardian
         self._end: str | None = None
-        self._closed = False
-        #: Set once the agent has answered the latest ResetWorld, by a step.
-        self._agent_told: threading.Event | None = None
         self._connection, far_end = Pipe()
         mark = orphans.new_mark()
         with far_end:
@@ -75,8 +84,8 @@ class World:
     def build(self, **arguments: Any) -> None:
         """Have the process build its task. ``arguments`` go to ``ServedTask``."""
         limits = {"video_bytes": self._limits.video_bytes, "message_bytes": self._limits.message_bytes}
-        arguments = {**arguments, **limits, "name": self.task_name, "folder": self._folder}
-        self.ask_or_raise(values.encoder()(arguments), self._limits.start_timeout)
+        request = values.encode({**arguments, **limits, "name": self._task_name, "folder": self._folder})
+        self.description = unwrapped(self.ask_or_raise(request, self._limits.start_timeout).extension)
 
     def ask_or_raise(self, request: bytes, timeout: float | None = None) -> Any:
         """The parsed response, unless it is a refusal."""
@@ -87,8 +96,9 @@ class World:
 
     def ask(self, request: bytes, timeout: float | None = None) -> bytes:
         """The serialised response. Raises only if the process is gone."""
-        with self._busy:
+        with self.busy:
             if self._end is None:
+                self.steps += request[:1] == STEP
                 timeout = timeout or self._limits.timeout
                 self._watchdog.arm(timeout)
                 try:
@@ -98,59 +108,32 @@ class World:
                     self._end = self._cause_of_death(timeout)
                 finally:
                     self._watchdog.disarm()
-        raise Refusal(codes.ABORTED, f"The env {self.task_name} {self._end}. Create a new one.")
-
-    def interrupt(self, request: bytes) -> threading.Event:
-        """Pass on a ResetWorld that is not the agent's. The event is set when the agent knows of it."""
-        with self._busy:
-            self.ask_or_raise(request)
-            self._agent_told = self._agent_told or threading.Event()
-            return self._agent_told
-
-    def ask_as_agent(self, request: bytes) -> bytes:
-        """``ask`` for a step, which tells the agent of an interruption."""
-        with self._busy:
-            try:
-                return self.ask(request)
-            finally:
-                self.release_waiting()
-
-    def release_waiting(self) -> None:
-        """Let the connections that wait in ResetWorld go on."""
-        told, self._agent_told = self._agent_told, None
-        if told is not None:
-            told.set()
+        raise Refusal(codes.ABORTED, f"The env {self._task_name} {self._end}. Create a new one.")
 
     def close(self) -> None:
         """Let the task close, briefly, then end its process whatever that is doing."""
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            self._watchdog.stop()
-            if not self._busy.acquire(timeout=_SECONDS_TO_CLOSE):
-                self._process.kill()
-                self._busy.acquire()
-            try:
-                self._connection.close()
-                self._reap()
-                self._end = self._end or "was closed"
-            finally:
-                self._busy.release()
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._guardian.remove_cleanup(self._folder)
+        self._end = self._end or "was closed"
+        if self.busy.acquire(timeout=_SECONDS_TO_CLOSE):
+            self.busy.release()
+        else:
+            self._process.kill()
+        with self.busy:
+            self._stop()
 
-    def _reap(self) -> None:
+    def _stop(self) -> None:
+        self._watchdog.stop()
+        self._connection.close()
         self._process.wait(_SECONDS_TO_CLOSE)
         self._process.kill()  # also whatever the env has started
-        self._watchdog.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._guardian.remove_cleanup(self._folder)
 
     def _cause_of_death(self, timeout: float) -> str:
-        self._reap()
+        self._stop()
         status = self._process.poll()
         cause = "closed its pipe" if status is None else describe_status(status)
         if self._watchdog.expired:
             cause = f"took more than the server's limit of {timeout:g} s, and was ended"
-        if not self._closed:
-            logger.warning("An env of %s %s.", self.task_name, cause)
+        if self.holders:
+            logger.warning("An env of %s %s.", self._task_name, cause)
         return cause

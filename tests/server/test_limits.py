@@ -148,7 +148,7 @@ def test_a_reward_with_several_parts_is_explained():
 
 @pytest.mark.needs("openssl")
 def test_tls_and_a_token(tmp_path, monkeypatch):
-    monkeypatch.setattr("deeprl_tasks.tasks.families.remote.client.CONNECT_WAIT", 0)
+    monkeypatch.setattr("deeprl_tasks.tasks.rpc.connection.CONNECT_WAIT", 0)
     for name in ("own", "other"):
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
         files = f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"

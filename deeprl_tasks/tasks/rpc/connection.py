@@ -5,7 +5,7 @@ import math
 import os
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,12 +20,14 @@ grpc: Any = require("grpc", "remote")
 CONNECT_WAIT = 5.0
 #: The most that any one request may add to a close, in seconds.
 CLOSE_TIMEOUT = 5.0
+#: What a request may raise.
+FAILURES = (OSError, RuntimeError, ValueError)
 
 _RETRY_PAUSE = 0.05
 
 
 class Connection:
-    """One stream to a server, opened by the first request.
+    """One stream to a server, opened by the first request, and the world that it has created there.
 
     A refusal raises ``ValueError`` if the request was at fault, else ``RuntimeError``, and the stream
     goes on. ``TimeoutError``, ``ConnectionError`` and ``PermissionError`` end it.
@@ -37,6 +39,8 @@ class Connection:
         self.address = address
         #: The bytes that the server takes in one request. It would end the stream at a larger one.
         self.message_limit = math.inf
+        #: The name of the world, until it is destroyed.
+        self.world: str | None = None
         self._timeout = timeout or math.inf
         self._credentials = credentials
         self._metadata = () if token is None else (("authorization", f"Bearer {token}"),)
@@ -79,11 +83,11 @@ class Connection:
             answer: bytes = next(self._responses)
         except (grpc.RpcError, StopIteration) as error:
             failure = self._stream_failure(error, kind, timeout)
-            self.close(f"an earlier request failed. {failure}".rstrip("."))
+            self._end(f"an earlier request failed. {failure}".rstrip("."))
             raise failure from None
         except BaseException:
             # The answer is still on its way, and would be taken for that of the next request.
-            self.close("a request was interrupted. Build the task again")
+            self._end("a request was interrupted. Build the task again")
             raise
         self._watchdog.disarm()
         response = pb.EnvironmentResponse.FromString(answer)
@@ -92,13 +96,11 @@ class Connection:
             return getattr(response, kind)
         if found == "error":
             raise self._refusal(response.error)
-        self.close("the server broke the protocol")
+        self._end("the server broke the protocol")
         raise ConnectionError(f"Expected {self.address} to answer {kind}, but it answered {found}.")
 
-    def send_first(
-        self, kind: str, timeout: float | None, give_up: Callable[[float], bool], /, **fields: Any
-    ) -> Any:
-        """``send``, on fresh streams until one gets through or ``give_up(seconds_waited)`` is true.
+    def send_first(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Any:
+        """``send``, on fresh streams until one gets through or there is no more hope.
 
         A channel that looks ready proves nothing: a container's port accepts before its player does.
         """
@@ -112,11 +114,31 @@ class Connection:
             except ConnectionError as error:
                 time.sleep(_RETRY_PAUSE)
                 waited = time.monotonic() - started
-                if waited >= limit or give_up(waited):
+                if waited >= limit or self._is_hopeless(waited):
                     raise ConnectionError(f"{error} Gave up after {waited:.1f} s.") from None
                 self._ended = None
 
-    def close(self, reason: str = "the task was closed") -> None:
+    def join(self, world: str, settings: Mapping[str, Any], timeout: float) -> Any:
+        """Join a world that this connection has created, and return its specs. ``close`` destroys it."""
+        self.world = world
+        return self.send("join_world", timeout, world_name=world, settings=settings).specs
+
+    def close(self) -> None:
+        timeout = min(self._timeout, CLOSE_TIMEOUT)
+        try:
+            if self.world is not None and self.usable:
+                with suppress(*FAILURES):
+                    self.send("leave_world", timeout)
+                with suppress(*FAILURES):
+                    self.send("destroy_world", timeout, world_name=self.world)
+                    self.world = None
+        finally:
+            self._end("the task was closed")
+
+    def _is_hopeless(self, waited: float) -> bool:
+        return waited > CONNECT_WAIT
+
+    def _end(self, reason: str) -> None:
         if self.usable and self._channel is not None:
             self._watchdog.stop()
             self._requests.put(None)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.rpc import values
 
 pb: Any = require("dm_env_rpc.v1.dm_env_rpc_pb2", "remote")
 tensors: Any = require("dm_env_rpc.v1.tensor_utils", "remote")
@@ -19,20 +20,19 @@ CALLERS_FAULTS = (codes.INVALID_ARGUMENT, codes.NOT_FOUND, codes.OUT_OF_RANGE, c
 _TYPE = "google.protobuf.BytesValue"
 
 
-def wrapped(payload: bytes) -> dict[str, Any]:
-    """The fields of a request's or a response's ``extension`` that holds ``payload``."""
+def wrapped(value: Any) -> dict[str, Any]:
+    """The fields of a request's or a response's ``extension`` that holds ``value``."""
     return {
         "type_url": f"type.googleapis.com/{_TYPE}",
-        "value": _BytesValue(value=payload).SerializeToString(),
+        "value": _BytesValue(value=values.encode(value)).SerializeToString(),
     }
 
 
-def unwrapped(extension: Any) -> bytes:
-    """The payload of a parsed ``extension``."""
+def unwrapped(extension: Any) -> Any:
+    """The value in a parsed ``extension``."""
     if not extension.type_url.endswith(_TYPE):
         raise ValueError(f"Expected a {_TYPE} as the extension, but found {extension.type_url!r:.200}.")
     try:
-        payload: bytes = _BytesValue.FromString(extension.value).value
+        return values.decode(_BytesValue.FromString(extension.value).value)
     except DecodeError:
         raise ValueError(f"The extension is not the {_TYPE} that it claims to be.") from None
-    return payload

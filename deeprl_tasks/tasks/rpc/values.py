@@ -20,11 +20,9 @@ _ARRAY_KINDS = "biufcSU"
 _DTYPE = re.compile(rf"[<>|][{_ARRAY_KINDS}]\d{{1,8}}")
 
 
-def encoder() -> Callable[[Any], bytes]:
-    """A function from a value to its bytes. It keeps a buffer, so each thread needs its own."""
-    packer = _msgpack.Packer(default=_tagged, strict_types=True, unicode_errors="backslashreplace")
-    encode: Callable[[Any], bytes] = packer.pack
-    return encode
+def encode(value: Any) -> bytes:
+    options = {"strict_types": True, "unicode_errors": "backslashreplace"}
+    return bytes(_msgpack.packb(value, default=_tagged, **options))
 
 
 def decode(payload: bytes) -> Any:

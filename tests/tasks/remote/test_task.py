@@ -194,7 +194,7 @@ def test_loopback_never_goes_through_a_proxy(server, monkeypatch):
 
 def test_a_token_is_not_sent_in_the_clear(monkeypatch):
     monkeypatch.setattr(
-        "deeprl_tasks.tasks.families.remote.client.Connection", lambda *_: pytest.fail("It connected.")
+        "deeprl_tasks.tasks.rpc.connection.Connection._open", lambda *_: pytest.fail("It connected.")
     )
     with pytest.raises(ValueError, match="Without TLS"):
         RemoteTask("192.0.2.1:30051", "CartPole-v1", token="open-sesame")

@@ -1,5 +1,6 @@
 """The extension's envelope, against protobuf's own packing."""
 
+import msgpack
 import pytest
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from google.protobuf import wrappers_pb2
@@ -11,7 +12,7 @@ from deeprl_tasks.tasks.rpc.protocol import unwrapped, wrapped
 @pytest.mark.parametrize("size", [0, 1, 300, 2**21])
 def test_it_writes_and_reads_what_protobuf_does(message_type, size):
     payload, message = b"\x07" * size, message_type()
-    message.extension.Pack(wrappers_pb2.BytesValue(value=payload))
+    message.extension.Pack(wrappers_pb2.BytesValue(value=msgpack.packb(payload)))
     assert message_type(extension=wrapped(payload)) == message
     assert unwrapped(message.extension) == payload
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from deeprl_tasks.tasks.gym.spaces import described, rebuilt
 from deeprl_tasks.tasks.rpc import values
-from deeprl_tasks.tasks.rpc.spaces import described, rebuilt
 
 DTYPES = st.one_of(arrays.boolean_dtypes(), arrays.integer_dtypes(), arrays.floating_dtypes())
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=3))
@@ -26,7 +26,7 @@ TREES = st.recursive(
 
 
 def round_trip(value):
-    return values.decode(values.encoder()(value))
+    return values.decode(values.encode(value))
 
 
 def fingerprint(value):
@@ -47,7 +47,7 @@ def test_plain_data_keeps_its_types_and_bits(value):
 @settings(derandomize=True, deadline=None, database=None)
 def test_a_cut_message_is_a_value_error(data):
     with pytest.raises(ValueError, match="MessagePack"):
-        values.decode(values.encoder()([data, np.zeros(2)])[:-1])
+        values.decode(values.encode([data, np.zeros(2)])[:-1])
 
 
 def test_other_objects_become_their_nearest_plain_form():

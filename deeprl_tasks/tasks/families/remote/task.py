@@ -12,7 +12,7 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.monitor.video import Episodes, Series
 from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
-from deeprl_tasks.tasks.rpc.spaces import rebuilt
+from deeprl_tasks.tasks.gym.spaces import rebuilt
 from deeprl_tasks.tasks.state.formats import saved_as
 
 # A little more than a server's own limits, so that its fuller error comes first.

@@ -8,10 +8,12 @@ import signal
 import socket
 import subprocess
 import threading
+import time
+from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from deeprl_tasks.common.children import Child
 from deeprl_tasks.common.extras import require
@@ -25,19 +27,30 @@ _LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 32768)
 _CONTAINER_PORT = "30051/tcp"
 _OUTPUT_BYTES = 2000
-_SECONDS_TO_EXIT = 2.0
+_SECONDS_TO_EXIT, _SECONDS_FOR_STATUS = 2.0, 1.0
 
 
-class Player(Protocol):
+class Player(ABC):
     """A running Unity player that a task has started, and must watch and end."""
 
     address: str
 
+    @abstractmethod
     def ending(self) -> str | None:
         """How it ended, or None while it runs."""
 
+    @abstractmethod
     def output(self) -> bytes:
         """The end of what it has printed."""
+
+    def report(self, may_have_crashed: bool = False) -> str:
+        """What became of it. A crash breaks the stream a moment before its exit status can be read."""
+        deadline = time.monotonic() + (_SECONDS_FOR_STATUS if may_have_crashed else 0)
+        while (ending := self.ending()) is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        output = self.output().decode(errors="replace").strip()
+        printed = f"Its output ends:\n{output}" if output else "It printed nothing."
+        return f"The player {ending or 'is still running'}. {printed}"
 
 
 def executable(path: str | os.PathLike[str]) -> Path:
@@ -55,7 +68,7 @@ def executable(path: str | os.PathLike[str]) -> Path:
     return program
 
 
-class Process:
+class Process(Player):
     """A player started from disk."""
 
     def __init__(self, program: Path, timescale: str, guardian: Guardian, stack: ExitStack) -> None:
@@ -116,7 +129,7 @@ def _claim_port(stack: ExitStack) -> int:
     raise OSError(f"Found no free port from {_PORTS[0]} to {_PORTS[-1]} on {_LOOPBACK}.")
 
 
-class Container:
+class Container(Player):
     """A player in a container of the engine that ``DOCKER_HOST`` names, or else of the local Docker."""
 
     def __init__(self, image: str, timescale: str, guardian: Guardian, stack: ExitStack) -> None:
@@ -148,7 +161,7 @@ class Container:
         except self._errors.APIError as error:
             raise RuntimeError(f"Cannot start a container of {image}: {error.explanation}") from None
         if not ports.get(_CONTAINER_PORT):
-            raise ConnectionError(f"The container of {image} has no port open at its start. {report(self)}")
+            raise ConnectionError(f"The container of {image} has no port open at its start. {self.report()}")
         self.address = f"{_LOOPBACK}:{ports[_CONTAINER_PORT][0]['HostPort']}"
 
     def ending(self) -> str | None:
@@ -212,9 +225,3 @@ def _with_flags(command: list[str], flags: list[str]) -> list[str]:
         )
         return command
     return [*command[:-1], " ".join([script, *flags])]
-
-
-def report(player: Player) -> str:
-    """What became of ``player``, for an error message."""
-    fate, output = player.ending() or "is still running", player.output().decode(errors="replace").strip()
-    return f"The player {fate}. " + (f"Its output ends:\n{output}" if output else "It printed nothing.")

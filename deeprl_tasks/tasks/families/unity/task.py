@@ -79,9 +79,8 @@ class Unity(BaseTask):
         program = None if path is None else executable(path)
 
         require("dm_env_rpc", "unity")
-        from deeprl_tasks.tasks.families.unity.env import WorldEnv
         from deeprl_tasks.tasks.families.unity.tensors import Actions, Observations, packed_settings
-        from deeprl_tasks.tasks.families.unity.world import World
+        from deeprl_tasks.tasks.families.unity.world import World, WorldEnv
 
         create = packed_settings("create_world_settings", create_world_settings)
         join = packed_settings("join_world_settings", join_world_settings)
@@ -96,10 +95,10 @@ class Unity(BaseTask):
                 player = Container(image, f"{timescale:g}", guardian, stack)
             #: Where the simulator listens, as "host:port".
             self.address = str(address) if player is None else player.address
-            world = World(self.address, player, guardian, timeout)
+            world = World(self.address, player, timeout)
             stack.callback(world.close)
-            specs = world.enter(create, join, start_timeout or np.inf)
-            bounds = _checked_bounds(bounds, specs)
+            world.enter(create, join, start_timeout or np.inf, guardian)
+            specs, bounds = world.specs, _checked_bounds(bounds, world.specs)
             actions = Actions(specs.actions, bounds)
             states = Observations(specs.observations, observations, bounds, flip_images)
             #: The server's names for the parts of an action, in order.
