@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.tasks.base import BaseTask
@@ -15,16 +15,8 @@ _ABSENT = object()
 _DEFAULTS = ("max_steps", "get_state", "set_state")
 
 
-class AttributeAccess(Protocol):
-    """Reads and writes a task's attributes by name."""
-
-    def get(self, name: str) -> Any: ...
-
-    def set(self, name: str, value: Any) -> None: ...
-
-
-def attributes_of(task: BaseTask) -> AttributeAccess:
-    """``Attributes``, unless the task has rules of its own as its ``attribute_access``."""
+def attributes_of(task: BaseTask) -> "Attributes":
+    """A task may have rules of its own: an object with ``get`` and ``set``, as its ``attribute_access``."""
     return getattr(task, "attribute_access", None) or Attributes(task)
 
 

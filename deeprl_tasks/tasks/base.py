@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
-from gymnasium import Env, spaces
+from gymnasium import spaces
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.opengl import allow_drawing_without_display
@@ -243,10 +243,6 @@ class BaseTask(Recording):
         self._episode_cost = 0.0
         if seed is not None:
             self.abandon_game()
-        elif options is None and isinstance(self.env, Env):
-            result = self.env.reset()
-            has_info = type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)
-            return result if has_info else (result, {})
         return envs.reset_env(self._required_env("reset"), seed, options)
 
     def _advance(self, action: Any) -> tuple[Any, ...]:

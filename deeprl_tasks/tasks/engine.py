@@ -90,26 +90,3 @@ class Engine(ABC):
     @abstractmethod
     def save(self, rows: Sequence[int]) -> None:
         """Write these tasks' state back into them, as if they had taken the steps themselves."""
-
-
-class PlainOutputs(Outputs):
-    """Outputs outside a pool, for trying an engine. ``states`` is an array with a row for each task."""
-
-    def __init__(self, states: NDArray[Any], autoreset: bool = True) -> None:
-        self.states, self.terminal_states, self.autoreset = states, states.copy(), autoreset
-        self.rewards, self.returns, self.final_returns = np.zeros((3, len(states)))
-        self.lengths, self.final_lengths = np.zeros((2, len(states)), np.int64)
-        self.ends = np.zeros(len(states), np.uint8)
-        #: What `set_info` and `info_columns` were given.
-        self.infos: dict[int, Mapping[str, Any]] = {}
-        self.columns: dict[str, NDArray[Any]] = {}
-
-    def set_info(self, row: int, info: Mapping[str, Any]) -> None:
-        self.infos[row] = info
-
-    def info_columns(self, types: Mapping[str, type]) -> dict[str, NDArray[Any]]:
-        self.columns = {key: np.zeros(len(self.ends), kind) for key, kind in types.items()}
-        return self.columns
-
-    def fail(self, row: int, error: BaseException, activity: str = "step") -> None:
-        raise error

@@ -54,8 +54,10 @@ class Recording(Records):
             self._end_evaluation()
         undo = ExitStack()
         self._end_evaluation = undo.close if inside else None
+        # Our normalisers and Gymnasium's keep running statistics.
+        normalizers = [layer for layer in all_layers(self) if hasattr(type(layer), "update_running_mean")]
         changes = [
-            *((layer, "update_running_mean", False) for layer in normalizing_layers(self)),
+            *((layer, "update_running_mean", False) for layer in normalizers),
             *((monitor, "results_writer", None) for monitor in sb3.monitors_among(all_layers(self))),
             *((recorder, "evaluating", True) for recorder in self._all_recorders()),
         ]
@@ -195,11 +197,6 @@ class MethodHooks:
 def all_layers(task: Recording) -> list[Any]:
     """The layers of the task's env, and of the envs of the tasks that it holds."""
     return [*envs.layers(task.env), *(layer for each in task._inner_tasks() for layer in all_layers(each))]
-
-
-def normalizing_layers(task: Recording) -> list[Any]:
-    """Those that keep running statistics: ours and Gymnasium's."""
-    return [layer for layer in all_layers(task) if hasattr(type(layer), "update_running_mean")]
 
 
 def recorders_of(task: Recording) -> Iterator[EpisodeRecorder]:

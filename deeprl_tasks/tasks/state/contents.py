@@ -35,8 +35,10 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict, deque, bytearray})
 _STATELESS = (Space, EnvSpec, np.dtype, type, range, Enum)
 _DESCRIPTIONS = frozenset({"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_kwargs"})
-# These bound the time that an env with a large data set takes.
-_MOST_PATHS, _WHOLE_BYTES, _SAMPLES = 20_000, 8 * 2**20, 1024
+# This bounds the time that an env with very many objects takes.
+_MOST_PATHS = 20_000
+# A data set beyond this size is not read if nothing can write to it.
+_LARGE_BYTES = 8 * 2**20
 
 
 class Mark(NamedTuple):
@@ -218,8 +220,8 @@ def _mark(value: Any) -> Mark:
 def _digest(data: Any) -> Any:
     kind = type(data)
     if kind is np.ndarray and data.dtype.kind in "biufcSU":
-        if data.nbytes > _WHOLE_BYTES:
-            return id(data), zlib.crc32(data.flat[:: data.size // _SAMPLES | 1])
+        if data.nbytes > _LARGE_BYTES and _is_frozen(data):
+            return id(data), data.shape
         return data.dtype.char, data.shape, zlib.crc32(data if data.flags.c_contiguous else data.tobytes())
     if kind in _CONTAINERS and not data:
         return kind.__name__
@@ -232,6 +234,11 @@ def _digest(data: Any) -> Any:
     if issubclass(kind, np.generic) and data.dtype.kind in "biufcSU":
         return data.dtype.str, data.tobytes()
     return repr(data) if kind is str or issubclass(kind, PurePath) else None
+
+
+def _is_frozen(array: Any) -> bool:
+    """A read-only view still changes with the array that it shows."""
+    return not isinstance(array, np.ndarray) or (not array.flags.writeable and _is_frozen(array.base))
 
 
 class _DigestPickler(pickle.Pickler):

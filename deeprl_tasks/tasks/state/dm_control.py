@@ -9,7 +9,8 @@ import numpy as np
 from deeprl_tasks.common.layers import class_at, derives
 from deeprl_tasks.tasks.state import mujoco, options
 
-_HOLDERS = (
+#: The classes that have an `Environment` as their `_env`.
+HOLDERS = (
     "shimmy.dm_control_compatibility.DmControlCompatibilityV0",
     "deeprl_tasks.tasks.families.dmc.SuiteEnv",
 )
@@ -22,8 +23,6 @@ _CHANGING = (
 
 def holds_suite_task(layer: Any) -> bool:
     """A wrapper of dm_control's in between, or a task of the user's, may have more state."""
-    if type(layer) not in map(class_at, _HOLDERS):
-        return False
     kind, env = type(layer._env), layer._env
     return (
         kind is class_at("dm_control.rl.control.Environment")

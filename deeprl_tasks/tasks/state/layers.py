@@ -10,7 +10,7 @@ layers are called parts, and are numbered from the task inwards. A saved state h
 
 import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from gymnasium import Wrapper
 from deeprl_tasks.common.layers import derives, library_of
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.gym.spaces import copy_of
-from deeprl_tasks.tasks.state import diagnosis, generators, mujoco, simulators, wrappers
+from deeprl_tasks.tasks.gym.task import GymTask
+from deeprl_tasks.tasks.state import generators, mujoco, simulators, wrappers
 from deeprl_tasks.tasks.state.formats import is_declared
 from deeprl_tasks.tasks.state.identity import playing_layers
 from deeprl_tasks.tasks.state.options import same
@@ -28,6 +29,7 @@ from deeprl_tasks.tasks.state.options import same
 _PENDING_SEED = "_next_seed"
 _NO_PENDING_SEED = [(0, {_PENDING_SEED: None})]
 _FORGETFUL = ("deeprl_tasks", "ale_py", "pybullet_envs")
+_MOST_NAMES = 4
 
 
 class TaskState:
@@ -102,11 +104,7 @@ class TaskState:
     def generators(self) -> list[tuple[int, str, Any]]:
         """The position, the path and the state of each generator. One that is gone by now is left out."""
         return [
-            (position, path, generators.state_of(generator))
-            for position, path in self._generators
-            if isinstance(
-                generator := getattr(*_resolve(self._parts[position], path), None), generators.KINDS
-            )
+            (position, path, generators.state_of(each)) for position, path, each in self._find_generators()
         ]
 
     def set(self, state: dict[str, Any]) -> None:
@@ -136,10 +134,8 @@ class TaskState:
     def reseed(self, seed: int) -> None:
         """Give the task other random numbers from here on, without starting an episode."""
         streams = np.random.SeedSequence(seed)
-        for position, path in self._generators:
-            generator = getattr(*_resolve(self._parts[position], path), None)
-            if isinstance(generator, generators.KINDS):
-                generators.reseed(generator, streams.spawn(1)[0])
+        for *_, generator in self._find_generators():
+            generators.reseed(generator, streams.spawn(1)[0])
         # A `get_state` may cover generators that cannot be seen from here.
         hooks = [part.reseed for part in self._parts if hasattr(type(part), "reseed")]
         for hook in hooks or ([self._parts[0].seed] if self._own else []):
@@ -168,8 +164,32 @@ class TaskState:
         for position, name, *_ in paths:
             if position in self._unknown and name not in differing.setdefault(position, []):
                 differing[position].append(name)
-        cause = diagnosis.explanation(self._parts, self._unknown, differing)
-        return f"replaying its episode gave another {symptom or 'random generator'}. {cause}"
+        return f"replaying its episode gave another {symptom or 'random generator'}. {self._cause(differing)}"
+
+    def _cause(self, differing: dict[int, list[str]]) -> str:
+        """The likely one, and its remedy. ``differing`` has the attributes that came back different."""
+        names = [type(part).__name__ for part in self._parts]
+        if (engine := simulators.reused_world(self._core)) and GymTask in map(type, self._parts):
+            name = getattr(self._core.spec, "id", names[-1])
+            return (
+                f"{names[-1]} keeps one {engine} world, in which earlier episodes leave traces. Build "
+                f"the task with deeprl_tasks.make({name!r}), which clears them, and put any wrappers on "
+                "its `env`"
+            )
+        # Innermost first, since a difference there spreads to the layers around it.
+        layers = "; ".join(
+            f"{names[position]} differs in {', '.join(differing[position][:_MOST_NAMES])}"
+            for position in sorted(differing, reverse=True)
+        )
+        suspects = " or ".join(names[position] for position in reversed(self._unknown))
+        subject = f"{layers}. An episode there" if layers else suspects or "It"
+        remedy = "Define get_state and set_state"
+        return f"{subject} depends on more than generators, actions and plain data. {remedy}"
+
+    def _find_generators(self) -> Iterator[tuple[int, str, Any]]:
+        for position, path in self._generators:
+            if isinstance(found := getattr(*_resolve(self._parts[position], path), None), generators.KINDS):
+                yield position, path, found
 
     def _read(self, fields: list[tuple[str, ...]], strict: bool) -> dict[str, Any]:
         """Unless ``strict``, a ``get_state`` may fail, as many do before the first reset."""

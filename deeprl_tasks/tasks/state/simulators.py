@@ -72,11 +72,18 @@ def carried_fields(env: Any) -> tuple[str, ...]:
 
 def saver_of(layer: Any) -> Any:
     """What has the layer's ``get_state`` and ``set_state``: the layer itself, unless they are ours."""
-    if dm_control.holds_suite_task(layer):
-        return dm_control.Env(layer)
-    if derives(type(layer), "metaworld.sawyer_xyz_env.SawyerXYZEnv", "metaworld."):
-        return metaworld.Env(layer)
-    return metaworld.Layer(layer) if derives(type(layer), "gymnasium.Wrapper", "metaworld.") else layer
+    saver = _saver_of_class(type(layer))
+    is_ours = saver is not dm_control.Env or dm_control.holds_suite_task(layer)
+    return saver(layer) if saver and is_ours else layer
+
+
+@weakly_cached
+def _saver_of_class(kind: type) -> type | None:
+    if kind in map(class_at, dm_control.HOLDERS):
+        return dm_control.Env
+    if derives(kind, "metaworld.sawyer_xyz_env.SawyerXYZEnv", "metaworld."):
+        return metaworld.Env
+    return metaworld.Layer if derives(kind, "gymnasium.Wrapper", "metaworld.") else None
 
 
 def simulator_of(env: Any) -> Simulator | None:

@@ -11,7 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv, MountainCarEnv, Pendulum
 from deeprl_tasks import ClassicalControl, GymTask, accelerate, make
 from deeprl_tasks.kernels.trial import fingerprint
 from deeprl_tasks.monitor.recorder import pooled_recorders
-from deeprl_tasks.tasks.engine import End, PlainOutputs
+from deeprl_tasks.tasks.engine import End, Outputs
 from tests.tasks.classic.oracle import (
     ATTRIBUTES,
     CONTINUOUS,
@@ -25,6 +25,18 @@ from tests.tasks.classic.oracle import (
 )
 
 PRECISIONS = [np.float16, np.float32, np.float64]
+
+
+class PlainOutputs(Outputs):
+    """Outputs outside a pool. The engine of classic control gives no infos and never fails."""
+
+    set_info = info_columns = fail = None
+
+    def __init__(self, states):
+        self.states, self.terminal_states, self.autoreset = states, states.copy(), True
+        self.rewards, self.returns, self.final_returns = np.zeros((3, len(states)))
+        self.lengths, self.final_lengths = np.zeros((2, len(states)), np.int64)
+        self.ends = np.zeros(len(states), np.uint8)
 
 
 def engine_for(tasks):
