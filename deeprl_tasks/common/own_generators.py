@@ -16,10 +16,10 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from types import BuiltinMethodType, MethodType
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -213,7 +213,7 @@ class OwnGenerators:
     def seed(self, seed: int, unless_seeded: bool = False) -> None:
         """With ``unless_seeded``, a generator that its user has seeded goes on."""
         kept = self.get() if unless_seeded else {}
-        self.set({"seed": seed} | {name: kept[name] for name in _NAMES if name in kept and kept[name][-1]})
+        self.set({"seed": seed} | {name: each for name, each in kept.items() if name != "seed" and each[-1]})
 
     def get(self) -> dict[str, Any]:
         """Plain data, not to be changed: the seed, and each generator that has moved since.
@@ -236,6 +236,9 @@ class OwnGenerators:
 
     def set(self, saved: Mapping[str, Any]) -> None:
         """Go back to what ``get`` gave, here or elsewhere."""
+        saved = {name: saved[name] for name in ("seed", "random", "numpy") if name in saved}
+        if len(saved) == 1 and saved == self._saved and saved == OwnGenerators.get(self):
+            return  # nothing has drawn, and seeding is slow
         with self.in_use:
             random.seed(saved["seed"] + _OFFSET)
             _numpy.set_bit_generator(self._bits)
@@ -252,7 +255,48 @@ class OwnGenerators:
             if numpy:
                 np.random.set_state(numpy)
         self.in_use.moved()
-        self._saved = dict(saved)
+        self._saved = saved
+
+
+class GeneratorsWithTorch(OwnGenerators):
+    """For a worker's own process: also seeds and saves torch's global generator on the CPU.
+
+    That cannot be switched. It is one for the process, so a pool gives a task that draws from it its own.
+    """
+
+    #: The seed that it last got from here. Any other is a task's doing.
+    _given: ClassVar[int | None] = None
+
+    def seed(self, seed: int, unless_seeded: bool = False) -> None:
+        super().seed(seed, unless_seeded)
+        if (torch := sys.modules.get("torch")) and torch.initial_seed() == self._given:
+            torch.manual_seed(self._given)  # for the GPUs too, which takes long
+
+    def get(self) -> dict[str, Any]:
+        if not (torch := sys.modules.get("torch")):
+            return super().get()
+        state, seed = torch.get_rng_state().numpy().tobytes(), torch.initial_seed()
+        was_seeded = self._given not in (None, seed)
+        has_moved = was_seeded or state != _unused_torch_state(seed)
+        return super().get() | ({"torch": (state, was_seeded)} if has_moved else {})
+
+    def set(self, saved: Mapping[str, Any]) -> None:
+        super().set(saved)
+        state, was_seeded = saved.get("torch", (None, False))
+        if state:
+            with suppress(ImportError):  # without torch, nothing here can draw from it
+                import_module("torch")
+        if torch := sys.modules.get("torch"):
+            # Another offset than numpy's, since the algorithm is the same.
+            torch.default_generator.manual_seed(given := (saved["seed"] + 2 * _OFFSET) % _PRIME)
+            if state:
+                torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            GeneratorsWithTorch._given = given if was_seeded else torch.initial_seed()
+
+
+@lru_cache(maxsize=1)
+def _unused_torch_state(seed: int) -> bytes:
+    return bytes(sys.modules["torch"].Generator().manual_seed(seed).get_state().numpy())
 
 
 class _Zeros(np.random.bit_generator.ISeedSequence):
@@ -262,7 +306,6 @@ class _Zeros(np.random.bit_generator.ISeedSequence):
         return [0] * n_words
 
 
-_NAMES = "random", "numpy"
 BIT_GENERATORS = {
     kind.__name__: kind
     for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)

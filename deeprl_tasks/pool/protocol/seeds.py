@@ -14,9 +14,6 @@ from deeprl_tasks.tasks.state.generators import seed_globals
 _LIMIT = 2**31
 _REBUILD, _GLOBALS, _SAMPLING, _POLICY, _EVALUATION, _SPACES = range(1, 7)
 
-#: The seed that this worker last gave to torch.
-_torch_seeds: list[int] = []
-
 
 def task_seeds(seed: Any, tasks: Sequence[int]) -> list[int | None]:
     """The seed of each of ``tasks``: derived from an int, or taken from a list."""
@@ -87,11 +84,3 @@ def seed_global_generators(seed: int) -> None:
     seed_globals(seed)
     if (torch := sys.modules.get("torch")) is not None:
         torch.manual_seed(seed)
-
-
-def seed_torch(*key: int, unless_seeded: bool = False) -> None:
-    """Its global generator is one for all tasks of a worker. With ``unless_seeded``, a task's seed stays."""
-    torch = sys.modules.get("torch")
-    if torch and not (unless_seeded and _torch_seeds not in ([], [torch.initial_seed()])):
-        _torch_seeds[:] = [_derive(_GLOBALS, *key)]
-        torch.manual_seed(*_torch_seeds)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from deeprl_tasks.common.own_generators import OwnGenerators
+from deeprl_tasks.common.own_generators import GeneratorsWithTorch, OwnGenerators
 from deeprl_tasks.kernels import missing_kernels
 from deeprl_tasks.monitor import sb3
 from deeprl_tasks.monitor.pool_files import Place
@@ -17,7 +17,6 @@ from deeprl_tasks.monitor.recorder import pooled_recorders, reported_episode
 from deeprl_tasks.monitor.writer import log_folder, safe_name
 from deeprl_tasks.pool.protocol import captured, pickling
 from deeprl_tasks.pool.protocol.messages import INSIDE_EVALUATE, Operation
-from deeprl_tasks.pool.protocol.seeds import seed_torch
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.pool.worker.agents import AgentPacker
@@ -51,9 +50,8 @@ class PooledTask:
         #: The reset at which a replay starts. None if the episode cannot or need not be replayed.
         self.origin: dict[str, Any] | None = None
 
-        self.generators, self._seeds_torch = OwnGenerators(seed), recipe.program is not None
-        if self._seeds_torch:
-            seed_torch(seed)
+        # In the caller's process, torch's generator is the script's.
+        self.generators = OwnGenerators(seed) if recipe.program is None else GeneratorsWithTorch(seed)
         with pooled_recorders() as self.recorders, self.generators.in_use:
             self.task = make(task_fn) if isinstance(task_fn, str) else call_task_fn(task_fn, log_dir, index)
         #: The seed of the global generators in the constructor, and whether it drew from them.
@@ -143,8 +141,6 @@ class PooledTask:
         """For a reset with ``seed``. A generator that the task has seeded goes on, as under Gymnasium."""
         if isinstance(seed, int | np.integer) and seed >= 0:
             self.generators.seed(int(seed), unless_seeded=True)
-            if self._seeds_torch:
-                seed_torch(int(seed), self.index, unless_seeded=True)
 
     def origin_now(
         self, seed: int | None, mode: AutoresetMode, automatic: bool, tasks: int

@@ -245,3 +245,37 @@ def test_a_change_from_a_file_reaches_no_module_class_or_function():
     holders = ("library", "kind", "function", "logger", "__class__")
     contents.write([env], [((0, holder, "planted"), "set", 1) for holder in holders])
     assert not any(hasattr(getattr(env, holder), "planted") for holder in holders)
+
+
+class LargeMap(Walk):
+    """Marks one cell of a large table in each episode."""
+
+    def __init__(self):
+        super().__init__(0.3)
+        self.table = np.zeros(2**20 + 1)
+        self.marks = 0
+
+    def reset(self, **keywords):
+        self.marks += 1
+        self.table[self.marks] = 1
+        return super().reset(**keywords)
+
+
+def test_a_few_changed_elements_of_a_large_array_come_back():
+    with inline(LargeMap, 1, seed=0) as pool, inline(LargeMap, 1) as other:
+        pool.reset()
+        pool.apply(lambda task: task.env.table.put(-2, 5))
+        play(pool, 20)
+        other.load_state_dict(pool.state_dict())
+        [table], [loaded] = pool.get_attr("table"), other.get_attr("table")
+        assert table.sum() > 7 and np.array_equal(loaded, table)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_large_array_is_left_unread_only_if_nothing_can_write_to_it(frozen, monkeypatch):
+    env, table, read = Walk(), np.zeros(2**20 + 1), []
+    env.view = table[:]
+    env.view.flags.writeable, table.flags.writeable = False, not frozen
+    monkeypatch.setattr(contents.zlib, "crc32", read.append)
+    contents.Contents([env])
+    assert any(each is env.view for each in read) != frozen

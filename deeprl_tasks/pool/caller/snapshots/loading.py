@@ -169,7 +169,13 @@ def replace_tasks(
         present = scheduler.dispatcher.history.up_to_now(dict.fromkeys(tasks if in_place else (), b""), None)
         missing = {task: _missing_changes(present[task].changes, saved[task].all_changes) for task in present}
         staying = {task: changes for task, changes in missing.items() if changes is not None}
-        staged = _stage_and_commit(scheduler, Stage(tasks, saved, staying), strict)
+        # A task that has to be loaded in a new worker must draw in its constructor what the saved one did.
+        built = table.seeds.built
+        table.seeds.built = [trees.get(task, {}).get("built", seed) for task, seed in enumerate(built)]
+        try:
+            staged = _stage_and_commit(scheduler, Stage(tasks, saved, staying), strict)
+        finally:
+            table.seeds.built = built
         if staged.failures:
             return table.error(staged.failures[0], _ONE_PROCESS if transport.settings.processes == 0 else "")
         if strict and staged.values:
