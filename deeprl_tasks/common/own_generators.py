@@ -84,7 +84,7 @@ class MT19937(np.random.MT19937):
 
 
 class _CopyingSwitch:
-    """The twin of ``switch.c``."""
+    """Copies the states in and out, which is slow. It serves if Python or numpy lay them out in a new way."""
 
     def __init__(self, python: random.Random, bits: MT19937) -> None:
         self._held: Any = python.getstate(), False, bits, None
@@ -127,6 +127,35 @@ class _CopyingSwitch:
         _numpy.set_bit_generator(bits)
         if with_gauss:  # this is slow, and only a normal number that is left over needs it
             np.random.set_state(with_gauss)
+
+
+class _PointerSwitch(_CopyingSwitch):
+    """The twin of ``switch.c``. It swaps pointers with objects of its own, so all reference counts hold."""
+
+    def __init__(self, python: random.Random, numpy: np.random.RandomState) -> None:
+        self._depth, self._seen = 0, (None, None)
+        self._owners = python.random, python.getrandbits, numpy
+        shared = _words_of(_DRAW, _Following.getrandbits, SHARED[1])
+        self._words = _words_of(*self._owners), shared, memoryview(bytearray(72)).cast("Q")
+
+    def _exchange(self) -> None:
+        # With no call and no loop in it, neither a signal handler nor another thread can come in between.
+        (draw, bits, source), (its_draw, its_bits, its_source), held = self._words
+        draw[0], bits[0], its_draw[0], its_bits[0] = its_draw[0], its_bits[0], draw[0], bits[0]
+        held[:] = source
+        source[:] = its_source
+        its_source[:] = held
+        source[6], its_source[6] = its_source[6], source[6]  # each points into its own source
+
+
+def _words_of(*owners: Any) -> list[memoryview]:
+    """The ``__self__`` of two compiled methods, and what ``switch.c`` calls the source of a RandomState."""
+    starts = [id(owner) + object.__basicsize__ + 8 for owner in owners]
+    words = [memoryview((ctypes.c_char * 72).from_address(start)).cast("B").cast("Q") for start in starts]
+    is_known = all(words[each][0] == id(owners[each].__self__) for each in (0, 1))
+    if not (is_known and words[2][6] == starts[2] + 8 and getattr(sys, "_is_gil_enabled", lambda: True)()):
+        raise TypeError("Expected another layout, or the GIL.")
+    return words
 
 
 class _ThreadSwitch(_CopyingSwitch):
@@ -194,6 +223,8 @@ def _switch(python: random.Random, bits: MT19937) -> Any:
     with suppress(ImportError, TypeError):
         compiled = import_module("deeprl_tasks.common._compiled")
         return compiled.Switch(python, np.random.RandomState(bits), _DRAW, _Following.getrandbits, SHARED[1])
+    with suppress(TypeError):
+        return _PointerSwitch(python, np.random.RandomState(bits))
     return _CopyingSwitch(python, bits)
 
 

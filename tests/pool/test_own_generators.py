@@ -18,12 +18,13 @@ from tests.pool.oracle import assert_same
 COMPILED = "deeprl_tasks.common._compiled"
 
 
-@pytest.fixture(params=["compiled", "python"])
+@pytest.fixture(params=["Switch", "_PointerSwitch", "_CopyingSwitch"])
 def switch(request, monkeypatch):
-    if request.param == "python":
+    if request.param != "Switch":
         monkeypatch.setitem(sys.modules, COMPILED, None)
-    else:
-        assert type(OwnGenerators(0).in_use) is pytest.importorskip(COMPILED).Switch
+    if request.param == "_CopyingSwitch":
+        monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    assert type(OwnGenerators(0).in_use).__name__ == request.param
 
 
 def draws():

@@ -5,6 +5,7 @@ import select
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,9 @@ SHORT_BYTES = 4000
 _HEADER = struct.Struct("<Q")
 _FIRST_READ_BYTES = 1 << 14
 _PIPE_BYTES = 1 << 20
+_POLL_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
+_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))
+_paused_until = 0.0
 
 
 def open_pair() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -57,6 +61,20 @@ def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float |
     for handle in handles:
         poller.register(handle, select.POLLOUT if writing else select.POLLIN)
     return poller.poll
+
+
+def _wait(is_ready: Callable[[float | None], Any], seconds: float | None, polls: bool) -> Any:
+    """With ``polls``, look for a while before sleeping, since waking takes longer than a cheap step."""
+    global _paused_until
+    now = began = time.perf_counter()
+    while polls and _paused_until <= now < began + _POLL_SECONDS:
+        if is_ready(0):
+            return True
+        _yield_core()
+        before, now = now, time.perf_counter()
+        if now - before > _POLL_SECONDS:  # a busy program has had its whole turn, where a sleeper goes first
+            _paused_until = now + min(20 * (now - before), _LONGEST_PAUSE_SECONDS)
+    return is_ready(seconds and 1000 * seconds)
 
 
 class Channel:
@@ -104,9 +122,9 @@ class Channel:
             self._write_all(_HEADER.pack(len(message)), keep_trying)
             self._write_all(message, keep_trying)
 
-    def receive(self, seconds: float | None) -> bytearray | None:
+    def receive(self, seconds: float | None, polls: bool = False) -> bytearray | None:
         """The next message, or None if the pipe is silent for ``seconds``. At its end, EOFError."""
-        while self.has_news if seconds == 0 else self._readable(seconds and 1000 * seconds):
+        while self.has_news if seconds == 0 else _wait(self._readable, seconds, polls):
             self.taking = True
             if (message := self._read_some()) is not None:
                 return message
@@ -158,8 +176,8 @@ class Channel:
                 return
 
 
-def wait_for_any(channels: Sequence[Channel], seconds: float) -> None:
+def wait_for_any(channels: Sequence[Channel], seconds: float, polls: bool = False) -> None:
     """Sleep until one of these has news."""
     handles = [each.handles[0] for each in channels]
     if -1 not in handles:
-        _watcher(handles)(seconds * 1000)
+        _wait(_watcher(handles), seconds, polls)

@@ -173,7 +173,7 @@ def _flush_open_files() -> None:
 def _answer_plain(link: channel.Channel, worker: ProcessWrapper) -> None:
     request = None
     while not isinstance(request, Exit):
-        request = wire.decode_request(link.receive(None) or b"")
+        request = wire.decode_request(link.receive(None, polls=True) or b"")
         link.send(wire.encode_reply(worker.handle(request)))
 
 

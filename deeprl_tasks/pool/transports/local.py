@@ -73,7 +73,7 @@ class LocalTransport(Transport):
     def arrange(self, shares: list[range]) -> None:
         super().arrange(shares)
         # With many more workers than cores, polling would only take the core from them.
-        self.site.caller_polls = len(shares) <= 2 * self.cores()
+        self.site.caller_polls = len(shares) <= 2 * self.cores() and not self.site.recipe.threads
         self._list_slots()
 
     def replace(self, share: range) -> None:
@@ -160,7 +160,8 @@ class LocalTransport(Transport):
         if all(slot and not slot.has_message for slot in slots):
             self._exchange.wait_for_slots(slots, False, CHECK_SECONDS, local[0].polls)
         else:  # with the exchange, a long reply is on its way, and the other workers can wait for it
-            wait_for_any([each.channel for each in local], 0.001 if self._exchange else CHECK_SECONDS)
+            seconds = 0.001 if self._exchange else CHECK_SECONDS
+            wait_for_any([each.channel for each in local], seconds, local[0].polls)
 
     def _kill(self, connections: Sequence[Connection]) -> None:
         with interrupts_deferred():

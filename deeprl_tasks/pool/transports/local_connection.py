@@ -224,7 +224,7 @@ class LocalConnection(Connection):
             answered = slot.answered  # read first: the worker may answer between this line and the next
             if not slot.has_message:
                 return QUIET if answered else None
-        if (message := self.channel.receive(seconds)) is None:
+        if (message := self.channel.receive(seconds, self.polls)) is None:
             return None
         if slot:
             slot.message_read()
