@@ -31,7 +31,7 @@ WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or 
 	or log_of_a_resumed_run or actions_change_precision)"
 
 .PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
-	test-metaworld bench-metaworld test-rest test-skipped test-windows procgen system-packages clean
+	test-metaworld bench-metaworld test-rest test-skipped wheels test-wheels procgen system-packages clean
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
@@ -101,9 +101,14 @@ test-newest: .venv-newest/.ready
 	.venv-newest/bin/$(PYTEST) $(ON_TWO_CORES) $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
 		tests/adapters/test_async_vector_env.py tests/tasks/test_base.py
 
-# Not in CI. It needs Debian's wine and wine64, and micromamba.
-test-windows: .windows/.ready
-	tests/wine.sh .windows -m pytest -q tests/pool/test_every_system.py
+# These two are not in CI. They need micromamba, and the tests also Debian's qemu-user, wine and wine64.
+wheels: .venv-wheels/.ready
+	.venv-wheels/bin/python wheels/build_wheels.py
+
+test-wheels: .venv-wheels/.ready
+	.venv-wheels/bin/python wheels/build_wheels.py --pythons 3.11 --platforms linux-aarch64 win-amd64
+	.venv-wheels/bin/python wheels/run_tests.py linux-aarch64
+	.venv-wheels/bin/python wheels/run_tests.py win-amd64
 
 # Without glib the engine is unpacked but does not load. Its tests are then skipped, and the others must still run.
 procgen: .venv/.test-ready
@@ -174,15 +179,10 @@ $(BIN)/python:
 	.venv-newest/bin/python -m pip install -q -c tests/constraints.txt -e . pytest pytest-timeout pytest-xdist
 	touch $@
 
-.windows/python.exe:
-	micromamba create -qy --platform win-64 -p "$(CURDIR)/.windows" -c conda-forge python=3.11
-
-# pip runs on this system, so it does not see what is needed only on Windows: colorama and tzdata.
-.windows/.ready: setup.cfg tests/constraints.txt | .windows/python.exe $(BIN)/python
-	$(BIN)/pip install -q --upgrade --target .windows/Lib/site-packages --platform win_amd64 --python-version 3.11 \
-		--only-binary=:all: -c tests/constraints.txt pytest pytest-timeout colorama tzdata \
-		$$(sed -n '/^install_requires/,/^$$/s/^  *//p' setup.cfg)
+.venv-wheels/.ready: wheels/requirements.txt
+	$(PYTHON) -m venv .venv-wheels
+	.venv-wheels/bin/pip install -q -r wheels/requirements.txt
 	touch $@
 
 clean:
-	rm -rf .venv .venv-bench .venv-rllib .venv-metaworld .venv-newest .windows build dist *.egg-info
+	rm -rf .venv .venv-bench .venv-rllib .venv-metaworld .venv-newest .venv-wheels build dist *.egg-info

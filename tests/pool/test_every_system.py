@@ -1,4 +1,4 @@
-"""The pool, recovery and snapshots, with few workers and nothing of POSIX, for ``make test-windows``."""
+"""The pool, recovery and snapshots, with few workers and nothing of POSIX, for every platform."""
 
 import logging
 import os
