@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.common.files import replace_file
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.monitor.writer import safe_name
 
@@ -179,7 +180,7 @@ class Encoder:
         if self._frames:  # a Ctrl-C may have come before the first
             self._container.mux(self._stream.encode())
             self._container.close()
-            self._draft.replace(self._path)
+            replace_file(self._draft, self._path)
 
     def discard(self) -> None:
         """Delete the draft, whatever state a failure has left it in."""

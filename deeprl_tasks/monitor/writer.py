@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from deeprl_tasks.common.files import replace_file
 from deeprl_tasks.monitor.cells import to_cell
 
 LogDir: TypeAlias = str | os.PathLike[str] | None
@@ -197,7 +198,7 @@ class EpisodeFile:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(self._head)
-            draft.replace(self.path)
+            replace_file(draft, self.path)
             self.end, self._has_header = FileEnd(0, len(self._head)), True
         except OSError as error:
             problem = f"Cannot write episode files to {self.path.parent} ({error.strerror})"

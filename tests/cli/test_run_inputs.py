@@ -83,3 +83,18 @@ def test_check_refuses_bad_settings_without_a_traceback(option, words):
 def test_a_task_without_an_env_is_logged_with_no_warning(caplog):
     assert run("tests.test_lone_tasks:two_walks --episodes 2").exit_code == 0
     assert len(load_results("logs")) == 2 and not caplog.text
+
+
+def test_a_run_waits_for_a_reader_that_keeps_a_file_from_being_replaced(monkeypatch):
+    """As one does on Windows."""
+    replace, refused = Path.replace, set()
+
+    def refuse_once(draft, path):
+        if path.suffix in {".json", ".csv"} - refused:
+            refused.add(path.suffix)
+            raise PermissionError
+        return replace(draft, path)
+
+    monkeypatch.setattr(Path, "replace", refuse_once)
+    assert run(f"{WALK} --episodes 2").exit_code == 0
+    assert len(refused) == len(load_results("logs")) == 2

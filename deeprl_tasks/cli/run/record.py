@@ -18,6 +18,7 @@ import click
 from deeprl_tasks import __version__
 from deeprl_tasks.cli.run.checkpoints import Checkpoints
 from deeprl_tasks.cli.run.settings import LOCK, Settings
+from deeprl_tasks.common.files import replace_file
 from deeprl_tasks.common.json_values import plain
 from deeprl_tasks.monitor.writer import SUFFIX
 from deeprl_tasks.report.folders import episode_files
@@ -98,7 +99,7 @@ class Record:
             file.write(json.dumps(self.summary() | environment, indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the name on an empty file
-        draft.replace(self.path)
+        replace_file(draft, self.path)
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -93,8 +93,9 @@ def _play(name: str, source: PolicySource | None, record: Record, stop: StopRequ
         seed_global_generators(settings.seed)  # again, since building may have drawn from them
         game = Game(name, pool, settings, policy, source.module if source else None, saved)
         # Before the first row, so that a resumed run can always say which rows it follows.
-        due, note, noted = save(with_checkpoint=settings.resume and not saved), "", 0
+        due = save(with_checkpoint=settings.resume and not saved)
         afterwards.callback(lambda: record.update(game.summary()))  # closing finishes the last video
+        note, noted = "", 0
         for totals in game.play():
             if stopping := stop.signal:
                 stop.acknowledge()
