@@ -173,6 +173,26 @@ def test_a_change_to_the_humanoid_counts(change, monkeypatch):
     pair.play(4)
 
 
+CARTPOLE_CHANGES = {
+    "the reward's kind": lambda env, patch: patch(env.task, "_sparse", True),
+    "the reward": lambda env, patch: patch(env.task, "_get_reward", lambda *_, **__: 3.0),
+    "a sensor": lambda env, patch: patch(type(env.physics), "angular_vel", lambda _: np.ones(1)),
+    "the poles": lambda env, patch: env.physics.reload_from_xml_string(
+        *suite.cartpole.get_model_and_assets(2)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CARTPOLE_CHANGES)
+def test_a_change_to_the_cartpole_counts(change, monkeypatch):
+    pair = Pair("cartpole", "swingup")
+    pair.play(30)
+    pair.plain.step(np.zeros(1))
+    assert "Physics.bounded_position" not in names_called_by(lambda: pair.fast.step(np.zeros(1)))
+    pair.both(lambda env: CARTPOLE_CHANGES[change](env, monkeypatch.setattr))
+    pair.play(4)
+
+
 def test_odd_actions_and_a_diverging_physics_get_dm_controls_own_answers():
     pair = Pair()
     pair.play(2)

@@ -1,4 +1,4 @@
-"""The step of dm_control's ``Environment``. Rewards and observations come from the task's own code."""
+"""The step of dm_control's ``Environment``. Most tasks' rewards and observations are their own code."""
 
 import copy
 from contextlib import suppress
@@ -13,7 +13,7 @@ from dm_control.utils import rewards
 from dm_env import StepType, TimeStep
 
 from deeprl_tasks.common.layers import derives
-from deeprl_tasks.kernels.dm_control.humanoid import Humanoid
+from deeprl_tasks.kernels.dm_control.rules import RULES
 from deeprl_tasks.kernels.dm_control.stand_ins import (
     class_of_doubles,
     is_library_tolerance,
@@ -81,8 +81,9 @@ class _Player:
         self.options, self.ctrl, self.warnings = self.model.opt, self.data.ctrl, physics._warnings
         physics._named = remembering(physics.named)
         self.rules: Any = None
-        with suppress(Unsupported, KeyError):  # one of its methods has been replaced, or a body renamed
-            self.rules = Humanoid(self.task, physics) if type(self.task) is suite.humanoid.Humanoid else None
+        # Most tasks have none. Or one of its methods has been replaced, or a body renamed.
+        with suppress(KeyError, Unsupported):
+            self.rules = RULES[type(self.task)](self.task, physics)
 
     def _simulate(self, count: int) -> None:
         """Like dm_control, it ends with the first half of the next step, so that the sensors are current."""
@@ -107,13 +108,13 @@ def _reset(env: Any, seed: Any, options: Any) -> Any:
 
 
 @cache
-def _loaded(domain: str) -> Any:
-    return suite.load(domain, "walk", {"random": 0, "time_limit": 0.2})
+def _loaded(domain: str, task: str) -> Any:
+    return suite.load(domain, task, {"random": 0, "time_limit": 0.2})
 
 
-def example(domain: str = "walker", integrator: int = _RUNGE_KUTTA) -> Any:
+def example(domain: str = "walker", task: str = "walk", integrator: int = _RUNGE_KUTTA) -> Any:
     """A copy takes a tenth of the time of a load."""
-    env = copy.deepcopy(_loaded(domain))
+    env = copy.deepcopy(_loaded(domain, task))
     env.physics.model.opt.integrator = integrator
     return env
 
@@ -121,6 +122,10 @@ def example(domain: str = "walker", integrator: int = _RUNGE_KUTTA) -> Any:
 ENVIRONMENT = Kernel(
     step=lambda env: _Player(env).step,
     reset=lambda env: partial(_reset, env),
-    examples=lambda env: [example, partial(example, "humanoid", 0)],
+    examples=lambda env: [
+        example,
+        partial(example, "humanoid", "walk", 0),
+        partial(example, "cartpole", "swingup"),
+    ],
     trial_steps=12,
 )
