@@ -5,15 +5,19 @@ import pytest
 
 from deeprl_tasks import PixelAtari, RamAtari
 from deeprl_tasks.tasks.families.atari import emulator
-from deeprl_tasks.tasks.families.atari.emulator import FORGETFUL_ROMS, Emulator
+from deeprl_tasks.tasks.families.atari.emulator import FORGETFUL_ROMS
 from tests.tasks.twins import Twins
+
+
+def console_of(rom, mode=None, difficulty=None):
+    return RamAtari(rom, mode=mode, difficulty=difficulty).env.emulator
 
 
 def consoles(monkeypatch, rom, *switches):
     """One that restores each start, and one that leaves it to ALE."""
     for roms in {rom}, set():
         monkeypatch.setattr(emulator, "FORGETFUL_ROMS", roms)
-        yield Emulator(rom, 0.0, None, *switches)
+        yield console_of(rom, *switches)
 
 
 def chips(ale):
@@ -55,7 +59,7 @@ def test_a_restored_start_is_ales_own(rom, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("rom", sorted(FORGETFUL_ROMS))
 def test_a_restored_start_is_ales_own_in_every_mode(rom, monkeypatch):
-    ale = Emulator(rom, 0.0, None, None, None).ale
+    ale = console_of(rom).ale
     for mode in ale.getAvailableModes():
         for difficulty in ale.getAvailableDifficulties():
             assert play_alike(list(consoles(monkeypatch, rom, mode, difficulty)), 30), (mode, difficulty)

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.common.arguments import one_of, whole_number
+from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.common.extras import require
+from deeprl_tasks.tasks.families.atari.settings import Settings
 
 NOOP, FIRE = 0, 1
 
@@ -31,24 +32,22 @@ _FRAMES_PER_CHECKPOINT = 200
 class Emulator:
     """The console with one game loaded. It plays frames, with sticky actions, and records them."""
 
-    def __init__(
-        self, rom: str, stickiness: float, max_frames: int | None, mode: int | None, difficulty: int | None
-    ) -> None:
+    def __init__(self, rom: str, settings: Settings) -> None:
         ale_py = require("ale_py", "atari")
         # This must come first, or the constructor prints a banner.
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
-        ale.setInt("max_num_frames_per_episode", min(max_frames or 0, 2**31 - 1))
+        ale.setInt("max_num_frames_per_episode", min(settings.max_frames or 0, 2**31 - 1))
         with redirect_stdout(None):  # it announces ALE_ROMS_DIR
             path = require("ale_py.roms", "atari").get_rom_path(rom)
         ale.loadROM(path)
-        if mode is not None:
-            one_of("mode", whole_number("mode", mode), ale.getAvailableModes())
-            ale.setMode(int(mode))
-        if difficulty is not None:
-            one_of("difficulty", whole_number("difficulty", difficulty), ale.getAvailableDifficulties())
-            ale.setDifficulty(int(difficulty))
+        if settings.mode is not None:
+            one_of("mode", settings.mode, ale.getAvailableModes())
+            ale.setMode(settings.mode)
+        if settings.difficulty is not None:
+            one_of("difficulty", settings.difficulty, ale.getAvailableDifficulties())
+            ale.setDifficulty(settings.difficulty)
 
         #: The last two screens, as palette indices.
         self.previous: NDArray[np.uint8] = ale.getScreen()
@@ -56,9 +55,8 @@ class Emulator:
 
         # Sticky actions are drawn here, as ALE would draw them. Its own generator can be seeded only by
         # loading the ROM again, which takes 2,000 frames' time, and its saved state lacks the held action.
-        self._stick_below = float(np.float32(stickiness)) * 2**32
+        self._stick_below = float(np.float32(settings.sticky_actions)) * 2**32
         self._twister = random.Random()
-        self._held = NOOP
 
         self._state_class = ale_py.ALEState
         self._switched_on = ale.cloneState()
@@ -69,7 +67,6 @@ class Emulator:
         self._before_game: Any = None
         self._played = bytearray()
         self._checkpoints: deque[tuple[int, Any]] = deque(maxlen=2)
-        self._next_checkpoint = _FRAMES_PER_CHECKPOINT
 
     def switch_on(self, seed: int) -> None:
         """Make the next ``new_game`` that of a new console. ``seed`` is ALE's ``random_seed``."""
@@ -93,24 +90,21 @@ class Emulator:
             self.ale.reset_game()
             self.ale.getScreen(self.latest)
         self.previous[...] = self.latest
-        self._held = NOOP
         self._played.clear()
         self._checkpoints.clear()
-        self._next_checkpoint = _FRAMES_PER_CHECKPOINT
 
     def play(self, action: int, frames: int) -> tuple[int, bool]:
         """Hold ``action`` for some frames, or until the game ends. Returns ``(reward, game_over)``."""
-        ale, played, sticky = self.ale, self._played, self._stick_below
-        if len(played) >= self._next_checkpoint:
-            self._checkpoints.append((len(played), ale.cloneState()))
-            self._next_checkpoint = len(played) + _FRAMES_PER_CHECKPOINT
-        reward = 0
+        ale, played, checkpoints, sticky = self.ale, self._played, self._checkpoints, self._stick_below
+        if len(played) >= (checkpoints[-1][0] if checkpoints else 0) + _FRAMES_PER_CHECKPOINT:
+            checkpoints.append((len(played), ale.cloneState()))
+        reward, held = 0, played[-1] if played else NOOP
         for _ in range(frames):
             # ALE draws two 32-bit numbers a frame. The second is for the other player.
             if not sticky or self._twister.getrandbits(64) & 0xFFFFFFFF >= sticky:
-                self._held = action
-            reward += ale.act(self._held)
-            played.append(self._held)
+                held = action
+            reward += ale.act(held)
+            played.append(held)
             self.previous, self.latest = self.latest, self.previous
             ale.getScreen(self.latest)
             if ale.game_over():
@@ -147,9 +141,7 @@ class Emulator:
             )
         self._before_game = before_game
         self._played[:] = played
-        self._held = played[-1] if played else NOOP
         self._checkpoints = deque(checkpoints, maxlen=2)
-        self._next_checkpoint = (checkpoints[-1][0] if checkpoints else 0) + _FRAMES_PER_CHECKPOINT
 
     def _played_start(self, before: Any) -> tuple[Any, NDArray[np.uint8]]:
         """Reset the console from the state ``before``. Returns the new state and the screen."""

@@ -1,6 +1,5 @@
 """The rules of play around the emulator: no-ops, frame skip, episode records, lives, FIRE and rewards."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -13,24 +12,11 @@ from deeprl_tasks.monitor.recorder import EpisodeRecorder
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.families.atari.emulator import FIRE, NOOP, Emulator
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
+from deeprl_tasks.tasks.families.atari.settings import Settings
 from deeprl_tasks.tasks.state.formats import saved_as
 
 # A reset gives up once this many games in a row have ended during its own steps.
 _MAX_FALSE_STARTS = 20
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The options that decide how frames become an agent's steps, episodes and rewards."""
-
-    frame_skip: int
-    noop_max: int
-    episode_life: bool
-    fire_on_reset: bool
-    full_action_space: bool
-    scale_states: bool
-    clip_rewards: bool
-    reward_scale: float
 
 
 @saved_as("AtariEnv")
@@ -43,12 +29,12 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         self,
         emulator: Emulator,
         view: FrameStack | Ram,
-        rules: Rules,
+        settings: Settings,
         recorder: EpisodeRecorder,
         dataset: Dataset | None,
     ) -> None:
         self.ale = emulator.ale
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 / rules.frame_skip}
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 / settings.frame_skip}
         self.recorder = recorder
         #: Each logs the games that `recorder` counts, in a folder of its own.
         self.other_recorders: list[EpisodeRecorder] = []
@@ -57,27 +43,25 @@ class AtariEnv(gymnasium.Env[Any, Any]):
 
         self.emulator = emulator
         self._view = view
-        self._rules = rules
+        self.settings = settings
         self._dataset = dataset
-        self._blend = rules.frame_skip > 1
+        self._blend = settings.frame_skip > 1
         self._started = False
         self._over = True
         self._lives = 0
 
-        actions = self.ale.getLegalActionSet() if rules.full_action_space else self.ale.getMinimalActionSet()
-        self._meanings = [action.name for action in actions]
-        self._buttons = [int(action.value) for action in actions]
-        self._opening = (1, 2) if rules.fire_on_reset and FIRE in self._buttons else ()
-        self.action_space = spaces.Discrete(len(actions))
-        self.observation_space = (
-            spaces.Box(0, 1, view.shape, np.float32)
-            if rules.scale_states
-            else spaces.Box(0, 255, view.shape, np.uint8)
-        )
+        ale = self.ale
+        self._actions = ale.getLegalActionSet() if settings.full_action_space else ale.getMinimalActionSet()
+        #: ALE's number for each action.
+        self.buttons = [int(action.value) for action in self._actions]
+        self._opening = (1, 2) if settings.fire_on_reset and FIRE in self.buttons else ()
+        self.action_space = spaces.Discrete(len(self.buttons))
+        high, dtype = (1, np.float32) if settings.scale_states else (255, np.uint8)
+        self.observation_space = spaces.Box(0, high, view.shape, dtype)
         self._seed(None)
 
     def get_action_meanings(self) -> list[str]:
-        return list(self._meanings)
+        return [action.name for action in self._actions]
 
     def get_saved(self) -> tuple[list[NDArray[np.uint8]], list[int]]:
         """Forwards to the dataset, as ``clear_saved`` does, so that a pool's ``call`` finds it."""
@@ -125,7 +109,8 @@ class AtariEnv(gymnasium.Env[Any, Any]):
             terminated |= self.ale.game_over(with_truncation=False)
             truncated = self.ale.game_truncated()
         if reward:
-            reward = float(np.sign(reward)) if self._rules.clip_rewards else reward * self._rules.reward_scale
+            settings = self.settings
+            reward = float(np.sign(reward)) if settings.clip_rewards else reward * settings.reward_scale
         return self._scaled(self._view.next(self._blend)), reward, terminated, truncated, info
 
     def reseed(self, seed: int) -> None:
@@ -170,7 +155,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
 
     def _new_game(self) -> None:
         self.emulator.new_game()
-        noop_max = self._rules.noop_max
+        noop_max = self.settings.noop_max
         for _ in range(self.np_random.integers(1, noop_max + 1) if noop_max else 0):
             _, over = self.emulator.play(NOOP, 1)
             if over:
@@ -188,7 +173,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         """Take one step of the game. If that ends it, ``info`` gets its ``episode``."""
         if self._over:
             return 0.0
-        points, self._over = self.emulator.play(self._buttons[action], self._rules.frame_skip)
+        points, self._over = self.emulator.play(self.buttons[action], self.settings.frame_skip)
         reward = float(points)
         self.recorder.add(reward)
         if self._dataset is not None:
@@ -204,7 +189,7 @@ class AtariEnv(gymnasium.Env[Any, Any]):
     def _lost_life(self) -> bool:
         before, self._lives = self._lives, self.ale.lives()
         # Qbert plays on for some frames with no lives; the last life ends with the game.
-        return self._rules.episode_life and 0 < self._lives < before
+        return self.settings.episode_life and 0 < self._lives < before
 
     def _scaled(self, state: NDArray[np.uint8]) -> NDArray[Any]:
-        return np.divide(state, 255, dtype=np.float32) if self._rules.scale_states else state
+        return np.divide(state, 255, dtype=np.float32) if self.settings.scale_states else state

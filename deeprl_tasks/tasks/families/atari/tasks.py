@@ -2,12 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from numbers import Real
-from types import MappingProxyType
+from dataclasses import asdict
 from typing import Any
-
-import numpy as np
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.monitor.recorder import EpisodeRecorder
@@ -15,13 +11,13 @@ from deeprl_tasks.monitor.writer import LogDir, safe_name
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.families.atari import names
 from deeprl_tasks.tasks.families.atari.emulator import Emulator
-from deeprl_tasks.tasks.families.atari.env import AtariEnv, Rules
+from deeprl_tasks.tasks.families.atari.env import AtariEnv
 from deeprl_tasks.tasks.families.atari.frames import Dataset, FrameStack, Ram
 from deeprl_tasks.tasks.families.atari.palette import read_palette
+from deeprl_tasks.tasks.families.atari.settings import REFERENCE_RETURNS, Settings, flag
 from deeprl_tasks.tasks.state import upgrade
 from deeprl_tasks.tasks.state.formats import saved_as
 
-_USUAL_STICKINESS = 0.25
 _HALF_AN_HOUR = 108_000
 _SAVED_ARGUMENTS = (
     "frame_skip",
@@ -42,63 +38,22 @@ _SAVED_FRAME_ARGUMENTS = ("history_length", "dataset", "channels_last", "frame_s
 class _Atari(BaseTask):
     """What the pixel and the RAM task share: building the game, logging it and saving it."""
 
-    _grayscale = True
     #: For training on many games at once: ``scale_rewards`` makes each of these returns worth 100.
-    REFERENCE_RETURNS: Mapping[str, int] = MappingProxyType(
-        {
-            "AirRaid": 8000,
-            "Assault": 883,
-            "BeamRider": 1400,
-            "Carnival": 4384,
-            "DemonAttack": 415,
-            "NameThisGame": 6000,
-            "Phoenix": 4900,
-            "Riverraid": 8400,
-            "SpaceInvaders": 500,
-        }
-    )
+    REFERENCE_RETURNS = REFERENCE_RETURNS
 
-    def __init__(
-        self,
-        name: str,
-        seed: int | None,
-        log_dir: LogDir,
-        rules: Rules,
-        sticky_actions: float | None,
-        max_frames: int | None,
-        mode: int | None,
-        difficulty: int | None,
-    ) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        """``given`` has the arguments of the subclass's constructor, by name."""
         super().__init__()
-        game, rules = names.parse(name), _checked_rules(rules)
-        self.name = safe_name(name)
-        if seed is not None:
-            seed = whole_number("seed", seed)
-        if max_frames is not None:
-            max_frames = whole_number("max_frames", max_frames, minimum=1)
-        self.max_steps = max_frames and math.ceil(max_frames / rules.frame_skip)
-        stickiness = _stickiness(game.sticky if sticky_actions is None else sticky_actions)
-        emulator = Emulator(game.rom, stickiness, max_frames, mode, difficulty)
-        view, dataset = self._views(emulator)
-        self.env = self._game = AtariEnv(emulator, view, rules, EpisodeRecorder(self.name, log_dir), dataset)
-        # These keys are stored in snapshots, so they must not change.
-        self._settings = {
-            "game": game.title,
-            "state shape": str(view.shape),
-            "sticky_actions": stickiness,
-            "max_frames": max_frames,
-            "mode": emulator.mode,
-            "difficulty": emulator.difficulty,
-            "frame_skip": rules.frame_skip,
-            "noop_max": rules.noop_max,
-            "episode_life": rules.episode_life,
-            "fire_on_reset": rules.fire_on_reset,
-            "grayscale": self._grayscale,
-            "full_action_space": rules.full_action_space,
-            "scale_states": rules.scale_states,
-            "clip_rewards": rules.clip_rewards,
-            "reward_scale": rules.reward_scale,
-        }
+        game = names.parse(given["name"])
+        self.name, settings = safe_name(given["name"]), Settings.of(game, given)
+        self.max_steps = settings.max_frames and math.ceil(settings.max_frames / settings.frame_skip)
+        seed = None if given["seed"] is None else whole_number("seed", given["seed"])
+        emulator = Emulator(game.rom, settings)
+        view, dataset = self._views(emulator, given)
+        recorder = EpisodeRecorder(self.name, given["log_dir"])
+        self.env = self._game = AtariEnv(emulator, view, settings, recorder, dataset)
+        self._settings = {"game": game.title, "state shape": str(view.shape), **asdict(settings)}
+        self._settings |= {"mode": emulator.mode, "difficulty": emulator.difficulty}
         if seed is not None:
             self.seed(seed)
 
@@ -126,8 +81,8 @@ class _Atari(BaseTask):
         self._game.set_game(state["game"])
         self._next_seed = state["next_seed"]
 
-    def _views(self, emulator: Emulator) -> tuple[FrameStack | Ram, Dataset | None]:
-        raise NotImplementedError
+    def _views(self, emulator: Emulator, given: Mapping[str, Any]) -> tuple[FrameStack | Ram, Dataset | None]:
+        return Ram(emulator), None
 
 
 @saved_as("PixelAtari", arguments=(*_SAVED_ARGUMENTS, "noop_max", *_SAVED_FRAME_ARGUMENTS))
@@ -163,26 +118,16 @@ class PixelAtari(_Atari):
         mode: int | None = None,
         difficulty: int | None = None,
     ) -> None:
-        game = names.parse(name)
-        if game.ram:
+        if (game := names.parse(name)).ram:
             raise ValueError(f"{name} names a RAM task. Use RamAtari for it, or {game.title!r} for pixels.")
-        self._frame_size = _frame_size(frame_size)
-        self._history_length = whole_number("history_length", history_length, minimum=1)
-        self._channels_last = _flag("channels_last", channels_last)
-        self._grayscale = _flag("grayscale", grayscale)
-        self._keeps_dataset = _flag("dataset", dataset)
-        rewards = _reward_rules(game, clip_rewards, scale_rewards)
-        noop_max = whole_number("noop_max", noop_max)
-        rules = Rules(
-            frame_skip, noop_max, episode_life, fire_on_reset, full_action_space, scale_states, *rewards
-        )
-        super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
+        super().__init__(locals())
 
-    def _views(self, emulator: Emulator) -> tuple[FrameStack, Dataset | None]:
-        palette = read_palette(emulator.ale)
-        self.dataset_env = Dataset(emulator, palette) if self._keeps_dataset else None
-        form = self._frame_size, self._history_length, self._channels_last, self._grayscale
-        return FrameStack(emulator, palette, *form), self.dataset_env
+    def _views(self, emulator: Emulator, given: Mapping[str, Any]) -> tuple[FrameStack, Dataset | None]:
+        palette, size = read_palette(emulator.ale), _frame_size(given["frame_size"])
+        length = whole_number("history_length", given["history_length"], minimum=1)
+        stack = FrameStack(emulator, palette, size, length, flag("channels_last", given), given["grayscale"])
+        self.dataset_env = Dataset(emulator, palette) if flag("dataset", given) else None
+        return stack, self.dataset_env
 
 
 @saved_as("RamAtari", arguments=(*_SAVED_ARGUMENTS, "no_op"))
@@ -211,53 +156,7 @@ class RamAtari(_Atari):
         mode: int | None = None,
         difficulty: int | None = None,
     ) -> None:
-        rewards = _reward_rules(names.parse(name), clip_rewards, scale_rewards)
-        no_op = whole_number("no_op", no_op)
-        rules = Rules(
-            frame_skip, no_op, episode_life, fire_on_reset, full_action_space, scale_states, *rewards
-        )
-        super().__init__(name, seed, log_dir, rules, sticky_actions, max_frames, mode, difficulty)
-
-    def _views(self, emulator: Emulator) -> tuple[Ram, None]:
-        return Ram(emulator), None
-
-
-def _reward_rules(game: names.Game, clip_rewards: bool, scale_rewards: bool) -> tuple[bool, float]:
-    """Whether rewards are clipped, and otherwise their factor."""
-    clip_rewards = _flag("clip_rewards", clip_rewards)
-    if not _flag("scale_rewards", scale_rewards):
-        return clip_rewards, 1.0
-    if clip_rewards:
-        raise ValueError("clip_rewards keeps only the sign, which undoes scale_rewards. Choose one.")
-    if game.title not in _Atari.REFERENCE_RETURNS:
-        raise ValueError(
-            f"scale_rewards needs a reference return, and {game.title} has none. These have one: "
-            f"{', '.join(_Atari.REFERENCE_RETURNS)}. For others, normalize the rewards yourself."
-        )
-    return False, 100 / _Atari.REFERENCE_RETURNS[game.title]
-
-
-def _checked_rules(rules: Rules) -> Rules:
-    flags = ("episode_life", "fire_on_reset", "full_action_space", "scale_states")
-    plain: dict[str, Any] = {flag: _flag(flag, getattr(rules, flag)) for flag in flags}
-    return replace(rules, frame_skip=whole_number("frame_skip", rules.frame_skip, minimum=1), **plain)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, but is {value!r}.")
-    return bool(value)
-
-
-def _stickiness(sticky_actions: Any) -> float:
-    if isinstance(sticky_actions, bool | np.bool_):
-        return _USUAL_STICKINESS if sticky_actions else 0.0
-    expected = "sticky_actions must be True, False or a probability of at least 0 and below 1"
-    if not isinstance(sticky_actions, Real):
-        raise TypeError(f"{expected}, but is {sticky_actions!r}.")
-    if not 0 <= float(sticky_actions) < 1:
-        raise ValueError(f"{expected}, but is {sticky_actions}.")
-    return float(sticky_actions)
+        super().__init__({**locals(), "noop_max": whole_number("no_op", no_op), "grayscale": True})
 
 
 def _frame_size(size: Any) -> tuple[int, int]:
