@@ -56,7 +56,7 @@ def main():
     parser.add_argument("version", metavar="COMMIT_OR_FOLDER")
     options = parser.parse_args()
     folder = checkout(options.version)
-    rows = [[label, *measure(*ROWS[label], folder, options)] for label in chosen(parser, options, ROWS)]
+    rows = ([label, *measure(*ROWS[label], folder, options)] for label in chosen(parser, options, ROWS))
     print_table(["Work", "Steps/s before", "Steps/s now", "Ratio (quartiles)"], rows)
 
 

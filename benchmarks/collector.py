@@ -7,7 +7,6 @@ Contenders take turns, since a machine's speed drifts, and each ratio is the med
 """
 
 import argparse
-import signal
 import statistics
 import time
 import warnings
@@ -22,6 +21,7 @@ from torch import nn
 
 from deeprl_tasks import ParallelizedTask
 from deeprl_tasks.cli.bench.race import Contender, race, ratio
+from deeprl_tasks.cli.bench.vectors import paused_between
 from deeprl_tasks.common.cores import usable_cores
 
 TASKS_PER_CORE = 8
@@ -203,21 +203,9 @@ def torchrl_contender(stack, kind, name, network):
 
     running = contender("", take, ahead=usable_cores())
     workers = [psutil.Process(process.pid) for process in collector.procs]
-
-    def window(seconds):
-        """Its workers are suspended between its turns, so that their polling slows no other contender."""
-        signal_all(workers, signal.SIGCONT)
-        rate = running.window(seconds)
-        signal_all(workers, signal.SIGSTOP)
-        return rate
-
-    stack.callback(signal_all, workers, signal.SIGCONT)
-    return Contender(f"TorchRL, {kind}", window)
-
-
-def signal_all(processes, number):
-    for process in processes:
-        process.send_signal(number)
+    for worker in workers:
+        stack.callback(worker.resume)
+    return Contender(f"TorchRL, {kind}", paused_between(running.window, workers))
 
 
 def torchrl(name, kinds, rounds):

@@ -5,6 +5,7 @@ import sys
 import time
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+STARTED = time.monotonic()
 
 
 def row_parser(doc, rounds, window=None):
@@ -30,15 +31,11 @@ def positive(kind):
 
 
 def chosen(parser, options, labels):
-    """Yields the labels that ``--only`` selects, and shows the progress."""
+    """The labels that ``--only`` selects."""
     for text in options.only:
         if not any(text.lower() in label.lower() for label in labels):
             parser.error(f"no row contains {text!r}; they are {'; '.join(labels)}")
-    start = time.monotonic()
-    for label in labels:
-        if any(text.lower() in label.lower() for text in options.only):
-            print(f"{time.monotonic() - start:4.0f} s  {label}", file=sys.stderr)
-            yield label
+    return [label for label in labels if any(text.lower() in label.lower() for text in options.only)]
 
 
 def ratio_text(value):
@@ -55,8 +52,15 @@ def speed_text(rate):
 
 
 def print_table(heading, rows):
-    """As reStructuredText."""
-    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
-    rule = ["=" * width for width in widths]
-    for line in [rule, heading, rule, *rows, rule, []]:
-        print(" ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
+    """As reStructuredText. Rows take long to come, so each shows on stderr at once."""
+    done = []
+    try:
+        for row in rows:
+            done.append(row)
+            cells = (f"{title} {cell}" for title, cell in zip(heading[1:], row[1:], strict=True) if cell)
+            print(f"{time.monotonic() - STARTED:4.0f} s  {row[0]}: {'; '.join(cells)}", file=sys.stderr)
+    finally:  # after an error or Ctrl-C, the rows so far are still worth having
+        widths = [max(map(len, column)) for column in zip(heading, *done, strict=True)]
+        rule = ["=" * width for width in widths]
+        for line in [rule, heading, rule, *done, rule, []] if done else ():
+            print(" ".join(map(str.ljust, line, widths)).rstrip(), flush=True)

@@ -16,7 +16,9 @@ import numpy as np
 from rows import TIMES, chosen, print_table, ratio_text, row_parser, speed_text
 
 from deeprl_tasks import MetaWorld, ParallelizedTask, adapters
-from deeprl_tasks.cli.bench.race import Contender, Spread, library, race, ratio, windows_of
+from deeprl_tasks.cli.bench.native import fastest_env_pool
+from deeprl_tasks.cli.bench.race import Contender, Spread, race, ratio, windows_of
+from deeprl_tasks.common.cores import usable_cores
 
 ROWS = {name: [name] * 8 for name in ("reach", "pick-place", "drawer-open", "box-close")} | {
     label: [name.partition(":")[2] for name in getattr(MetaWorld, label)] for label in ("MT10", "MT50")
@@ -60,7 +62,8 @@ def measure(names, window, rounds):
         add("pool", ParallelizedTask([f"metaworld:{name}" for name in names], count, seed=0))
         if len(set(names)) == 1:
             task_id = f"MetaWorld/{names[0].title().replace('-', '')}-v3"
-            add("EnvPool", library("envpool", "envpool").make_gymnasium(task_id, num_envs=count))
+            started = fastest_env_pool(task_id, {}, list(batches), usable_cores(), stack)
+            contenders["EnvPool"] = Contender("EnvPool", *started)
         race(list(contenders.values()), window, rounds)
     pairs = ("kernels", "plain"), ("pool", "plain"), ("pool", "EnvPool")
     ratios = [ratio(contenders[a], contenders[b]).median if b in contenders else None for a, b in pairs]
@@ -72,7 +75,7 @@ def main():
     parser = row_parser(__doc__, rounds=7, window=0.25)
     options = parser.parse_args()
     labels = chosen(parser, options, ROWS)
-    rows = [[label, *measure(ROWS[label], options.window, options.rounds)] for label in labels]
+    rows = ([label, *measure(ROWS[label], options.window, options.rounds)] for label in labels)
     heading = [f"One process, {TIMES} plain", f"Pool, {TIMES} plain", f"Pool, {TIMES} EnvPool"]
     print_table(["Task", "Pool, steps/s", *heading, "Clone, in steps"], rows)
 

@@ -22,7 +22,8 @@ from rows import TIMES, chosen, print_table, ratio_text, row_parser, speed_text,
 
 from deeprl_tasks import ParallelizedTask, adapters
 from deeprl_tasks.cli.bench.loops import START_METHOD, env_loop, side_by_side
-from deeprl_tasks.cli.bench.race import Contender, Spread, fastest, library, race, ratio, windows_of
+from deeprl_tasks.cli.bench.native import fastest_env_pool
+from deeprl_tasks.cli.bench.race import Contender, Spread, race, ratio, windows_of
 from deeprl_tasks.common.cores import usable_cores
 
 ENVS, BATCHES = 8, 509
@@ -69,21 +70,16 @@ class Field:
         """For envs with discrete actions, which a loop takes fastest as Python ints."""
 
         def loop(first, stride):
-            return partial(env_loop, env_fn, [batch[first::stride].tolist() for batch in self.batches], first)
+            batches = [batch[first::stride].tolist() for batch in self.batches]
+            return partial(env_loop, env_fn=env_fn, batches=batches, seed=first)
 
         cores = min(usable_cores(), self.count)
         limit = side_by_side([loop(core, cores) for core in range(cores)], self.stack)
         self.contenders += [Contender(LIMIT, limit), Contender(LOOP, loop(0, 1)(self.stack))]
 
     def add_envpool(self, task_id, settings):
-        envpool, layouts = library("envpool", "envpool"), []
-        for threads in sorted({1, min(usable_cores(), self.count), self.count}):
-            envs = envpool.make_gymnasium(task_id, num_envs=self.count, num_threads=threads, **settings)
-            self.stack.enter_context(closing(envs)).reset()
-            dtype = np.int32 if self.batches[0].dtype.kind == "i" else envs.action_space.dtype
-            batches = [batch.astype(dtype) for batch in self.batches]  # or it would convert each itself
-            layouts.append(Contender(ENVPOOL, windows_of(envs.step, batches, self.count)))
-        self.contenders.append(Contender(ENVPOOL, *fastest(layouts)))
+        started = fastest_env_pool(task_id, settings, self.batches, usable_cores(), self.stack)
+        self.contenders.append(Contender(ENVPOOL, *started))
 
 
 # In each of these, the peers that fork start first: their children must not hold our pipes.
@@ -206,9 +202,16 @@ def measure(label, window, rounds):
     }
 
 
-def speed_rows(results):
-    for label, classes in results.items():
-        for name, (rate, ratios) in classes.items():
+def speed_rows(labels, options, results):
+    """Runs the races, and also puts each one that succeeds into ``results``."""
+    for label in labels:
+        # Peers fork and start threads, so each row has a new process.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                results[label] = process.submit(measure, label, options.window, options.rounds).result()
+            except Exception:
+                traceback.print_exc()
+        for name, (rate, ratios) in results.get(label, {}).items():
             cells = (ratio_text(ratios[peer].median) if peer in ratios else "" for peer in PEERS)
             yield [label, name, speed_text(rate), *cells]
 
@@ -225,19 +228,12 @@ def target_rows(results):
 def main():
     parser = row_parser(__doc__, rounds=11, window=0.15)
     options = parser.parse_args()
-    results, failed = {}, []
-    for label in chosen(parser, options, SCRIPTS):
-        # Peers fork and start threads, so each row has a new process.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            try:
-                results[label] = process.submit(measure, label, options.window, options.rounds).result()
-            except Exception:
-                traceback.print_exc()
-                failed.append(label)
-    print_table(["Script", "Our class", "Steps/s", *PEERS], list(speed_rows(results)))
-    if targets := list(target_rows(results)):
-        print_table(["Script", "Our class", "Over", "Ratio (quartiles)", "Target", "Verdict"], targets)
-    if failed:
+    labels, results = chosen(parser, options, SCRIPTS), {}
+    print_table(["Script", "Our class", "Steps/s", *PEERS], speed_rows(labels, options, results))
+    print_table(
+        ["Script", "Our class", "Over", "Ratio (quartiles)", "Target", "Verdict"], target_rows(results)
+    )
+    if failed := [label for label in labels if label not in results]:
         sys.exit(f"These rows failed, with the errors above: {'; '.join(failed)}.")
 
 

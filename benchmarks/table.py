@@ -79,11 +79,13 @@ def ratio(result, column):
     return next((ratios[peer]["median"] for peer in COLUMNS[column] if peer in ratios), None)
 
 
-def table_rows(results):
-    for work, result in results.items():
-        pool = result["contenders"]["pool"]
-        ratios = (ratio_text(ratio(result, column)) for column in COLUMNS)
-        yield [work, pool["path"], speed_text(pool["steps_per_second"]["median"]), *ratios]
+def table_rows(labels, options, results):
+    """Runs the races, and also puts each one that succeeds into ``results``."""
+    for work in labels:
+        if result := measure(*ROWS[work], options):
+            results[work], pool = result, result["contenders"]["pool"]
+            ratios = (ratio_text(ratio(result, column)) for column in COLUMNS)
+            yield [work, pool["path"], speed_text(pool["steps_per_second"]["median"]), *ratios]
 
 
 def draw(results, path):
@@ -122,9 +124,8 @@ def main():
     parser = row_parser(__doc__, rounds=9, window=0.1)
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart into this picture")
     options = parser.parse_args()
-    rows = {row: measure(*ROWS[row], options) for row in chosen(parser, options, ROWS)}
-    results = {row: result for row, result in rows.items() if result}
-    print_table(["Work", "Path", "Steps/s", *COLUMNS], list(table_rows(results)))
+    rows, results = chosen(parser, options, ROWS), {}
+    print_table(["Work", "Path", "Steps/s", *COLUMNS], table_rows(rows, options, results))
     absences = {(peer, reason) for result in results.values() for peer, reason in result["absent"].items()}
     for peer, reason in sorted(absences):
         print(f"Some rows are without {peer}: {reason}.", file=sys.stderr)

@@ -101,7 +101,7 @@ def main():
     parser = row_parser(__doc__, rounds=2)
     parser.add_argument("--updates", type=positive(int), help="of each training's policy, for another length")
     options = parser.parse_args()
-    rows = [row for label in chosen(parser, options, TRAININGS) for row in measure(label, options)]
+    rows = (row for label in chosen(parser, options, TRAININGS) for row in measure(label, options))
     print_table(["Training", "Steps", "Vector class", "Seconds", "Speed over the first"], rows)
     print("Each of our classes gave the same weights as its namesake.")
 

@@ -4,7 +4,15 @@
 
 The tasks that costs are measured with do no work. Each cost is the difference between two pools, which
 take turns in short windows, since a machine's speed drifts. Ray runs on this machine alone, so the
-network's part of the estimate is only its nominal bandwidth. docs/ray.rst has the model.
+network's part of the estimate is only its nominal bandwidth.
+
+In the estimate, the workers compute side by side, and the caller then takes their replies one after another:
+
+    first reply = compute + clock cost of its message and bytes
+    each other  = max(CPU cost of its message and bytes, bytes / bandwidth)
+    steps/s     = steps of all workers / (first reply + (cores - 1) * each other)
+
+It leaves out the policy, the learner, network latency and slow workers.
 """
 
 import argparse

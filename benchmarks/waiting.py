@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import product
 
 import gymnasium
 import psutil
@@ -127,16 +128,16 @@ def main():
     options = parser.parse_args()
     even = {"threads=True": ours, "ThreadPoolExecutor": thread_pool, "AsyncVectorEnv": async_vector_env}
     uneven = {"step": by_step, "recv(1)": by_recv, "to_asyncio": by_handles}
-    tables = {in_lockstep: [], busy_share: []}
-    for label in chosen(parser, options, [*even, *uneven]):
-        measure = in_lockstep if label in even else busy_share
-        for count in options.tasks:
-            if count <= MOST_PROCESSES or label != "AsyncVectorEnv":
+    labels = chosen(parser, options, [*even, *uneven])
+
+    def rows(measure, contenders):
+        for label, count in product(labels, options.tasks):
+            if label in contenders and (count <= MOST_PROCESSES or label != "AsyncVectorEnv"):
                 with ProcessPoolExecutor(1) as executor:
-                    cells = executor.submit(measure, (even | uneven)[label], count, options).result()
-                tables[measure].append([label, *cells])
-    print_table(["Pool", "Tasks", "Seconds a step", "MiB"], tables[in_lockstep])
-    print_table(["Stepped by", "Tasks", "Busy"], tables[busy_share])
+                    yield [label, *executor.submit(measure, contenders[label], count, options).result()]
+
+    print_table(["Pool", "Tasks", "Seconds a step", "MiB"], rows(in_lockstep, even))
+    print_table(["Stepped by", "Tasks", "Busy"], rows(busy_share, uneven))
 
 
 if __name__ == "__main__":

@@ -56,10 +56,10 @@ def main():
     parser.add_argument("version", metavar="COMMIT_OR_FOLDER", nargs="?")
     options = parser.parse_args()
     folders = {"now": ROOT, **({"before": checkout(options.version)} if options.version else {})}
-    rows = [
+    rows = (
         [label, *measure(*ROWS[label], folders.values(), options.rounds)]
         for label in chosen(parser, options, ROWS)
-    ]
+    )
     print_table(["Pool", *(f"{unit} {name}" for name in folders for unit in ("Seconds", "MiB"))], rows)
 
 

@@ -40,6 +40,11 @@ def test_the_pool_races_a_checkout_of_another_version():
     assert float(row["Ratio (quartiles)"].split()[0]) > 0
 
 
+def test_the_pool_races_its_other_modes():
+    ((row,),) = tables("step_path", "--only", "1,024", *BRIEF)
+    assert float(row["Resume"]) > 0 and not row["Python path"]
+
+
 def test_waiting_envs_race_on_threads_and_in_processes():
     steps, uneven = tables("waiting", "--tasks", "4", "--wait", "0.005", *BRIEF)
     assert len(steps) == 3 and all(float(row["Seconds a step"]) >= 0.005 and int(row["MiB"]) for row in steps)

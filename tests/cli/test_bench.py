@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 from deeprl_tasks import load_results
 from deeprl_tasks.cli import main
-from deeprl_tasks.cli.bench import engines, loops, puffer, race
+from deeprl_tasks.cli.bench import loops, native, race, vectors
+from deeprl_tasks.cli.bench.peers import PEERS
 from deeprl_tasks.cli.bench.work import Work
 from tests.pool.agents.envs import KAZ
 
@@ -58,7 +59,7 @@ def test_procgen_meets_its_bare_engine_and_envpool():
     report = results("procgen:coinrun", "-n", 2, "--processes", 0, "--against", "bare,limit,envpool")
     assert set(report["ratios"]["pool(0)"]) == {"bare", "limit", "envpool"}
     work = Work.of("procgen:maze", {"distribution_mode": "easy", "num_levels": 7}, 2, 2)
-    task_id, settings = engines.envpool_procgen(work)
+    task_id, settings = native.envpool_arguments(work)
     assert (task_id, settings["num_levels"]) == ("MazeEasy-v0", 7)
 
 
@@ -111,23 +112,51 @@ def test_pools_that_recover_race_the_default(monkeypatch):
     assert report["step_path"] == "python"
 
 
-def test_pufferlib_tries_the_caller_and_the_most_workers_that_divide_the_tasks():
-    assert puffer.worker_counts(8, 2) == [0, 1, 2]
-    assert puffer.worker_counts(64, 12) == [0, 4, 8]
-    assert puffer.worker_counts(7, 4) == [0, 1]
+@pytest.mark.parametrize(
+    ("count", "cores", "workers"), [(8, 2, [0, 1, 2]), (64, 12, [0, 4, 8]), (7, 4, [0, 1])]
+)
+def test_pufferlib_tries_the_caller_and_the_most_workers_that_divide(count, cores, workers, monkeypatch):
+    monkeypatch.setattr(vectors, "library", lambda *_: None)
+    monkeypatch.setattr(vectors, "_puffer", lambda _, work, processes, stack: processes)
+    monkeypatch.setattr(vectors, "fastest", dict.values)
+    assert list(vectors.pufferlib(Work.of("CartPole-v1", {}, count, cores), None)) == workers
 
 
 def test_atari_peers_get_the_tasks_pipeline():
     options = {"frame_skip": 3, "history_length": 2, "clip_rewards": True, "max_frames": 900, "noop_max": 5}
     work = Work.of("ALE/MsPacman-v5", options, 2, 2)
     shared = {"stack_num": 2, "noop_max": 5, "episodic_life": True, "repeat_action_probability": 0.25}
-    task_id, envpool = engines.envpool_atari(work)
+    task_id, envpool = native.envpool_arguments(work)
     assert task_id == "MsPacman-v5"
     assert (
         envpool.items() >= {**shared, "frame_skip": 3, "reward_clip": True, "max_episode_steps": 300}.items()
     )
     ale = {**shared, "game": "ms_pacman", "frameskip": 3, "max_num_frames_per_episode": 900}
-    assert engines.ale_arguments(work).items() >= ale.items()
+    assert native.ale_arguments(work).items() >= ale.items()
+
+
+def test_atari_peers_get_colour_and_no_fire_if_the_task_has_that():
+    work = Work.of("Pong", {"grayscale": False, "fire_on_reset": False, "channels_last": True}, 2, 2)
+    shared = {"stack_num": 4, "use_fire_reset": False}
+    assert native.envpool_arguments(work)[1].items() >= {**shared, "gray_scale": False}.items()
+    assert native.ale_arguments(work).items() >= {**shared, "grayscale": False}.items()
+
+
+@pytest.mark.parametrize(("cpus", "layouts"), [(2, 4), (16, 2)])
+def test_envpool_tries_more_threads_only_if_it_may_use_all_cores(cpus, layouts, monkeypatch):
+    monkeypatch.setattr(native.os, "cpu_count", lambda: cpus)
+    monkeypatch.setattr(native, "fastest", list)
+    with ExitStack() as stack:
+        tried = native.env_pool(Work.of("CartPole-v1", {}, 8, 2), stack)
+    assert tried == ["1 thread", "2 threads", "2 pinned threads", "8 threads"][:layouts]
+
+
+def test_a_peer_that_fails_in_mid_race_is_named(monkeypatch):
+    turns = iter([1.0])
+    peer = PEERS["loop"]._replace(start=lambda *_: (lambda _: next(turns), ""))
+    monkeypatch.setitem(PEERS, "loop", peer)
+    result = bench_here("CartPole-v1", "--processes", 0, "--against", "loop")
+    assert result.exit_code == 1 and "plain loop failed in mid-race: StopIteration" in result.output
 
 
 def test_many_tasks_do_not_start_a_process_each():

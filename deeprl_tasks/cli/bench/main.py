@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from deeprl_tasks.cli.bench import report
-from deeprl_tasks.cli.bench.peers import MOST_PROCESSES, PEERS
-from deeprl_tasks.cli.bench.pools import pool_contenders
-from deeprl_tasks.cli.bench.race import CannotRun, Contender, race
+from deeprl_tasks.cli.bench.peers import PEERS, start_peers
+from deeprl_tasks.cli.bench.pools import Pool, pool_contenders
+from deeprl_tasks.cli.bench.race import race
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import (
     cores,
@@ -122,50 +122,24 @@ def command(
     with stdout_to_stderr(), ExitStack() as stack:
         work = Work.of(name, options, tasks, cores())
         # Peers first: some fork, and their children must not hold the pool's pipes.
-        peers, absent = _start_peers(work, against, stack)
-        pools: list[Contender] = []
+        peers, absent = start_peers(work, against, stack)
+        pools: list[Pool] = []
         for backend, count, mode in product(backends, processes, modes):
             label = "pool" if backend == "process" else backend
             label += ("" if count is None else f"({count})") + ("" if mode == "raise" else f" {mode}")
             settings = {"backend": backend, "processes": count, "kernels": not no_kernels}
             recovery = {"on_failure": mode, "timeout": None if mode == "raise" else timeout}
             pools += pool_contenders(work, stack, label, rollout, log_dir=log_dir, **settings, **recovery)
-        contenders = [*pools, *peers]
-        try:
-            with progress("Rounds", rounds) as update:
-                race(contenders, window, rounds, update)
-        except CannotRun as error:
-            raise click.ClickException(f"A peer failed in mid-race: {error}.") from error
+        with progress("Rounds", rounds) as update:
+            race([*pools, *peers], window, rounds, update)
         for each in pools:
             with each.pool.profile() as each.profile:
                 each.window(window)
 
-    results = report.summary(work, window, contenders, absent)
+    results = report.summary(work, window, pools, peers, absent)
     if as_json:
         print_json(results)
     else:
-        report.print_table(results, {key: peer.title for key, peer in PEERS.items()})
+        report.print_table(results)
         for each in pools:
             click.echo(f"\nProfile of {each.name}. {each.profile}")
-
-
-def _start_peers(work: Work, asked: list[str], stack: ExitStack) -> tuple[list[Contender], dict[str, str]]:
-    """The peers that have started, and why each of the others has not."""
-    started, absent = [], {}
-    for key, peer in PEERS.items():
-        if asked and key not in asked:
-            continue
-        try:
-            if peer.process_per_task and work.count > MOST_PROCESSES and not asked:
-                raise CannotRun(f"it would start {work.count:,} processes; `--against {key}` insists")
-            with ExitStack() as resources:
-                window, setup = peer.start(work, resources)
-                window(0)
-                stack.push(resources.pop_all())
-            started.append(Contender(key, window, setup))
-        except Exception as error:  # another library may fail in any way on a task that it was not made for
-            reason = str(error) if isinstance(error, CannotRun) else f"{type(error).__name__}: {error}"
-            if asked:
-                raise click.ClickException(f"Cannot race against {peer.title}: {reason}.") from error
-            absent[key] = reason
-    return started, absent

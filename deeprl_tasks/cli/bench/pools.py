@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
@@ -10,14 +11,25 @@ import click
 import numpy as np
 
 from deeprl_tasks.cli.bench.race import Contender, Window, windows_of
+from deeprl_tasks.cli.bench.vectors import where
 from deeprl_tasks.cli.bench.work import Work
-from deeprl_tasks.common.text import counted
 from deeprl_tasks.pool.parallelized import ParallelizedTask
+
+
+@dataclass(kw_only=True)
+class Pool(Contender):
+    """One of our pools in a race."""
+
+    pool: Any
+    #: Its back end, its path, its number of processes and what follows a failure.
+    layout: dict[str, Any]
+    #: Of one more turn after the race.
+    profile: Any = None
 
 
 def pool_contenders(
     work: Work, stack: ExitStack, name: str, rollout_steps: int | None, **settings: Any
-) -> Iterator[Contender]:
+) -> Iterator[Pool]:
     """A pool that steps and, with ``rollout_steps``, the same pool rolling out."""
     try:
         pool = stack.enter_context(ParallelizedTask(work.task_fn, work.count, seed=0, **settings))
@@ -30,11 +42,12 @@ def pool_contenders(
     processes = len(set(pool.pids) - {os.getpid(), None})
     layout: dict[str, Any] = {"path": path, "processes": processes}
     layout |= {key: settings[key] for key in ("backend", "on_failure", "timeout")}
-    setup = f"{path} path, {counted(processes, 'process') if processes else 'in the caller'}"
-    yield Contender(name, windows_of(pool.step, work.batches, work.count), setup, layout, pool)
+    setup = f"{path} path, {where(processes)}"
+    yield Pool(name, windows_of(pool.step, work.batches, work.count), setup, pool=pool, layout=layout)
     if rollout_steps is not None:
+        setup += f", {rollout_steps:,} steps a call"
         window = _rollout_windows(pool, work, rollout_steps)
-        yield Contender(f"{name} rollout", window, f"{setup}, {rollout_steps:,} steps a call", layout, pool)
+        yield Pool(f"{name} rollout", window, setup, pool=pool, layout=layout)
 
 
 def _rollout_windows(pool: Any, work: Work, steps: int) -> Window:

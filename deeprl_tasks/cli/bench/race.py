@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import cycle
@@ -15,11 +15,13 @@ from deeprl_tasks.common.text import counted
 
 #: Works for about the given seconds, and returns the task steps per second.
 Window: TypeAlias = Callable[[float], float]
+#: A peer's windows, and how it was set up.
+Started: TypeAlias = tuple[Window, str]
 
 # Long enough for the last contender's polling workers and spinning threads to go to sleep.
 _PAUSE = 0.01
 _WARM_UP_SHARE = 0.1
-TRIAL_SECONDS, TRIAL_ROUNDS = 0.04, 5
+_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.04, 5
 
 
 class CannotRun(Exception):
@@ -34,11 +36,6 @@ class Contender:
     window: Window
     #: How it was set up, in a few words.
     setup: str = ""
-    #: For a pool: its back end, path, number of processes and what follows a failure.
-    layout: dict[str, Any] | None = None
-    #: For a pool: the pool itself, and its profile of one more turn after the race.
-    pool: Any = None
-    profile: Any = None
     #: Steps per second in each round.
     rates: list[float] = field(default_factory=list)
 
@@ -102,8 +99,9 @@ def ratio(contender: Contender, other: Contender) -> Spread:
     return Spread.of(np.divide(contender.rates, other.rates))
 
 
-def fastest(layouts: Sequence[Contender]) -> tuple[Window, str]:
-    """The windows and the set-up of the layout of a peer that wins a short race."""
-    race(layouts, TRIAL_SECONDS, TRIAL_ROUNDS)
-    best = max(layouts, key=lambda layout: Spread.of(layout.rates).median)
-    return best.window, f"{best.setup}, the fastest of {counted(len(layouts), 'layout')}"
+def fastest(layouts: Mapping[str, Window]) -> Started:
+    """Of a peer's layouts, by their set-ups, the one that wins a short race."""
+    tried = [Contender(setup, window) for setup, window in layouts.items()]
+    race(tried, _TRIAL_SECONDS, _TRIAL_ROUNDS)
+    best = max(tried, key=lambda each: ratio(each, tried[0]).median)
+    return best.window, f"{best.name}, the fastest of {counted(len(tried), 'layout')}"

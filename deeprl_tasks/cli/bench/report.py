@@ -1,11 +1,13 @@
 """A race's results, as data and as a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import click
 
+from deeprl_tasks.cli.bench.peers import PEERS
+from deeprl_tasks.cli.bench.pools import Pool
 from deeprl_tasks.cli.bench.race import Contender, Spread, ratio
 from deeprl_tasks.cli.bench.work import Work
 from deeprl_tasks.cli.options import step_path_line
@@ -13,8 +15,10 @@ from deeprl_tasks.common.text import counted
 from deeprl_tasks.pool.protocol.compiled import step_path
 
 
-def summary(work: Work, window: float, contenders: Sequence[Contender], absent: Mapping[str, str]) -> Any:
-    pools = [contender for contender in contenders if contender.layout]
+def summary(
+    work: Work, window: float, pools: list[Pool], peers: list[Contender], absent: dict[str, str]
+) -> Any:
+    contenders = [*pools, *peers]
     return {
         "task": work.name,
         "options": work.options,
@@ -26,7 +30,7 @@ def summary(work: Work, window: float, contenders: Sequence[Contender], absent: 
         "contenders": {
             contender.name: {
                 "setup": contender.setup,
-                **(contender.layout or {}),
+                **getattr(contender, "layout", {}),
                 "steps_per_second": Spread.of(contender.rates)._asdict(),
                 "rates": contender.rates,
             }
@@ -37,12 +41,12 @@ def summary(work: Work, window: float, contenders: Sequence[Contender], absent: 
             for pool in pools
         },
         "profiles": {pool.name: asdict(pool.profile) for pool in pools},
-        "absent": dict(absent),
+        "absent": absent,
     }
 
 
-def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
-    """Print a ``summary``. ``titles`` are the long names of the peers."""
+def print_table(results: Mapping[str, Any]) -> None:
+    """Print a ``summary``."""
     task = " ".join([results["task"], *(f"{key}={value}" for key, value in results["options"].items())])
     sizes = ", ".join(counted(results[f"{noun}s"], noun) for noun in ("task", "core", "round"))
     click.echo(f"{task}: {sizes} of {results['window']:g} s")
@@ -51,7 +55,7 @@ def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
     for name, contender in results["contenders"].items():
         speed = f"{contender['steps_per_second']['median']:,.0f}"
         ratios = [_ratio_text(column.get(name)) for column in results["ratios"].values()]
-        rows.append([titles.get(name, name), contender["setup"], speed, *ratios])
+        rows.append([PEERS[name].title if name in PEERS else name, contender["setup"], speed, *ratios])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{'<' if index < 2 else '>'}{widths[index]}}" for index, cell in enumerate(row))
@@ -59,7 +63,7 @@ def print_table(results: Mapping[str, Any], titles: Mapping[str, str]) -> None:
     if len(rows) > 2:
         click.echo("\nRatios are medians over the rounds, with quartiles. Above 1, the pool is faster.")
     for name, reason in results["absent"].items():
-        click.echo(f"Without {titles[name]}: {reason}.")
+        click.echo(f"Without {PEERS[name].title}: {reason}.")
 
 
 def _ratio_text(spread: Mapping[str, float] | None) -> str:

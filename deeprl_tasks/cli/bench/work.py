@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from deeprl_tasks.cli.bench.race import CannotRun
+from deeprl_tasks.cli.bench.race import CannotRun, library
 from deeprl_tasks.cli.options import building
 from deeprl_tasks.pool.protocol.agents.spaces import JoinedSpace
 from deeprl_tasks.tasks.agents import MultiAgentTask
@@ -31,7 +31,7 @@ class Work:
     count: int
     cores: int
     #: One of the tasks, already closed. It tells the peers what to imitate.
-    sample: BaseTask
+    sample: Any
     action_space: Space
     #: Batches of actions, each in the form that a vector env takes.
     batches: list[Any]
@@ -69,6 +69,23 @@ class Work:
             raise CannotRun("it plays only envs with one agent")
         return partial(_as_env, self.task_fn)
 
+    @property
+    def parallel_env_fn(self) -> Callable[[], Any]:
+        """Builds one of the tasks' PettingZoo envs, for the peers that give each agent a row."""
+        env = self.sample.env
+        if not self.agents or not isinstance(env, library("pettingzoo", "pettingzoo").ParallelEnv):
+            raise CannotRun("it has rows only for the agents of PettingZoo's parallel envs")
+        first, *others = self.sample.observation_spaces.values()
+        if not self.agents.has_axis or any(other != first for other in others):
+            raise CannotRun("it needs all agents to have the same spaces")
+        return partial(env_of, self.task_fn)
+
+    def batches_by_agent(self) -> list[Any]:
+        """The batches, with a row for each agent of each task."""
+        if self.agents and not isinstance(self.batches[0], np.ndarray):
+            raise CannotRun("it takes only arrays as the agents' actions")
+        return [batch.reshape(-1, *batch.shape[2:]) if self.agents else batch for batch in self.batches]
+
     def action_lists(self, tasks: slice = slice(None)) -> list[list[Any]]:
         """The batches as lists with an action for each of ``tasks``. Discrete ones are Python ints."""
         if isinstance(self.action_space, gymnasium.spaces.Discrete):
@@ -83,6 +100,10 @@ class Work:
 def _by_agent(agents: JoinedSpace, action: Any) -> dict[Any, Any]:
     parts = {agent: agents.part_of(action, index) for index, agent in enumerate(agents.agents)}
     return {agent: int(part) if isinstance(part, np.integer) else part for agent, part in parts.items()}
+
+
+def env_of(task_fn: Callable[[], BaseTask]) -> Any:
+    return task_fn().env
 
 
 def _as_env(task_fn: Callable[[], BaseTask]) -> Any:
