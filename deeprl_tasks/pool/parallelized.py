@@ -22,27 +22,23 @@ from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
-from deeprl_tasks.pool.caller import arguments, resets
-from deeprl_tasks.pool.caller.agents.attributes import AgentAttributes
-from deeprl_tasks.pool.caller.agents.scheduler import scheduler_for
-from deeprl_tasks.pool.caller.guard import Purpose
+from deeprl_tasks.pool.caller import arguments
+from deeprl_tasks.pool.caller.agents import AgentAttributes
+from deeprl_tasks.pool.caller.guard import Phase, Purpose
 from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.profile import Profile, profiling
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
-from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
 from deeprl_tasks.pool.caller.snapshots import evaluating, files, loading, saving
-from deeprl_tasks.pool.caller.startup import join_spaces, start_workers
-from deeprl_tasks.pool.caller.task_table import TaskTable
-from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import Access, Configure, Operation, Paths, Reply
+from deeprl_tasks.pool.caller.startup import start_workers
+from deeprl_tasks.pool.protocol.layout import Layout
+from deeprl_tasks.pool.protocol.messages import Access, Paths
 from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.protocol.seeds import task_seeds
-from deeprl_tasks.pool.protocol.shipping import TaskRecipe
-from deeprl_tasks.pool.settings import Settings, checked_keywords, checked_task_fns
+from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.tasks.base import BaseTask, Info, Options
 
 TaskFn: TypeAlias = str | Callable[..., Any]
@@ -84,44 +80,14 @@ class ParallelizedTask(Records, AgentAttributes):
         global_state: bool = False,
         threads: bool = False,
     ) -> None:
+        settings = Settings.of(locals())
         allow_drawing_without_display()  # for the envs that a program keeps beside its pool
-        self.task_fn = task_fn
-        self.num_workers = whole_number("num_workers", num_workers, minimum=1)
-        settings = Settings(
-            TaskRecipe(
-                checked_task_fns(task_fn, self.num_workers),
-                log_dir,
-                bool(kernels),
-                bool(check_finite),
-                initializer,
-                bool(global_state),
-                close_timeout,
-                bool(threads),
-            ),
-            num_workers=self.num_workers,
-            processes=processes,
-            start_method=start_method,
-            backend=backend,
-            ray_options=dict(ray_options or {}),
-            seed=seed,
-            autoreset=arguments.autoreset_mode(autoreset),
-            copy=bool(copy),
-            info_keywords=checked_keywords(info_keywords),
-            timeout=timeout,
-            start_timeout=start_timeout,
-            on_failure=on_failure,
-            max_restarts=max_restarts,
-        )
-        table = self._table = TaskTable(self.num_workers, seed, settings.autoreset)
         with ExitStack() as undo:
-            builder = start_workers(settings, table, undo)
-            if not table.specs[0].as_given:
-                join_spaces(table)
-            elif seed is None:
-                table.seeds.unused.clear()
-            self._scheduler = scheduler_for(settings, table, builder)
-            weakref.finalize(self, _close_quietly, self._scheduler)
+            scheduler = self._scheduler = Scheduler(start_workers(settings, undo))
+            weakref.finalize(self, _close_quietly, scheduler)
             undo.pop_all()
+        table = self._table = scheduler.table
+        self.task_fn, self.num_workers = task_fn, settings.num_workers
         first = table.specs[0]
         self.name = first.name
         self.names = [table.specs[task].name for task in table.tasks]
@@ -132,14 +98,13 @@ class ParallelizedTask(Records, AgentAttributes):
         if seed is not None and self.action_space is not None:
             self.action_space.seed(table.seeds.for_spaces())
         self._shown_space: Any = None
-        self.copy = settings.copy
+        self.copy = bool(copy)
         #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.
         self.reward_parts = len(first.part_keys)
-        self.info_keywords = tuple(settings.info_keywords)
+        self.info_keywords = settings.info_keywords
         self._all_tasks = table.tasks
-        self._checked_step = self._scheduler.checked_step
-        self._sampler = ActionSampler(first.action_space, self.num_workers)
-        self._sampler.seed(table.seeds.for_sampling())
+        self._checked_step = (scheduler.agents or scheduler).checked_step
+        self._action_layout = None if first.action_space is None else Layout(deepcopy(first.action_space))
         self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
         self._note_seeds(task_seeds(seed, table.tasks))
         report_missing(each for specs in table.specs.values() for each in specs.missing_kernels)
@@ -163,8 +128,7 @@ class ParallelizedTask(Records, AgentAttributes):
     @property
     def paths(self) -> list[str]:
         """How each task is stepped: "kernel" by a family's engine, else "plain"."""
-        scheduler = self._scheduler
-        reply = scheduler.call(scheduler.ask, Paths(self._all_tasks), (), Purpose.INSPECT)
+        reply = self._scheduler.guard.call(self._scheduler.ask, Paths(self._all_tasks))
         return [reply.values[task] for task in self._all_tasks]
 
     @property
@@ -179,7 +143,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     @autoreset.setter
     def autoreset(self, value: bool) -> None:
-        self._configure({}, arguments.autoreset_mode(value))
+        self._scheduler.configure({}, arguments.autoreset_mode(value))
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -188,7 +152,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     @autoreset_mode.setter
     def autoreset_mode(self, mode: AutoresetMode | str) -> None:
-        self._configure({}, AutoresetMode(mode))
+        self._scheduler.configure({}, AutoresetMode(mode))
 
     @property
     def inside_evaluate(self) -> bool:
@@ -198,7 +162,8 @@ class ParallelizedTask(Records, AgentAttributes):
     @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
-        return self._scheduler.guard.finished()
+        health, is_broken = self._table.health, self._scheduler.guard.phase is Phase.BROKEN
+        return health.having(Status.FINISHED) if health.statuses and not is_broken else []
 
     @property
     def restores(self) -> int:
@@ -207,11 +172,6 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def latest_states(self) -> Any:
         """A batch of every task's present state, or None if a task has never been reset."""
-        if (
-            Status.NEVER_RESET in map(self._scheduler.guard.status, self._all_tasks)
-            and not self._scheduler.as_given
-        ):
-            return None
         return self._scheduler.latest_states()
 
     def reset(
@@ -245,25 +205,22 @@ class ParallelizedTask(Records, AgentAttributes):
         listed: Any = [seed] if single and np.ndim(seed) == 0 else seed  # type: ignore[arg-type]
         seeds = listed if scheduler.as_given and type(listed) is list else task_seeds(listed, tasks)
         self._note_seeds(seeds)
-        by_task = dict(zip(tasks, seeds, strict=True))
-        sampler = self._sampler  # the scheduler keeps `deliver`, which must not keep the pool alive
         pickled = zip(tasks, arguments.pickled_options(options, len(tasks)), strict=True)
-        given = {task: each for task, each in pickled if each}
+        given = dict(zip(tasks, seeds, strict=True)), {task: each for task, each in pickled if each}
 
-        def deliver() -> Any:
+        def deliver() -> Any:  # the scheduler keeps this, so it must not refer to the pool
             if seed is not None and i is None and not scheduler.as_given:
                 table.rollouts = 0
-                sampler.seed(table.seeds.for_sampling())
-            states = scheduler.states(tasks)
-            return scheduler.state(tasks[0]) if single else states
+                table.seed_sampler()
+            return scheduler.states(tasks, single)
 
-        return resets.start(scheduler, tasks, by_task, given, new_game, deliver)
+        return scheduler.start_reset(tasks, partial(table.reset_request, tasks, *given, new_game), deliver)
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
         tasks = self._all_tasks if ids is None else self._tasks(ids)
         scheduler = self._scheduler
-        return scheduler.call(scheduler.step, self._checked_step(tasks, actions), tasks, _TO_STEP)
+        return scheduler.guard.call(scheduler.step, self._checked_step(tasks, actions), tasks, _TO_STEP)
 
     def send(self, actions: Any, ids: Ids = None) -> None:
         """Start a step, whose results ``recv`` gives."""
@@ -292,18 +249,16 @@ class ParallelizedTask(Records, AgentAttributes):
         ``info_keys`` name the values in the infos that the rollout is to carry. Numbers of one shape come as
         floats, and all else as objects. In a dict, ``{key: object}`` asks for objects in any case.
         """
-        scheduler, earlier = self._scheduler, self._scheduler.guard.stream
+        guard, earlier = self._scheduler.guard, self._scheduler.guard.stream
         try:
             # Through `collect`, which a normalised pool overrides.
             with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
-                if scheduler.guard.stream:
-                    scheduler.guard.stream.single = True
+                guard.stream.single = True
                 return next(rollouts)
-        except BaseException:
+        finally:
             # An interrupt may have come before the block began, or while it was closing the collector.
-            if scheduler.guard.stream and scheduler.guard.stream is not earlier:
-                scheduler.guard.stream.close()
-            raise
+            if guard.stream not in (None, earlier):
+                guard.stream.close()
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Collection[str] = ()
@@ -316,16 +271,14 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def call(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each task, or else of the outermost layer of its env that has it."""
-        return self._access("call", name, (args, kwargs), ids, lasting=False)
+        return self._access("call", name, (args, kwargs), ids)
 
     def start_call(
         self, name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, ids: Ids = None
     ) -> Callable[[], list[Any]]:
         """Start a ``call``, and return the function that waits for its result. Any other call waits too."""
-        request = self._access_request("call", name, (args, kwargs or {}), ids, lasting=False)
-        ask = partial(self._scheduler.ask, started=True)
-        wait = self._scheduler.start(lambda: request, ask, request.tasks, Purpose.INSPECT)
-        return lambda: self._answers(request, wait())
+        operation = arguments.operation("call", name, (args, kwargs or {}))
+        return self._scheduler.start_access(Access(self._tasks(ids), operation))
 
     def call_lasting(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """A ``call`` that is made again on a new task, for a change that no attribute shows."""
@@ -333,7 +286,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """Read an attribute of each task, or else of the outermost layer of its env that has it."""
-        return self._access("get", name, None, ids, lasting=False)
+        return self._access("get", name, None, ids)
 
     def set_attr(self, name: str, value: Any, ids: Ids = None) -> list[None]:
         """Set an attribute on the layer that owns it. The value outlasts restarts."""
@@ -343,18 +296,21 @@ class ParallelizedTask(Records, AgentAttributes):
         """Call ``function(task)`` on each task, in its own process. It counts as a plain ``call``."""
         if not callable(function):
             raise TypeError(f"Expected a function that takes a task, but found {function!r}.")
-        return self._access("apply", getattr(function, "__name__", "function"), function, ids, lasting=False)
+        return self._access("apply", getattr(function, "__name__", "function"), function, ids)
 
     def set_options(self, options: Options | Sequence[Options], ids: Ids = None) -> None:
         """Set the options of the resets to come, without forcing one. None clears them."""
         tasks = self._tasks(ids)
         pickled = arguments.pickled_options(options, len(tasks))
         with self._scheduler.guard.at_rest():
-            self._configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
+            self._scheduler.configure(dict(zip(tasks, pickled, strict=True)), self.autoreset_mode)
 
     def sample_actions(self) -> Any:
         """A random action for each task. A seeded pool repeats them."""
-        return self._sampler.sample()
+        if (layout := self._action_layout) is None:
+            raise TypeError("These tasks have no action space to sample from. Set their `action_space`.")
+        generator, count = self._table.sampler, self.num_workers
+        return layout.join([arguments.random_actions(leaf, generator, count) for leaf in layout.leaves])
 
     def render(self, ids: Ids = None) -> list[Any]:
         """An RGB frame of each task."""
@@ -374,10 +330,8 @@ class ParallelizedTask(Records, AgentAttributes):
         listed = arguments.listed_captures(saved, len(tasks))
         if not tasks:
             return self.reset([])
-        seeds = {
-            task: each for task, each in zip(tasks, task_seeds(seed, tasks), strict=True) if each is not None
-        }
-        return loading.restore(self._scheduler, dict(zip(tasks, cycle(listed), strict=False)), seeds)
+        captures = dict(zip(tasks, cycle(listed), strict=False))
+        return loading.restore(self._scheduler, captures, task_seeds(seed, tasks))
 
     def clone(self, source: int, ids: Ids = None, *, seed: Seed = None) -> Any:
         """Make tasks copies of the task ``source``, as ``restore`` does, and return their states."""
@@ -386,7 +340,7 @@ class ParallelizedTask(Records, AgentAttributes):
     def evaluating(self, seed: Seed = None) -> AbstractContextManager[list[int]]:
         """For ``evaluate``: after this block the pool is as before it. Gives the seeds of its first reset."""
         self._note_seeds(seeds := task_seeds(seed, self._all_tasks))
-        return evaluating.evaluating(self._scheduler, self._sampler, seeds)
+        return evaluating.evaluating(self._scheduler, seeds)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """For a ``with`` block: measures where the workers' time goes, and says what would help most."""
@@ -397,7 +351,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
         While a collector is open, this waits for the rollouts under way, and stores them too.
         """
-        return files.seal(saving.take(self._scheduler, self._sampler))
+        return files.seal(saving.take(self._scheduler))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
         """Go back to a snapshot, and return the tasks' states.
@@ -405,7 +359,7 @@ class ParallelizedTask(Records, AgentAttributes):
         A task that does not come back exactly is an error that leaves the pool as it was; with
         ``strict=False`` it starts anew, and its entry of ``reset_infos`` has ``restarted``.
         """
-        return loading.load(self._scheduler, self._sampler, files.unseal(state, "The state_dict"), strict)
+        return loading.load(self._scheduler, files.unseal(state, "The state_dict"), strict)
 
     def save(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Write a snapshot. Killed at any moment, this leaves the old file or the new one.
@@ -419,8 +373,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
         """``load_state_dict`` from a file that ``save`` wrote."""
-        snapshot = files.unseal(files.read(path), os.fspath(path))
-        return loading.load(self._scheduler, self._sampler, snapshot, strict)
+        return loading.load(self._scheduler, files.unseal(files.read(path), os.fspath(path)), strict)
 
     def close(self) -> None:
         """Close every task, and end the workers and whatever they started. See ``close_timeout``."""
@@ -482,37 +435,12 @@ class ParallelizedTask(Records, AgentAttributes):
         while self._seed_notices and any(seed is not None for seed in seeds):
             logger.warning(self._seed_notices.pop())
 
-    def _access(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> list[Any]:
-        request, scheduler = self._access_request(kind, name, payload, ids, lasting), self._scheduler
-        with scheduler.guard.at_rest():
-            reply = scheduler.call(scheduler.ask, request, request.tasks, Purpose.INSPECT)
-        return self._answers(request, reply)
-
-    def _access_request(self, kind: Any, name: str, payload: Any, ids: Ids, lasting: bool) -> Access:
-        if not isinstance(name, str):
-            raise TypeError(f"Expected the name of an attribute, but found {name!r}.")
-        pickled = pickling.dump_argument(f"what was given for {name!r}", payload)
-        return Access(self._tasks(ids), Operation(kind, name, pickled, lasting))
-
-    def _answers(self, request: Access, reply: Reply[bytes]) -> list[Any]:
-        # Outside the scheduler's call, since these errors leave the pool as it is.
-        self._table.raise_first(reply.failures)
-        return [_unpickled(task, request.operation.name, reply.values[task]) for task in request.tasks]
-
-    def _configure(self, options: dict[int, bytes], autoreset: AutoresetMode) -> None:
-        tasks = list(options) if autoreset is self.autoreset_mode else self._all_tasks
-        request = Configure(tasks, options, autoreset, self.autoreset_mode)
-        self._scheduler.call(self._scheduler.configure, request, tasks, Purpose.RESET)
+    def _access(self, kind: str, name: str, payload: Any, ids: Ids, lasting: bool = False) -> list[Any]:
+        operation = arguments.operation(kind, name, payload, lasting)
+        return self._scheduler.access(Access(self._tasks(ids), operation))
 
     def _tasks(self, ids: Ids) -> Sequence[int]:
         return self._table.tasks if ids is None else arguments.chosen_tasks(ids, self.num_workers)
-
-
-def _unpickled(task: int, name: str, pickled: bytes) -> Any:
-    try:
-        return pickling.load(pickled)
-    except Exception as error:
-        raise TaskError(f"Task {task}'s {name!r} cannot be unpickled here: {error}", task) from error
 
 
 def _close_quietly(scheduler: Scheduler) -> None:

@@ -1,11 +1,9 @@
 """A pool's arguments, checked."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from gymnasium.vector import AutoresetMode
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from deeprl_tasks.common.arguments import one_of, seconds, whole_number
 from deeprl_tasks.pool.protocol.seeds import task_seeds
@@ -18,7 +16,7 @@ CAN_FORK = hasattr(os, "fork")
 START_METHODS = (None, "spawn", "forkserver", "fork") if CAN_FORK else (None, "spawn", "forkserver")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
     """The arguments of ``ParallelizedTask``. The recipe has those that the workers need."""
 
@@ -29,15 +27,29 @@ class Settings:
     backend: str
     ray_options: dict[str, Any]
     seed: Any
-    autoreset: AutoresetMode
+    autoreset: Any
     copy: bool
-    info_keywords: Sequence[str]
+    info_keywords: tuple[str, ...]
     timeout: float | None
     start_timeout: float | None
     on_failure: str
     max_restarts: int
 
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Each field, also of the recipe, takes the argument of its name."""
+
+        def taken_by(kind: type[Any]) -> dict[str, Any]:
+            return {each.name: arguments[each.name] for each in fields(kind) if each.name in arguments}
+
+        count = whole_number("num_workers", arguments["num_workers"], minimum=1)
+        recipe = TaskRecipe(checked_task_fns(arguments["task_fn"], count), **taken_by(TaskRecipe))
+        return cls(recipe, **taken_by(cls))
+
     def __post_init__(self) -> None:
+        self.num_workers = int(self.num_workers)
+        self.ray_options = dict(self.ray_options or {})
+        self.info_keywords = checked_keywords(self.info_keywords)
         task_seeds(self.seed, range(self.num_workers))
         seconds("timeout", self.timeout)
         seconds("start_timeout", self.start_timeout)

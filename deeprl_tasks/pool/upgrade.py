@@ -51,17 +51,24 @@ def task_record(record: dict[str, Any], specs: Any) -> None:
     if origin is None or "automatic" in origin:
         return
     origin |= {"autoreset": _MODES[bool(origin.get("autoreset"))], "automatic": False}
-    events = [
-        (kind, _MODES[bool(each)] if kind == "autoreset" else each) for kind, each in record.get("events", ())
-    ]
     if specs.as_given:
         keywords = _keywords_in(origin.get("options"))
         origin["automatic"] = not keywords and origin.get("seed") is None
         if keywords.get("seed") is not None:
             origin["seed"] = keywords["seed"]
         origin["options"] = keywords.get("options") if keywords else origin.get("options")
-        events = [(kind, _drop_in_event(kind, event, specs.action_space)) for kind, event in events]
-    record["events"] = events
+    record["events"] = [
+        _event(kind, _drop_in_event(kind, event, specs.action_space) if specs.as_given else event)
+        for kind, event in record.get("events", ())
+    ]
+
+
+def _event(kind: str, event: Any) -> tuple[str, Any]:
+    if kind == "reset":  # only after a lost life
+        return "start", (None, event, False)
+    if kind == "seed":
+        return "call", ("seed", event)
+    return kind, _MODES[bool(event)] if kind == "autoreset" else event
 
 
 def _keywords_in(options: Any) -> dict[str, Any]:

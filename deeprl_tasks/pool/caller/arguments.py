@@ -1,12 +1,15 @@
-"""Checks the arguments of calls on a pool, and brings them into the form that requests need."""
+"""The arguments of calls on a pool: their checks, the form that requests need, and random actions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.pool.protocol import pickling
+from deeprl_tasks.pool.protocol.layout import Leaf
+from deeprl_tasks.pool.protocol.messages import Operation
 
 
 def chosen_tasks(ids: Any, count: int) -> list[int]:
@@ -47,3 +50,20 @@ def pickled_options(options: Any, count: int) -> list[bytes]:
     if len(options) != count:
         raise ValueError(f"Expected one dict of options or {count}, one per task, but found {len(options)}.")
     return [pickled_options(each, 1)[0] for each in options]
+
+
+def operation(kind: Any, name: str, payload: Any, lasting: bool = False) -> Operation:
+    if not isinstance(name, str):
+        raise TypeError(f"Expected the name of an attribute, but found {name!r}.")
+    return Operation(kind, name, pickling.dump_argument(f"what was given for {name!r}", payload), lasting)
+
+
+def random_actions(leaf: Leaf, generator: np.random.Generator, count: int) -> Any:
+    space, shape = leaf.space, (count, *leaf.shape)
+    if isinstance(space, spaces.Discrete):
+        return generator.integers(space.start, int(space.start) + int(space.n), shape)
+    if isinstance(space, spaces.Box) and leaf.dtype.kind == "f" and space.is_bounded():
+        return generator.uniform(space.low, space.high, shape).astype(leaf.dtype)
+    space.seed(int(generator.integers(2**31)))
+    samples = [space.sample() for _ in range(count)]
+    return tuple(samples) if leaf.loose else np.stack(samples)

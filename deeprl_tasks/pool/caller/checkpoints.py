@@ -134,10 +134,10 @@ class Checkpoints:
         self._saved |= {task: each.checkpoint for task, each in saved.items() if each.checkpoint}
         self._states.update(list(saved))
 
-    def resume_request(self, share: range, tasks: list[int], autoreset: AutoresetMode) -> messages.Resume:
+    def resume_request(self, tasks: list[int], autoreset: AutoresetMode) -> messages.Resume:
         """What brings these tasks of one worker back, once they have been built anew."""
         saved = {task: self._history.at_last_compaction(task, self._saved.get(task)) for task in tasks}
-        log = messages.requests_among(self._history.log_of(share), set(tasks))
+        log = messages.requests_among(self._history.log_of(self._transport.share_of(tasks[0])), set(tasks))
         settings = (each.autoreset_before for each in log if isinstance(each, messages.Configure))
         buffers, states = self._transport.buffers, self._states.columns
         expected = {

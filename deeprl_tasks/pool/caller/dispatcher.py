@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from deeprl_tasks.pool.caller.checkpoints import Checkpoints, StateCopy
-from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.caller.history import ActionHistory
 from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol import messages
@@ -21,17 +20,17 @@ from deeprl_tasks.pool.transports.base import Finished, Transport
 _REQUESTS_BETWEEN_COMPACTIONS = 256
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Request[Any])
 
 
 class Dispatcher:
     """Carries out the requests of one pool."""
 
-    #: `Recovery.retry`, which needs this object in turn.
-    retry: Callable[[Request[Any], Reply[Any]], None]
-    resume_threads: Callable[[Finished], None] | None = None
+    #: `Recovery.recover`, which needs this object in turn.
+    recover: Callable[[Finished], None]
 
-    def __init__(self, transport: Transport, table: TaskTable, health: Health) -> None:
-        self._transport, self._table, self._health = transport, table, health
+    def __init__(self, transport: Transport, table: TaskTable) -> None:
+        self._transport, self._table, self._health = transport, table, table.health
         self._all_tasks = table.tasks
         specs = table.specs[0]
         self.history = ActionHistory(transport.shares, None if specs.as_given else specs.action_space)
@@ -79,18 +78,15 @@ class Dispatcher:
 
     def collect(self, block: bool) -> None:
         """Take in the replies that have come; with ``block``, wait for at least one."""
-        finished = self._transport.collect(block)
+        finished, failed = self._transport.collect(block), False
         for request, reply in finished:
             if reply is QUIET:
                 self.record(request, reply)
             else:
                 self.accept(request, reply)
-        # Only now, so that a task which is resumed has all its finished steps on record.
-        if self.resume_threads:
-            self.resume_threads(finished)
-        for request, reply in finished:
-            if reply.not_done and type(request) is not messages.Play:
-                self.retry(request, reply)
+                failed = failed or bool(reply.not_done)
+        if failed:  # only now, so that a task which is resumed has all its finished steps on record
+            self.recover(finished)
 
     def deliver(self, tasks: Sequence[int]) -> list[Episode]:
         """Note that the caller gets the results of these tasks' step, and return its extra episodes."""
@@ -100,10 +96,11 @@ class Dispatcher:
 
     # Other requests
 
-    def start(self, request: Request[Any]) -> None:
-        """Send a command and return. The next command must be ``ask(request, started=True)``."""
+    def start(self, request: R) -> R:
+        """Send a command and return it. The next command must be ``ask(request, started=True)``."""
         self._expect(request.tasks)
         self._transport.submit(request)
+        return request
 
     def _expect(self, tasks: Sequence[int]) -> None:
         self.wait(tasks)
@@ -206,10 +203,5 @@ class Dispatcher:
             self.wait([share[0] for share in due])
             if not self.checkpoints:
                 return history.compact(due, self._transport.buffers)
-            lost: Finished = [
-                (messages.Save([loss.index]), Reply(failures=[loss])) for loss in self.checkpoints.take(due)
-            ]
-            if self.resume_threads:
-                self.resume_threads(lost)
-            for request, reply in lost:
-                self.retry(request, reply)
+            losses = self.checkpoints.take(due)
+            self.recover([(messages.Save([loss.index]), Reply(failures=[loss])) for loss in losses])

@@ -27,8 +27,8 @@ from deeprl_tasks.tasks.base import Info
 _DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int64)
 _MOST_BYTES = 4 * 8 * RECENT_EPISODES
 _float_bytes, _int_bytes = struct.Struct("d").pack, struct.Struct("q").pack
-#: Some episodes: an array for each of `_DTYPES`, and each one's values of the keywords, if there are any.
-_Episodes: TypeAlias = tuple[list[NDArray[Any]], list[list[float | str]]]
+#: Some episodes: an array for each of `_DTYPES`, and then one of objects for each keyword.
+_Episodes: TypeAlias = list[NDArray[Any]]
 
 
 class EpisodeLog:
@@ -48,9 +48,8 @@ class EpisodeLog:
         #: The keys that the files need from the infos.
         self.keywords = self.files.info_keys
         self.info_keywords, self.part_keys = tuple(keywords), specs[0].part_keys
-        #: What `recent` has columns for, and each end's values of these.
-        self._kept = tuple(dict.fromkeys((*keywords, *self.part_keys)))
-        self._values: list[list[float | str]] = []
+        #: Each end's value of each keyword that `recent` has a column for.
+        self._values: dict[str, list[float | str]] = {key: [] for key in (*keywords, *self.part_keys)}
         #: The latest ends, with a column for each of `_DTYPES`. Appending bytes costs a step the least.
         self._columns = [bytearray() for _ in _DTYPES]
         #: Whether ends were recorded since the last `commit`, and the columns' size before them.
@@ -88,8 +87,8 @@ class EpisodeLog:
             self._write(tasks.tolist(), returns.tolist(), lengths.tolist(), infos, ago)
         if self.files.evaluation_start:  # the episodes in memory are those of training
             return
-        if self._kept:
-            self._values += [_cells(self._kept, info) for info in infos or [{}] * len(tasks)]
+        for key in self._values:
+            self._values[key] += [_cell(info, key) for info in infos or [{}] * len(tasks)]
         all_tasks += tasks.tobytes()
         all_returns += returns.tobytes()
         all_lengths += lengths.tobytes()
@@ -112,33 +111,33 @@ class EpisodeLog:
                 self._backlog.append([new := self._episodes(self._first_new)])
                 with suppress(OSError):  # without room on the disk, they stay in memory
                     self._backlog[-1] = Spilled(self._spill, [new])
-                self._keep(*self._latest())
+                self._keep(self._latest())
 
     def roll_back(self) -> None:
         """Take back the episodes since the last ``commit``, because their call raised."""
         if self.uncommitted:
             self.files.roll_back()
             self._columns = [column[: self._committed_bytes] for column in self._columns]
-            del self._values[self._committed_bytes // 8 :]
+            self._values = {key: each[: self._committed_bytes // 8] for key, each in self._values.items()}
 
     def recent(self) -> Results:
         """The latest episodes of training."""
-        return self._results(*self._latest())
+        return self._results(self._latest())
 
     def new(self) -> Results:
         """The episodes of training since the last call."""
-        unread = self._results(*self._unread())
+        unread = self._results(self._unread())
         self._backlog, self._first_new, self._is_read = [], len(self._columns[0]) // 8, True
         return unread
 
     def _unread(self) -> _Episodes:
-        columns, values = zip(*chain(*self._backlog), self._episodes(self._first_new), strict=True)
-        return list(map(np.concatenate, zip(*columns, strict=True))), list(chain(*values))
+        blocks = zip(*chain(*self._backlog), self._episodes(self._first_new), strict=True)
+        return list(map(np.concatenate, blocks))
 
-    def _results(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> Results:
-        tasks, returns, lengths, times, steps = columns
+    def _results(self, episodes: _Episodes) -> Results:
+        tasks, returns, lengths, times, steps, *values = episodes
         games = np.array(self._names, object)[tasks]
-        kept = _columns_of(self._kept, values)
+        kept = dict(zip(self._values, map(_column, values), strict=True))
         for key in self.part_keys:
             if key not in self.info_keywords and np.isnan(kept[key]).all():  # the env is scalarised
                 del kept[key]
@@ -148,7 +147,7 @@ class EpisodeLog:
         """Where the log stands, for a snapshot."""
         latest = self._latest()
         unread = self._unread() if self._is_read else latest
-        (tasks, returns, lengths, times, steps), values = max(latest, unread, key=lambda it: len(it[0][0]))
+        tasks, returns, lengths, times, steps, *values = max(latest, unread, key=lambda it: len(it[0]))
         return {
             "elapsed": self.elapsed,
             "files": self.files.position(),
@@ -158,19 +157,18 @@ class EpisodeLog:
             "times": times,
             "steps": self.files.steps,
             "global_steps": steps,
-            "new": len(unread[0][0]),
+            "new": len(unread[0]),
             "is_read": self._is_read,
-            "keywords": {key: [row[place] for row in values] for place, key in enumerate(self._kept)},
+            "keywords": dict(zip(self._values, map(list, values), strict=True)),
         }
 
     def resume(self, position: dict[str, Any]) -> None:
         """Go on from ``position``, in new files that say which rows of the earlier ones they follow."""
         self.commit()
         self.started = time.monotonic() - position["elapsed"]
-        gaps, saved = [math.nan] * len(position["tasks"]), position["keywords"]
+        values = (position["keywords"].get(key, [math.nan] * len(position["tasks"])) for key in self._values)
         self._keep(
-            [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"]],
-            list(map(list, zip(*(saved.get(key, gaps) for key in self._kept), strict=True))),
+            [position["tasks"], *position["ends"].T[:2], position["times"], position["global_steps"], *values]
         )
         self._backlog, self._is_read = [], position["is_read"] is True
         self._first_new = max(0, self._first_new - position["new"])
@@ -196,16 +194,16 @@ class EpisodeLog:
             np.frombuffer(each[8 * first_row :], dtype)
             for each, dtype in zip(self._columns, _DTYPES, strict=True)
         ]
+        columns += [np.array(each[first_row:], object) for each in self._values.values()]
         rows = columns[2].nonzero()[0][some]
-        values = self._values and [self._values[first_row + row] for row in rows.tolist()]
-        return [column[rows] for column in columns], values
+        return [column[rows] for column in columns]
 
-    def _keep(self, columns: Sequence[NDArray[Any]], values: list[list[float | str]]) -> None:
-        self._values = values
+    def _keep(self, episodes: _Episodes) -> None:
+        self._values = dict(zip(self._values, map(list, episodes[len(_DTYPES) :]), strict=True))
         self._columns = [
-            bytearray(each.astype(dtype).tobytes()) for each, dtype in zip(columns, _DTYPES, strict=True)
+            bytearray(episodes[place].astype(dtype).tobytes()) for place, dtype in enumerate(_DTYPES)
         ]
-        self._committed_bytes, self._first_new = 0, len(columns[0])
+        self._committed_bytes, self._first_new = 0, len(episodes[0])
 
 
 def keyword_value(info: Info, keyword: str) -> Any:
@@ -216,21 +214,15 @@ def keyword_value(info: Info, keyword: str) -> Any:
 
 def keyword_columns(keywords: Sequence[str], infos: Sequence[Info]) -> dict[str, NDArray[Any]]:
     """The columns of ``Results`` for the episodes with these last ``infos``."""
-    return _columns_of(keywords, [_cells(keywords, info) for info in infos])
+    return {keyword: _column([_cell(info, keyword) for info in infos]) for keyword in keywords}
 
 
-def _cells(keywords: Sequence[str], info: Info) -> list[float | str]:
-    """Numbers and truth values as floats, and anything else as text, as they read from an episode file."""
-    values = (keyword_value(info, keyword) for keyword in keywords)
-    scalars = (value[()] if isinstance(value, np.ndarray) else value for value in values)
-    return [
-        float(each) if isinstance(each, Real | np.bool_) else from_cell(to_cell(each)) for each in scalars
-    ]
+def _cell(info: Info, keyword: str) -> float | str:
+    """A number or a truth value as a float, and anything else as text, as it reads from an episode file."""
+    value = keyword_value(info, keyword)
+    value = value[()] if isinstance(value, np.ndarray) else value
+    return float(value) if isinstance(value, Real | np.bool_) else from_cell(to_cell(value))
 
 
-def _columns_of(keywords: Sequence[str], rows: Sequence[Sequence[float | str]]) -> dict[str, NDArray[Any]]:
-    columns = {keyword: [row[place] for row in rows] for place, keyword in enumerate(keywords)}
-    return {
-        keyword: np.array(cells, object if any(type(cell) is str for cell in cells) else np.float64)
-        for keyword, cells in columns.items()
-    }
+def _column(cells: Any) -> NDArray[Any]:
+    return np.array(cells, object if str in map(type, cells) else np.float64)

@@ -6,7 +6,7 @@ from deeprl_tasks.common.interrupts import interrupts_deferred
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.protocol.failures import Failure
-from deeprl_tasks.pool.protocol.messages import Mismatch, Move, Reply, Resume, Stay, requests_among
+from deeprl_tasks.pool.protocol.messages import Move, Resume, Stay, requests_among
 from deeprl_tasks.pool.transports.base import Transport
 
 A_PROCESS_EACH = "Each task gets a process of its own, because %s. Pass processes=%d to start that way."
@@ -45,15 +45,12 @@ def _stay(transport: Transport, share: range, why: str) -> None:
 
 
 def _bring_back(builder: Builder, singles: list[range], resume: Resume) -> Failure | None:
-    transport, tasks = builder.transport, range(singles[0].start, singles[-1].stop)
+    tasks = range(singles[0].start, singles[-1].stop)
     if failures := builder.set_up(tasks):
         return failures[0]
-    for single in singles:
-        transport.submit(replace(resume.only(single), log=requests_among(resume.log, set(single))))
-    answer = Reply[Mismatch]()
-    while transport.is_busy(tasks):
-        for _, reply in transport.collect(True, singles):
-            answer.add(reply)
+    answer = builder.resume(
+        [replace(resume.only(each), log=requests_among(resume.log, set(each))) for each in singles]
+    )
     lost = [
         Failure(task, f"did not come back in a process of its own: {mismatch.reason}.")
         for task, mismatch in answer.values.items()

@@ -12,7 +12,7 @@ import numpy as np
 
 from deeprl_tasks.common.text import first_few
 from deeprl_tasks.errors import NotReady, TaskError
-from deeprl_tasks.pool.caller.guard import Phase, Purpose
+from deeprl_tasks.pool.caller.guard import Phase
 from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.protocol.messages import Time, Times
 
@@ -75,7 +75,7 @@ def profiling(scheduler: Scheduler) -> Iterator[Profile]:
     if scheduler.builder.times_workers:
         raise NotReady("The pool is being profiled already. Leave that `with` block first.")
     profile, calls, transport = Profile(), array("d"), scheduler.transport
-    call, close = scheduler.call, scheduler.close
+    call, close = scheduler.guard.call, scheduler.close
 
     def timed_call(*args: Any) -> Any:
         began = perf_counter()
@@ -105,9 +105,12 @@ def profiling(scheduler: Scheduler) -> Iterator[Profile]:
     with ExitStack() as running:
         scheduler.builder.times_workers = True
         running.callback(setattr, scheduler.builder, "times_workers", False)
-        for name, method in ("call", timed_call), ("close", finish_and_close):
-            setattr(scheduler, name, method)
-            running.callback(delattr, scheduler, name)
+        for owner, name, method in (
+            (scheduler.guard, "call", timed_call),
+            (scheduler, "close", finish_and_close),
+        ):
+            setattr(owner, name, method)
+            running.callback(delattr, owner, name)
         running.callback(finish)
         yield profile
 
@@ -121,7 +124,7 @@ def _ask_workers(scheduler: Scheduler, start: bool) -> list[Times]:
     with scheduler.guard.at_rest():
         if is_broken:
             return list(transport.ask(request, wait_for_all=True).values.values())
-        return list(scheduler.call(scheduler.ask, request, (), Purpose.INSPECT).values.values())
+        return list(scheduler.guard.call(scheduler.ask, request).values.values())
 
 
 def _fill_in(profile: Profile, workers: list[Times], calls: Sequence[float], scheduler: Scheduler) -> None:

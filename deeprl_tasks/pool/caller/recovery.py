@@ -1,16 +1,17 @@
 """What follows a failure, as ``on_failure`` says. It reads from top to bottom:
 
-    retry           decides whether the request is sent again, and sends it
-      _move         gives tasks a process each, if their worker asks for that
-      _recover      raises; or mends the tasks of one worker:
-        _resume     builds them anew, and replays them from their checkpoints
-        _restart    builds anew those that did not come back, and ends their episodes as truncated
+    recover             takes the replies in which tasks have not carried out their request
+      _resume_threads   first resumes side by side the threads that were lost together
+      retry             decides whether a request is sent again, and sends it
+        _move           gives tasks a process each, if their worker asks for that
+        _mend           raises; or mends the tasks of one worker:
+          _resume       builds them anew, and replays them from their checkpoints
+          _restart      builds anew those that did not come back, and ends their episodes as truncated
 
 An error that is raised leaves requests under way. The pool's next call begins with ``clean_up``.
 """
 
 from collections.abc import Collection
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -21,9 +22,7 @@ from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.checkpoints import Checkpoints
 from deeprl_tasks.pool.caller.dispatcher import Dispatcher
-from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.caller.moving import A_PROCESS_EACH, move_apart
-from deeprl_tasks.pool.caller.task_table import TaskTable
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Configure, Mismatch, Move, Play, Reply, Request, Reset, Step
 from deeprl_tasks.pool.protocol.packed import pack_info
@@ -36,20 +35,26 @@ _RESET_ADVICE = "Call reset() to go on; it replaces lost workers."
 
 
 class Recovery:
-    """Deals with the failures that ``dispatcher`` meets."""
+    """Deals with the failures that its ``dispatcher`` meets."""
 
-    def __init__(self, builder: Builder, table: TaskTable, health: Health, dispatcher: Dispatcher) -> None:
-        self._builder, self._table, self._health, self._dispatcher = builder, table, health, dispatcher
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._table, self._health = builder, builder.table, builder.table.health
         self._transport, self._settings = builder.transport, builder.transport.settings
-        self._checkpoints = dispatcher.checkpoints
+        self.dispatcher = Dispatcher(builder.transport, builder.table)
+        self.dispatcher.recover, self._checkpoints = self.recover, self.dispatcher.checkpoints
         self._asked_to_move: set[range] = set()
-        dispatcher.retry = self.retry
-        #: The latest request of each task that `resume_threads` has sent again.
+        #: The latest request of each task that `_resume_threads` has sent again.
         self._sent_again: dict[int, Request[Any]] = {}
-        if self._checkpoints and self._settings.recipe.threads:
-            dispatcher.resume_threads = partial(self.resume_threads, self._checkpoints)
 
-    def resume_threads(self, checkpoints: Checkpoints, finished: Finished) -> None:
+    def recover(self, finished: Finished) -> None:
+        """A rollout's failure is left to its stream, which calls ``retry`` when that rollout is due."""
+        if self._checkpoints and self._settings.recipe.threads:
+            self._resume_threads(self._checkpoints, finished)
+        for request, reply in finished:
+            if (reply.not_done or reply.failures) and type(request) is not Play:
+                self.retry(request, reply)
+
+    def _resume_threads(self, checkpoints: Checkpoints, finished: Finished) -> None:
         """Resume side by side the threads that were lost together. What fails is left for ``retry``.
 
         A request that is lost again is left too: taking the tasks one by one shows which is at fault.
@@ -65,17 +70,13 @@ class Recovery:
             return
         self._health.damaged.update(lost)
         built = [task for task in lost if not self._builder.rebuild(transport.share_of(task), [task])]
+        outcome = self._builder.resume([checkpoints.resume_request([task], mode) for task in built])
         for task in built:
-            transport.submit(checkpoints.resume_request(transport.share_of(task), [task], mode))
-        resumed: Finished = []
-        while len(resumed) < len(built):
-            resumed += transport.collect(True, transport.shares_of(built))
-        for resume, outcome in resumed:
-            request, reply = lost[task := resume.tasks[0]]
-            if outcome.values:
-                self._restart(transport.share_of(task), reply.failures, self._warn_of(outcome.values))
+            request, reply = lost[task]
+            if mismatch := outcome.values.get(task):
+                self._restart(transport.share_of(task), reply.failures, self._warn_of({task: mismatch}))
                 reply.failures = []
-            elif not (outcome.failures or self._builder.reapply([task])):
+            elif not (task in outcome.not_done or self._builder.reapply([task])):
                 logger.warning("%s Resumed it where it was.", self._headline(reply.failures[0]))
                 self._health.damaged.remove(task)
                 self._sent_again[task] = request.among(reply.not_done)
@@ -101,9 +102,9 @@ class Recovery:
                 worth_it = request.moves or not running or bool(self._checkpoints and not again)
                 repeats = harmed and request.repeatable and worth_it
                 if harmed:
-                    rebuilt = self._recover(request, share, reply, may_resume=not (again and repeats))
+                    rebuilt = self._mend(request, share, reply, may_resume=not (again and repeats))
                 if not repeats:
-                    return self._dispatcher.answers[request.tasks[0]].add(
+                    return self.dispatcher.answers[request.tasks[0]].add(
                         Reply(failures=reply.failures, not_done=reply.not_done)
                     )
             request = original.among(reply.not_done)
@@ -119,7 +120,7 @@ class Recovery:
             if not request.tasks:
                 return
             reply = self._transport.ask(request)
-            self._dispatcher.accept(request, reply)
+            self.dispatcher.accept(request, reply)
             if not reply.not_done:
                 return
 
@@ -132,7 +133,7 @@ class Recovery:
             try:
                 failure = move_apart(self._builder, share, move)
             finally:
-                self._dispatcher.history.rearrange(transport.shares)
+                self.dispatcher.history.rearrange(transport.shares)
             if failure:
                 advice = f"The tasks were moved apart because {move.reason}. Pass processes=num_workers."
                 raise self._table.error(failure, f"{advice} {_RESET_ADVICE}")
@@ -142,7 +143,7 @@ class Recovery:
         for _, part in () if isinstance(request, Play) else transport.split(request):
             transport.submit(part)
 
-    def _recover(self, request: Request[Any], share: range, reply: Reply[Any], may_resume: bool) -> set[int]:
+    def _mend(self, request: Request[Any], share: range, reply: Reply[Any], may_resume: bool) -> set[int]:
         """Make the tasks of an idle worker usable again, or raise. Returns those that started over."""
         health, failures = self._health, reply.failures
         failed = {failure.index for failure in failures}
@@ -171,7 +172,7 @@ class Recovery:
         for _ in range(ATTEMPTS):
             self._health.damaged.update(tasks, self._lost_with(share))
             if not (failures := self._builder.rebuild(share, sorted(tasks))):
-                request = self._checkpoints.resume_request(share, sorted(tasks), self._table.autoreset)
+                request = self._checkpoints.resume_request(sorted(tasks), self._table.autoreset)
                 reply = self._transport.ask(request)
                 mismatches = reply.values
                 if not (failures := reply.failures or self._builder.reapply(tasks - mismatches.keys())):
@@ -185,9 +186,8 @@ class Recovery:
 
     def _warn_of(self, mismatches: dict[int, Mismatch]) -> set[int]:
         for task, mismatch in mismatches.items():
-            name = self._table.name_of(task)
             logger.warning(
-                "Task %d (%s) cannot be resumed, and is restarted: %s", task, name, mismatch.reason
+                "%s cannot be resumed, and is restarted: %s", self._table.title(task), mismatch.reason
             )
         return set(mismatches)
 
@@ -231,14 +231,14 @@ class Recovery:
             self._table.seeds.renew(task)
         if self._checkpoints:
             self._checkpoints.forget(tasks)
-        changes = self._dispatcher.history.start_over(tasks)
+        changes = self.dispatcher.history.start_over(tasks)
         if not (failures := self._builder.rebuild(share, tasks) or self._builder.reapply(tasks, changes)):
             damaged.difference_update(tasks)
         return failures
 
     def _write_results(self, tasks: list[int]) -> list[Failure]:
         """Give rebuilt tasks their next step's result: a truncated episode, or the reset that was due."""
-        table, dispatcher, buffers = self._table, self._dispatcher, self._transport.buffers
+        table, dispatcher, buffers = self._table, self.dispatcher, self._transport.buffers
         if not (tasks and buffers):
             return []
         dispatcher.drop_results(tasks)
@@ -275,7 +275,7 @@ class Recovery:
 
     def clean_up(self, may_rebuild: bool) -> None:
         """After an error or an interrupt, drop all that was under way. Lost tasks are rebuilt, or raise."""
-        transport, table, dispatcher = self._transport, self._table, self._dispatcher
+        transport, table, dispatcher = self._transport, self._table, self.dispatcher
         if self._checkpoints:  # tasks may have carried out requests that were never recorded
             self._checkpoints.take_soon(transport.shares)
         dispatcher.drop_results(table.tasks)

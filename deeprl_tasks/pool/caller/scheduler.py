@@ -1,7 +1,7 @@
 """The scheduler: it submits steps, waits for them and delivers their results.
 
     ParallelizedTask.step      checks the actions
-      Scheduler.step           within a Scheduler.call: submit, wait, deliver
+      Scheduler.step           within a CallGuard.call:  submit, wait, deliver
         Dispatcher             records what is done; after a failure, Recovery raises, restarts or resumes
           Transport  -- Step -->  ProcessWrapper.handle     in each worker
                      <- Reply --    Engine.step             steps its tasks
@@ -9,18 +9,11 @@
         EpisodeLog             writes a row for each finished episode
 
 A step counts when it is delivered. Only then are its episodes logged, so a replay doubles no row.
-
-**Interrupts.** Ctrl-C, or an exception from a signal handler, can come between any two lines. Some workers
-have then got a request and others have not, and a reply may be half read. Undoing that on the spot would be
-open to the next interrupt. So ``Scheduler.call`` only marks the pool as broken, which cannot fail, and takes
-back the episodes that the caller will not get. The next call cleans up. It takes every task's status as
-unknown, waits for or replaces each busy worker, and refuses to step until the tasks have been reset. An error
-from a task is handled in the same way.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import repeat
 from typing import Any, TypeAlias, TypeVar
 
@@ -29,33 +22,28 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.stopwatch import Stopwatch
-from deeprl_tasks.errors import NotReady
+from deeprl_tasks.errors import NotReady, TaskError
+from deeprl_tasks.pool.caller.agents import ShownAgents
 from deeprl_tasks.pool.caller.builder import Builder
-from deeprl_tasks.pool.caller.dispatcher import Dispatcher
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog
 from deeprl_tasks.pool.caller.guard import CallGuard, Phase, Purpose
-from deeprl_tasks.pool.caller.health import Health, Status
+from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.recovery import Recovery
 from deeprl_tasks.pool.caller.rollout.carries import CarryTable
-from deeprl_tasks.pool.caller.task_table import TaskTable
-from deeprl_tasks.pool.protocol import compiled, messages
+from deeprl_tasks.pool.protocol import compiled, pickling
 from deeprl_tasks.pool.protocol.actions import action_checker, actions_as_given
 from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos, View
-from deeprl_tasks.pool.protocol.messages import Reply, Request, Step
-from deeprl_tasks.pool.settings import Settings
-from deeprl_tasks.pool.transports.base import CLOSED
+from deeprl_tasks.pool.protocol.messages import Access, Configure, Reply, Request, Reset, Step
 from deeprl_tasks.tasks.gym.spaces import Space
 
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
 T = TypeVar("T")
-R = TypeVar("R", bound=Request[Any])
 _LONGEST_PAUSE_SECONDS = 0.005
 
-
-# Looking up a member on its enum is slow, and every step needs these.
-_IDLE, _IN_CALL, _BROKEN, _PENDING = Phase.IDLE, Phase.IN_CALL, Phase.BROKEN, Status.PENDING
-_SAME_STEP, _NEXT_STEP, _FINISHED = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, Status.FINISHED
+# Looking up a member on its enum is slow, and many steps need these.
+_SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
+_PENDING, _FINISHED = Status.PENDING, Status.FINISHED
 
 
 def pause_after(seconds: float) -> float:
@@ -69,10 +57,10 @@ class Scheduler:
     #: Set by `attach`, as soon as the layout of the states is known.
     buffers: Buffers
 
-    def __init__(self, settings: Settings, table: TaskTable, builder: Builder) -> None:
-        self.table, self.builder, self.transport = table, builder, builder.transport
-        self._all_tasks = table.tasks
-        self.health = Health(table.tasks)
+    def __init__(self, builder: Builder) -> None:
+        table, settings = builder.table, builder.transport.settings
+        self.table, self.health, self._all_tasks = table, table.health, table.tasks
+        self.builder, self.transport = builder, builder.transport
         space, self.as_given = table.specs[0].action_space, table.specs[0].as_given
         self._check_actions = partial(actions_as_given, space) if self.as_given else action_checker(space)
         module = compiled.extension() or compiled
@@ -82,10 +70,12 @@ class Scheduler:
             self._copy_results = compiled.view_rows
             self._read_ends = partial(compiled.read_ends_into, np.zeros(len(table.tasks), bool))
         self.log = EpisodeLog(table.specs, settings.info_keywords)
-        self.dispatcher = Dispatcher(self.transport, table, self.health)
-        self.recovery = Recovery(builder, table, self.health, self.dispatcher)
+        self.recovery = Recovery(builder)
+        self.dispatcher, self.guard = self.recovery.dispatcher, CallGuard(table, self.recovery, self.log)
         self.carries = CarryTable(table)
-        self.guard = CallGuard(table, self.health, self.log)
+        #: None unless the tasks have several agents.
+        self.agents = table.specs[0].agents and ShownAgents(table.specs[0].agents, table, self.carries)
+        self._has_reward_parts = bool(table.specs[0].part_keys)
         if (states := table.specs[0].observation_space) is not None:
             self.attach(states)
 
@@ -97,8 +87,10 @@ class Scheduler:
                 self.buffers = self.transport.buffers
                 self._view = View(self.buffers.layout, {})
                 self.dispatcher.follow(self.buffers)
+                if self.agents:
+                    self.agents.follow(self.buffers)
 
-    # The step. `step` runs within a `call`, and `send` and `recv` make their own.
+    # The step. `step` runs within a `guard.call`, and `send` and `recv` make their own.
 
     def checked_step(self, tasks: Sequence[int], actions: Any) -> Step:
         return Step(tasks, self._check_actions(actions, len(tasks)))
@@ -116,7 +108,7 @@ class Scheduler:
             self.health.set_status(step.tasks, Status.PENDING)
             self.dispatcher.submit(step)
 
-        self.call(submit, step, step.tasks, Purpose.STEP)
+        self.guard.call(submit, step, step.tasks, Purpose.STEP)
 
     def recv(self, least: int, most: int, timeout: float | None) -> tuple[Sequence[int], StepResult]:
         self.guard.check_phase()
@@ -124,9 +116,8 @@ class Scheduler:
         pending = [task for task, status in self.health.statuses.items() if status is _PENDING]
         if not pending:
             dropped = " A failure or an interrupt dropped what was sent; call reset()."
-            raise NotReady(
-                f"Nothing is pending. Call send() before recv().{dropped * (self.guard.phase is _BROKEN)}"
-            )
+            advice = dropped if self.guard.phase is Phase.BROKEN else ""
+            raise NotReady(f"Nothing is pending. Call send() before recv().{advice}")
 
         def ready() -> list[int]:
             stepping = self.transport.stepping()
@@ -145,14 +136,14 @@ class Scheduler:
             self.health.set_status(tasks, Status.READY)
             return tasks, self._deliver(tasks)
 
-        return self.call(receive, min(least, len(pending)), (), Purpose.INSPECT)
+        return self.guard.call(receive, min(least, len(pending)))
 
     def finishes_within(self, seconds: float) -> bool:
         """Wait that long at most for all that has been started."""
         wait = partial(self._collect_until, lambda: not self.transport.is_busy(self._all_tasks))
         guard, phase = self.guard, self.guard.phase
-        guard.phase = _IDLE if phase is Phase.STARTED else phase
-        finishes = self.call(wait, seconds, (), Purpose.INSPECT)
+        guard.phase = Phase.IDLE if phase is Phase.STARTED else phase
+        finishes = guard.call(wait, seconds)
         guard.phase = phase if phase is Phase.STARTED else guard.phase
         return finishes
 
@@ -203,6 +194,10 @@ class Scheduler:
             log.record(ended, returns, lengths, endings.time, infos[dones] if log.keywords else ())
         if extra:
             self.log.record_extra(extra)
+        if self._has_reward_parts:
+            (rewards,) = self._copy_results([buffers.shown_rewards()], rows)
+            if self.agents:
+                states, infos = self.agents.unpacked_step(tasks, dones, infos)
         return states, rewards, dones, infos
 
     def take_reset_infos(self, tasks: NDArray[np.intp]) -> list[bytes] | None:
@@ -229,93 +224,109 @@ class Scheduler:
             log.games,
         )
 
-    # Other requests. These run within a call.
+    # The reset. The dispatcher records it as the replies come, which uses up the seeds and keeps the options.
+
+    def start_reset(
+        self, tasks: Sequence[int], request_of: Callable[[], Reset], deliver: Callable[[], T]
+    ) -> Callable[[], T]:
+        """Returns the function that waits for the reset, and then returns ``deliver()``.
+
+        The request is made only once lost tasks have been rebuilt, since that gives them new seeds.
+        """
+
+        def finish(reset: Reset) -> T:
+            self.finish_reset(reset, started=True)
+            return deliver()
+
+        return self.guard.start(request_of, finish, tasks, Purpose.RESET)
+
+    def finish_reset(self, reset: Reset, started: bool = False) -> None:
+        self.guard.drop_undelivered()
+        spaces = self.ask(reset, started).values
+        self.carries.note_reset(reset.tasks)
+        self.health.set_status(reset.tasks, Status.READY)
+        if self.transport.buffers is None and spaces:  # tasks that declare no space have now shown it
+            self.attach(spaces[min(spaces)])
+
+    # Other requests
 
     def ask(self, request: Request[T], started: bool = False) -> Reply[T]:
+        """Within a call: carry out a command."""
         reply = self.dispatcher.ask(request, started)
         if reply.extra_episodes:
             self.log.record_extra(reply.extra_episodes)
         return reply
 
-    def configure(self, request: messages.Configure) -> None:
-        table = self.table
-        table.raise_first(self.ask(request).failures)
-        table.autoreset = request.autoreset
-        for task, options in request.options.items():
-            table.options[task] = options
-        if request.autoreset != request.autoreset_before:
-            self.recovery.write_results(self.health.restarted)
+    def access(self, request: Access) -> list[Any]:
+        with self.guard.at_rest():
+            return self._answers(request, self.guard.call(self.ask, request, request.tasks))
+
+    def start_access(self, request: Access) -> Callable[[], list[Any]]:
+        finish = partial(self.ask, started=True)
+        wait = self.guard.start(lambda: request, finish, request.tasks, Purpose.INSPECT)
+        return lambda: self._answers(request, wait())
+
+    def _answers(self, request: Access, reply: Reply[bytes]) -> list[Any]:
+        """Outside the call, since these errors leave the pool as it is."""
+        self.table.raise_first(reply.failures)
+        answers = []
+        for task in request.tasks:
+            try:
+                answers.append(pickling.load(reply.values[task]))
+            except Exception as error:
+                name = request.operation.name
+                raise TaskError(f"Task {task}'s {name!r} cannot be unpickled here: {error}", task) from error
+        return answers
+
+    def configure(self, options: dict[int, bytes], autoreset: AutoresetMode) -> None:
+        """Set some tasks' pickled reset options, and the mode of all."""
+        table, before = self.table, self.table.autoreset
+        tasks = list(options) if autoreset is before else table.tasks
+
+        def change(_: None) -> None:
+            table.raise_first(self.ask(Configure(tasks, options, autoreset, before)).failures)
+            table.autoreset = autoreset
+            for task, each in options.items():
+                table.options[task] = each
+            if autoreset is not before:
+                self.recovery.write_results(self.health.restarted)
+
+        self.guard.call(change, None, tasks, Purpose.RESET)
+
+    # The states outside a step
 
     def show(self, tasks: Sequence[int]) -> None:
         """Note that the caller gets the states which these tasks have now."""
         if self.dispatcher.shown:
             self.dispatcher.shown.update(tasks)
+        if self.agents:
+            self.agents.show(tasks)
 
-    def states(self, tasks: Sequence[int]) -> Any:
-        """Deliver the states of tasks that have been reset or loaded."""
+    def states(self, tasks: Sequence[int], single: bool = False) -> Any:
+        """Deliver the states of tasks that have been reset or loaded: a batch, or one ``single`` state."""
         self.show(tasks)
+        layout, columns = self.buffers.layout, self.buffers.states
+        if single:
+            return self._unpacked(state_of(layout, columns, tasks[0]))
         rows = None if tasks is self._all_tasks else tasks
-        return batch_of(self.buffers.layout, self._copy_results(self.buffers.states, rows))
-
-    def state(self, task: int) -> Any:
-        """A copy of one task's state."""
-        return state_of(self.buffers.layout, self.buffers.states, task)
+        return self._unpacked(batch_of(layout, self._copy_results(columns, rows)))
 
     def latest_states(self) -> Any:
+        if not self.as_given and Status.NEVER_RESET in map(self.guard.status, self._all_tasks):
+            return None
         self.guard.check_phase()
         self.health.check(self._all_tasks, to_step=False)
-        return batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None))
+        return self._unpacked(batch_of(self.buffers.layout, self._copy_rows(self.buffers.states, None)))
 
-    # What surrounds every call
-
-    def call(self, work: Callable[[Any], T], argument: Any, tasks: Sequence[int], purpose: Purpose) -> T:
-        """Return ``work(argument)``. Any exception from it leaves all tasks in need of a reset."""
-        guard = self.guard
-        phase = guard.phase
-        if phase is not _IDLE or self.health.statuses:
-            guard.admit(tasks, purpose)
-        if self.log.uncommitted:
-            self.log.commit()
-        try:
-            guard.phase = _IN_CALL
-            if phase is _BROKEN:
-                self.recovery.clean_up(may_rebuild=purpose is Purpose.RESET)
-            result = work(argument)
-            if self.dispatcher.commanded:
-                self.dispatcher.compact_if_due(self.dispatcher.commanded)
-            if guard.phase is not _IN_CALL:  # a signal handler has closed the pool
-                raise NotReady(CLOSED)
-            guard.phase = _IDLE
-            return result
-        except BaseException:
-            if guard.phase is _IN_CALL or guard.phase is _IDLE:
-                guard.phase = _BROKEN
-            self.log.roll_back()
-            raise
-
-    def start(
-        self, request_of: Callable[[], R], finish: Callable[[R], T], tasks: Sequence[int], purpose: Purpose
-    ) -> Callable[[], T]:
-        """Send a request, and return the function that waits for it. ``finish`` must ask with ``started``."""
-
-        def send(_: None) -> R:
-            self.dispatcher.start(request := request_of())
-            return request
-
-        @cache
-        def wait() -> T:
-            if self.guard.phase is Phase.STARTED:
-                self.guard.phase = _IDLE
-            return self.call(finish, request, (), Purpose.INSPECT)
-
-        request = self.call(send, None, tasks, purpose)
-        self.guard.wait_for_started, self.guard.phase = wait, Phase.STARTED
-        return wait
+    def _unpacked(self, states: Any) -> Any:
+        return self.agents.spec.states_in(states) if self.agents else states
 
     def close(self) -> None:
         """If an interrupt cuts this short, calling it again finishes the job."""
-        if not self.guard.is_forked:
-            self.guard.close()
+        if self.guard.phase is not Phase.FORKED:
+            if self.guard.stream:
+                self.guard.stream.close()
+            self.guard.phase = Phase.CLOSED
             self.log.files.record_steps()
             self.dispatcher.follow(None)
             self.table.raise_first(self.transport.close())

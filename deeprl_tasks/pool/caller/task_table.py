@@ -1,24 +1,28 @@
 """What the caller knows of each task, and can therefore give back to one that is rebuilt."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from gymnasium.vector import AutoresetMode
+import numpy as np
 
 from deeprl_tasks.errors import TaskError
+from deeprl_tasks.pool.caller.arguments import autoreset_mode
+from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.messages import Operation, Reset
 from deeprl_tasks.pool.protocol.seeds import Seeds
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
+from deeprl_tasks.pool.settings import Settings
 
 
 class TaskTable:
     """Each task's specs, seeds and options. Its actions and lasting changes are in the ``ActionHistory``."""
 
-    def __init__(self, count: int, seed: Any, autoreset: AutoresetMode) -> None:
-        self.tasks = range(count)
-        self.seeds = Seeds(seed, count)
-        self.autoreset = autoreset
+    def __init__(self, settings: Settings) -> None:
+        self.tasks = range(count := settings.num_workers)
+        self.health = Health(self.tasks)
+        self.seeds = Seeds(settings.seed, count)
+        self.seed_sampler()
+        self.autoreset = autoreset_mode(settings.autoreset)
         self.specs: dict[int, TaskSpecs] = {}
         #: Pickled, and empty for None.
         self.options = [b""] * count
@@ -30,6 +34,10 @@ class TaskTable:
         self.rollouts = 0
         #: The number of loads and restores so far.
         self.restores = 0
+
+    def seed_sampler(self) -> None:
+        #: All the randomness of `sample_actions`, so that a snapshot can hold it.
+        self.sampler = np.random.default_rng(self.seeds.for_sampling())
 
     def reset_request(
         self, tasks: Sequence[int], seeds: dict[int, int | None], options: dict[int, bytes], new_game: bool
@@ -56,6 +64,9 @@ class TaskTable:
 
     def name_of(self, task: int) -> str | None:
         return self.specs[task].name if task in self.specs else None
+
+    def title(self, task: int) -> str:
+        return f"Task {task} ({self.name_of(task)})"
 
     def error(self, failure: Failure, advice: str = "") -> TaskError:
         return failure.error(self.name_of(failure.index), advice)

@@ -14,7 +14,7 @@ from queue import Empty, Queue, SimpleQueue
 from typing import Any
 
 from deeprl_tasks.errors import NotReady, TaskError
-from deeprl_tasks.pool.caller.guard import Phase, Purpose
+from deeprl_tasks.pool.caller.guard import Phase
 from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.scheduler import Scheduler, pause_after
 
@@ -66,7 +66,7 @@ class Turns:
 
         def begin() -> None:
             if task in self._futures and len(share) == 1:
-                self._attempt(None, lambda: scheduler.call(replace, None, (), Purpose.INSPECT))
+                self._attempt(None, lambda: scheduler.guard.call(replace))
 
         self._orders.put(begin)
 

@@ -92,8 +92,9 @@ class CarryTable:
             memory,
         )
 
-    def saved(self, task: int, buffers: Buffers, restarted: bool) -> dict[str, Any]:
-        """One task's entries as plain data. One that was ``restarted`` is saved in its new episode."""
+    def saved(self, task: int, buffers: Buffers) -> dict[str, Any]:
+        """One task's entries as plain data. One that was restarted is saved in its new episode."""
+        restarted = task in self._table.health.restarted
         latest = _START if restarted else self._latest(task, buffers, self.is_masked([task]))
         memory = () if latest.starts else self.memories.get(task, ())
         return latest._asdict() | {"memory": list(map(np.asarray, memory))}

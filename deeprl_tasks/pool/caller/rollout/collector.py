@@ -3,22 +3,16 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from deeprl_tasks.errors import NotReady
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
+from deeprl_tasks.pool.protocol.rollout.memory import leaves_of
 from deeprl_tasks.pool.protocol.rollout.packing import PickledPolicy
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import uncompiled
 from deeprl_tasks.pool.worker.rollout.driver import first_memory
-
-
-class _Filter(NamedTuple):
-    """What a view of the pool does to the rollouts, and to the policy. See ``Collector.through``."""
-
-    deliver: Callable[[Rollout, Any], Rollout]
-    prepare: Callable[[Any], tuple[Policy, Any]] | None
 
 
 class Collector:
@@ -28,7 +22,8 @@ class Collector:
         check_policy(policy)
         # The pool may be a view with spaces of its own. Holding it also keeps it from being collected.
         self._pool, self._stream, self._policy = pool, stream, uncompiled(policy)
-        self._filters: list[_Filter] = []
+        #: What `through` was given.
+        self._filters: list[tuple[Any, Any]] = []
         self._finalizer = weakref.finalize(self, stream.close)
         stream.open()
 
@@ -39,9 +34,9 @@ class Collector:
         if not self._stream.is_open:
             raise NotReady("The collector was closed, or ended by an error. Call collect() for a new one.")
         policy, notes = self._policy, list[Any]()
-        for each in reversed(self._filters):
-            if each.prepare:
-                policy, note = each.prepare(policy)
+        for _, prepare in reversed(self._filters):
+            if prepare:
+                policy, note = prepare(policy)
                 notes.insert(0, note)
         first = first_memory(policy, self._pool.observation_space, self._pool.action_space)
         try:
@@ -53,8 +48,11 @@ class Collector:
         delivered = self._stream.next(pickled, first, notes)
         name = self._pool.task_fn if isinstance(self._pool.task_fn, str) else None
         rollout, its_notes = replace(delivered.rollout, made_from=name), iter(delivered.notes)
-        for each in self._filters:
-            rollout = each.deliver(rollout, next(its_notes, None) if each.prepare else None)
+        # A snapshot stores named tuples as plain ones.
+        if first and first.fits(leaves := leaves_of(rollout.memory), (len(self._pool),)):
+            rollout = replace(rollout, memory=first.nest(leaves))
+        for deliver, prepare in self._filters:
+            rollout = deliver(rollout, next(its_notes, None) if prepare else None)
         return rollout
 
     def close(self) -> None:
@@ -78,5 +76,5 @@ class Collector:
         ``prepare(policy)`` returns the policy to send in its place, and the note for the rollouts
         that this one plays. A note is plain data, since snapshots store it.
         """
-        self._filters.append(_Filter(deliver, prepare))
+        self._filters.append((deliver, prepare))
         return self

@@ -1,35 +1,43 @@
 """Puts the workers' trajectories side by side, as one rollout that waits for its delivery."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.pool.caller.agents.rollout import unpacked
+from deeprl_tasks.pool.caller.agents import unpacked_rollout
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog, keyword_value
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.snapshots import codec
 from deeprl_tasks.pool.protocol.actions import ActionChecker
-from deeprl_tasks.pool.protocol.buffers import MIXED_REWARDS, Columns, batch_of
+from deeprl_tasks.pool.protocol.buffers import MIXED_REWARDS, Columns, Slot, batch_of
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.messages import Play
-from deeprl_tasks.pool.protocol.rollout import info_values
-from deeprl_tasks.pool.protocol.rollout.memory import map_memory
+from deeprl_tasks.pool.protocol.packed import unpack
+from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, map_memory
+from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy
 from deeprl_tasks.pool.protocol.rollout.trajectory import Trajectory
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.engine import End
 
 
-class Part(NamedTuple):
-    """One worker's part of a rollout."""
+@dataclass(eq=False)
+class Order:
+    """A rollout that not all workers have played yet."""
 
-    request: Play
-    trajectory: Trajectory
-    next_states: Columns
-    extra_episodes: list[tuple[int, float, int]]
+    policy: PackedPolicy
+    #: None for a plain policy.
+    first_memory: FirstMemory | None
+    notes: list[Any]
+    #: Its place among the pool's rollouts, from which the policy's seed is derived.
+    number: int
+    #: Each of `info_keys`, and whether its values must be objects.
+    info_keys: Mapping[str, bool]
+    slot: Slot | None
+    parts: dict[range, Trajectory] = field(default_factory=dict)
 
 
 class Undelivered(NamedTuple):
@@ -75,7 +83,7 @@ class Undelivered(NamedTuple):
 
     @classmethod
     def loaded(cls, saved: Mapping[str, Any]) -> Self:
-        names = {field.name for field in dataclasses.fields(Rollout)}
+        names = {each.name for each in fields(Rollout)}
         rollout = Rollout(**{name: value for name, value in saved["rollout"].items() if name in names})
         for key, values in rollout.infos.items():
             if isinstance(values, list):
@@ -84,52 +92,42 @@ class Undelivered(NamedTuple):
 
 
 def join(
-    parts: Sequence[Part],
-    history: Columns | None,
-    layout: Layout,
-    specs: TaskSpecs,
-    log: EpisodeLog,
-    notes: list[Any],
-    info_keys: Mapping[str, bool],
+    order: Order, shared: Columns | None, layout: Layout, specs: TaskSpecs, log: EpisodeLog
 ) -> Undelivered:
-    """A trajectory that has no states of its own has left them in ``history``."""
-    request, trajectories = parts[0].request, [part.trajectory for part in parts]
-    shares = [range(part.request.tasks[0], part.request.tasks[-1] + 1) for part in parts]
-    ends = _side_by_side([each.ends for each in trajectories])
+    """A trajectory that has no states of its own has left them in ``shared``."""
+    parts = [order.parts[share] for share in sorted(order.parts, key=min)]
+    ends = _side_by_side([each.ends for each in parts])
     # The parts list their ends one worker after another; this puts them in the order of time.
-    order = np.argsort(np.concatenate([each.ends.nonzero()[0] for each in trajectories]), kind="stable")
+    by_time = np.argsort(np.concatenate([each.ends.nonzero()[0] for each in parts]), kind="stable")
     _, returns, lengths, *terminal_states = (
-        column[order] for column in _one_below_another([each.endings for each in trajectories])
+        column[by_time] for column in _one_below_another([each.endings for each in parts])
     )
     (episodes,) = lengths.nonzero()  # a lost life and a restart end none
-    listed = [info for each in trajectories for info in each.last_infos]
-    last_infos = [listed[position] for position in order[episodes].tolist()] if listed else []
-    memory = _one_below_another([each.memory for each in trajectories])
+    listed = [info for each in parts for info in each.last_infos]
+    last_infos = [listed[position] for position in by_time[episodes].tolist()] if listed else []
+    for share, part in order.parts.items():
+        for whole, column in zip(shared or (), part.states, strict=False):
+            whole[:, share.start : share.stop] = column
     rollout = Rollout(
-        states=batch_of(layout, _joined_states(shares, trajectories, history)),
-        actions=_joined_actions(
-            ActionChecker(specs.action_space).layout, [each.actions for each in trajectories]
-        ),
-        rewards=_joined_rewards(trajectories),
+        states=batch_of(layout, shared or _joined_states([each.states for each in parts])),
+        actions=_joined_actions(ActionChecker(specs.action_space).layout, [each.actions for each in parts]),
+        rewards=_joined_rewards(parts),
         dones=ends.astype(bool),
         truncated=ends & (End.TERMINATED | End.TRUNCATED) == End.TRUNCATED,
         restarted=(ends & End.RESTARTED).astype(bool),
-        extras={
-            key: _side_by_side([each.extras[key] for each in trajectories]) for key in trajectories[0].extras
-        },
-        next_states=batch_of(layout, _one_below_another([part.next_states for part in parts])),
+        extras={key: _side_by_side([each.extras[key] for each in parts]) for key in parts[0].extras},
+        next_states=batch_of(layout, _one_below_another([each.next_states for each in parts])),
         terminal_observations=batch_of(layout, terminal_states),
         episodes=_episodes([each[episodes] for each in (returns, lengths, *ends.nonzero())], last_infos, log),
-        memory=request.actor and request.actor.first_memory.nest(memory),
-        infos={
-            key: info_values.joined([each.infos[key] for each in trajectories], as_objects)
-            for key, as_objects in info_keys.items()
-        },
+        memory=order.first_memory
+        and order.first_memory.nest(_one_below_another([each.memory for each in parts])),
+        infos={key: _joined_infos(parts, key, as_objects) for key, as_objects in order.info_keys.items()},
         loose_parts=layout.loose_paths,
     )
     if specs.agents:
-        rollout = unpacked(rollout, specs.agents)
-    return Undelivered(rollout, last_infos, [each for part in parts for each in part.extra_episodes], notes)
+        rollout = unpacked_rollout(rollout, specs.agents)
+    extra = [episode for each in parts for episode in each.extra_episodes]
+    return Undelivered(rollout, last_infos, extra, order.notes)
 
 
 def _episodes(columns: Columns, last_infos: Sequence[Info], log: EpisodeLog) -> list[dict[str, Any]]:
@@ -145,16 +143,27 @@ def _episodes(columns: Columns, last_infos: Sequence[Info], log: EpisodeLog) -> 
     return episodes
 
 
-def _joined_states(shares: Sequence[range], parts: Sequence[Trajectory], history: Columns | None) -> Columns:
-    if history is None:
-        # What came through Ray's object store is read-only.
-        if len(parts) == 1 and all(column.flags.writeable for column in parts[0].states):
-            return parts[0].states
-        return [_side_by_side(columns) for columns in zip(*(part.states for part in parts), strict=True)]
-    for share, part in zip(shares, parts, strict=True):
-        for leaf, column in enumerate(part.states):
-            history[leaf][:, share.start : share.stop] = column
-    return history
+def _joined_states(parts: Sequence[Columns]) -> Columns:
+    # What came through Ray's object store is read-only.
+    if len(parts) == 1 and all(column.flags.writeable for column in parts[0]):
+        return parts[0]
+    return list(map(_side_by_side, zip(*parts, strict=True)))
+
+
+def _joined_infos(parts: Sequence[Trajectory], key: str, as_objects: bool) -> NDArray[Any]:
+    """Floats with NaN for each None, if the other values are numbers of one shape. Otherwise objects."""
+    steps = list(zip(*(each.infos[key] for each in parts), strict=True))
+    values = [value for step in steps for packed in step for value in unpack(packed)]
+    array, present = np.fromiter(values, object), [value for value in values if value is not None]
+    with suppress(ValueError, TypeError):  # as when lists differ in length
+        # The first goes alone, since an array of texts would make each as long as the longest.
+        is_numbers = not as_objects and np.array(present[:1]).dtype.kind in "biuf"
+        if is_numbers and (numbers := np.array(present)).dtype.kind in "biuf":
+            array = np.full((len(values), *numbers.shape[1:]), np.nan)
+            array[slice(None) if len(present) == len(values) else [each is not None for each in values]] = (
+                numbers
+            )
+    return array.reshape(len(steps), len(values) // len(steps), *array.shape[1:])
 
 
 def _joined_rewards(trajectories: Sequence[Trajectory]) -> NDArray[np.float64]:

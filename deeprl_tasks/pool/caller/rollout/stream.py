@@ -17,7 +17,6 @@ import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -26,14 +25,15 @@ from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.errors import NotReady
-from deeprl_tasks.pool.caller.guard import Purpose
-from deeprl_tasks.pool.caller.rollout.joining import Part, Undelivered, join
+from deeprl_tasks.pool.caller.guard import Phase
+from deeprl_tasks.pool.caller.health import Status
+from deeprl_tasks.pool.caller.rollout.joining import Order, Undelivered, join
 from deeprl_tasks.pool.caller.rollout.stepwise import step_through
 from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.protocol.buffers import Slot
 from deeprl_tasks.pool.protocol.messages import Play, Reply
-from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, leaves_of
-from deeprl_tasks.pool.protocol.rollout.packing import PackedPolicy, PickledPolicy
+from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory
+from deeprl_tasks.pool.protocol.rollout.packing import PickledPolicy
 from deeprl_tasks.pool.protocol.rollout.trajectory import ActorStart, Trajectory
 
 # How often the thread looks for workers that have finished.
@@ -43,25 +43,11 @@ _MOST_AHEAD = 1000
 _tickets = count(1)
 
 
-@dataclass(eq=False)
-class _Order:
-    """A rollout that not all workers have played yet."""
-
-    policy: PackedPolicy
-    #: None for a plain policy.
-    first_memory: FirstMemory | None
-    notes: list[Any]
-    #: Its place among the pool's rollouts, from which the policy's seed is derived.
-    number: int
-    slot: Slot | None
-    parts: dict[range, Part] = field(default_factory=dict)
-
-
 class Stream:
     """Rollouts of ``steps`` steps. While it is open, the pool refuses other calls."""
 
     def __init__(self, scheduler: Scheduler, steps: int, ahead: int, info_keys: Collection[str]) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._guard, self._transport = scheduler, scheduler.guard, scheduler.transport
         self._steps = whole_number("steps", steps, minimum=1)
         self._ahead = whole_number("ahead", ahead, minimum=0)
         if self._ahead > _MOST_AHEAD:
@@ -71,9 +57,9 @@ class Stream:
         #: none of the rollouts that a snapshot stored.
         self.single = False
         self.is_in_process = scheduler.transport.settings.processes == 0
-        self._orders: deque[_Order] = deque()
+        self._orders: deque[Order] = deque()
         #: The request that each busy worker is playing, and the order that it belongs to.
-        self._playing: dict[range, tuple[Play, _Order]] = {}
+        self._playing: dict[range, tuple[Play, Order]] = {}
         #: The workers that cannot go on by themselves, each with the reply that has its failures, if any.
         self._stuck: dict[range, Reply[Any] | None] = {}
         self._thread: threading.Thread | None = None
@@ -83,68 +69,74 @@ class Stream:
         self._thread_error: BaseException | None = None
 
     def open(self) -> None:
-        if self._scheduler.table.autoreset is not AutoresetMode.SAME_STEP:
+        guard, table = self._guard, self._scheduler.table
+        guard.check_phase()
+        if table.autoreset is not AutoresetMode.SAME_STEP:
             raise NotReady("A rollout goes on past the ends of episodes. Set the pool's `autoreset` to True.")
-        for stored in self._scheduler.guard.undelivered:
-            _check_alike(stored, self._steps, self._info_keys)
-        self._scheduler.guard.begin_stream(self)
-
-    @property
-    def is_open(self) -> bool:
-        return self._scheduler.guard.stream is self
+        for stored in guard.undelivered:
+            steps, keys = len(stored.rollout.rewards), list(stored.rollout.infos)
+            if steps != self._steps or set(keys) != set(self._info_keys):
+                raise ValueError(
+                    f"The snapshot's rollouts have {steps} steps and the info_keys {keys}, but this call "
+                    f"asks for {self._steps} and {list(self._info_keys)}. Ask for the same, or call reset() "
+                    "to drop them."
+                )
+        table.health.set_status(table.tasks if guard.undelivered else (), Status.READY)
+        table.health.check(table.tasks, to_step=True)
+        guard.stream, guard.phase = self, Phase.STREAMING
 
     def next(self, policy: PickledPolicy, first_memory: FirstMemory | None, notes: list[Any]) -> Undelivered:
         """Order rollouts with ``policy`` until ``ahead`` follow the oldest, and deliver that."""
-        scheduler = self._scheduler
+        undelivered = self._guard.undelivered
 
         def deliver(_: None) -> Undelivered:
-            if (missing := self._ahead + 1 - len(scheduler.guard.undelivered) - len(self._orders)) > 0:
+            if (missing := self._ahead + 1 - len(undelivered) - len(self._orders)) > 0:
                 self._order(policy, first_memory, notes, missing)
             self._advance(block=False)
             if policy.original is not None:  # it is no copy, so it must play before the caller changes it
                 self._finish_all()
-            elif not scheduler.guard.undelivered:
+            elif not undelivered:
                 self._finish_oldest()
-            oldest = scheduler.guard.undelivered.popleft()
-            oldest.log(scheduler.log)
+            (oldest := undelivered.popleft()).log(self._scheduler.log)
             return oldest
 
         with self._callers_turn():
-            oldest = scheduler.call(deliver, None, (), Purpose.STEP)
-        # A snapshot stores named tuples as plain ones.
-        if first_memory and first_memory.fits(
-            leaves := leaves_of(oldest.rollout.memory), (len(scheduler.table.tasks),)
-        ):
-            return oldest._replace(rollout=replace(oldest.rollout, memory=first_memory.nest(leaves)))
-        return oldest
+            return self._guard.call(deliver)
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """In this block all rollouts have been played, and the pool takes other calls."""
-
         with self._callers_turn():
-            self._scheduler.call(self._finish_all, None, (), Purpose.STEP)
+            self._guard.call(self._finish_all)
             yield
 
+    @property
+    def is_open(self) -> bool:
+        return self._guard.stream is self
+
     def close(self) -> None:
-        """Tell the workers to stop, without waiting for them."""
-        scheduler = self._scheduler
-        if not self.is_open or scheduler.guard.is_forked:
+        """Tell the workers to stop, without waiting. If that drops rollouts, it is like an interrupt."""
+        guard, table = self._guard, self._scheduler.table
+        if not self.is_open or guard.phase is Phase.FORKED:
             return
         self._stop_thread()
-        scheduler.transport.stop_rollouts()
-        drops = bool(self._orders or (scheduler.guard.undelivered and not self.single))
-        if drops and self._ahead:
-            # How far each task got is a matter of timing, so its next reset must start from a seed.
-            for task in scheduler.table.tasks:
-                scheduler.table.seeds.renew(task)
-        scheduler.guard.end_stream(drops)
-        self._orders, self._playing = deque(), {}
+        self._transport.stop_rollouts()
+        drops = self._orders or (guard.undelivered and not self.single)
+        # How far each task got is a matter of timing, so its next reset must start from a seed.
+        for task in table.tasks if drops and self._ahead else ():
+            table.seeds.renew(task)
+        if guard.phase in (Phase.STREAMING, Phase.IDLE):
+            self._scheduler.log.commit()
+            table.health.set_status(table.tasks if guard.undelivered else (), Status.AHEAD)
+            guard.phase = Phase.BROKEN if drops else Phase.IDLE
+        if guard.phase is not Phase.IDLE:
+            guard.undelivered.clear()
+        guard.stream, self._orders, self._playing = None, deque(), {}
 
     # Ordering and playing
 
     def _order(self, policy: PickledPolicy, first: FirstMemory | None, notes: list[Any], times: int) -> None:
-        table, transport = self._scheduler.table, self._scheduler.transport
+        table, transport = self._scheduler.table, self._transport
         in_use = [order.policy.weights for order in self._orders if isinstance(order.policy.weights, range)]
         packed = policy.pack(transport.place_for_weights(policy.size, in_use))
         for _ in range(times):
@@ -152,7 +144,9 @@ class Stream:
             # The slot was last that of the rollout which the caller has just finished with.
             slot = Slot(table.rollouts % (self._ahead + 1), self._ahead + 1)
             shared = transport.rollout_states(self._steps, slot) is not None
-            self._orders.append(_Order(packed, first, notes, table.rollouts, slot if shared else None))
+            self._orders.append(
+                Order(packed, first, notes, table.rollouts, self._info_keys, slot if shared else None)
+            )
 
     def _advance(self, block: bool) -> None:
         """Take in the parts that have come, and give each idle worker its next one."""
@@ -172,14 +166,14 @@ class Stream:
             for share, order in idle.items():
                 self._send(share, order)
 
-    def _idle_workers(self) -> dict[range, _Order]:
+    def _idle_workers(self) -> dict[range, Order]:
         """Each worker that has nothing to do, with the oldest order that it has not played."""
-        idle = [share for share in self._scheduler.transport.shares if share not in self._playing]
+        idle = [share for share in self._transport.shares if share not in self._playing]
         return {
             share: order for order in reversed(self._orders) for share in idle if share not in order.parts
         }
 
-    def _send(self, share: range, order: _Order) -> None:
+    def _send(self, share: range, order: Order) -> None:
         scheduler, first = self._scheduler, order.first_memory
         request = Play(
             share,
@@ -203,13 +197,15 @@ class Stream:
     def _take(self, share: range, reply: Reply[Trajectory]) -> None:
         """Note one worker's part, while the buffers still show where it ended."""
         scheduler, trajectory = self._scheduler, reply.values[share.start]
-        request, order = self._playing.pop(share)
+        _, order = self._playing.pop(share)
         ended = trajectory.ends.nonzero()[1] + share.start
         scheduler.show(share)
         scheduler.health.note_ends(ended, trajectory.endings[2])
         scheduler.carries.note_rollout(share, trajectory.carry, ended.tolist())
-        next_states = [column[share.start : share.stop].copy() for column in scheduler.buffers.states]
-        order.parts[share] = Part(request, trajectory, next_states, reply.extra_episodes)
+        trajectory.next_states = [
+            column[share.start : share.stop].copy() for column in scheduler.buffers.states
+        ]
+        trajectory.extra_episodes, order.parts[share] = reply.extra_episodes, trajectory
 
     def _finish_all(self, _: None = None) -> None:
         while self._orders:
@@ -217,8 +213,7 @@ class Stream:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        scheduler, order = self._scheduler, self._orders[0]
-        transport = scheduler.transport
+        scheduler, transport, order = self._scheduler, self._transport, self._orders[0]
         while len(order.parts) < len(transport.shares):
             stuck = [share for share in self._stuck if share not in order.parts]
             for share in stuck[:1]:
@@ -230,35 +225,27 @@ class Stream:
                 else:
                     self._take(share, step_through(scheduler, request, share))
             self._advance(block=not stuck)
-        parts = [order.parts[share] for share in transport.shares]
-        joined = join(
-            parts,
-            self._history(order),
-            scheduler.buffers.layout,
-            scheduler.table.specs[0],
-            scheduler.log,
-            order.notes,
-            self._info_keys,
-        )
-        scheduler.guard.undelivered.append(joined)
+        shared = order.slot and transport.rollout_states(self._steps, order.slot)
+        if shared and (self.single or transport.settings.copy):
+            shared = list(map(np.array, shared))
+        layout, specs = scheduler.buffers.layout, scheduler.table.specs[0]
+        self._guard.undelivered.append(join(order, shared, layout, specs, scheduler.log))
         self._orders.popleft()
-
-    def _history(self, order: _Order) -> list[Any] | None:
-        """The states that the workers have left in shared memory."""
-        transport = self._scheduler.transport
-        views = order.slot and transport.rollout_states(self._steps, order.slot)
-        return list(map(np.array, views)) if views and (self.single or transport.settings.copy) else views
 
     # The caller and the thread take turns
 
     @contextmanager
     def _callers_turn(self) -> Iterator[None]:
         self._stop_thread()
-        self._scheduler.guard.admit_stream()
+        if (guard := self._guard).phase is Phase.STREAMING:
+            guard.phase = Phase.IDLE
+        guard.check_phase()
         try:
             yield
         finally:
-            if not self._scheduler.guard.resume_stream():
+            if guard.phase is Phase.IDLE and guard.stream:
+                guard.phase = Phase.STREAMING
+            if guard.phase is not Phase.STREAMING:  # a call has raised, or the pool is closed
                 self.close()
             elif self._needs_thread():
                 self._caller_is_back.clear()
@@ -267,7 +254,7 @@ class Stream:
 
     def _needs_thread(self) -> bool:
         """Whether a worker has another order waiting, or a reply that only the caller's asking will fetch."""
-        settings = self._scheduler.transport.settings
+        settings = self._transport.settings
         busy = [order for share, (_, order) in self._playing.items() if share not in self._stuck]
         return not self.is_in_process and any(
             settings.backend == "ray" or order is not self._orders[-1] for order in busy
@@ -298,12 +285,3 @@ def _checked_keys(info_keys: Any) -> dict[str, bool]:
     if any(kind is not object and kind is not None for kind in kinds.values()):
         raise TypeError(f"A dict of info_keys must give each key `object` or None, but is {info_keys!r}.")
     return {key: kind is object for key, kind in kinds.items()}
-
-
-def _check_alike(stored: Undelivered, steps: int, info_keys: Collection[str]) -> None:
-    stored_steps, stored_keys = len(stored.rollout.rewards), list(stored.rollout.infos)
-    if stored_steps != steps or set(stored_keys) != set(info_keys):
-        raise ValueError(
-            f"The snapshot's rollouts have {stored_steps} steps and the info_keys {stored_keys}, but this "
-            f"call asks for {steps} and {list(info_keys)}. Ask for the same, or call reset() to drop them."
-        )

@@ -17,28 +17,24 @@ from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool.caller.checkpoints import StateCopy
 from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import Status
-from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.caller.snapshots import loading, saving
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.messages import INSIDE_EVALUATE, Access, Configure, Operation
-from deeprl_tasks.pool.protocol.packed import unpack
+from deeprl_tasks.pool.protocol.messages import INSIDE_EVALUATE, Access, Operation
 
 
 @contextmanager
-def evaluating(
-    scheduler: Scheduler, sampler: ActionSampler, given: Sequence[int | None]
-) -> Iterator[list[int]]:
+def evaluating(scheduler: Scheduler, given: Sequence[int | None]) -> Iterator[list[int]]:
     """Gives the seeds that the block's first reset will use. ``given`` are those that the caller chose."""
     table, guard, health, files = scheduler.table, scheduler.guard, scheduler.health, scheduler.log.files
     with guard.at_rest():
         tasks = _SavedTasks(scheduler)
-        kept = table.seeds, table.rollouts, table.restores, sampler.generator, dict(health.restarts)
+        kept = table.seeds, table.rollouts, table.restores, table.sampler, dict(health.restarts)
         collected, mode, nested = (guard.stream, guard.undelivered), table.autoreset, files.evaluation_start
         try:
             guard.stream, guard.undelivered, files.evaluating = None, deque(), True
             table.seeds = table.seeds.for_evaluation(given)
-            sampler.seed(table.seeds.for_sampling())
+            table.seed_sampler()
             _switch(scheduler, True, AutoresetMode.SAME_STEP)
             yield list(table.seeds.latest)
         finally:
@@ -53,7 +49,7 @@ def evaluating(
                 table.seeds = kept[0]
                 tasks.put_back()
             finally:
-                table.seeds, table.rollouts, table.restores, sampler.generator, health.restarts = kept
+                table.seeds, table.rollouts, table.restores, table.sampler, health.restarts = kept
                 (guard.stream, guard.undelivered), files.evaluation_start = collected, nested
 
 
@@ -61,10 +57,9 @@ def _switch(scheduler: Scheduler, inside: bool, mode: AutoresetMode) -> None:
     table = scheduler.table
     # As a lasting change, this also reaches a task that is rebuilt or replayed meanwhile.
     request = Access(table.tasks, Operation("set", INSIDE_EVALUATE, pickling.dump_data(inside), lasting=True))
-    table.raise_first(scheduler.call(scheduler.ask, request, table.tasks, Purpose.RESET).failures)
+    table.raise_first(scheduler.guard.call(scheduler.ask, request, table.tasks, Purpose.RESET).failures)
     if mode is not table.autoreset:
-        change = Configure(table.tasks, {}, mode, table.autoreset)
-        scheduler.call(scheduler.configure, change, table.tasks, Purpose.RESET)
+        scheduler.configure({}, mode)
 
 
 class _SavedTasks:
@@ -85,9 +80,6 @@ class _SavedTasks:
         self._trees, failures = saving.trees_of(scheduler, wanted) if wanted else ({}, [])
         #: Why each of the tasks that do not come back does not.
         self._problems = {failure.index: f"it {failure.problem}" for failure in failures}
-        for task, tree in self._trees.items():
-            tree["finished"] = self._statuses[task] is Status.FINISHED
-            tree["reset_info"] = unpack(table.reset_infos.get(task, b""))
         buffers, shown = scheduler.transport.buffers, scheduler.dispatcher.shown
         #: The states that the caller got last.
         self._shown = [
@@ -102,7 +94,7 @@ class _SavedTasks:
         except TaskError as error:
             problems |= dict.fromkeys(trees, str(error).splitlines()[0])
         lost = [task for task in self._statuses if task in problems or task not in trees]
-        scheduler.call(self._go_on_without, lost, (), Purpose.RESET)
+        scheduler.guard.call(self._go_on_without, lost, (), Purpose.RESET)
 
     def _note(self, mismatches: dict[int, Any]) -> None:
         self._problems |= {task: mismatch.reason for task, mismatch in mismatches.items()}

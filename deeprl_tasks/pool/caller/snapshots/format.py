@@ -35,12 +35,7 @@ def tree_of(saved: SavedTask, for_file: bool) -> dict[str, Any]:
     changes = saved.changes if "origin" in tree else saved.all_changes
     tree["changes"] = [_stored(change) for change in changes if not (for_file and change.covered)]
     if "origin" in tree:
-        kept = (
-            each
-            for each in saved.episode
-            if not (for_file and isinstance(each, Access) and each.operation.covered)
-        )
-        tree["events"] = [event for request in kept for event in _events(request)]
+        tree["events"] = [event for request in saved.episode for event in _events(request, for_file)]
     return tree
 
 
@@ -62,19 +57,13 @@ def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: A
     episode: list[Request[Any]] = []
     if "origin" in tree:
         setting = tree["origin"].get("autoreset")
-        # The last two make the record go on with the settings that the task has from now on.
-        for kind, event in [
-            *tree.get("events", ()),
-            ("options", tree["options"]),
-            ("autoreset", autoreset.value),
-        ]:
+        from_now_on = [("options", tree["options"]), ("autoreset", autoreset.value)]
+        for kind, event in [*tree.get("events", ()), *from_now_on]:
             setting = event if kind == "autoreset" else setting
             try:
                 episode.append(_request(task, kind, event, AutoresetMode(setting)))
             except (TypeError, ValueError, IndexError) as error:
-                raise SnapshotError(
-                    f"The saved episode of task {task} is damaged ({error}).", task
-                ) from error
+                raise SnapshotError(f"Task {task}'s saved episode is damaged ({error}).", task) from error
     saved = SavedTask(checkpoint, list(map(_operation, tree["changes"])), episode)
     names = (change.name for change in saved.all_changes if change.kind != "write")
     if any(part.startswith("__") for name in names for part in name.split(".")):
@@ -82,7 +71,7 @@ def _saved_task(tree: dict[str, Any], checkpoint: bytes, task: int, autoreset: A
     return saved
 
 
-def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
+def _events(request: Request[Any], for_file: bool) -> Iterator[tuple[str, Any]]:
     (task,) = request.tasks
     match request:
         case Steps(actions=list() as steps):
@@ -90,10 +79,10 @@ def _events(request: Request[Any]) -> Iterator[tuple[str, Any]]:
         case Steps():
             yield "actions", request.actions[:, 0]  # type: ignore[call-overload]
         case Reset():
-            yield (
-                "start",
-                (request.seeds[task], pickling.load_options(request.options[task]), request.new_game),
-            )
+            options = pickling.load_options(request.options[task])
+            yield "start", (request.seeds[task], options, request.new_game)
+        case Access() if for_file and request.operation.covered:
+            pass
         case Access() if request.operation.lasting:
             yield "change", _stored(request.operation)
         case Access():
@@ -112,13 +101,13 @@ def _request(task: int, kind: str, event: Any, autoreset: AutoresetMode) -> Requ
             return Steps(
                 [task], [[action] for action in event] if isinstance(event, list) else event[:, None]
             )
-        case "start" | "reset":  # versions 1 and 2 have the second, and only after a lost life
-            seed, options, new_game = event if kind == "start" else (None, event, False)
+        case "start":
+            seed, options, new_game = event
             return Reset([task], {task: seed}, {task: pickling.dump_options(options)}, new_game)
         case "change":
             return Access([task], _operation(event))
-        case "call" | "seed":
-            name, arguments = event if kind == "call" else ("seed", event)
+        case "call":
+            name, arguments = event
             if (operation := Operation("call", name, pickling.dump_code(arguments))).is_move:
                 return Access([task], operation)
         case "reseed":

@@ -12,11 +12,9 @@ from typing import Any, TypeAlias
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
 from deeprl_tasks.pool import upgrade
-from deeprl_tasks.pool.caller import resets
 from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.health import Status
 from deeprl_tasks.pool.caller.rollout.joining import Undelivered
-from deeprl_tasks.pool.caller.sampling import ActionSampler
 from deeprl_tasks.pool.caller.scheduler import Scheduler
 from deeprl_tasks.pool.caller.snapshots import codec, files, format
 from deeprl_tasks.pool.caller.task_table import TaskTable
@@ -45,7 +43,7 @@ _ONE_PROCESS = (
 )
 
 
-def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, Any], strict: bool) -> Any:
+def load(scheduler: Scheduler, snapshot: Mapping[str, Any], strict: bool) -> Any:
     """Go back to what ``saving.take`` gave, and return the tasks' states."""
     table = scheduler.table
     if len(snapshot["tasks"]) != len(table.tasks):
@@ -63,26 +61,24 @@ def load(scheduler: Scheduler, sampler: ActionSampler, snapshot: Mapping[str, An
     def go_on(mismatches: dict[int, Mismatch]) -> None:
         table.seeds.latest, table.seeds.unused = snapshot["seeds"]["latest"], snapshot["seeds"]["owed"]
         table.seeds.evaluations = snapshot["seeds"].get("evaluations", 0)
-        table.rollouts, sampler.generator = snapshot["rollouts"], snapshot["sampler"]
+        table.rollouts, table.sampler = snapshot["rollouts"], snapshot["sampler"]
         scheduler.guard.undelivered = deque(
             Undelivered.loaded(codec.decode(each)) for each in snapshot["undelivered"]
         )
         scheduler.health.set_status(table.tasks if scheduler.guard.undelivered else (), Status.AHEAD)
         scheduler.log.resume(snapshot["log"])
         if anew := sorted(mismatches):
-            resets.start_anew(scheduler, anew)
+            scheduler.recovery.rebuild(anew, scheduler.transport.shares)
+            scheduler.finish_reset(table.reset_request(anew, {}, {}, new_game=True))
         for task in anew:
-            logger.warning(
-                "Task %d (%s) starts anew: %s.", task, table.name_of(task), mismatches[task].reason
-            )
-            table.reset_infos[task] = pack_info(
-                unpack(table.reset_infos.get(task, b"")) | {"restarted": True}
-            )
+            logger.warning("%s starts anew: %s.", table.title(task), mismatches[task].reason)
+            info = unpack(table.reset_infos.get(task, b""))
+            table.reset_infos[task] = pack_info(info | {"restarted": True})
 
     return replace_tasks(scheduler, table.tasks, trees, go_on, strict=strict, in_place=False)
 
 
-def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, int]) -> Any:
+def restore(scheduler: Scheduler, captures: dict[int, bytes], given: list[int | None]) -> Any:
     """Restore each task's capture, give some tasks new random numbers, and return the states."""
     table = scheduler.table
     opened = {each: files.unseal_capture(each) for each in set(captures.values())}
@@ -95,7 +91,7 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], seeds: dict[int, i
         scheduler.guard.drop_undelivered()
         for task in trees:
             table.seeds.used(task)  # or its next reset would part from the original's
-        if seeds:
+        if seeds := {task: seed for task, seed in zip(trees, given, strict=True) if seed is not None}:
             table.raise_first(scheduler.ask(Reseed(list(seeds), seeds)).failures)
 
     return replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
@@ -139,7 +135,7 @@ def rehearse(scheduler: Scheduler, snapshot: Mapping[str, Any]) -> None:
         }
 
     with scheduler.guard.at_rest():
-        mismatches = scheduler.call(stage, None, list(trees), Purpose.INSPECT) if trees else {}
+        mismatches = scheduler.guard.call(stage, None, list(trees)) if trees else {}
     if mismatches:
         raise _refusal(table, mismatches, "Nothing was written. Pass strict=False to save it all the same.")
 
@@ -184,7 +180,7 @@ def replace_tasks(
         go_on(staged.values)
         return transport.buffers and scheduler.states(tasks)
 
-    result = scheduler.call(exchange, None, tasks, Purpose.RESET)
+    result = scheduler.guard.call(exchange, None, tasks, Purpose.RESET)
     if isinstance(result, TaskError):
         raise result  # outside the call, since the pool is as it was
     return result
@@ -255,7 +251,7 @@ def _missing_changes(present: list[Operation], wanted: list[Operation]) -> list[
 def _refusal(table: TaskTable, mismatches: dict[int, Mismatch], advice: str) -> SnapshotError:
     task, *others = sorted(mismatches)
     return SnapshotError.from_fields(
-        f"Task {task} ({table.name_of(task)}) does not come back: {mismatches[task].reason}."
+        f"{table.title(task)} does not come back: {mismatches[task].reason}."
         + (f" Nor do tasks {others}." if others else ""),
         task,
         advice=f"The pool is as it was. {advice}".strip(),

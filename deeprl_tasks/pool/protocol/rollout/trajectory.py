@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deeprl_tasks.pool.protocol.buffers import Columns
-from deeprl_tasks.pool.protocol.rollout.info_values import InfoValues
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.gym import masks
@@ -50,8 +49,8 @@ class Trajectory:
     memory: Leaves
     actions: Any = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
-    #: The values of each of `info_keys`.
-    infos: dict[str, InfoValues] = field(default_factory=dict)
+    #: For each of `info_keys` and each step, a packed list with each task's value or None.
+    infos: dict[str, list[bytes]] = field(default_factory=dict)
     #: The rows of `Buffers.end_arrays` for each end, in the order of `ends.nonzero()`.
     endings: Columns = field(default_factory=list)
     #: For each end, what the episode log needs of its info. Empty if it needs nothing.
@@ -60,6 +59,9 @@ class Trajectory:
     part_rewards: NDArray[np.float64] | None = None
     #: What follows the last step.
     carry: Carry = field(init=False)
+    #: The caller adds these two, from the buffers and from the reply.
+    next_states: Columns = field(default_factory=list)
+    extra_episodes: list[tuple[int, float, int]] = field(default_factory=list)
 
     def add_extras(self, extras: Any) -> None:
         if self.actions and extras.keys() != self.extras.keys():

@@ -1,21 +1,12 @@
 """Plays a policy one step at a time. For an actor, it keeps the memory and puts together what is seen."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from deeprl_tasks.pool.protocol.actions import Actions
-from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
-from deeprl_tasks.pool.protocol.agents.layout import (
-    ACTING,
-    FLAGS,
-    PRESENT,
-    Agents,
-    has,
-)
 from deeprl_tasks.pool.protocol.rollout.actors import Actor, Seen
 from deeprl_tasks.pool.protocol.rollout.memory import FirstMemory, Leaves
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, PolicyOutput, asker, check_policy, on_arrays
@@ -42,8 +33,7 @@ class Driver:
         self.ask, self._ids, self._method_masks = ask, np.array(tasks, np.int64), method_masks
         self.is_actor = actor is not None
         if actor is not None:
-            self._first, self._carry = actor
-            self._carry = self._carry._replace(memory=[leaf.copy() for leaf in self._carry.memory])
+            self._first, self._carry = actor.first_memory, deepcopy(actor.carry)
 
     @classmethod
     def after_reset(
@@ -124,20 +114,14 @@ class Driver:
 
     def state_dict(self) -> dict[str, Any]:
         """All that the driver keeps, as plain data."""
-        if not self.is_actor:
-            return {}
-        starts, rewards, info_masks, _ = self._carry
-        copies = Carry(starts.copy(), rewards.copy(), info_masks and list(info_masks), self.memory)
-        return copies._asdict()
+        return deepcopy(self._carry._asdict()) if self.is_actor else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not state and not self.is_actor:
             return
         if not (state and self.is_actor and self._first.fits(state["memory"], self._ids.shape)):
             raise ValueError("The saved memory is not of this policy's form. Use the policy that saved it.")
-        starts, rewards, info_masks, memory = (state[field] for field in Carry._fields)
-        copies = [leaf.copy() for leaf in memory]
-        self._carry = Carry(starts.copy(), rewards.copy(), info_masks and list(info_masks), copies)
+        self._carry = Carry(*(deepcopy(state[field]) for field in Carry._fields))
 
     def _mask(self, states: Any) -> Any:
         if self._method_masks is not None:
@@ -151,24 +135,6 @@ class Driver:
             if any(mask is not None for mask in found.values()):
                 return {agent: None if mask is None else _as_bools(mask) for agent, mask in found.items()}
         return self._carry.masks and _stacked(self._carry.masks)
-
-
-class AgentsDriver:
-    """Shows a driver's policy the agents' states, and checks its actions against who had to act."""
-
-    _flags: NDArray[np.uint8]
-
-    def __init__(self, driver: Driver, agents: Agents) -> None:
-        self._driver, self._agents, self._check = driver, agents, AgentsActionChecker(agents.actions)
-
-    def act(self, packed: Any) -> Any:
-        self._flags = packed[FLAGS]
-        return self._driver.act(
-            self._agents.states_in(packed), has(self._flags, ACTING), has(self._flags, PRESENT)
-        )
-
-    def check(self, actions: Any, count: int) -> Actions:
-        return self._check(actions, self._flags & ACTING)
 
 
 def first_memory(policy: Policy, observation_space: Any, action_space: Any) -> FirstMemory | None:
