@@ -10,15 +10,15 @@ import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes.util import find_library
 from functools import cache
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+from deeprl_tasks.common.imports import ImportHook
 from deeprl_tasks.errors import MissingDependency
 
 # Once collected, a viewer's MjrContext would delete the textures of the context that is current by then.
@@ -27,8 +27,8 @@ _kept: dict[int, Any] = {}
 
 def allow_drawing_without_display() -> None:
     """Call this before an env is built, since some draw in their constructors. It imports nothing."""
-    if _Repairer not in sys.meta_path:  # with a display too, where viewers must still be kept apart
-        sys.meta_path.insert(0, _Repairer)
+    if _HOOK not in sys.meta_path:  # with a display too, where viewers must still be kept apart
+        sys.meta_path.insert(0, _HOOK)
         for name in _REPAIRS.keys() & sys.modules.keys():
             _REPAIRS[name](sys.modules[name])
 
@@ -106,17 +106,11 @@ _REPAIRS: dict[str, Callable[[ModuleType], None]] = {
 }
 
 
-class _Repairer(SourceFileLoader):
-    """Finds and loads those of the modules that are imported later."""
+@contextmanager
+def _repairing(module: ModuleType) -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # GLFW's, that there is no display
+        yield
+    _REPAIRS[module.__name__](module)
 
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _REPAIRS else None
-        if spec and spec.origin:
-            spec.loader = cls(name, spec.origin)
-        return spec
 
-    def exec_module(self, module: ModuleType) -> None:
-        with warnings.catch_warnings(action="ignore"):  # GLFW's, that there is no display
-            super().exec_module(module)
-        _REPAIRS[self.name](module)
+_HOOK = ImportHook(_repairing, _REPAIRS)

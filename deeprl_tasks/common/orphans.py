@@ -25,7 +25,11 @@ if sys.platform == "win32":
 
 PREFIX = "DEEPRL_TASKS_WORKER_"
 #: Job schedulers signal every process of a job at once, which is just when the guardian is needed.
-IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+IGNORED_SIGNALS = [
+    name
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+    if hasattr(signal, name)
+]
 #: Makes a worker give up what it is doing. Programs have hardly any other use for this signal.
 INTERRUPT_SIGNAL = getattr(signal, "SIGIO", None)
 
@@ -206,8 +210,7 @@ def _is_over(leader: Leader, seconds_left: dict[int, float]) -> bool:
 
 def _guard(grace: float, path: list[str], parent: int) -> None:
     for name in IGNORED_SIGNALS:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     leaders: dict[int, Leader] = {}
     # Counted in ticks, which stop while the job is suspended.
     seconds_left: dict[int, float] = {}

@@ -1,9 +1,12 @@
 """Envs with habits that show only if they share a process."""
 
 import ctypes
+import importlib
+import itertools
 import os
 import random
 import time
+from functools import wraps
 
 import gymnasium
 import numpy as np
@@ -129,6 +132,74 @@ class AtEnds(Plain):
         global episodes
         episodes += self.steps == 5
         return episodes + super().reward(action)
+
+
+def counter():
+    count = 0
+
+    def advance():
+        nonlocal count
+        return (count := count + 1)
+
+    return advance
+
+
+def remembering(function):
+    results = []
+
+    @wraps(function)
+    def wrapper(*arguments):
+        results.append(function(*arguments))
+        return sum(results)
+
+    return wrapper
+
+
+def tally():
+    tally.count = getattr(tally, "count", 0) + 1
+    return tally.count
+
+
+ADVANCE, NUMBERS = {"by one": counter()}, (number for number in itertools.count())
+
+
+class InClosure(Plain):
+    def reward(self, action):
+        return float(ADVANCE["by one"]())
+
+
+class InDecorator(Plain):
+    @remembering
+    def reward(self, action):
+        return float(action)
+
+
+class InDefault(Plain):
+    def reward(self, action):
+        return self.moves(action)
+
+    @staticmethod
+    def moves(action, made=[]):  # noqa: B006
+        made.append(action)
+        return float(len(made))
+
+
+class InAttribute(Plain):
+    def reward(self, action):
+        return float(tally())
+
+
+class InIterator(Plain):
+    def reward(self, action):
+        return float(next(NUMBERS))
+
+
+class InLaterLibrary(Plain):
+    """Loads the C library in its first step, by a name that its code does not show."""
+
+    def reward(self, action):
+        self.library = vars(self).get("library") or vars(importlib.import_module("ctypes"))["CDLL"](None)
+        return float(self.library.rand() % 1000)
 
 
 class InEnvironment(Plain):

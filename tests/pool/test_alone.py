@@ -111,6 +111,58 @@ def pair(open_pool, kind, count=3, **arguments):
     return open_pool(kind, count, **arguments), open_pool(kind, count, processes=count, **arguments)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(habits.InClosure, habits.InDecorator, habits.InDefault, habits.InAttribute, habits.InIterator),
+        habits.InLaterLibrary,
+    ],
+)
+def test_a_world_that_is_out_of_sight_gets_a_process_too(open_pool, kind):
+    pool = open_pool(kind, 2, start_method="fork")
+    pool.reset()
+    for _ in range(3):
+        first, second = pool.step([1, 1])[1]
+        assert first == second
+    assert len(set(pool.pids)) == 2
+
+
+@pytest.mark.parametrize(
+    ("library", "world", "move", "sign"),
+    [
+        ("numpy", "{'table': numpy.zeros(2**24), 'at': 0}", "WORLD['at'] += 1", "WORLD"),
+        ("numpy", "numpy.zeros(2**24)", "WORLD[: 2**16] = self.np_random.random()", "WORLD"),
+        ("os", "os.environ.update(LEVEL='1')", "os.environ.pop('LEVEL', None)", "LEVEL"),
+        ("Box2D", "Box2D.b2World()", "WORLD.Step(1, 1, 1)", "WORLD, with a native"),
+        ("pygame", "pygame.display.set_mode((8, 8))", "pygame.display.get_surface().fill(99)", "display"),
+        ("matplotlib.pyplot", "None", "matplotlib.pyplot.plot([action])", "current figure"),
+        pytest.param(
+            "numba", "numba.njit(lambda: random.random())", "WORLD()", "numba's", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_world_in_a_library_or_a_large_value_is_noticed(
+    open_pool, tmp_path, monkeypatch, caplog, library, world, move, sign
+):
+    pytest.importorskip(library)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    source = f"""
+        import random, {library}
+        from tests.pool.habits import Plain
+        WORLD = {world}
+        class Env(Plain):
+            def reward(self, action):
+                {move}
+                return 0.0
+    """
+    (tmp_path / "hidden_world.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    pool = open_pool("hidden_world:Env", 2, start_method="fork")
+    pool.reset(), pool.step([0, 0])
+    assert len(set(pool.pids)) == 2 and sign in caplog.text
+
+
 def test_a_move_in_a_rollout_changes_nothing(open_pool, cores, tmp_path):
     cores(2)
     pools, results = pair(open_pool, habits.AtEnds, 4), []
@@ -252,6 +304,35 @@ def test_the_scripts_settings_reach_workers_and_their_replacements(open_pool, mo
     assert found == expected and draw != other_draw
 
 
+def test_what_the_script_has_put_into_functions_reaches_the_workers(open_pool, module):
+    config = module(
+        "user_functions",
+        """
+        import contextlib
+        def setting(value):
+            def access(new=None):
+                nonlocal value
+                return (value := new or value)
+            return access
+        level, started, MISSING, RATES = setting(1), setting(False), object(), [1]
+        class Rules:
+            @staticmethod
+            @contextlib.contextmanager
+            def known(new=MISSING, names=[]):
+                names += [] if new is MISSING else [new]
+                yield names
+        def read(rates=RATES, *, depth=1):
+            with Rules.known() as names:
+                return [level(), started(), names, read.scale, rates, RATES, depth]
+        """,
+    )
+    with config.Rules.known("maze"):
+        config.level(2), config.started(True)
+    config.read.scale, config.RATES, config.read.__kwdefaults__["depth"] = 3, [4], 5
+    found = open_pool(habits.Plain, 1).apply(lambda task: importlib.import_module("user_functions").read())
+    assert found == [[2, False, ["maze"], 3, [1], [4], 5]]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "setting", "number"),
@@ -323,3 +404,25 @@ def test_an_installed_package_of_envs_gets_its_settings_and_is_watched(open_pool
     pool = open_pool("installed_envs:Walker", 2)
     pool.reset()
     assert pool.step([0, 0])[1].tolist() == [3, 3]
+
+
+def test_an_installed_package_that_a_task_only_uses_is_watched(open_pool, tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "installed_engine").mkdir(parents=True)
+    (package / "world.py").write_text("position = 0")
+    (package / "__init__.py").write_text(
+        "from installed_engine import world\n"
+        "def move():\n    world.position += 1\n    return world.position\n"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+
+    class Walker(habits.Plain):
+        def reward(self, action):
+            return float(self.engine.move())
+
+        def begin(self, seed):
+            self.engine = importlib.import_module("installed_engine")
+            return 0
+
+    pool = open_pool(Walker, 2, start_method="fork")
+    pool.reset()
+    assert pool.step([0, 0])[1].tolist() == [1, 1]

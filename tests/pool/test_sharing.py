@@ -148,6 +148,22 @@ def test_a_variable_that_is_set_once_or_to_one_value_is_no_conflict(open_pool, c
     assert len(set(open_pool(build, 3, **FORK).pids)) == 1 and not caplog.messages
 
 
+def test_a_variable_that_is_set_only_around_an_import_is_no_conflict(
+    open_pool, caplog, tmp_path, monkeypatch
+):
+    (tmp_path / "like_pygame.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def draw(task):
+        os.environ["DRIVER"] = "dummy"
+        importlib.import_module("like_pygame")
+        del os.environ["DRIVER"]
+
+    pool = open_pool(Counter, 2, **FORK)
+    pool.apply(draw)
+    assert len(set(pool.pids)) == 1 and not caplog.messages
+
+
 def test_names_for_the_global_generators_are_no_conflict(open_pool, caplog, tmp_path, monkeypatch):
     (tmp_path / "with_draws.py").write_text(
         "import random, numpy\n"

@@ -10,8 +10,8 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import partial, reduce
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,14 @@ import numpy as np
 from deeprl_tasks.common.layers import class_at
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.pool.protocol import module_state, pickling
-from deeprl_tasks.pool.protocol.module_state import KNOWN, digest, is_own, module_name_of, package_of
+from deeprl_tasks.pool.protocol.module_state import (
+    KNOWN,
+    digest,
+    is_own,
+    module_name_of,
+    package_of,
+    variables_of,
+)
 
 _ENV_BASES = (
     *("gymnasium.Env", "gym.Env", "pettingzoo.AECEnv", "pettingzoo.ParallelEnv"),
@@ -30,11 +37,17 @@ _DATA = {
     *("builtins", "argparse", "collections", "datetime", "decimal", "fractions", "functools", "pathlib"),
     *("types", "numpy", "pandas", "torch", "omegaconf", "ml_collections", "gymnasium", "gym"),
 }
+_TOO_LARGE = "too large"
+_NOT_SENT = (
+    "{} has another value in your process than after an import, and cannot be sent to the workers. "
+    "If tasks need it, set it in initializer."
+)
 
 
 class _Setting(NamedTuple):
-    #: The names that lead from the module to the value.
-    path: tuple[str, ...]
+    #: The names that lead from the module to the value's class or function, and the value's own.
+    owners: tuple[str, ...]
+    name: str
     digest: Any
     #: Equal for two names of one object.
     identity: int
@@ -65,28 +78,28 @@ class ModuleSettings:
     def apply(self, load: Callable[[pickling.Packed], Any]) -> None:
         """Loading a value may import more modules, which then get theirs."""
         while name := next((name for name in self._modules if name in sys.modules), None):
+            settings = self._modules.pop(name)
             # Twice, since overwriting one value changes any other that holds it.
-            for setting in self._modules.pop(name) * 2:
-                try:
-                    self._apply(sys.modules[name], setting, load)
-                except Exception:
-                    notice(
-                        f"{'.'.join((name, *setting.path))} has another value in your process than after an "
-                        "import, and cannot be sent to the workers. If tasks need it, set it in initializer."
-                    )
+            for is_last in (False, True):
+                holders = module_state.holders(sys.modules[name], is_own(name))
+                for setting in settings:
+                    try:
+                        self._apply(name, holders[setting.owners], setting, load)
+                    except Exception:
+                        if is_last:
+                            notice(_NOT_SENT.format(".".join((name, *setting.owners, setting.name))))
 
-    def _apply(self, module: Any, setting: _Setting, load: Callable[[Any], Any]) -> None:
-        *owners, name = setting.path
-        holder = reduce(getattr, owners, module)
-        present = vars(holder).get(name)
-        if name not in vars(holder) or _digest(present, module.__name__) != setting.digest:
+    def _apply(self, module: str, holder: Any, setting: _Setting, load: Callable[[Any], Any]) -> None:
+        variables = variables_of(holder)
+        present = variables.get(setting.name)
+        if setting.name not in variables or _digest(present, module) != setting.digest:
             if self._objects.get(setting.identity, present) is present:
                 value = load(setting.packed)
                 # Default arguments and closures may hold the present object, so it stays if it can.
                 claims = {identity for identity, each in self._objects.items() if each is present}
                 stays = claims <= {setting.identity} and _overwrite(present, value)
                 self._objects[setting.identity] = present if stays else value
-            setattr(holder, name, self._objects[setting.identity])
+            module_state.assign(holder, setting.name, self._objects[setting.identity])
         elif not isinstance(setting.digest, str):
             self._objects.setdefault(setting.identity, present)
 
@@ -107,32 +120,34 @@ def _settings_of(module: str, pack: Callable[[Any], Any], same_machine: bool) ->
     own, root = is_own(module), os.path.dirname(module_state.file_of(module))
     for _ in range(module.count(".") + hasattr(sys.modules[module], "__path__")):
         root = os.path.dirname(root)
-    for owners, holder in module_state.holders(sys.modules[module]):
-        for name, value in module_state.data_in(vars(holder)):
-            is_data = _is_data(value, module)
+    for owners, holder in module_state.holders(sys.modules[module], own).items():
+        for name, value in module_state.data_in(variables_of(holder)):
+            is_data, is_private = (
+                _is_data(value, module),
+                name.startswith("_") or type(holder) is FunctionType,
+            )
             # A private flag says what its process has done, such as starting a simulator.
-            if (
-                not (own and is_data and type(value) is not bool)
-                if name.startswith("_")
-                else not (own or is_data)
-            ):
+            if not (own and is_data and type(value) is not bool if is_private else own or is_data):
                 continue
             found, packed = _digest(value, module), None
             with suppress(Exception):
                 if not same_machine and root in repr(value):
                     continue  # there, the module may be in another folder
-                if is_data and found != module_state.TOO_LARGE:
+                if is_data and found != _TOO_LARGE:
                     packed = pack(value)
-            yield _Setting((*owners, name), found, id(value), packed)
+            yield _Setting(owners, name, found, id(value), packed)
 
 
 def _is_data(value: Any, module: str) -> bool:
-    home = module_name_of(value)
+    home = module_name_of(value[0] if type(value) is list and value else value)
     return package_of(home) in (*_DATA, package_of(module), "__main__") or is_own(home)
 
 
 def _digest(value: Any, module: str) -> Any:
-    return digest(value, with_draws=False) if _is_data(value, module) else type(value).__name__
+    if not _is_data(value, module):
+        return type(value).__name__
+    found = digest(value, watching=False)
+    return found.checksum if found.is_whole else _TOO_LARGE
 
 
 def _overwrite(present: Any, value: Any) -> bool:

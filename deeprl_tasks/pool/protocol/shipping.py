@@ -22,7 +22,6 @@ from deeprl_tasks.pool.protocol.module_settings import ModuleSettings
 from deeprl_tasks.pool.protocol.output import OutputSettings
 from deeprl_tasks.pool.protocol.pickling import ArrayStore, Packed
 from deeprl_tasks.pool.protocol.program import Program
-from deeprl_tasks.pool.protocol.shared_memory import anonymous_file
 from deeprl_tasks.tasks.gym.envs import signature_of
 from deeprl_tasks.tasks.gym.ids import find_spec, old_gym_ids
 
@@ -44,8 +43,6 @@ class TaskRecipe:
     global_state: bool = False
     close_timeout: float | None = None
     threads: bool = False
-    #: The env ids that the caller registered, with Gymnasium and with old Gym.
-    registrations: Any = None
     #: The large arrays that the packed functions left out, unless the transport has them in a file.
     arrays: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     #: The descriptors that the packed functions need. Each worker has them under the same numbers.
@@ -57,6 +54,7 @@ class TaskRecipe:
     output: OutputSettings | None = None
     #: None for a worker that has the caller's modules.
     modules: ModuleSettings | None = None
+    registrations: "Registrations | None" = None
 
 
 class CannotShip(TypeError):
@@ -83,10 +81,7 @@ def pack(recipe: TaskRecipe, same_machine: bool = True) -> TaskRecipe:
     with handles.collecting(same_machine) as descriptors:
         packed = {key: pack_function("task_fn", task_fn) for key, task_fn in distinct.items()}
         initializer = recipe.initializer and pack_function("initializer", recipe.initializer)
-        registrations = (
-            _pack_specs(gymnasium.registry, "gymnasium", same_machine),
-            _pack_specs(old_gym_ids(), "gym", same_machine),
-        )
+        registrations = Registrations(same_machine)
     pickles = [each.pickled for each in packed.values()]
     modules = ModuleSettings(lambda value: CapturesPickler(store, same_machine).pack(value), same_machine)
     return dataclasses.replace(
@@ -111,54 +106,26 @@ def _pack_function(name: str, function: Any, pickler: CapturesPickler) -> Packed
         raise CannotShip(f"{what} cannot be pickled ({error})") from error
 
 
-class Unpacker:
-    """A worker's view of a recipe, packed or not. It loads only the functions that it is asked for.
+class Registrations:
+    """The env ids that the caller has registered, with Gymnasium and with old Gym."""
 
-    ``array_file`` has the recipe's large arrays, if the transport has taken them out.
-    """
+    def __init__(self, same_machine: bool) -> None:
+        self._specs = {library: _pack_specs(library, same_machine) for library in ("gymnasium", "gym")}
 
-    def __init__(self, recipe: TaskRecipe, array_file: int = -1) -> None:
-        self._task_fns, self._initializer = recipe.task_fns, recipe.initializer
-        self._array_file = array_file
-        if recipe.arrays:
-            self._array_file = anonymous_file()
-            captured.write_arrays(self._array_file, recipe.arrays)
-        registrations: list[dict[str, bytes]] = recipe.registrations or [{}, {}]
-        self._specs, self._old_specs = registrations
+    def apply(self) -> None:
+        """In a worker: register them with each library that has been imported since the last call."""
+        for library in self._specs.keys() & sys.modules.keys():
+            # A module that registers its ids on import will find them here already.
+            warnings.filterwarnings("ignore", message=".*Overriding environment")
+            for env_id, pickled in self._specs.pop(library).items():
+                with suppress(Exception):  # an id that this pool may never use must not stop it
+                    if pickled not in _registered:
+                        _registry_of(library)[env_id] = pickling.load(pickled)
 
-    def initialize(self) -> None:
-        """Register the caller's env ids and call the initializer, unless that has been done."""
-        _register(self._specs, gymnasium.registry)
-        self._specs = {}
-        if isinstance(self._initializer, Packed):
-            self._initializer = _load("initializer", self._initializer, self._array_file)
-        if self._initializer is not None:
-            self._initializer()
-            self._initializer = None
-
-    def get(self, task: int) -> Any:
-        """The task's function. If it was packed, this is a new copy, with all that it captures."""
-        task_fn = self._task_fns[task % len(self._task_fns)]
-        if isinstance(task_fn, Packed):
-            captured.forget_classes(captured.script_env_classes())
-            task_fn = _load("task_fn", task_fn, self._array_file)
-            if self._old_specs and self._needs_old_gym(task_fn):
-                __import__("gym")
-                _register(self._old_specs, old_gym_ids())
-                self._old_specs = {}
-        return task_fn
-
-    def load(self, packed: Packed) -> Any:
-        return captured.unpack(packed, self._array_file)
-
-    def _needs_old_gym(self, task_fn: Any) -> bool:
-        function = getattr(task_fn, "__wrapped__", task_fn)
-        names = getattr(getattr(function, "__code__", None), "co_names", ())
-        return (
-            "gym" in sys.modules
-            or "gym" in names
-            or (isinstance(task_fn, str) and task_fn in self._old_specs and find_spec(task_fn) is None)
-        )
+    def import_library_of(self, env_id: str) -> None:
+        """``make`` looks among old Gym's ids only if that has been imported."""
+        if env_id in self._specs.get("gym", ()) and find_spec(env_id) is None:
+            __import__("gym")
 
 
 class _DeferredEntryPoint:
@@ -173,7 +140,7 @@ class _DeferredEntryPoint:
         self._loaded: Any = None
 
     def __call__(self, **kwargs: Any) -> Any:
-        entry_point = self._loaded or _load(self._what, self._packed)
+        entry_point = self._loaded or load_function(self._what, self._packed)
         if len(self._packed.pickled) > 16 * captured.LARGE_BYTES:
             self._loaded = entry_point  # a copy for each task would multiply its arrays
         return entry_point(**kwargs)
@@ -188,12 +155,16 @@ def _from_script(value: Any) -> Any:
     return getattr(sys.modules["__main__"], name, value) if module == "__main__" else value
 
 
-def _pack_specs(registry: dict[str, Any], library: str, same_machine: bool) -> dict[str, bytes]:
+def _registry_of(library: str) -> dict[str, Any]:
+    return old_gym_ids() if library == "gym" else gymnasium.registry
+
+
+def _pack_specs(library: str, same_machine: bool) -> dict[str, bytes]:
     packed = {}
     placeholders = [
         *filter(inspect.isfunction, getattr(sys.modules.get(f"{library}.envs"), "__dict__", {}).values())
     ]
-    for env_id, spec in registry.items():
+    for env_id, spec in _registry_of(library).items():
         entry_point = _from_script(getattr(spec, "entry_point", None))
         if callable(entry_point):
             if entry_point in placeholders:
@@ -210,20 +181,10 @@ def _pack_specs(registry: dict[str, Any], library: str, same_machine: bool) -> d
 
 def note_registered_ids() -> None:
     """In a template. Its forks then load only the ids that the caller has added or changed."""
-    _registered.update(_pack_specs(gymnasium.registry, "gymnasium", same_machine=True).values())
+    _registered.update(_pack_specs("gymnasium", same_machine=True).values())
 
 
-def _register(specs: dict[str, bytes], registry: dict[str, Any]) -> None:
-    if specs:
-        # A module that registers its ids on import will find them here already.
-        warnings.filterwarnings("ignore", message=".*Overriding environment")
-    for env_id, pickled in specs.items():
-        with suppress(Exception):  # an id that this pool may never use must not stop it
-            if pickled not in _registered:
-                registry[env_id] = pickling.load(pickled)
-
-
-def _load(what: str, packed: Packed, array_file: int = -1) -> Any:
+def load_function(what: str, packed: Packed, array_file: int = -1) -> Any:
     if not packed.pickled:
         raise CannotShip(f"{what} cannot be pickled")
     try:

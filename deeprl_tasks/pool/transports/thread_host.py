@@ -13,8 +13,8 @@ import threading
 import time
 import traceback
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +35,8 @@ from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, STOPPED, TICK
 from deeprl_tasks.pool.transports import wire
 from deeprl_tasks.pool.transports.channel import Channel
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, is_overdue
+from deeprl_tasks.pool.worker.factory import TaskFactory
+from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.pool.worker.sharing import SharingWatch
 from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
@@ -57,11 +59,11 @@ class Letters(Request[Any]):
 
 
 class _Thread(ProcessWrapper):
-    """The worker of one task. It shares what belongs to the whole process with ``host``."""
+    """The worker of one task."""
 
-    def __init__(self, surroundings: Surroundings, host: ProcessWrapper) -> None:
+    def __init__(self, surroundings: Surroundings, factory: TaskFactory) -> None:
         super().__init__(surroundings)
-        self.join_process_of(host, self._in_turn)
+        self.factory = factory
         self.inbox: SimpleQueue[bytes] = SimpleQueue()
         self.progress, self.clock = surroundings.progress, Stopwatch()
         self.limit: float | None = None
@@ -74,27 +76,26 @@ class _Thread(ProcessWrapper):
     def _take_step(self, step: Step) -> Reply[None]:
         """Leaves the results to the host, which takes those of many threads much faster."""
         out = self._batch.out
-        self._step(None, step.actions)
+        self._batch.engine.step(None, step.actions)
         self.stepped = self._pool_buffers, out.tasks[0]
         return QUIET if out.unsent is None else out.take_reply()
 
-    @contextmanager
-    def _in_turn(self) -> Iterator[None]:
+    def _new_task(self, task: int, seed: int, appends: bool) -> PooledTask:
         """One at a time, since constructors import, and change the process. Waiting for that is no delay."""
         # While it is idle, no `GivenUp` can come between taking the lock and noting that.
-        task, limit, self.progress[RUNNING], self.limit = self.progress[RUNNING], self.limit, IDLE, None
+        limit, self.limit, self.progress[RUNNING] = self.limit, None, IDLE
         with self.turn:
             self.turn.enter_context(_constructing)
             self.progress[TICK] += 1
             self.progress[RUNNING], self.limit = task, limit
-            yield
+            return super()._new_task(task, seed, appends)
 
 
 class ThreadHost:
     """Serves the threads until the caller says ``Exit``, or is gone."""
 
     def __init__(self, link: Channel, surroundings: Surroundings, worker: ProcessWrapper) -> None:
-        self._link, self._surroundings, self._worker = link, surroundings, worker
+        self._link, self._surroundings, self._factory = link, surroundings, worker.factory
         #: By their numbers. Whoever takes a thread out of `_busy` answers for it.
         self._threads: dict[int, _Thread] = {}
         self._busy: dict[int, _Thread] = {}
@@ -112,22 +113,21 @@ class ThreadHost:
         sys.setswitchinterval(max(sys.getswitchinterval(), len(first.tasks) * _SWITCH_SECONDS_PER_THREAD))
         captured.allow_more_files(len(first.tasks) * _FILES_PER_THREAD)
         has_moved = own_generators.follow_threads()
-        recipe, watch = self._worker.prepare_process(first)
+        with suppress(Exception):  # each thread tries again, and reports the error as its own
+            self._factory.prepare(first)
         captured.keep_classes_by_thread()
         has_moved()
-        look = partial(_look, watch, has_moved, len(first.tasks))
+        look = partial(_look, self._factory.watch, has_moved, len(first.tasks))
         self._start(self._send_replies)
         with suppress(EOFError, ConnectionError):
             self._hand_out(look)
         look()
-        closing, clock = [], Stopwatch()
+        closing, clock, limit = [], Stopwatch(), self._factory.recipe.close_timeout or math.inf
         for worker in self._unclosed.copy():
             is_stuck = not isinstance(worker.request, Exit | None)  # then another thread must close its task
             closing.append(self._start(worker.handle, Exit(())) if is_stuck else worker.thread)
             worker.inbox.put(_EXIT)
-        while any(thread.is_alive() for thread in closing) and clock.read() < (
-            recipe.close_timeout or math.inf
-        ):
+        while any(thread.is_alive() for thread in closing) and clock.read() < limit:
             self._surroundings.ask_for_time(1.0)
             time.sleep(CHECK_SECONDS / 5)
 
@@ -153,9 +153,9 @@ class ThreadHost:
         if content is None:
             return self._abandon(number)
         if (worker := self._threads.get(number)) is None and isinstance(content, bytes):
-            own = partial(Surroundings, shares_memory=False, array_file=self._surroundings.array_file)
-            surroundings = own(array("q", [IDLE, 1, 0]), partial(_open_buffers, self._buffers))
-            worker = self._threads[number] = _Thread(surroundings, self._worker)
+            progress, open_buffers = array("q", [IDLE, 1, 0]), partial(_open_buffers, self._buffers)
+            surroundings = Surroundings(progress, open_buffers, shares_memory=False)
+            worker = self._threads[number] = _Thread(surroundings, self._factory)
             self._unclosed.add(worker)
             worker.thread = self._start(self._work, number, worker)
         if worker and isinstance(content, int):

@@ -27,7 +27,6 @@ from deeprl_tasks.tasks.attributes import attributes_of
 from deeprl_tasks.tasks.base import BaseTask, Options, envs_of
 from deeprl_tasks.tasks.gym import envs
 from deeprl_tasks.tasks.gym.spaces import gymnasium_space
-from deeprl_tasks.tasks.recording import all_layers
 from deeprl_tasks.tasks.registry import call_task_fn, logs_to, make, takes_log_dir
 from deeprl_tasks.tasks.rewards import reward_parts
 from deeprl_tasks.tasks.state.identity import identity_of
@@ -69,6 +68,7 @@ class PooledTask:
         self.identity = identity_of(self.task) | ({"global_state": True} if global_state else {})
         #: Its generators now. With them, the same requests bring a new task to the same place, even unseeded.
         self.born = self.state.generators()
+        #: The paths of the files that Stable-Baselines3's monitors write. The worker fills this in.
         self.monitor_files: tuple[str, ...] = ()
         # A function that gets `log_dir` may log to a folder inside it.
         used = callable(task_fn) and takes_log_dir(task_fn) and logs_to(self.task, log_dir, self.recorders)
@@ -82,10 +82,6 @@ class PooledTask:
             self.recorders = []
         for part in (self.task, *envs.layers(self.task.env)):
             envs.speed_up_attributes(part)
-
-    def hold_rows(self, hold: Callable[[Callable[[], None]], None]) -> None:
-        """Have Stable-Baselines3's monitors give ``hold`` a function that writes each of their rows."""
-        self.monitor_files = sb3.hold_rows(all_layers(self.task), hold)
 
     def specs(self, conflict: str) -> TaskSpecs:
         task, packer = self.task, self.parts if isinstance(self.parts, AgentPacker) else None

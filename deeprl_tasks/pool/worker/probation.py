@@ -38,13 +38,12 @@ _WAITING = "they mostly wait"
 class Probation:
     """Takes the requests of one worker for which a look is ``due``, and all that are not steps."""
 
-    def __init__(self, watch: SharingWatch) -> None:
-        self._watch = watch
+    def __init__(self) -> None:
         #: The tick from which on a step needs a look.
         self.due: float = 0
         self._last_look = 0, time.monotonic()
         self._is_open = self._is_reported = False
-        self._payload_bytes = 0
+        self._payload_bytes = self._requests = 0
         self._move: Move | None = None
         self._saved: dict[int, SavedTask] = {}
         self._staged: dict[int, SavedTask] = {}
@@ -53,9 +52,9 @@ class Probation:
         self._calls: Counter[int] = Counter()
         self._waits: dict[int, int] = {}
 
-    def begin(self, may_move: bool) -> None:
+    def begin(self, watch: SharingWatch, may_move: bool) -> None:
         """After a build. What the constructors showed has gone to the caller with the tasks' specs."""
-        self._is_open, self._is_reported, self.due = may_move, bool(self._watch.conflict), 0
+        self._watch, self._is_open, self._is_reported, self.due = watch, may_move, bool(watch.conflict), 0
 
     def handle(self, request: Request[Any], batch: Batch, answer: Callable[[Any], Reply[Any]]) -> Reply[Any]:
         self._batch = batch
@@ -108,10 +107,12 @@ class Probation:
         batch.observe(self._observe)
         reply = answer(request)
         batch.observe(None)
-        if watch.has_unknown_code:
+        self._requests += 1
+        # A first reset is where most tasks load their simulator.
+        if watch.has_unknown_code and (is_first_reset or self._requests.bit_count() == 1):
+            watch.look_anew(pooled.task for pooled in batch.tasks)
+        elif watch.has_unknown_code:
             watch.look()
-            if is_first_reset:  # it may have loaded the simulator
-                watch.inspect(batch.tasks[0].task, again=True)
         # A first reset can be given up at no risk, even by tasks that never do the same thing twice.
         if watch.conflict or (is_first_reset and self._is_waiting()):
             return self._void(request, watch.conflict or _WAITING, started, states)
@@ -190,7 +191,7 @@ class Probation:
         before, self.due = watch.seconds, math.inf
         if self._is_reported or len(self._batch.tasks) == 1 or not watch.has_unknown_code:
             return []
-        watch.look()
+        watch.look_anew(pooled.task for pooled in self._batch.tasks)
         if watch.conflict:
             self._is_reported = True
             return [

@@ -3,7 +3,6 @@
 import ctypes
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -12,10 +11,12 @@ from typing import Any, NamedTuple
 from deeprl_tasks.pool.protocol.module_state import (
     KNOWN,
     file_of,
+    function_in,
     is_own,
     module_name_of,
     modules_with,
     package_of,
+    variables_of,
 )
 
 # A longer container holds data, not a simulator.
@@ -27,9 +28,9 @@ _BULLET_CLIENTS = {"pybullet_utils", "pybullet_envs_gymnasium"}
 class Reach(NamedTuple):
     """Only code from outside the ``KNOWN`` packages counts."""
 
-    #: The packages that define the layers, and those that the task uses, which include these.
-    defining: set[str]
-    used: set[str]
+    packages: set[str]
+    #: The ids of all objects that the task was seen to use.
+    objects: set[int]
     #: The name of native code among it. Empty if there is none.
     native: str
 
@@ -59,7 +60,7 @@ def reach_of(layers: Sequence[Any], task_fn: Any) -> Reach:
             native.add(package_of(name))
     if owners & _BULLET_CLIENTS:
         native.discard("pybullet")
-    return Reach(defining - KNOWN, used, min(native, default=""))
+    return Reach(used, seen, min(native, default=""))
 
 
 def _home_of(value: Any) -> str:
@@ -79,11 +80,9 @@ def _contents(value: Any) -> list[Any]:
     kind = type(value)
     if kind in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
         return list(value.values() if kind is dict else value)
-    names = {MethodType: ("__func__", "__self__"), partial: ("func", "args"), property: ("fget",)}
-    return [
-        getattr(value, name)
-        for name in names.get(kind, ("__func__",) * (kind in (staticmethod, classmethod)))
-    ]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    return [value.func, value.args, value.keywords] if kind is partial else [function_in(value)]
 
 
 def _members(value: Any) -> list[Any]:
@@ -107,6 +106,4 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
             is_new = type(value) is ModuleType and not any(vars(value) is each for each in scopes)
             if is_new and is_own(value.__name__):
                 scopes.append(vars(value))
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
+    yield from variables_of(function).values()

@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from time import perf_counter, time
+from time import perf_counter, process_time, thread_time, time
 from typing import Any
 
 import psutil
@@ -23,8 +23,8 @@ _INFOS = "infos", None
 class Timer:
     """Gives each moment of a request to one activity."""
 
-    def __init__(self, cpu_time: Callable[[], float]) -> None:
-        self._cpu_time = cpu_time
+    def __init__(self, is_thread: bool) -> None:
+        self._cpu_time = thread_time if is_thread else process_time
         self._batch: Batch | None = None
         self._undo = ExitStack()
         self._seconds: dict[Activity, float] = defaultdict(float)

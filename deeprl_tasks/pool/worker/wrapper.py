@@ -1,14 +1,11 @@
 """The worker: it holds some of a pool's tasks and answers requests, whichever transport brings them."""
 
-import gc
 import math
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from time import process_time, thread_time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from gymnasium import spaces
@@ -17,25 +14,25 @@ from gymnasium.vector import AutoresetMode
 from deeprl_tasks.common.layers import innermost
 from deeprl_tasks.common.notices import holding_notices
 from deeprl_tasks.monitor import sb3
-from deeprl_tasks.pool.protocol import messages, pickling, shipping
-from deeprl_tasks.pool.protocol.actions import Actions
+from deeprl_tasks.pool.protocol import messages, pickling
 from deeprl_tasks.pool.protocol.buffers import Buffers, state_of
 from deeprl_tasks.pool.protocol.failures import GivenUp
 from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 from deeprl_tasks.pool.protocol.output import Output, Send
 from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, running
+from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
 from deeprl_tasks.pool.worker.closing import close_in_turn
-from deeprl_tasks.pool.worker.imports import ImportHook
+from deeprl_tasks.pool.worker.factory import TaskFactory
 from deeprl_tasks.pool.worker.pooled_task import PooledTask
 from deeprl_tasks.pool.worker.probation import Probation
 from deeprl_tasks.pool.worker.replayer import Replayer
 from deeprl_tasks.pool.worker.rollout.player import Player
-from deeprl_tasks.pool.worker.sharing import SharingWatch
 from deeprl_tasks.pool.worker.staging import Staging
 from deeprl_tasks.pool.worker.timer import Timer
+from deeprl_tasks.tasks.recording import all_layers
 
 
 @dataclass(frozen=True)
@@ -67,12 +64,12 @@ class ProcessWrapper:
     STEP, RESET, EXIT, SPECS = range(4)
 
     _batch: Batch
-    _recipe: shipping.TaskRecipe
-    _task_fns: shipping.Unpacker
-    _step: Callable[[Sequence[int] | None, Actions], None]
 
-    def __init__(self, surroundings: Surroundings, recipe: shipping.TaskRecipe | None = None) -> None:
+    def __init__(self, surroundings: Surroundings, recipe: TaskRecipe | None = None) -> None:
         self._surroundings = surroundings
+        self.factory = TaskFactory(
+            recipe, surroundings.own_process, surroundings.array_file, self._send_output
+        )
         self._progress = surroundings.progress
         self._tasks: dict[int, PooledTask] = {}
         self._autoreset = AutoresetMode.SAME_STEP
@@ -86,18 +83,11 @@ class ProcessWrapper:
         self._staging: Staging | None = None
         self._player = Player(surroundings.own_process, surroundings.open_rollout, surroundings.open_weights)
         self._reply: Reply[Any] = Reply()
-        self._sharing = SharingWatch(surroundings.own_process)
-        self._probation = Probation(self._sharing)
-        #: All tasks of the process, and the block that a constructor runs in. Threads have their own.
-        self._neighbours = self._tasks
-        self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._probation = Probation()
         #: This request's rows for Stable-Baselines3's monitors: each one's task, and what writes it.
         self._monitor_rows: list[tuple[int, Callable[[], None]]] = []
         #: None unless the pool is being profiled.
         self._timer: Timer | None = None
-        #: A recipe that has yet to be adopted.
-        self._new_recipe = recipe
-        self._discarded = 0
 
     def handle(self, request: Request[Any]) -> Reply[Any]:
         """Carry out one request."""
@@ -121,21 +111,6 @@ class ProcessWrapper:
                 self._timer.end()
         return reply
 
-    def prepare_process(self, request: messages.Build) -> tuple[shipping.TaskRecipe, SharingWatch]:
-        """For threads: all of a first ``Build`` but the tasks. If that fails, each thread's will say why."""
-        if recipe := request.recipe or self._new_recipe:
-            self._adopt(recipe, request.tasks[0])
-        with suppress(Exception):
-            self._task_fns.initialize()
-        return self._recipe, self._sharing
-
-    def join_process_of(
-        self, host: "ProcessWrapper", turn: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        """Become a thread of the process that ``host`` has prepared. Constructors run within ``turn()``."""
-        self._task_fns, self._recipe, self._turn = host._task_fns, host._recipe, turn  # noqa: SLF001
-        self._sharing, self._neighbours = host._sharing, host._tasks  # noqa: SLF001
-
     def _write_monitor_rows(self, request: Request[Any], reply: Reply[Any]) -> Reply[Any]:
         """Leave out the rows of a replay, and those of the tasks that have not carried out ``request``."""
         rows, self._monitor_rows = self._monitor_rows, []
@@ -152,7 +127,7 @@ class ProcessWrapper:
     def _take_step(self, step: Step) -> Reply[None]:
         batch = self._batch
         rows = None if type(step.tasks) is range else batch.rows(step.tasks)
-        self._step(rows, step.actions)
+        batch.engine.step(rows, step.actions)
         if self._sends_rows or batch.out.has_long_value:
             batch.out.has_long_value = False
             self._send_rows(batch.out.reply, batch.out.tasks if rows is None else step.tasks, after_step=True)
@@ -188,13 +163,15 @@ class ProcessWrapper:
                     for change in changes:
                         self._batch.access(messages.Access([task], change))
             case messages.Configure():
-                self._configure(request)
+                self._autoreset = request.autoreset
+                if self._has_batch:
+                    self._batch.configure(request)
             case messages.Reseed():
                 self._batch.reseed(request)
             case messages.Paths():
                 self._reply.values = {task: self._batch.path(task) for task in request.tasks}
             case messages.Time(start=True):
-                self._timer = self._timer or Timer(thread_time if self._recipe.threads else process_time)
+                self._timer = self._timer or Timer(self.factory.recipe.threads)
             case messages.Time() if self._timer:
                 self._reply.values[request.tasks[0]], self._timer = self._timer.stop(), None
             case messages.Save():
@@ -212,16 +189,6 @@ class ProcessWrapper:
             case messages.Exit():
                 self._exit()
 
-    def _adopt(self, recipe: shipping.TaskRecipe, first_task: int, seed: int = 0) -> None:
-        self._task_fns = shipping.Unpacker(recipe, self._surroundings.array_file)
-        self._recipe = replace(recipe, arrays={})
-        if recipe.modules:
-            self._sharing.last_clean_module = next(reversed(sys.modules))
-        if recipe.program and recipe.output:
-            recipe.output.apply(self._send_output, forked=recipe.registrations is None)
-            recipe.program.apply(first_task)
-            ImportHook(recipe.modules, self._task_fns.load, self._sharing.importing, seed, recipe.threads)
-
     def _send_output(self, output: Output) -> None:
         self._surroundings.send_output(output)
         if self._has_batch and threading.current_thread() is threading.main_thread():
@@ -229,30 +196,28 @@ class ProcessWrapper:
 
     def _build(self, request: messages.Build) -> None:
         self._end_batch()
-        self._new_recipe = request.recipe or self._new_recipe
         for task in request.tasks:
-            self._discard(self._tasks.pop(task, None))
-            self._neighbours.pop(task, None)
+            if task in self._tasks:
+                self._discard(self._tasks.pop(task))
             with self._running(task, "the worker's initializer"):
-                if self._new_recipe is not None:
-                    self._adopt(self._new_recipe, task, request.seeds[task])
-                    self._new_recipe = None
-                self._task_fns.initialize()
+                self.factory.prepare(request)
             if not self._reply.failures:
-                with self._running(task, "its constructor"), self._turn():
-                    self._construct(task, request.seeds[task], request.appends)
+                with self._running(task, "its constructor"):
+                    pooled = self._tasks[task] = self._new_task(task, request.seeds[task], request.appends)
+                    self._reply.values[task] = pickling.dump_code(pooled.specs(self.factory.watch.conflict))
             if self._reply.failures:
                 return
         if self._pool_buffers is None and len(self._buffers.rewards) != len(self._tasks):
             self._buffers = Buffers(self._buffers.layout, len(self._tasks))
-        self._probation.begin(request.may_move)
+        self._probation.begin(self.factory.watch, request.may_move)
         self._start_batch()
 
-    def _construct(self, task: int, seed: int, appends: bool) -> None:
-        pooled = self._pooled(task, seed, appends)
-        self._sharing.refuse_same_env(task, pooled.task, self._neighbours)
-        self._tasks[task] = self._neighbours[task] = pooled
-        self._reply.values[task] = pickling.dump_code(pooled.specs(self._sharing.conflict))
+    def _new_task(self, task: int, seed: int, appends: bool) -> PooledTask:
+        pooled = self.factory.build(task, seed, appends)
+        pooled.monitor_files = sb3.hold_rows(
+            all_layers(pooled.task), lambda write: self._monitor_rows.append((task, write))
+        )
+        return pooled
 
     def _attach(self, request: messages.Attach) -> None:
         self._end_batch()
@@ -275,11 +240,6 @@ class ProcessWrapper:
                 state = state_of(self._buffers.layout, self._buffers.states, self._batch.row_of[task])
                 self._reply.values[task] = space_like(state)
 
-    def _configure(self, request: messages.Configure) -> None:
-        self._autoreset = request.autoreset
-        if self._has_batch:
-            self._batch.configure(request)
-
     def _save(self, request: messages.Save) -> None:
         rows = self._batch.rows(request.tasks)
         self._batch.engine.save(rows)
@@ -288,8 +248,12 @@ class ProcessWrapper:
                 self._reply.values[task] = checkpoint_of(self._tasks[task], self._buffers, row)
 
     def _stage(self, request: messages.Stage) -> None:
+        def build(task: int, seed: int) -> PooledTask:
+            self._refuse_neighbour()
+            return self._new_task(task, seed, bool(self._tasks[task].monitor_files))
+
         self._commit([])
-        self._staging = Staging(self._batch, request, self._new_task)
+        self._staging = Staging(self._batch, request, build)
         if self._staging.new_tasks and not request.use_present:
             with self._running(request.tasks[0], "its constructor"):
                 self._refuse_neighbour()
@@ -314,28 +278,20 @@ class ProcessWrapper:
 
     def _refuse_neighbour(self) -> None:
         """A task that must be alone is not loaded beside its old self. The caller then tries a new worker."""
-        if len(self._tasks) == 1 and self._surroundings.own_process and not self._recipe.threads:
-            self._sharing.look(counts=self._sharing.has_unknown_code)
-            if self._sharing.conflict:
-                raise RuntimeError(f"Two of these cannot share a process, because {self._sharing.conflict}.")
+        if len(self._tasks) == 1 and self._has_process_to_itself():
+            watch = self.factory.watch
+            watch.look(counts=watch.has_unknown_code)
+            if watch.conflict:
+                raise RuntimeError(f"Two of these cannot share a process, because {watch.conflict}.")
 
-    def _new_task(self, task: int, seed: int) -> PooledTask:
-        self._refuse_neighbour()
-        with self._turn():
-            return self._pooled(task, seed, bool(self._tasks[task].monitor_files))
-
-    def _pooled(self, task: int, seed: int, appends: bool) -> PooledTask:
-        with sb3.appending() if appends else nullcontext(), self._sharing.constructor():
-            pooled = PooledTask(task, task_fn := self._task_fns.get(task), self._recipe, seed)
-        self._sharing.inspect(pooled.task, task_fn)
-        pooled.hold_rows(lambda write: self._monitor_rows.append((task, write)))
-        return pooled
+    def _has_process_to_itself(self) -> bool:
+        return self._surroundings.own_process and not self.factory.recipe.threads
 
     def _resume(self, request: messages.Resume) -> None:
         with self._batch.opened(request.tasks) as opened:
             replayer = Replayer([pooled for _, pooled in opened], self._buffers.layout, self._progress)
             replayer.restore(request.saved)
-            replayer.catch_up(request, self._recipe.kernels and not self._recipe.check_finite)
+            replayer.catch_up(request, self.factory.recipe.kernels and not self.factory.recipe.check_finite)
             self._reply.values = replayer.mismatches
             self._copy_positions(replayer.buffers, request.tasks, request.without(replayer.mismatches).tasks)
 
@@ -343,10 +299,12 @@ class ProcessWrapper:
         self._commit([])
         self._has_batch, self._timer = False, None
         # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
-        for name in ("_batch", "_step"):
-            vars(self).pop(name, None)
-        if self._tasks and self._surroundings.own_process and not self._recipe.threads:
-            limit, ask_for_time = self._recipe.close_timeout or math.inf, self._surroundings.ask_for_time
+        vars(self).pop("_batch", None)
+        if self._tasks and self._has_process_to_itself():
+            limit, ask_for_time = (
+                self.factory.recipe.close_timeout or math.inf,
+                self._surroundings.ask_for_time,
+            )
             close_in_turn(deque(self._tasks), self._close, self._progress, limit, ask_for_time)
         for task in list(self._tasks):
             self._close(task)
@@ -357,20 +315,15 @@ class ProcessWrapper:
 
     def _start_batch(self) -> None:
         """Give the tasks, which have changed, a new engine."""
-        tasks, recipe = [self._tasks[task] for task in sorted(self._tasks)], self._recipe
-        attached = self._pool_buffers is not None
+        tasks, recipe = [self._tasks[task] for task in sorted(self._tasks)], self.factory.recipe
         if len(tasks) != len(self._buffers.rewards) or not tasks:
             return  # an earlier constructor failed, and the caller has yet to ask for that task again
         with self._running(tasks[0].index, "starting its batch"):
-            batch = self._batch = Batch(
-                tasks,
-                self._buffers,
-                self._progress,
-                self._autoreset,
-                recipe.kernels and attached,
-                recipe.check_finite,
+            kernels = recipe.kernels and self._pool_buffers is not None
+            self._batch = Batch(
+                tasks, self._buffers, self._progress, self._autoreset, kernels, recipe.check_finite
             )
-            self._has_batch, self._step = True, batch.engine.step
+            self._has_batch = True
 
     def _end_batch(self) -> None:
         if self._has_batch:
@@ -395,16 +348,7 @@ class ProcessWrapper:
     def _running(self, task: int, activity: str) -> AbstractContextManager[None]:
         return running(self._progress, self._reply, task, activity)
 
-    def _discard(self, pooled: PooledTask | None) -> None:
-        if pooled is not None:
-            self._progress[RUNNING] = pooled.index
-            self._progress[TICK] += 1
-            self._discarded += 1
-            # Tasks and classes lie in cycles, and Python counts objects, not their memory or their files.
-            period = 8 + len(self._buffers.rewards)
-            if self._surroundings.own_process and self._discarded % period == 0:
-                gc.collect()
-                if self._discarded == period:
-                    gc.freeze()  # so that later collections skip the libraries, and are quick
-            with suppress(Exception):  # the caller wants to hear about the task that replaces it
-                pooled.task.close()
+    def _discard(self, pooled: PooledTask) -> None:
+        self._progress[RUNNING] = pooled.index
+        self._progress[TICK] += 1
+        self.factory.discard(pooled, len(self._buffers.rewards))
