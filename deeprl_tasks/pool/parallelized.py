@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
-from functools import partial
-from itertools import cycle
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -14,9 +12,7 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import seconds, whole_number
-from deeprl_tasks.common.notices import logger
 from deeprl_tasks.common.opengl import allow_drawing_without_display
-from deeprl_tasks.errors import TaskError
 from deeprl_tasks.kernels import report_missing
 from deeprl_tasks.monitor.records import Records
 from deeprl_tasks.monitor.results import Results
@@ -24,17 +20,15 @@ from deeprl_tasks.monitor.video import Episodes, Series, checked_episodes
 from deeprl_tasks.monitor.writer import LogDir
 from deeprl_tasks.pool.caller import arguments
 from deeprl_tasks.pool.caller.agents import AgentAttributes
-from deeprl_tasks.pool.caller.guard import Phase, Purpose
-from deeprl_tasks.pool.caller.health import Status
+from deeprl_tasks.pool.caller.guard import Purpose
 from deeprl_tasks.pool.caller.profile import Profile, profiling
-from deeprl_tasks.pool.caller.rollout.collector import Collector
+from deeprl_tasks.pool.caller.rollout.collector import Collector, single_rollout
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.caller.scheduler import Scheduler, StepResult
 from deeprl_tasks.pool.caller.snapshots import evaluating, files, loading, saving
 from deeprl_tasks.pool.caller.startup import start_workers
-from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.messages import Access, Paths
+from deeprl_tasks.pool.protocol.messages import Paths
 from deeprl_tasks.pool.protocol.packed import unpack
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.protocol.seeds import task_seeds
@@ -84,7 +78,7 @@ class ParallelizedTask(Records, AgentAttributes):
         allow_drawing_without_display()  # for the envs that a program keeps beside its pool
         with ExitStack() as undo:
             scheduler = self._scheduler = Scheduler(start_workers(settings, undo))
-            weakref.finalize(self, _close_quietly, scheduler)
+            weakref.finalize(self, scheduler.close_quietly)
             undo.pop_all()
         table = self._table = scheduler.table
         self.task_fn, self.num_workers = task_fn, settings.num_workers
@@ -97,27 +91,19 @@ class ParallelizedTask(Records, AgentAttributes):
         self.action_space: Any = deepcopy(first.action_space)
         if seed is not None and self.action_space is not None:
             self.action_space.seed(table.seeds.for_spaces())
-        self._shown_space: Any = None
         self.copy = bool(copy)
         #: The number of agents, or the length of the vectors that the envs' `reward_space` declares; else 0.
         self.reward_parts = len(first.part_keys)
         self.info_keywords = settings.info_keywords
         self._all_tasks = table.tasks
         self._checked_step = (scheduler.agents or scheduler).checked_step
-        self._action_layout = None if first.action_space is None else Layout(deepcopy(first.action_space))
-        self._seed_notices = {specs.seed_notice for specs in table.specs.values()} - {""}
-        self._note_seeds(task_seeds(seed, table.tasks))
+        table.warn_of_seeds(task_seeds(seed, table.tasks))
         report_missing(each for specs in table.specs.values() for each in specs.missing_kernels)
 
     @property
     def observation_space(self) -> Any:
         """Of one task. If the task declares none, this is None until the first reset."""
-        agents, buffers = self._table.specs[0].agents, self._scheduler.transport.buffers
-        if self._shown_space is None and (agents or buffers):
-            self._shown_space = deepcopy(
-                agents.observations.space if agents else buffers and buffers.layout.space
-            )
-        return self._shown_space
+        return self._scheduler.shown_space
 
     @property
     def pids(self) -> list[int]:
@@ -162,8 +148,7 @@ class ParallelizedTask(Records, AgentAttributes):
     @property
     def finished(self) -> list[int]:
         """The tasks whose episode has ended while ``autoreset`` is off, and that still await their reset."""
-        health, is_broken = self._table.health, self._scheduler.guard.phase is Phase.BROKEN
-        return health.having(Status.FINISHED) if health.statuses and not is_broken else []
+        return self._scheduler.guard.finished()
 
     @property
     def restores(self) -> int:
@@ -198,23 +183,8 @@ class ParallelizedTask(Records, AgentAttributes):
         new_game: bool = True,
     ) -> Callable[[], Any]:
         """Start a ``reset``, and return the function that waits for its result. Any other call waits too."""
-        scheduler, table, tasks = self._scheduler, self._table, self._tasks(i)
-        if not tasks and scheduler.transport.buffers is None:
-            return lambda: np.zeros(0)
-        single = isinstance(i, int | np.integer)
-        listed: Any = [seed] if single and np.ndim(seed) == 0 else seed  # type: ignore[arg-type]
-        seeds = listed if scheduler.as_given and type(listed) is list else task_seeds(listed, tasks)
-        self._note_seeds(seeds)
-        pickled = zip(tasks, arguments.pickled_options(options, len(tasks)), strict=True)
-        given = dict(zip(tasks, seeds, strict=True)), {task: each for task, each in pickled if each}
-
-        def deliver() -> Any:  # the scheduler keeps this, so it must not refer to the pool
-            if seed is not None and i is None and not scheduler.as_given:
-                table.rollouts = 0
-                table.seed_sampler()
-            return scheduler.states(tasks, single)
-
-        return scheduler.start_reset(tasks, partial(table.reset_request, tasks, *given, new_game), deliver)
+        tasks, single = self._tasks(i), isinstance(i, int | np.integer)
+        return self._scheduler.start_reset(tasks, single, seed, options, new_game)
 
     def step(self, actions: Any, ids: Ids = None) -> StepResult:
         """Step the tasks, one action each, and return ``(states, rewards, dones, infos)``."""
@@ -249,16 +219,7 @@ class ParallelizedTask(Records, AgentAttributes):
         ``info_keys`` name the values in the infos that the rollout is to carry. Numbers of one shape come as
         floats, and all else as objects. In a dict, ``{key: object}`` asks for objects in any case.
         """
-        guard, earlier = self._scheduler.guard, self._scheduler.guard.stream
-        try:
-            # Through `collect`, which a normalised pool overrides.
-            with self.collect(policy, steps, ahead=0, info_keys=info_keys) as rollouts:
-                guard.stream.single = True
-                return next(rollouts)
-        finally:
-            # An interrupt may have come before the block began, or while it was closing the collector.
-            if guard.stream not in (None, earlier):
-                guard.stream.close()
+        return single_rollout(self, self._scheduler.guard, policy, steps, info_keys)
 
     def collect(
         self, policy: Policy, steps: int, *, ahead: int = 1, info_keys: Collection[str] = ()
@@ -271,32 +232,32 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def call(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each task, or else of the outermost layer of its env that has it."""
-        return self._access("call", name, (args, kwargs), ids)
+        return self._scheduler.access(self._tasks(ids), "call", name, (args, kwargs))
 
     def start_call(
         self, name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, ids: Ids = None
     ) -> Callable[[], list[Any]]:
         """Start a ``call``, and return the function that waits for its result. Any other call waits too."""
-        operation = arguments.operation("call", name, (args, kwargs or {}))
-        return self._scheduler.start_access(Access(self._tasks(ids), operation))
+        return self._scheduler.start_call(self._tasks(ids), name, (args, kwargs or {}))
 
     def call_lasting(self, name: str, /, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """A ``call`` that is made again on a new task, for a change that no attribute shows."""
-        return self._access("call", name, (args, kwargs), ids, lasting=True)
+        return self._scheduler.access(self._tasks(ids), "call", name, (args, kwargs), lasting=True)
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """Read an attribute of each task, or else of the outermost layer of its env that has it."""
-        return self._access("get", name, None, ids)
+        return self._scheduler.access(self._tasks(ids), "get", name, None)
 
     def set_attr(self, name: str, value: Any, ids: Ids = None) -> list[None]:
         """Set an attribute on the layer that owns it. The value outlasts restarts."""
-        return self._access("set", name, value, ids, lasting=True)
+        return self._scheduler.access(self._tasks(ids), "set", name, value, lasting=True)
 
     def apply(self, function: Callable[[BaseTask], Any], ids: Ids = None) -> list[Any]:
         """Call ``function(task)`` on each task, in its own process. It counts as a plain ``call``."""
         if not callable(function):
             raise TypeError(f"Expected a function that takes a task, but found {function!r}.")
-        return self._access("apply", getattr(function, "__name__", "function"), function, ids)
+        name = getattr(function, "__name__", "function")
+        return self._scheduler.access(self._tasks(ids), "apply", name, function)
 
     def set_options(self, options: Options | Sequence[Options], ids: Ids = None) -> None:
         """Set the options of the resets to come, without forcing one. None clears them."""
@@ -307,10 +268,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def sample_actions(self) -> Any:
         """A random action for each task. A seeded pool repeats them."""
-        if (layout := self._action_layout) is None:
-            raise TypeError("These tasks have no action space to sample from. Set their `action_space`.")
-        generator, count = self._table.sampler, self.num_workers
-        return layout.join([arguments.random_actions(leaf, generator, count) for leaf in layout.leaves])
+        return self._table.random_actions()
 
     def render(self, ids: Ids = None) -> list[Any]:
         """An RGB frame of each task."""
@@ -326,12 +284,8 @@ class ParallelizedTask(Records, AgentAttributes):
         ``saved`` is one capture for each task, or one for all. Without a ``seed``, a task draws the random
         numbers that the original did; with one, each draws its own.
         """
-        tasks = self._tasks(ids)
-        listed = arguments.listed_captures(saved, len(tasks))
-        if not tasks:
-            return self.reset([])
-        captures = dict(zip(tasks, cycle(listed), strict=False))
-        return loading.restore(self._scheduler, captures, task_seeds(seed, tasks))
+        captures = arguments.captures_by_task(saved, self._tasks(ids))
+        return loading.restore(self._scheduler, captures, seed) if captures else self.reset([])
 
     def clone(self, source: int, ids: Ids = None, *, seed: Seed = None) -> Any:
         """Make tasks copies of the task ``source``, as ``restore`` does, and return their states."""
@@ -339,7 +293,7 @@ class ParallelizedTask(Records, AgentAttributes):
 
     def evaluating(self, seed: Seed = None) -> AbstractContextManager[list[int]]:
         """For ``evaluate``: after this block the pool is as before it. Gives the seeds of its first reset."""
-        self._note_seeds(seeds := task_seeds(seed, self._all_tasks))
+        self._table.warn_of_seeds(seeds := task_seeds(seed, self._all_tasks))
         return evaluating.evaluating(self._scheduler, seeds)
 
     def profile(self) -> AbstractContextManager[Profile]:
@@ -393,7 +347,7 @@ class ParallelizedTask(Records, AgentAttributes):
         if error is None:
             self.close()
         else:
-            _close_quietly(self._scheduler)
+            self._scheduler.close_quietly()
 
     def __len__(self) -> int:
         return self.num_workers
@@ -431,21 +385,5 @@ class ParallelizedTask(Records, AgentAttributes):
         """Finish the videos that are under way, and record no more. ``close`` does this too."""
         self.call_lasting("stop_recording")
 
-    def _note_seeds(self, seeds: Sequence[int | None]) -> None:
-        while self._seed_notices and any(seed is not None for seed in seeds):
-            logger.warning(self._seed_notices.pop())
-
-    def _access(self, kind: str, name: str, payload: Any, ids: Ids, lasting: bool = False) -> list[Any]:
-        operation = arguments.operation(kind, name, payload, lasting)
-        return self._scheduler.access(Access(self._tasks(ids), operation))
-
     def _tasks(self, ids: Ids) -> Sequence[int]:
         return self._table.tasks if ids is None else arguments.chosen_tasks(ids, self.num_workers)
-
-
-def _close_quietly(scheduler: Scheduler) -> None:
-    """For when an exception would hide another one, or could reach nobody."""
-    try:
-        scheduler.close()
-    except TaskError as error:
-        logger.warning("%s", error)

@@ -1,14 +1,13 @@
-"""The arguments of calls on a pool: their checks, the form that requests need, and random actions."""
+"""Checks the arguments of calls on a pool, and brings them into the form that requests need."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from deeprl_tasks.pool.protocol import pickling
-from deeprl_tasks.pool.protocol.layout import Leaf
 from deeprl_tasks.pool.protocol.messages import Operation
 
 
@@ -27,13 +26,13 @@ def chosen_tasks(ids: Any, count: int) -> list[int]:
     return tasks
 
 
-def listed_captures(saved: Any, count: int) -> Sequence[bytes]:
-    listed = [saved] if isinstance(saved, bytes) else saved
+def captures_by_task(saved: Any, tasks: Sequence[int]) -> dict[int, bytes]:
+    listed, count = [saved] if isinstance(saved, bytes) else saved, len(tasks)
     if not isinstance(listed, Sequence) or not all(isinstance(each, bytes) for each in listed):
         raise TypeError(f"Expected bytes that capture() gave, or a list of them, but found {saved!r:.80}.")
     if len(listed) not in (1, count):
         raise ValueError(f"Expected one capture or {count}, one per task, but found {len(listed)}.")
-    return listed
+    return dict(zip(tasks, cycle(listed), strict=False))
 
 
 def autoreset_mode(autoreset: Any) -> AutoresetMode:
@@ -56,14 +55,3 @@ def operation(kind: Any, name: str, payload: Any, lasting: bool = False) -> Oper
     if not isinstance(name, str):
         raise TypeError(f"Expected the name of an attribute, but found {name!r}.")
     return Operation(kind, name, pickling.dump_argument(f"what was given for {name!r}", payload), lasting)
-
-
-def random_actions(leaf: Leaf, generator: np.random.Generator, count: int) -> Any:
-    space, shape = leaf.space, (count, *leaf.shape)
-    if isinstance(space, spaces.Discrete):
-        return generator.integers(space.start, int(space.start) + int(space.n), shape)
-    if isinstance(space, spaces.Box) and leaf.dtype.kind == "f" and space.is_bounded():
-        return generator.uniform(space.low, space.high, shape).astype(leaf.dtype)
-    space.seed(int(generator.integers(2**31)))
-    samples = [space.sample() for _ in range(count)]
-    return tuple(samples) if leaf.loose else np.stack(samples)

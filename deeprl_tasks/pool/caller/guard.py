@@ -152,6 +152,9 @@ class CallGuard:
     def status(self, task: int) -> Status:
         return Status.UNKNOWN if self.phase is _BROKEN else self._health.statuses.get(task, Status.READY)
 
+    def finished(self) -> list[int]:
+        return self._health.having(_FINISHED) if self._health.statuses and self.phase is not _BROKEN else []
+
     def at_rest(self) -> AbstractContextManager[None]:
         """In this block an open collector has played all that it has ordered, and other calls may go in."""
         return self.stream.at_rest() if self.stream else nullcontext()

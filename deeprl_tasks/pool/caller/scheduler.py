@@ -13,6 +13,7 @@ A step counts when it is delivered. Only then are its episodes logged, so a repl
 
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from itertools import repeat
 from typing import Any, TypeAlias, TypeVar
@@ -21,8 +22,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.errors import NotReady, TaskError
+from deeprl_tasks.pool.caller import arguments
 from deeprl_tasks.pool.caller.agents import ShownAgents
 from deeprl_tasks.pool.caller.builder import Builder
 from deeprl_tasks.pool.caller.episode_log import EpisodeLog
@@ -35,6 +38,7 @@ from deeprl_tasks.pool.protocol.actions import action_checker, actions_as_given
 from deeprl_tasks.pool.protocol.buffers import Buffers, batch_of, state_of
 from deeprl_tasks.pool.protocol.infos import Endings, Infos, View
 from deeprl_tasks.pool.protocol.messages import Access, Configure, Reply, Request, Reset, Step
+from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.tasks.gym.spaces import Space
 
 StepResult: TypeAlias = tuple[Any, NDArray[np.float64], NDArray[np.bool_], Infos]
@@ -76,6 +80,8 @@ class Scheduler:
         #: None unless the tasks have several agents.
         self.agents = table.specs[0].agents and ShownAgents(table.specs[0].agents, table, self.carries)
         self._has_reward_parts = bool(table.specs[0].part_keys)
+        #: One task's states, in a space that the caller may edit. None until a reset shows it, if need be.
+        self.shown_space = self.agents and deepcopy(self.agents.spec.observations.space)
         if (states := table.specs[0].observation_space) is not None:
             self.attach(states)
 
@@ -89,6 +95,8 @@ class Scheduler:
                 self.dispatcher.follow(self.buffers)
                 if self.agents:
                     self.agents.follow(self.buffers)
+                else:
+                    self.shown_space = deepcopy(self.buffers.layout.space)
 
     # The step. `step` runs within a `guard.call`, and `send` and `recv` make their own.
 
@@ -227,18 +235,28 @@ class Scheduler:
     # The reset. The dispatcher records it as the replies come, which uses up the seeds and keeps the options.
 
     def start_reset(
-        self, tasks: Sequence[int], request_of: Callable[[], Reset], deliver: Callable[[], T]
-    ) -> Callable[[], T]:
-        """Returns the function that waits for the reset, and then returns ``deliver()``.
+        self, tasks: Sequence[int], single: bool, seed: Any, options: Any, new_game: bool
+    ) -> Callable[[], Any]:
+        """Returns the function that waits for the reset, and gives a batch of states or a ``single`` one."""
+        if not tasks and self.transport.buffers is None:
+            return lambda: np.zeros(0)
+        table, listed = self.table, [seed] if single and np.ndim(seed) == 0 else seed
+        seeds = listed if self.as_given and type(listed) is list else task_seeds(listed, tasks)
+        table.warn_of_seeds(seeds)
+        pickled = zip(tasks, arguments.pickled_options(options, len(tasks)), strict=True)
+        given = dict(zip(tasks, seeds, strict=True)), {task: each for task, each in pickled if each}
 
-        The request is made only once lost tasks have been rebuilt, since that gives them new seeds.
-        """
-
-        def finish(reset: Reset) -> T:
+        def finish(reset: Reset) -> Any:
             self.finish_reset(reset, started=True)
-            return deliver()
+            if seed is not None and tasks is table.tasks and not self.as_given:
+                table.rollouts = 0
+                table.seed_sampler()
+            return self.states(tasks, single)
 
-        return self.guard.start(request_of, finish, tasks, Purpose.RESET)
+        # The request is made only once lost tasks have been rebuilt, since that gives them new seeds.
+        return self.guard.start(
+            lambda: table.reset_request(tasks, *given, new_game), finish, tasks, Purpose.RESET
+        )
 
     def finish_reset(self, reset: Reset, started: bool = False) -> None:
         self.guard.drop_undelivered()
@@ -257,13 +275,16 @@ class Scheduler:
             self.log.record_extra(reply.extra_episodes)
         return reply
 
-    def access(self, request: Access) -> list[Any]:
+    def access(
+        self, tasks: Sequence[int], kind: str, name: str, payload: Any, lasting: bool = False
+    ) -> list[Any]:
+        request = Access(tasks, arguments.operation(kind, name, payload, lasting))
         with self.guard.at_rest():
-            return self._answers(request, self.guard.call(self.ask, request, request.tasks))
+            return self._answers(request, self.guard.call(self.ask, request, tasks))
 
-    def start_access(self, request: Access) -> Callable[[], list[Any]]:
-        finish = partial(self.ask, started=True)
-        wait = self.guard.start(lambda: request, finish, request.tasks, Purpose.INSPECT)
+    def start_call(self, tasks: Sequence[int], name: str, payload: Any) -> Callable[[], list[Any]]:
+        request = Access(tasks, arguments.operation("call", name, payload))
+        wait = self.guard.start(lambda: request, partial(self.ask, started=True), tasks, Purpose.INSPECT)
         return lambda: self._answers(request, wait())
 
     def _answers(self, request: Access, reply: Reply[bytes]) -> list[Any]:
@@ -320,6 +341,15 @@ class Scheduler:
 
     def _unpacked(self, states: Any) -> Any:
         return self.agents.spec.states_in(states) if self.agents else states
+
+    # The end
+
+    def close_quietly(self) -> None:
+        """For when an exception would hide another one, or could reach nobody."""
+        try:
+            self.close()
+        except TaskError as error:
+            logger.warning("%s", error)
 
     def close(self) -> None:
         """If an interrupt cuts this short, calling it again finishes the job."""

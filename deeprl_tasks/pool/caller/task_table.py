@@ -1,13 +1,19 @@
 """What the caller knows of each task, and can therefore give back to one that is rebuilt."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import TaskError
 from deeprl_tasks.pool.caller.arguments import autoreset_mode
 from deeprl_tasks.pool.caller.health import Health
 from deeprl_tasks.pool.protocol.failures import Failure
+from deeprl_tasks.pool.protocol.layout import Layout, Leaf
 from deeprl_tasks.pool.protocol.messages import Operation, Reset
 from deeprl_tasks.pool.protocol.seeds import Seeds
 from deeprl_tasks.pool.protocol.specs import TaskSpecs
@@ -34,10 +40,28 @@ class TaskTable:
         self.rollouts = 0
         #: The number of loads and restores so far.
         self.restores = 0
+        self._was_seeded = False
 
     def seed_sampler(self) -> None:
         #: All the randomness of `sample_actions`, so that a snapshot can hold it.
         self.sampler = np.random.default_rng(self.seeds.for_sampling())
+
+    def random_actions(self) -> Any:
+        layout, count = self._action_layout, len(self.tasks)
+        return layout.join([_random_actions(leaf, self.sampler, count) for leaf in layout.leaves])
+
+    @cached_property
+    def _action_layout(self) -> Layout:
+        if (space := self.specs[0].action_space) is None:
+            raise TypeError("These tasks have no action space to sample from. Set their `action_space`.")
+        return Layout(deepcopy(space))
+
+    def warn_of_seeds(self, seeds: Sequence[int | None]) -> None:
+        """When the caller first gives seeds, say which kinds of task do not follow them."""
+        if not self._was_seeded and any(seed is not None for seed in seeds):
+            self._was_seeded = True
+            for text in {specs.seed_notice for specs in self.specs.values()} - {""}:
+                logger.warning(text)
 
     def reset_request(
         self, tasks: Sequence[int], seeds: dict[int, int | None], options: dict[int, bytes], new_game: bool
@@ -74,3 +98,14 @@ class TaskTable:
     def raise_first(self, failures: Sequence[Failure]) -> None:
         if failures:
             raise self.error(min(failures, key=lambda failure: failure.index))
+
+
+def _random_actions(leaf: Leaf, generator: np.random.Generator, count: int) -> Any:
+    space, shape = leaf.space, (count, *leaf.shape)
+    if isinstance(space, spaces.Discrete):
+        return generator.integers(space.start, int(space.start) + int(space.n), shape)
+    if isinstance(space, spaces.Box) and leaf.dtype.kind == "f" and space.is_bounded():
+        return generator.uniform(space.low, space.high, shape).astype(leaf.dtype)
+    space.seed(int(generator.integers(2**31)))
+    samples = [space.sample() for _ in range(count)]
+    return tuple(samples) if leaf.loose else np.stack(samples)

@@ -1,11 +1,12 @@
 """``Collector``: the caller's handle on a stream of rollouts."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Self
 
 from deeprl_tasks.errors import NotReady
+from deeprl_tasks.pool.caller.guard import CallGuard
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.rollout.stream import Stream
 from deeprl_tasks.pool.protocol.rollout.memory import leaves_of
@@ -78,3 +79,19 @@ class Collector:
         """
         self._filters.append((deliver, prepare))
         return self
+
+
+def single_rollout(
+    pool: Any, guard: CallGuard, policy: Policy, steps: int, info_keys: Collection[str]
+) -> Rollout:
+    """The first rollout of a collector with nothing ahead. A normalised pool overrides ``collect``."""
+    earlier = guard.stream
+    try:
+        collector: Collector = pool.collect(policy, steps, ahead=0, info_keys=info_keys)
+        with collector:
+            guard.stream.single = True
+            return next(collector)
+    finally:
+        # An interrupt may have come before the block began, or while it was closing the collector.
+        if guard.stream not in (None, earlier):
+            guard.stream.close()

@@ -4,10 +4,11 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from deeprl_tasks.common.files import replace_file
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.errors import SnapshotError
 from deeprl_tasks.pool.caller.snapshots import codec, schema
@@ -101,10 +102,9 @@ def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
             file.write(state["data"])
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-        draft.replace(target)
+        replace_file(draft, target)
     finally:
-        with suppress(FileNotFoundError):
-            draft.unlink()
+        draft.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from deeprl_tasks.pool.protocol.messages import (
     Stage,
 )
 from deeprl_tasks.pool.protocol.packed import pack_info, unpack
+from deeprl_tasks.pool.protocol.seeds import task_seeds
 from deeprl_tasks.tasks.state.options import difference
 
 #: The decoded record of each task.
@@ -78,9 +79,9 @@ def load(scheduler: Scheduler, snapshot: Mapping[str, Any], strict: bool) -> Any
     return replace_tasks(scheduler, table.tasks, trees, go_on, strict=strict, in_place=False)
 
 
-def restore(scheduler: Scheduler, captures: dict[int, bytes], given: list[int | None]) -> Any:
+def restore(scheduler: Scheduler, captures: dict[int, bytes], seed: Any) -> Any:
     """Restore each task's capture, give some tasks new random numbers, and return the states."""
-    table = scheduler.table
+    table, given = scheduler.table, task_seeds(seed, list(captures))
     opened = {each: files.unseal_capture(each) for each in set(captures.values())}
     trees = {task: opened[each] for task, each in captures.items()}
     differences = {task: difference(trees[task]["identity"], table.specs[task].identity) for task in trees}
@@ -91,7 +92,7 @@ def restore(scheduler: Scheduler, captures: dict[int, bytes], given: list[int | 
         scheduler.guard.drop_undelivered()
         for task in trees:
             table.seeds.used(task)  # or its next reset would part from the original's
-        if seeds := {task: seed for task, seed in zip(trees, given, strict=True) if seed is not None}:
+        if seeds := {task: each for task, each in zip(trees, given, strict=True) if each is not None}:
             table.raise_first(scheduler.ask(Reseed(list(seeds), seeds)).failures)
 
     return replace_tasks(scheduler, list(trees), trees, go_on, strict=True, in_place=True)
