@@ -124,7 +124,8 @@ def _read_record(path: Path) -> dict[str, Any]:
 def _environment() -> dict[str, Any]:
     # Every package, since a user's task or policy may depend on any.
     versions = {"python": platform.python_version(), "deeprl_tasks": __version__}
-    installed = [(each.metadata["Name"], each.version) for each in metadata.distributions()]
+    headers = (each.metadata for each in metadata.distributions())  # each access parses a file anew
+    installed = [(each["Name"], each["Version"]) for each in headers]
     for name, version in sorted((each for each in installed if each[0]), key=lambda each: each[0].lower()):
         versions.setdefault(name, version)  # of two copies, the first on the path is the one in use
     return {"platform": platform.platform(), "versions": versions}
