@@ -20,18 +20,30 @@ GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity t
 
 # These train agents or race other libraries, in pytest's own process.
 PEER_TESTS = tests/test_examples.py tests/test_benchmarks.py tests/cli/test_bench.py
-OTHER_TESTS = $(addprefix --ignore=,$(GRPC_TESTS) $(PEER_TESTS))
+
+# These fork thousands of workers, each of which costs twice as much in a process that has imported torch.
+LIGHT_TESTS = $(sort $(shell grep -rLE --include='test_*.py' '(import|from) (torch|sb3|stable_baselines3)' tests/pool)) \
+	tests/adapters/test_async_vector_env.py
+OTHER_TESTS = $(addprefix --ignore=,$(GRPC_TESTS) $(PEER_TESTS) $(LIGHT_TESTS))
 LOCAL = not ray and not containers
 
-NEWEST = 3.14
-# The pool, recovery and snapshots, as far as they need no simulator and no optional library.
-CORE_TESTS = tests/pool/test_every_system.py tests/pool/test_program.py tests/pool/test_sharing.py \
-	tests/pool/reliability/test_restart.py tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py
-WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
-	or log_of_a_resumed_run or actions_change_precision)"
+# 3.14t is free-threaded. "lowest" has the oldest Python and the oldest libraries that setup.cfg allows.
+VERSIONS = 3.12 3.13 3.14 3.14t lowest
+ON_VERSIONS = $(addprefix test-on-,$(VERSIONS))
+OLDEST_PYTHON = $(shell sed -n 's/^python_requires = >=//p' setup.cfg)
+UV = .venvs/uv/bin/uv
 
-.PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib test-newest \
-	test-metaworld bench-metaworld test-rest test-skipped wheels test-wheels procgen system-packages clean
+# The pool, recovery, snapshots, the drop-ins, the kernels and `report`, as far as they need no simulator.
+CORE_TESTS = tests/pool/test_every_system.py tests/pool/test_program.py tests/pool/test_sharing.py \
+	tests/pool/reliability/test_restart.py tests/pool/reliability/test_resume.py tests/pool/snapshots/test_exact.py \
+	tests/adapters/test_async_vector_env.py tests/tasks/test_base.py tests/cli/test_report.py \
+	tests/kernels/test_accelerate.py tests/kernels/test_classic.py tests/kernels/test_wrappers.py
+WITHOUT_SIMULATORS = -k "not (Lunar or Bipedal or Breakout or Hopper or Ant] or Roboschool or Procgen or torch \
+	or log_of_a_resumed_run or actions_change_precision or its_kernel_cannot_read or all_layers_have_kernels)"
+
+.PHONY: bench demo test test-all lint docs test-local test-slow test-containers test-ray test-rllib \
+	test-metaworld bench-metaworld test-rest test-skipped wheels test-wheels procgen system-packages clean \
+	test-versions $(ON_VERSIONS) pythons
 
 demo: .venv/.demo-ready
 	$(BIN)/python examples/demo.py
@@ -41,16 +53,18 @@ bench: system-packages .venv-bench/.ready
 	.venv-bench/bin/python benchmarks/scripts.py
 	.venv-bench/bin/python benchmarks/table.py --chart docs/media/speed.png
 
-test: lint docs test-local
+test: .venv/.test-ready
+	$(MAKE) -j2 lint docs
+	$(MAKE) test-local
 	@echo "Passed. This leaves out any test listed as SKIPPED above, the slow tests ('make test-slow'),"
-	@echo "real containers, Ray, RLlib, Meta-World and Python $(NEWEST). As root, 'make test-all' runs those too."
+	@echo "real containers, Ray, RLlib, Meta-World and other versions. As root, 'make test-all' runs those too."
 
 test-all: test
 	$(MAKE) test-rest
 
 # What `make test` has left out. It installs the Debian packages first.
 test-rest: system-packages
-	$(MAKE) SKIPS=--no-skips test-skipped test-slow test-containers test-ray test-rllib test-metaworld test-newest
+	$(MAKE) SKIPS=--no-skips test-skipped test-slow test-containers test-ray test-rllib test-metaworld test-versions
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .
@@ -63,17 +77,19 @@ docs: .venv/.test-ready
 	$(BIN)/sphinx-build -E -W --keep-going -q docs build/docs
 
 test-local: .venv/.test-ready procgen
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(LIGHT_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/light
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/local
 	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS) --list-skips=build/skipped/grpc
 
 # The tests that the last `make test` skipped.
-test-skipped: build/skipped/local build/skipped/grpc
+test-skipped: build/skipped/light build/skipped/local build/skipped/grpc
 	for list in $^; do [ ! -s $$list ] || $(BIN)/$(PYTEST) $(ON_TWO_CORES) @$$list || exit 1; done
 
 build/skipped/%:
 	$(MAKE) test-local
 
 test-slow: .venv/.peers-ready procgen
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(LIGHT_TESTS) -m "$(LOCAL) and slow"
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and slow"
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(PEER_TESTS)
 
@@ -97,9 +113,24 @@ bench-metaworld: | .venv-bench/bin/python
 	.venv-bench/metaworld/bin/pip install -qU -c tests/metaworld/constraints.txt -e ".[metaworld]" envpool
 	.venv-bench/metaworld/bin/python benchmarks/sawyer.py
 
-test-newest: .venv-newest/.ready
-	.venv-newest/bin/$(PYTEST) $(ON_TWO_CORES) $(WITHOUT_SIMULATORS) $(CORE_TESTS) \
-		tests/adapters/test_async_vector_env.py tests/tasks/test_base.py
+test-versions: $(ON_VERSIONS)
+
+# Each version builds the extensions in a copy of the sources.
+$(ON_VERSIONS): test-on-%: $(UV) .venvs/%/bin/python
+	rm -rf .venvs/$*/source && mkdir .venvs/$*/source
+	cp -r deeprl_tasks tests setup.cfg setup.py pyproject.toml README.rst LICENSE .venvs/$*/source
+	find .venvs/$*/source -name '*.so' -delete
+	DEEPRL_TASKS_COMPILED=1 $(UV) pip install -q -p .venvs/$* --reinstall-package deeprl_tasks $(LIBRARIES) \
+		-e ".venvs/$*/source[plot]"
+	$(UV) pip install -q -p .venvs/$* -c tests/constraints.txt pytest pytest-timeout pytest-xdist
+	cd .venvs/$*/source && ../bin/$(PYTEST) $(ON_TWO_CORES) -m "$(LOCAL) and not slow" $(WITHOUT_SIMULATORS) \
+		$(CORE_TESTS)
+
+LIBRARIES = -c tests/constraints.txt
+test-on-lowest: LIBRARIES = --upgrade --resolution lowest-direct
+# With numpy 1 on some processors, Pendulum has no kernel.
+test-on-lowest: override SKIPS = -rfEs
+test-on-3.14t: CORE_TESTS = tests/test_free_threading.py tests/pool/test_every_system.py
 
 # These two are not in CI. They need micromamba, and the tests also Debian's qemu-user, wine and wine64.
 wheels: .venv-wheels/.ready
@@ -141,7 +172,7 @@ $(BIN)/python:
 # The slow part does not build this project, so it can run beside the other environment's install.
 .venv-rllib/.pinned: tests/rllib/constraints.txt
 	$(PYTHON) -m venv .venv-rllib
-	.venv-rllib/bin/pip install -q -r tests/rllib/constraints.txt
+	.venv-rllib/bin/pip install -q --no-compile -r tests/rllib/constraints.txt
 	touch $@
 
 .venv-rllib/.ready: setup.cfg $(C_SOURCES) .venv-rllib/.pinned
@@ -170,14 +201,18 @@ $(BIN)/python:
 	.venv-bench/bin/python -m pip install -q --no-deps pufferlib-core==3.0.23
 	touch $@
 
-# The system's own newest Python if it has one, and else conda-forge's.
-.venv-newest/bin/python:
-	if python$(NEWEST) -c "" 2>/dev/null; then python$(NEWEST) -m venv .venv-newest; \
-	else micromamba create -qy -p "$(CURDIR)/.venv-newest" -c conda-forge python=$(NEWEST) pip; fi
+pythons: $(UV) $(VERSIONS:%=.venvs/%/bin/python)
 
-.venv-newest/.ready: setup.cfg $(C_SOURCES) tests/constraints.txt | .venv-newest/bin/python
-	.venv-newest/bin/python -m pip install -q -c tests/constraints.txt -e . pytest pytest-timeout pytest-xdist
-	touch $@
+# pip cannot install the lowest versions.
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install -q -c tests/constraints.txt uv
+
+# The system's own Python of that version if it has one, and else conda-forge's.
+.venvs/%/bin/python: VERSION = $(subst lowest,$(OLDEST_PYTHON),$*)
+.venvs/%/bin/python:
+	if python$(VERSION) -c "" 2>/dev/null; then python$(VERSION) -m venv --without-pip .venvs/$*; \
+	else micromamba create -qy -p "$(CURDIR)/.venvs/$*" -c conda-forge python=$(VERSION:t= python-freethreading); fi
 
 .venv-wheels/.ready: wheels/requirements.txt
 	$(PYTHON) -m venv .venv-wheels
@@ -185,4 +220,4 @@ $(BIN)/python:
 	touch $@
 
 clean:
-	rm -rf .venv .venv-bench .venv-rllib .venv-metaworld .venv-newest .venv-wheels build dist *.egg-info
+	rm -rf .venv .venv-bench .venv-rllib .venv-metaworld .venvs .venv-wheels build dist *.egg-info

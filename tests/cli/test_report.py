@@ -1,4 +1,5 @@
 import csv
+import inspect
 import json
 import os
 
@@ -21,7 +22,9 @@ def runs(tmp_path, monkeypatch):
 
 
 def report(*arguments):
-    return CliRunner().invoke(main, ["report", *arguments], catch_exceptions=False)
+    # By default, click 8.1 mixes the two streams.
+    apart = {"mix_stderr": False} if "mix_stderr" in inspect.signature(CliRunner).parameters else {}
+    return CliRunner(**apart).invoke(main, ["report", *arguments], catch_exceptions=False)
 
 
 def test_a_row_per_run_with_nothing_cut_off():
@@ -83,7 +86,7 @@ def test_failures_name_their_cause(tmp_path):
     ]:
         result = report(*arguments)
         assert result.exit_code == 1
-        assert cause in result.output
+        assert cause in result.stderr
 
 
 def test_strict_fails_on_an_unfinished_run_and_still_writes(tmp_path):

@@ -1,6 +1,7 @@
 """Sharing a process never changes a result, and a task's function gets only what it asked for."""
 
 import importlib
+import inspect
 import os
 import sys
 from functools import partial
@@ -235,10 +236,10 @@ def test_spaces_may_differ_in_their_bounds(open_pool):
 def test_ranges_are_checked_for_every_integer_dtype(open_pool, dtype, at_top):
     limits = np.iinfo(dtype)
     first = limits.max - 119 if at_top else limits.min
-    for space, shape in (
-        (spaces.MultiDiscrete([120], start=[first], dtype=dtype), (1, 1)),
-        (spaces.Discrete(120, start=first, dtype=dtype), (1,)),
-    ):
+    cases = [(spaces.MultiDiscrete([120], start=[first], dtype=dtype), (1, 1))]
+    if "dtype" in inspect.signature(spaces.Discrete).parameters:  # not in Gymnasium 1.2.0
+        cases.append((spaces.Discrete(120, start=first, dtype=dtype), (1,)))
+    for space, shape in cases:
         pool = open_pool(
             holding(action_space=space, step=lambda action: (np.zeros(2), 0, 0, 0, {})), 1, processes=0
         )

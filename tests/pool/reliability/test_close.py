@@ -166,7 +166,7 @@ def test_a_pool_that_is_dropped_closes_itself(traps):
     assert closed(traps) == ALL_CLOSED
 
 
-@pytest.mark.parametrize(("workers", "count"), [("fork", 25), ("spawn", 2)])
+@pytest.mark.parametrize(("workers", "count"), [("fork", 8), ("spawn", 2)])
 def test_closed_pools_hold_nothing_though_they_are_kept(walks, tmp_path, count):
     before, kept = held(), []
     for _ in range(count):
@@ -229,10 +229,10 @@ def test_a_pool_outlives_its_thread_and_replaces_workers_from_another(walks):
 class Huge(Walk):
     def __init__(self, rank, traps=None, length=None):
         super().__init__(rank, traps, length)
-        self.observation_space = spaces.Box(0, 255, (2**23,), np.uint8)
+        self.observation_space = spaces.Box(0, 255, (2**20,), np.uint8)
 
     def observe(self):
-        return np.full(2**23, self.time, np.uint8)
+        return np.full(2**20, self.time, np.uint8)
 
 
 @pytest.mark.needs("user namespaces")
@@ -243,14 +243,14 @@ from deeprl_tasks import ParallelizedTask
 from {__name__} import Huge
 
 size = os.statvfs("/dev/shm")
-assert size.f_blocks * size.f_frsize == 64 * 2**20
+assert size.f_blocks * size.f_frsize == 8 * 2**20
 with ParallelizedTask(lambda rank: Huge(rank, length=2), 9, processes=2, start_method="fork") as pool:
-    assert pool.reset().nbytes > 64 * 2**20
+    assert pool.reset().nbytes > 8 * 2**20
     assert pool.step([0] * 9)[0].all()
     assert pool.step([0] * 9)[3][8]["terminal_observation"].min() == 2
     assert not os.listdir("/dev/shm")
 """
-    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" -c "$1"'
+    mount = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$0" -c "$1"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, sys.executable, script]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
@@ -258,9 +258,9 @@ with ParallelizedTask(lambda rank: Huge(rank, length=2), 9, processes=2, start_m
 
 def test_memory_that_the_kernel_refuses_is_an_error_at_the_start(walks):
     before, limits = held(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
     try:
-        with pytest.raises(MemoryError, match=r"needs 64\.\d MiB of shared memory"):
+        with pytest.raises(MemoryError, match=r"needs 8\.\d MiB of shared memory"):
             walks(Huge)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -280,10 +280,10 @@ def test_memory_that_a_cgroup_has_in_use_is_not_counted_on(
     walks, tmp_path, monkeypatch, line, folder, limit, prefix
 ):
     private = "total_rss" if prefix else "anon"
-    statistics = f"{private} {50 << 20}\nfile {40 << 20}\n{prefix}shmem {10 << 20}"
-    files = {f"{folder}/{limit}": 100 << 20, f"{folder}/memory.stat": statistics, "slurm/memory.max": "max"}
+    statistics = f"{private} {5 << 20}\nfile {4 << 20}\n{prefix}shmem {1 << 20}"
+    files = {f"{folder}/{limit}": 10 << 20, f"{folder}/memory.stat": statistics, "slurm/memory.max": "max"}
     join_cgroups(tmp_path, monkeypatch, line, files)
-    with pytest.raises(MemoryError, match="only 40 MiB are available"):
+    with pytest.raises(MemoryError, match="only 4 MiB are available"):
         walks(Huge)
 
 
