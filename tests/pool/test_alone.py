@@ -378,6 +378,10 @@ def test_envs_that_draw_from_torch_give_the_same_on_every_layout(open_pool):
         found, expected = ([pool.reset(), pool.step([0, 0])[1], pool.step([0, 0])[1]] for pool in pools)
         assert_same(found, expected)
         assert found[1][0] != found[1][1] and len(set(pools[0].pids)) == 1 + draws_later
+        # A policy's draws are neither the tasks' nor a sign that these need a process.
+        rollout = pools[0].rollout(lambda states: torch.randint(3, (len(states),)).numpy(), 2)
+        assert_same(rollout.rewards, np.array([pools[1].step([0, 0])[1] for _ in range(2)]))
+        assert len(set(pools[0].pids)) == 1 + draws_later
 
 
 @on_transports("ray")

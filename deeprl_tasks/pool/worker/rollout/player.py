@@ -1,8 +1,8 @@
 """A worker's side of a rollout: it loads the policy, and plays with it or only asks it for actions."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -43,8 +43,6 @@ class Player:
         self._open_rollout, self._open_weights = open_rollout, open_weights
         #: The code of the latest rollout's policy.
         self._code = b""
-        #: The state of torch's global generator for the policy.
-        self._torch_state: Any = None
 
     def play(self, batch: Batch, request: Play, pool_buffers: Buffers) -> None:
         out, progress, step, first = batch.out, batch.progress, batch.engine.step, request.tasks[0]
@@ -75,10 +73,7 @@ class Player:
             shared = [column[:, first : first + len(request.tasks)] for column in columns]
         space, buffers = gymnasium_space(batch.tasks[0].task.action_space), batch.buffers
         try:
-            with (
-                self._loaded(batch, request, request.policy._replace(code=self._code)) as ask,
-                self._own_torch(),
-            ):
+            with self._loaded(batch, request, request.policy._replace(code=self._code)) as ask:
                 driver = Driver(ask, request.tasks, request.actor, method_masks)
                 played = play(
                     request, driver, space, batch.tasks[0].agents, take_step, buffers, buffers.states, shared
@@ -100,10 +95,9 @@ class Player:
             if request.play is not None:
                 with self._loaded(batch, request.play, request.play.policy) as ask:
                     self._ask = ask
-            with self._own_torch():
-                for arguments in request.calls:
-                    batch.progress[TICK] += 1
-                    reply.values[first] = self._ask(*arguments)
+            for arguments in request.calls:
+                batch.progress[TICK] += 1
+                reply.values[first] = self._ask(*arguments)
 
     def _loaded(self, batch: Batch, request: Play, packed: PackedPolicy) -> AbstractContextManager[Any]:
         load = partial(self._load, batch.progress, request, packed)
@@ -114,20 +108,27 @@ class Player:
         ask = asker(unpack_policy(packed, request.seed, self._open_weights))
         progress[TICK] = tick + 1
         if torch := sys.modules.get("torch"):
-            self._torch_state = torch.Generator().manual_seed(request.seed).get_state()
+            ask = _with_own_torch(torch, request.seed, ask)
             if self._own_process:
                 torch.cuda.manual_seed_all(request.seed)
         return OwnGenerators(request.seed).around(ask)
 
-    @contextmanager
-    def _own_torch(self) -> Iterator[None]:
-        if self._torch_state is None:
-            yield
-            return
-        with (torch := sys.modules["torch"]).random.fork_rng([]):
-            torch.set_rng_state(self._torch_state)
-            yield
-            self._torch_state = torch.get_rng_state()
+
+def _with_own_torch(torch: Any, seed: int, ask: Callable[..., Any]) -> Callable[..., Any]:
+    """Between two calls, torch's global generator is the tasks' again."""
+    generator, state = torch.default_generator, torch.Generator().manual_seed(seed).get_state()
+
+    def call(*arguments: Any) -> Any:
+        nonlocal state
+        of_tasks = generator.get_state()
+        try:
+            generator.set_state(state)
+            return ask(*arguments)
+        finally:
+            state = generator.get_state()
+            generator.set_state(of_tasks)
+
+    return call
 
 
 def failure_of(error: BaseException, first_task: int) -> Failure:
