@@ -15,8 +15,8 @@ import pytest
 from deeprl_tasks import NotReady, Profile, TaskError, adapters
 from deeprl_tasks.normalizers import RescaleNormalizer, normalize
 from deeprl_tasks.pool.caller import profile as profiles
-from deeprl_tasks.pool.protocol.messages import Times
-from deeprl_tasks.pool.worker import timer, wrapper
+from deeprl_tasks.pool.protocol.timing import Times
+from deeprl_tasks.pool.worker import timer
 from tests.pool.conftest import on_transports
 from tests.pool.envs import Counter, Walk
 from tests.pool.test_actors import fields
@@ -34,7 +34,7 @@ class Clock:
 def clock(monkeypatch):
     for module in (timer, profiles):
         monkeypatch.setattr(module, "perf_counter", lambda: Clock.now)
-    monkeypatch.setattr(wrapper, "process_time", lambda: Clock.now)
+    monkeypatch.setattr(timer, "process_time", lambda: Clock.now)
 
 
 class Heavy:

@@ -15,8 +15,8 @@ from deeprl_tasks.pool.protocol.messages import (
     Reapply,
     Reply,
     Resume,
-    Time,
 )
+from deeprl_tasks.pool.protocol.timing import Time
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.tasks.gym.spaces import Space
 

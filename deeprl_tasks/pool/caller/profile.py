@@ -14,7 +14,7 @@ from deeprl_tasks.common.text import first_few
 from deeprl_tasks.errors import NotReady, TaskError
 from deeprl_tasks.pool.caller.guard import Phase
 from deeprl_tasks.pool.caller.scheduler import Scheduler
-from deeprl_tasks.pool.protocol.messages import Time, Times
+from deeprl_tasks.pool.protocol.timing import Time, Times
 
 _MEANINGS = {
     "step": "the tasks' steps",

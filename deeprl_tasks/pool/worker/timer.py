@@ -10,8 +10,9 @@ from typing import Any
 import psutil
 
 from deeprl_tasks.pool.protocol import compiled
-from deeprl_tasks.pool.protocol.messages import Act, Activity, Play, Request, Reset, Step, Times
+from deeprl_tasks.pool.protocol.messages import Act, Play, Request, Reset, Step
 from deeprl_tasks.pool.protocol.packed import dump_member
+from deeprl_tasks.pool.protocol.timing import Activity, Times
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.family import FamilyEngine
 

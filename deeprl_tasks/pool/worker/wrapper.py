@@ -22,6 +22,7 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 from deeprl_tasks.pool.protocol.output import Output, Send
 from deeprl_tasks.pool.protocol.progress import IDLE, RUNNING, TICK, Progress, running
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
+from deeprl_tasks.pool.protocol.timing import Time
 from deeprl_tasks.pool.worker.batch import Batch
 from deeprl_tasks.pool.worker.checkpoint import checkpoint_of
 from deeprl_tasks.pool.worker.closing import close_in_turn
@@ -170,9 +171,9 @@ class ProcessWrapper:
                 self._batch.reseed(request)
             case messages.Paths():
                 self._reply.values = {task: self._batch.path(task) for task in request.tasks}
-            case messages.Time(start=True):
+            case Time(start=True):
                 self._timer = self._timer or Timer(self.factory.recipe.threads)
-            case messages.Time() if self._timer:
+            case Time() if self._timer:
                 self._reply.values[request.tasks[0]], self._timer = self._timer.stop(), None
             case messages.Save():
                 self._save(request)
