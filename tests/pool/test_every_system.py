@@ -4,12 +4,15 @@ import logging
 import os
 import subprocess
 import sys
+import time
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
 
 from deeprl_tasks import TaskError, TaskTimeout, load_results
+from deeprl_tasks.pool.protocol import compiled
 from tests.pool.envs import Counter, Walk
 from tests.pool.oracle import assert_same
 from tests.pool.reliability.faulty import sleep_for_ever
@@ -36,6 +39,30 @@ def test_a_pool_steps_resumes_and_loads_as_one_without_workers(open_pool, tmp_pa
     worker = psutil.Process(pool.pids[0])
     pool.close()
     wait_for_the_end_of([worker])
+
+
+class Drowsy(gymnasium.Wrapper):
+    """After action 1, it is slow enough for the caller to fall asleep, and its info needs the pipe."""
+
+    def step(self, action):
+        time.sleep(0.01 * action)
+        return *self.env.step(action)[:4], {"draws": np.random.random(5000 if action else 2)}
+
+
+def test_the_compiled_exchange_wakes_both_sides_for_whole_and_partial_steps(open_pool):
+    def play_slowly(processes):
+        pool = open_pool(lambda: Drowsy(gymnasium.make("CartPole-v1")), 2, seed=0, processes=processes)
+        results = [pool.reset()]
+        for step in range(24):
+            time.sleep(0.01 * (step % 3 == 0))
+            tasks = [[0, 1], [0], [0, 1], [1]][step % 4]
+            pool.send([step // 4 % 2] * len(tasks), tasks)
+            states, rewards, dones, infos = pool.recv()[1]
+            results.append((states, rewards, dones, [info["draws"] for info in infos]))
+        return results
+
+    assert compiled.step_path() == "compiled"
+    assert_same(play_slowly(2), play_slowly(0))
 
 
 def test_arrays_logs_errors_timeouts_and_restarts(open_pool, caplog):

@@ -34,7 +34,9 @@ from deeprl_tasks.pool.worker.wrapper import ProcessWrapper, Surroundings
 
 #: Schedulers send these to every process of a job. The parent decides what they mean.
 OUTLASTED_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+    if hasattr(signal, name)
 ]
 #: Makes a worker write its Python stack to its crash file.
 STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)
