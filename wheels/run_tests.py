@@ -16,8 +16,15 @@ PYTHON = "3.11"
 PACKAGES = ["ale-py", "hypothesis", "imageio", "mujoco", "opencv-python-headless", "pytest", "pytest-timeout"]
 TESTS = [
     "tests/pool/test_every_system.py",
+    "tests/pool/test_own_generators.py",
+    "tests/pool/test_packed.py",
+    "tests/pool/reliability/test_resume.py::test_the_step_completes_with_every_change_in_place",
+    "tests/pool/snapshots/test_exact.py",
     "tests/kernels/test_classic.py",
+    "tests/kernels/test_mujoco.py",
     "tests/kernels/test_wrappers.py",
+    "tests/tasks/atari/test_frames.py",
+    "tests/tasks/classic/test_engine.py",
 ]
 
 

@@ -61,11 +61,6 @@ typedef struct {
 /* The compiler would make one `sincos` of the two calls, whose last bits differ in some C libraries. */
 static inline Direction direction(double angle) { return (Direction){sin(hidden(angle)), cos(hidden(angle))}; }
 
-/* What `Generator.uniform` would draw. */
-static inline double uniform(bitgen_t *generator, double low, double high) {
-    return low + (high - low) * generator->next_double(generator->state);
-}
-
 static inline PyObject *attribute(PyObject *owner, PyObject *name) {
     PyObject *value = owner ? PyObject_GetAttr(owner, name) : NULL;
     if (!value) PyErr_Clear();

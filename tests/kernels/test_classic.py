@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 import sys
+from fractions import Fraction
 
 import gymnasium
 import numpy as np
@@ -166,3 +167,15 @@ def test_another_sine_is_noticed(monkeypatch):
     monkeypatch.setattr(classic, "_has_sine_of_c", classic._has_sine_of_c.__wrapped__)
     monkeypatch.setattr(np, "sin", lambda x, sin=np.sin: sin(x) * (1 + 2**-52))
     assert "sine" in missing_kernels(acrobot.AcrobotEnv())[0][1]
+
+
+def test_a_reset_can_draw_as_a_numpy_that_fuses_does():
+    env = accelerate(gymnasium.make("CartPole-v1").unwrapped)
+    env.np_random, shares = np.random.default_rng(0), np.random.default_rng(0).random(4)
+    classic.compiled.fuse_draws(True)
+    try:
+        env.reset()
+    finally:
+        classic.compiled.fuse_draws(classic.numpy_fuses_draws())
+    rounded_once = [float(Fraction(0.1) * Fraction(share) - Fraction(0.05)) for share in shares]
+    assert env.state.tolist() == rounded_once != (0.1 * shares - 0.05).tolist()

@@ -56,8 +56,8 @@ static void fire(Lander *self, Scene *scene, double mass, const double place[2],
 }
 
 static void fire_engines(Lander *self, Scene *scene, bitgen_t *generator) {
-    double along = uniform(generator, -1, 1) / self->SCALE;
-    double across = uniform(generator, -1, 1) / self->SCALE;
+    double along = (2 * generator->next_double(generator->state) - 1) / self->SCALE;
+    double across = (2 * generator->next_double(generator->state) - 1) / self->SCALE;
     if (!self->main && !self->side) return;
     Vector at = get_vector(scene->hull, NAME(position));
     Direction tip = direction(get_number(scene->hull, NAME(angle)));

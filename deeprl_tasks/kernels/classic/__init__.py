@@ -66,6 +66,15 @@ def has_power_of_c() -> bool:
     return (torques[0] ** 2).dtype == np.float32 or all(torque**2 == float(torque) ** 2 for torque in torques)
 
 
+def numpy_fuses_draws() -> bool:
+    """On Apple silicon, ``Generator.uniform`` rounds once where it elsewhere rounds twice."""
+    draws, shares = np.random.default_rng(0).uniform(1, 4, 100), np.random.default_rng(0).random(100)
+    return bool((draws != 1 + 3 * shares).any())
+
+
+compiled.fuse_draws(numpy_fuses_draws())
+
+
 def _changed(kind: type) -> Any:
     env = kind()
     vars(env).update(_ENVS[kind.__name__][1])

@@ -11,6 +11,20 @@ const Physics *physics_of(PyObject *env) {
     return NULL;
 }
 
+static bool numpy_fuses;
+
+double uniform(bitgen_t *generator, double low, double high) {
+    double share = generator->next_double(generator->state);
+    return numpy_fuses ? fma(high - low, share, low) : low + (high - low) * share;
+}
+
+/* fuse_draws(whether) */
+static PyObject *fuse_draws(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arguments(nargs, 1)) return NULL;
+    numpy_fuses = args[0] == Py_True;
+    Py_RETURN_NONE;
+}
+
 bool as_numbers(PyObject *sequence, double *numbers, int length) {
     bool is_usual = (PyTuple_CheckExact(sequence) || PyList_CheckExact(sequence)) && Py_SIZE(sequence) == length;
     for (int place = 0; is_usual && place < length; place++)
@@ -63,4 +77,4 @@ static PyObject *reset(PyObject *module, PyObject *const *args, Py_ssize_t nargs
 }
 
 EXTENSION(NULL, FUNCTION(step), FUNCTION(reset), FUNCTION(new_batch), FUNCTION(read_row),
-          FUNCTION(write_row), FUNCTION(step_rows))
+          FUNCTION(write_row), FUNCTION(step_rows), FUNCTION(fuse_draws))

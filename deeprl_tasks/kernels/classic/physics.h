@@ -49,6 +49,8 @@ extern const Physics ACROBOT, CARTPOLE, CONTINUOUS_CAR, MOUNTAIN_CAR, PENDULUM;
 
 /* layer.c */
 const Physics *physics_of(PyObject *env);
+/* What `Generator.uniform` would draw. */
+double uniform(bitgen_t *generator, double low, double high);
 bool as_numbers(PyObject *sequence, double *numbers, int length);
 bool read_state(Body *body, PyObject *env, int length);
 
