@@ -141,7 +141,7 @@ def _signal(pids: list[int], number: int) -> bool:
 
 def _marked(marks: list[str]) -> list[int]:
     """The processes that have one of ``marks``. Needs Linux's /proc."""
-    found = []
+    found: list[int] = []
     if sys.platform == "linux" and marks:
         variables = [f"{mark}=".encode() for mark in marks]
         numbers = set(map(_number, marks))
