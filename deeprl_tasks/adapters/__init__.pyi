@@ -1,10 +1,10 @@
 from .asyncio import to_asyncio as to_asyncio
 from .dm_env import to_dm_env as to_dm_env
 from .drop_in.gymnasium import AsyncVectorEnv as AsyncVectorEnv
+from .drop_in.gymnasium import SyncVectorEnv as SyncVectorEnv
 from .drop_in.gymnasium import make_vec as make_vec
 from .drop_in.sb3 import DummyVecEnv as DummyVecEnv
 from .drop_in.sb3 import SubprocVecEnv as SubprocVecEnv
-from .drop_in.sync import SyncVectorEnv as SyncVectorEnv
 from .gymnasium import to_gymnasium as to_gymnasium
 from .minari import to_minari as to_minari
 from .pettingzoo import to_pettingzoo as to_pettingzoo

@@ -1,6 +1,6 @@
 """A task as a ``dm_env.Environment``."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,11 +13,6 @@ from deeprl_tasks.tasks.gym.spaces import array_bounds, compact, gymnasium_space
 
 dm_env: Any = require("dm_env", "remote")
 specs: Any = require("dm_env.specs", "remote")
-
-if TYPE_CHECKING:
-    Environment = object
-else:
-    Environment = dm_env.Environment
 
 
 def to_dm_env(task: BaseTask) -> Any:
@@ -35,7 +30,7 @@ def to_dm_env(task: BaseTask) -> Any:
     return _TaskEnvironment(task)
 
 
-class _TaskEnvironment(Environment):
+class _TaskEnvironment(dm_env.Environment):  # type: ignore[misc]
     """One task behind dm_env's time steps and specs."""
 
     def __init__(self, task: BaseTask) -> None:

@@ -1,6 +1,5 @@
 """What the adapters need to know of a task. For a pool, ``apply`` runs these functions in the workers."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,18 +85,9 @@ def vector_reward_error(interface: str, tasks: ParallelizedTask | BaseTask) -> T
 
 
 def action_space_of(tasks: ParallelizedTask | BaseTask) -> Space:
-    """A pool's is copied, since scripts and other libraries' wrappers edit the spaces that they get."""
     space = gymnasium_space(tasks.action_space)
     if space is None:
         raise TypeError(
             f"This interface needs an action space, but {tasks.name} has none. Set its `action_space`."
         )
-    return space if isinstance(tasks, BaseTask) else copy.deepcopy(space)
-
-
-def observation_space_of(pool: ParallelizedTask) -> Space:
-    """A copy too. If the tasks declare none, this resets them to see a state."""
-    if pool.observation_space is None:
-        pool.reset()
-    space: Space = copy.deepcopy(pool.observation_space)
     return space

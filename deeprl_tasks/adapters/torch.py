@@ -1,9 +1,8 @@
 """A pool that hands out torch tensors."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,20 +10,20 @@ from deeprl_tasks.common.extras import require
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.caller.scheduler import StepResult
-from deeprl_tasks.pool.parallelized import ParallelizedTask, Seed
+from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.pool.protocol.agents.layout import AGENTS
 from deeprl_tasks.pool.protocol.infos import Infos, View
 from deeprl_tasks.pool.protocol.rollout.memory import map_memory
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 
-if TYPE_CHECKING:
-    torch: Any
-else:
-    torch = require("torch", "torch")
+torch: Any = require("torch", "torch")
 
 #: The kinds of device that copy from pinned memory while the caller goes on.
 _PINNING = ("cuda", "xpu")
 _LAST_STATES = ("terminal_observation", "terminal_global_state")
+#: The pool's attributes that are arrays, and its methods that return nothing else.
+_ARRAYS = ("acting", "present", "global_states", "info_masks")
+_METHODS = ("reset", "latest_states", "sample_actions", "restore", "clone", "load", "load_state_dict")
 
 
 def to_torch(tasks: ParallelizedTask, device: Any = "cpu") -> "TorchPool":
@@ -50,7 +49,7 @@ def to_torch(tasks: ParallelizedTask, device: Any = "cpu") -> "TorchPool":
 class TorchPool:
     """What ``to_torch`` returns. It has the interface of ``pool``, and closing either closes both.
 
-    It defines each method that hands out arrays, and passes the others on.
+    It converts the arrays that the pool hands out, and passes all else on.
     """
 
     def __init__(self, pool: ParallelizedTask, device: Any) -> None:
@@ -59,35 +58,16 @@ class TorchPool:
         self._has_agents = pool.agents is not None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("pool"), name)
+        found = getattr(vars(self).get("pool"), name)
+        if name in _METHODS:
+            return lambda *args, **kwargs: self._tensors(_called(found, args, kwargs))
+        return self._tensors(found) if name in _ARRAYS else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(ParallelizedTask, name, None), property):
             setattr(self.pool, name, value)
         else:
             super().__setattr__(name, value)
-
-    @property
-    def acting(self) -> Any:
-        return self._tensors(self.pool.acting)
-
-    @property
-    def present(self) -> Any:
-        return self._tensors(self.pool.present)
-
-    @property
-    def global_states(self) -> Any:
-        return self._tensors(self.pool.global_states)
-
-    @property
-    def info_masks(self) -> Any:
-        return self._tensors(self.pool.info_masks)
-
-    def latest_states(self) -> Any:
-        return self._tensors(self.pool.latest_states())
-
-    def reset(self, i: Any = None, **settings: Any) -> Any:
-        return self._tensors(self.pool.reset(_ids(i), **settings))
 
     def start_reset(self, i: Any = None, **settings: Any) -> Callable[[], Any]:
         wait = self.pool.start_reset(_ids(i), **settings)
@@ -110,21 +90,6 @@ class TorchPool:
     def collect(self, policy: Policy, steps: int, **settings: Any) -> Collector:
         return self.pool.collect(policy, steps, **settings).through(lambda rollout, _: self._rollout(rollout))
 
-    def sample_actions(self) -> Any:
-        return self._tensors(self.pool.sample_actions())
-
-    def restore(self, saved: Any, ids: Any = None, *, seed: Seed = None) -> Any:
-        return self._tensors(self.pool.restore(saved, _ids(ids), seed=seed))
-
-    def clone(self, source: int, ids: Any = None, *, seed: Seed = None) -> Any:
-        return self._tensors(self.pool.clone(_ids(source), _ids(ids), seed=seed))
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
-        return self._tensors(self.pool.load_state_dict(state, strict))
-
-    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Any:
-        return self._tensors(self.pool.load(path, strict))
-
     def __enter__(self) -> Self:
         return self
 
@@ -142,9 +107,8 @@ class TorchPool:
         infos.view = View(infos.view.layout, infos.view.forms, self._tensors)
         with_last_states = infos[dones] if np.count_nonzero(dones) else []
         if self._has_agents:
-            for row, index in zip(
-                *(infos.array("terminated") | infos.array("truncated")).nonzero(), strict=True
-            ):
+            ended = infos.array("terminated") | infos.array("truncated")
+            for row, index in zip(*ended.nonzero(), strict=True):
                 with_last_states.append(infos[row][AGENTS][self.pool.agents[index]])
         for info in with_last_states:
             info |= {key: self._tensors(info[key]) for key in _LAST_STATES if key in info}
@@ -175,6 +139,10 @@ class TorchPool:
         if self.device.type == "mps" and tensor.dtype == torch.float64:  # Apple's GPUs have no float64
             tensor = tensor.float()
         return tensor.to(self.device)
+
+
+def _called(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return method(*map(_ids, args), **{name: _ids(value) for name, value in kwargs.items()})
 
 
 def _ids(ids: Any) -> Any:

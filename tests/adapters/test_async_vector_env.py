@@ -2,6 +2,7 @@
 
 import inspect
 import multiprocessing
+import os
 import random
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,6 +17,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 from deeprl_tasks import load_results
 from deeprl_tasks.adapters import AsyncVectorEnv, make_vec
+from deeprl_tasks.kernels import has_kernel
 from tests.adapters.drop_in_envs import SPACES, Fragile, Gated, Locked, Witness, assert_same
 from tests.pool.reliability.watching import wait_until
 
@@ -254,6 +256,13 @@ def test_make_vec_equals_gymnasiums(opened):
             assert_same(envs.step(np.array([0, 1])), theirs.step(np.array([0, 1])))
     with pytest.raises(NameNotFound):
         make_vec("CartPol-v1", vectorization_mode="sync")
+
+
+def test_make_vec_in_sync_mode_has_its_envs_unless_it_is_given_a_pools_keywords(opened):
+    envs = opened(make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"}))
+    assert [has_kernel(env) for env in envs.envs] == [True, True]
+    pooled = opened(make_vec("CartPole-v1", 2, "sync", {"seed": 0}))
+    assert pooled.tasks.pids == [os.getpid()] * 2
 
 
 def test_an_envs_own_statistics_reach_the_infos(opened):

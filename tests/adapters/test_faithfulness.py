@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.envs import SimpleMultiObsEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -211,3 +212,19 @@ def test_numpys_bools_beside_pythons_are_batched_as_by_gymnasium(values):
     for row, info in enumerate(infos):
         theirs._add_info(expected, info, row)
     assert_same(vector_infos.batched(infos), expected)
+
+
+@pytest.mark.parametrize("kind", [AsyncVectorEnv, SubprocVecEnv])
+def test_keys_that_the_space_lacks_are_only_in_the_last_state(kind):
+    def env_fn():
+        space = gymnasium.spaces.Dict(arm=gymnasium.spaces.Dict(place=Fragile().observation_space))
+        return TransformObservation(
+            Fragile(), lambda state: {"arm": {"place": state, "note": 1}, "id": 7}, space
+        )
+
+    same_step = {"autoreset_mode": "SameStep"} if kind is AsyncVectorEnv else {}
+    with closing(kind([env_fn], processes=0, **same_step)) as envs:
+        envs.reset()
+        states, *_, infos = [envs.step(np.array([0])) for _ in range(3)][-1]
+    last = infos["final_obs"][0] if same_step else infos[0]["terminal_observation"]
+    assert ([*states], [*states["arm"]], last["id"], last["arm"]["note"]) == (["arm"], ["place"], 7, 1)

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from deeprl_tasks import Actor, ParallelizedTask, PolicyOutput, evaluate, make
 from deeprl_tasks.adapters import to_torch
+from deeprl_tasks.adapters import torch as torch_adapter
 from deeprl_tasks.normalizers import RescaleNormalizer, normalize
 from tests.adapters.envs import Chatty, Counter
 from tests.pool.agents.envs import Relay
@@ -45,7 +46,7 @@ class Leaning(torch.nn.Module):
 def test_every_method_of_the_pool_is_defined_or_hands_out_no_arrays():
     with to_torch(start()) as tasks:
         passed_on = {name for name in dir(ParallelizedTask) if name[0] != "_"} - set(vars(type(tasks)))
-    assert passed_on == {
+    assert passed_on - {*torch_adapter._ARRAYS, *torch_adapter._METHODS} == {
         *("apply", "call", "call_lasting", "get_attr", "set_attr", "set_options", "capture", "save"),
         *("close", "finished", "evaluating", "new_episodes", "observation_space", "paths", "pids", "render"),
         *("reset_infos", "restores", "state_dict", "average_return", "episode_results", "record_video"),

@@ -1,4 +1,4 @@
-"""Gymnasium's ``AsyncVectorEnv`` and ``make_vec``."""
+"""Gymnasium's ``SyncVectorEnv``, ``AsyncVectorEnv`` and ``make_vec``."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,16 +12,74 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_differing_spaces, clear_mpi_env_vars, iterate
+from gymnasium.vector.utils import batch_differing_spaces, clear_mpi_env_vars, concatenate, iterate
 
-from deeprl_tasks.adapters.drop_in.building import pool_of, with_own_errors
-from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv
+from deeprl_tasks.adapters.drop_in.task import pool_of, with_own_errors
+from deeprl_tasks.adapters.gymnasium.infos import batched
+from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv, VectorStep
+from deeprl_tasks.adapters.rows import Rows
 from deeprl_tasks.common.arguments import one_of, whole_number
 from deeprl_tasks.common.cores import usable_cores
-from deeprl_tasks.pool.protocol.infos import Ending
+from deeprl_tasks.common.opengl import allow_drawing_without_display
+from deeprl_tasks.kernels import accelerate
 from deeprl_tasks.tasks.base import Info
 from deeprl_tasks.tasks.gym.ids import find_spec
 from deeprl_tasks.tasks.gym.spaces import equal_spaces
+
+_SAME_STEP, _DISABLED = AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+_CONTAINERS = (dict, np.ndarray)
+_SYNC_KEYWORDS = {"copy", "observation_mode", "autoreset_mode"}
+
+
+class SyncVectorEnv(gymnasium.vector.SyncVectorEnv):
+    """``gymnasium.vector.SyncVectorEnv`` with kernels on its envs, which run in this process."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        allow_drawing_without_display()
+        super().__init__(*args, **kwargs)
+        for env in self.envs:
+            accelerate(env)
+
+    def step(self, actions: Any) -> VectorStep:
+        mode, finished = self.autoreset_mode, self._autoreset_envs.tolist()
+        if mode is _DISABLED and any(finished):
+            return super().step(actions)  # which refuses
+        states: list[Any] = self._env_obs
+        rewards, terminations, truncations = self._rewards, self._terminations, self._truncations
+        infos = []
+        reward: Any
+        for row, (env, action) in enumerate(zip(self.envs, iterate(self.action_space, actions), strict=True)):
+            if finished[row] and mode is not _SAME_STEP:
+                (state, info), reward, terminated, truncated = env.reset(), 0.0, False, False
+            else:
+                state, reward, terminated, truncated, info = env.step(action)
+            rewards[row], terminations[row], truncations[row] = reward, terminated, truncated
+            info = _copied(info) if info else {}
+            if (terminated or truncated) and mode is _SAME_STEP:
+                ending = {"final_obs": state, "final_info": info}
+                state, info = env.reset()
+                info = ending | _copied(info)
+            states[row] = state
+            infos.append(info)
+        self._autoreset_envs = terminations | truncations
+        return self._stacked(states), rewards.copy(), terminations.copy(), truncations.copy(), batched(infos)
+
+    def _stacked(self, states: list[Any]) -> Any:
+        batch = self._observations
+        if type(batch) is np.ndarray and (stacked := np.array(states)).shape == batch.shape:
+            np.copyto(batch, stacked)
+            return batch.copy() if self.copy else batch
+        self._observations = concatenate(self.single_observation_space, states, batch)
+        return copy.deepcopy(self._observations) if self.copy else self._observations
+
+
+def _copied(info: Info) -> Info:
+    """Infos are batched after all envs have stepped. A reset or another env may change them before that."""
+    copied = dict(info)
+    for key, value in info.items():
+        if isinstance(value, _CONTAINERS):
+            copied[key] = _copied(value) if isinstance(value, dict) else value.copy()
+    return copied
 
 
 class AsyncVectorEnv(PoolVectorEnv):
@@ -58,11 +116,10 @@ class AsyncVectorEnv(PoolVectorEnv):
         with clear_mpi_env_vars():
             pool = pool_of(env_fns, False, keywords)
         try:
-            self._adopt(pool, autoreset_mode)
+            (metadata,), (render_mode,) = pool.get_attr("metadata", 0), pool.get_attr("render_mode", 0)
+            self._adopt(Rows(pool), autoreset_mode, metadata, render_mode)
             self._copies_states = False
             self._join_spaces(observation_mode)
-            self.metadata = {**pool.get_attr("metadata", 0)[0], "autoreset_mode": autoreset_mode}
-            self.render_mode = pool.get_attr("render_mode", 0)[0]
         except BaseException:
             pool.close()
             raise
@@ -87,7 +144,7 @@ class AsyncVectorEnv(PoolVectorEnv):
                     f"Expected the action space {actions[0]}, but env {row} has {choices}. "
                     "Wrap the envs so that they agree."
                 )
-        self._set_spaces(single, actions[0], len(actions))
+        self._set_spaces(single, actions[0])
         if mode != "same":
             self.observation_space = (
                 mode[0] if isinstance(mode, tuple) else batch_differing_spaces(observations)
@@ -96,15 +153,6 @@ class AsyncVectorEnv(PoolVectorEnv):
     def _actions(self, actions: Any) -> Any:
         has_rows = type(actions) is np.ndarray and self.action_space.shape  # a Tuple's parts come first
         return actions if has_rows else iterate(self.action_space, actions)
-
-    def _reset_keywords(self, options: Any, is_partial: bool) -> dict[str, Any]:
-        return {"options": options, "new_game": False}
-
-    def _own_info(self, task: int, info: Info) -> Info:
-        return info
-
-    def _own_infos(self, infos: list[Info], endings: list[Ending]) -> list[Info]:
-        return infos
 
 
 def make_vec(
@@ -117,8 +165,9 @@ def make_vec(
 ) -> VectorEnv[Any, Any, Any]:
     """``gymnasium.make_vec``, giving our ``AsyncVectorEnv``. The pool's keywords go in ``vector_kwargs``.
 
-    With the mode "sync" the envs run in this process. "vector_entry_point" is left to Gymnasium, and is the
-    default for an id whose own package offers one, as ale-py does.
+    The mode "sync" gives our ``SyncVectorEnv``, or with such keywords a pool in this process.
+    "vector_entry_point" is left to Gymnasium, and is the default for an id whose own package offers one, as
+    ale-py does.
     """
     if isinstance(id, EnvSpec):
         # The spec of a vector env holds the arguments that made it.
@@ -137,14 +186,15 @@ def make_vec(
     if mode == "vector_entry_point":
         return gymnasium.make_vec(id, num_envs, mode, vector_kwargs, wrappers, **kwargs)
     env_fns = [partial(_make_wrapped, id, kwargs, wrappers or ())] * whole_number("num_envs", num_envs, 1)
-    placement: dict[str, Any] = {"processes": 0} if mode == "sync" else {}
-    envs = AsyncVectorEnv(env_fns, **placement | (vector_kwargs or {}))
+    keywords = vector_kwargs or {}
+    envs: VectorEnv[Any, Any, Any]
+    if mode == "sync" and keywords.keys() <= _SYNC_KEYWORDS:
+        envs = SyncVectorEnv(env_fns, **keywords)
+    else:
+        placement: dict[str, Any] = {"processes": 0} if mode == "sync" else {}
+        envs = AsyncVectorEnv(env_fns, **placement | keywords)
     if spec is not None:
-        optional = {
-            "num_envs": num_envs != 1 and num_envs,
-            "vector_kwargs": vector_kwargs,
-            "wrappers": wrappers,
-        }
+        optional = {"num_envs": num_envs != 1 and num_envs, "vector_kwargs": keywords, "wrappers": wrappers}
         envs.spec = copy.deepcopy(spec)
         envs.spec.kwargs |= kwargs | {name: value for name, value in optional.items() if value}
         envs.spec.kwargs["vectorization_mode"] = mode

@@ -3,24 +3,21 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from deeprl_tasks.adapters.drop_in.building import pool_of, with_own_errors
+from deeprl_tasks.adapters.drop_in.task import pool_of, with_own_errors
+from deeprl_tasks.adapters.rows import Rows
 from deeprl_tasks.adapters.sb3 import PoolVecEnv, VecStep
 from deeprl_tasks.common.extras import require
 from deeprl_tasks.common.opengl import allow_drawing_without_display
 from deeprl_tasks.kernels import accelerate
-from deeprl_tasks.pool.caller.scheduler import StepResult
-from deeprl_tasks.tasks.base import TRUNCATED, Info
+from deeprl_tasks.pool.protocol.infos import Infos
+from deeprl_tasks.tasks.base import TRUNCATED, Info, derived
 
-if TYPE_CHECKING:
-    _DummyVecEnv: Any
-    _util: Any
-else:
-    _DummyVecEnv = require("stable_baselines3.common.vec_env", "sb3").DummyVecEnv
-    _util = require("stable_baselines3.common.vec_env.util", "sb3")
+_DummyVecEnv: Any = require("stable_baselines3.common.vec_env", "sb3").DummyVecEnv
+_dict_to_obs = require("stable_baselines3.common.vec_env.util", "sb3").dict_to_obs
 
 _IMMUTABLE = frozenset({bool, int, float, str, np.bool_, np.int64, np.float32, np.float64})
 
@@ -39,7 +36,7 @@ class SubprocVecEnv(PoolVecEnv):
     ) -> None:
         tasks = pool_of(env_fns, True, {"start_method": start_method, **pool_keywords})
         try:
-            self._adopt(tasks)
+            super().__init__(Rows(tasks))
         except BaseException:
             tasks.close()
             raise
@@ -52,20 +49,19 @@ class SubprocVecEnv(PoolVecEnv):
             return [None] * self.num_envs
         return self.env_method("render")
 
-    def _reset_infos(self) -> Sequence[Info]:
+    @derived
+    def reset_infos(self) -> Sequence[Info]:
+        """A tuple, as in the namesake."""
         return tuple(self.tasks.reset_infos)
 
-    def _result(self, result: StepResult) -> VecStep:
-        states, rewards, dones, pool_infos = result
-        infos = pool_infos.own() or [{} for _ in range(self.num_envs)]
-        for info in infos:
+    def _result(self, states: Any, rewards: Any, dones: Any, infos: Infos) -> VecStep:
+        own = infos.own() or [{} for _ in range(self.num_envs)]
+        for info in own:
             info[TRUNCATED] = False
-        for ending in pool_infos.endings():
-            infos[ending.position] |= {
-                TRUNCATED: not ending.terminated,
-                "terminal_observation": ending.last_state,
-            }
-        return states, rewards, dones, tuple(infos)
+        for ending in infos.endings():
+            info = own[ending.position]
+            info[TRUNCATED], info["terminal_observation"] = not ending.terminated, ending.last_state
+        return states, rewards, dones, tuple(own)
 
 
 class DummyVecEnv(_DummyVecEnv):  # type: ignore[misc]
@@ -86,11 +82,9 @@ class DummyVecEnv(_DummyVecEnv):  # type: ignore[misc]
                 info["terminal_observation"] = state
                 state, self.reset_infos[row] = env.reset()
             self._save_obs(row, state)
-        states = _util.dict_to_obs(self.observation_space, self._copied_buffers())
+        buffers = type(self.buf_obs)((key, batch.copy()) for key, batch in self.buf_obs.items())
+        states = _dict_to_obs(self.observation_space, buffers)
         return states, self.buf_rews.copy(), self.buf_dones.copy(), list(map(_copied, self.buf_infos))
-
-    def _copied_buffers(self) -> Any:
-        return type(self.buf_obs)((key, batch.copy()) for key, batch in self.buf_obs.items())
 
 
 def _copied(value: Any) -> Any:

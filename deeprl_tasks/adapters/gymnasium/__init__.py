@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode
 from deeprl_tasks.adapters.gymnasium.agents import AgentsVectorEnv
 from deeprl_tasks.adapters.gymnasium.env import TaskEnv
 from deeprl_tasks.adapters.gymnasium.vector import PoolVectorEnv
+from deeprl_tasks.adapters.rows import AgentRows, Rows
 from deeprl_tasks.common.arguments import one_of
 from deeprl_tasks.pool.parallelized import ParallelizedTask
 from deeprl_tasks.tasks.agents import MultiAgentTask
@@ -33,8 +34,8 @@ def to_gymnasium(
     modes = [mode.value for mode in AutoresetMode]
     one_of("autoreset_mode", getattr(autoreset_mode, "value", autoreset_mode), modes)
     if isinstance(tasks, ParallelizedTask):
-        kind = AgentsVectorEnv if tasks.agents else PoolVectorEnv
-        return kind(tasks, AutoresetMode(autoreset_mode), render_mode)
+        kind, rows = (AgentsVectorEnv, AgentRows(tasks)) if tasks.agents else (PoolVectorEnv, Rows(tasks))
+        return kind(rows, AutoresetMode(autoreset_mode), render_mode)
     if isinstance(tasks, MultiAgentTask):
         raise TypeError(
             f"A gymnasium.Env has one agent, but {tasks.name} has several. Put it in a pool, which gives "

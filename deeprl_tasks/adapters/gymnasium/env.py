@@ -39,13 +39,8 @@ class TaskEnv(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         state, reward, terminated, truncated, info = five_values(self.task, self.task.step(action))
         reward = as_reward(reward) if np.size(reward) == 1 else reward
-        return (
-            self._conformed(state),
-            reward,
-            terminated,
-            truncated,
-            drop_episode(dict(info or {}), self._traits),
-        )
+        info = drop_episode(dict(info or {}), self._traits)
+        return self._conformed(state), reward, terminated, truncated, info
 
     def render(self) -> Any:
         return self.task.render()

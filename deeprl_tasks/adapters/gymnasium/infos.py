@@ -48,10 +48,8 @@ def batched(infos: Sequence[Mapping[Any, Any] | None]) -> Info:
     batch = {}
     for key in dict.fromkeys(key for info in infos if info for key in info):
         mask = np.array([info is not None and key in info for info in infos])
-        batch[key], batch[f"_{key}"] = (
-            _column(key, [info.get(key) if info else None for info in infos], mask),
-            mask,
-        )
+        values = [info.get(key) if info else None for info in infos]
+        batch[key], batch[f"_{key}"] = _column(key, values, mask), mask
     return batch
 
 

@@ -97,9 +97,11 @@ class Buffers:
         """Drop the arrays, so that the memory can be unmapped even if something still holds ``self``."""
         self._hold(_arrays(_plan(self.layout), 0, None))
 
-    def write(self, columns: Columns, row: int, state: Any, check_finite: bool = False) -> None:
+    def write(
+        self, columns: Columns, row: int, state: Any, check_finite: bool = False, exact: bool = True
+    ) -> None:
         """Put one task's state into ``columns``, or raise if it does not fit the space."""
-        parts = self.layout.split(state, "the state")
+        parts = self.layout.split(state, "the state", exact)
         for leaf, column, part in zip(self.layout.leaves, columns, parts, strict=True):
             if leaf.loose:
                 column[row] = pickling.dump_data(part)

@@ -91,8 +91,9 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.space, self.reward_parts)
 
-    def split(self, value: Any, what: str) -> list[Any]:
-        return list(_split(self.space, value, what)) if self.nested else [value]
+    def split(self, value: Any, what: str, exact: bool = True) -> list[Any]:
+        """Unless ``exact``, a dict may have keys that its space lacks. They are left out."""
+        return list(_split(self.space, value, what, exact)) if self.nested else [value]
 
     def join(self, parts: Sequence[Any]) -> Any:
         return _join(self.space, iter(parts)) if self.nested else parts[0]
@@ -106,18 +107,19 @@ def _leaves(space: Space, path: str) -> Iterator[Leaf]:
         yield from _leaves(part, f"{path}[{key!r}]")
 
 
-def _split(space: Space, value: Any, what: str) -> Iterator[Any]:
+def _split(space: Space, value: Any, what: str, exact: bool) -> Iterator[Any]:
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+        has_all = isinstance(value, Mapping) and value.keys() >= space.spaces.keys()
+        if not has_all or (exact and len(value) > len(space.spaces)):
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else _brief(value)
             raise ValueError(f"Expected {what} to be a dict with the keys {list(space)}, but found {found}.")
         for key, part in space.spaces.items():
-            yield from _split(part, value[key], f"{what}[{key!r}]")
+            yield from _split(part, value[key], f"{what}[{key!r}]", exact)
     elif isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
             raise ValueError(f"Expected {what} to be a tuple of {len(space)}, but found {_brief(value)}.")
         for position, part in enumerate(space.spaces):
-            yield from _split(part, value[position], f"{what}[{position}]")
+            yield from _split(part, value[position], f"{what}[{position}]", exact)
     else:
         yield value
 

@@ -131,7 +131,7 @@ class TaskLoop(Engine):
         if self._fits(state):
             columns[0][row] = state
         else:
-            self._buffers.write(columns, row, state, self._check_finite)
+            self._buffers.write(columns, row, state, self._check_finite, not self._as_given)
 
     def end_episode(self, row: int, info: Info, end: int) -> None:
         """After a step that ended, whose state and info are written: say what ended, and reset the task."""
