@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import logger
 from deeprl_tasks.errors import SnapshotError, TaskError
-from deeprl_tasks.normalizers.agents import AgentStates, rewarded_agents
 from deeprl_tasks.normalizers.normalization import Normalization
-from deeprl_tasks.normalizers.rewards import ALL
+from deeprl_tasks.normalizers.rewards import ALL, rewarded_agents
 from deeprl_tasks.normalizers.rollouts import normalized_policy, normalized_rollout
 from deeprl_tasks.pool.caller.rollout.collector import Collector
 from deeprl_tasks.pool.caller.rollout.result import Rollout
@@ -22,7 +21,7 @@ from deeprl_tasks.pool.caller.scheduler import StepResult
 from deeprl_tasks.pool.caller.snapshots import files
 from deeprl_tasks.pool.parallelized import Ids, ParallelizedTask, Seed
 from deeprl_tasks.pool.protocol.agents.layout import AGENTS
-from deeprl_tasks.pool.protocol.infos import View
+from deeprl_tasks.pool.protocol.infos import Infos, View
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.tasks.base import Options
@@ -52,19 +51,19 @@ class NormalizedPool(ParallelizedTask):
     @property
     def observation_spaces(self) -> Any:
         """Of each agent's normalised states."""
-        return self._normalization.agents and dict(self._normalization.agents.spaces)
+        return {agent: bound.space for agent, bound in self._normalization.agents.items()} or None
 
     @property
     def global_states(self) -> Any:
         """Normalised as the agents' states are."""
         bound, raw = self._fitted().globals, self.pool.global_states
         with self._normalization.frozen():
-            return bound[0](raw) if bound and raw is not None else raw
+            return bound(raw) if bound and raw is not None else raw
 
     @property
     def global_state_space(self) -> Any:
         """Of one normalised global state."""
-        return (bound := self._fitted().globals) and bound[1]
+        return (bound := self._fitted().globals) and bound.space
 
     @property
     def state_dim(self) -> Any:
@@ -196,48 +195,38 @@ class NormalizedPool(ParallelizedTask):
         return self.pool.present[rows] if self._normalization.agents else None
 
     def _normalized(self, result: StepResult, ids: Ids) -> StepResult:
-        states, rewards, dones, infos = result
-        normalization = self._fitted()
+        raw, rewards, dones, infos = result
+        normalization, rows = self._fitted(), self._rows(ids)
+        # Who has ended, who has a state, and who has a reward: each task, or each of its agents.
+        ends, shown, rewarded = dones, None, None
         if normalization.agents:
-            return self._normalized_agents(result, self._rows(ids), normalization.agents)
-        states = normalization.states(states)
-        infos.states, infos.view = states, self._view
-        if dones.any():
+            normalization.learn_globals(self.pool.global_states, rows)
+            ends, present = infos.array("terminated") | infos.array("truncated"), self._present(rows)
+            shown = present if self.autoreset else present | ends & dones[:, None]
+            rewarded = (rewarded_agents(present, ends, dones) & ~infos.began[:, None])[None]
+        elif normalization.changes_rewards and self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            rewarded = ~infos.began[None]
+        states = successors = normalization.states(raw, shown)
+        if ends.any():
             with normalization.frozen():
-                for ending in infos.endings():
-                    ending.last_state = infos[ending.position][_LAST] = normalization.states(
-                        ending.last_state
-                    )
+                if shown is not None and (left := ends & ~dones[:, None]).any():
+                    successors = normalization.states(infos.states, present | left)  # `raw` has zeros there
+                self._normalize_last_states(infos, ends)
+        infos.states, infos.view = successors, self._view
         if normalization.changes_rewards:
-            stepped = ~infos.began[None] if self.autoreset_mode is AutoresetMode.NEXT_STEP else None
-            rewards = normalization.rewards(rewards[None], dones[None], self._rows(ids), stepped)[0]
+            rewards = normalization.rewards(rewards[None], ends[None], rows, rewarded)[0]
         return states, rewards, dones, infos
 
-    def _normalized_agents(self, result: StepResult, rows: Any, agents: AgentStates) -> StepResult:
-        states, rewards, dones, infos = result
-        normalization, present = self._normalization, self._present(rows)
-        normalization.learn_globals(self.pool.global_states, rows)
-        ended = infos.array("terminated") | infos.array("truncated")
-        states = normalization.states(states, present if self.autoreset else present | ended & dones[:, None])
-        raw, infos.states, infos.view = infos.states, states, self._view
-        if ended.any():
-            with normalization.frozen():
-                if (left := ended & ~dones[:, None]).any():  # these have zeros among the states
-                    infos.states = normalization.states(raw, present | left)
-                for row, index in zip(*ended.nonzero(), strict=True):
-                    own = infos[row][AGENTS][self.agents[index]]
-                    own[_LAST] = agents.mappers[self.agents[index]](own[_LAST])
-                for ending in infos.endings():
-                    row = ending.position
-                    if normalization.globals:
-                        infos[row][_LAST_GLOBAL] = normalization.globals[0](infos[row][_LAST_GLOBAL])
-                    ending.last_state = infos[row][_LAST] = normalization.states(
-                        ending.last_state, ended[row]
-                    )
-        if normalization.changes_rewards:
-            rewarded = rewarded_agents(present, ended, dones) & ~infos.began[:, None]
-            rewards = normalization.rewards(rewards[None], ended[None], rows, rewarded[None])[0]
-        return states, rewards, dones, infos
+    def _normalize_last_states(self, infos: Infos, ends: NDArray[np.bool_]) -> None:
+        normalization = self._normalization
+        for row, index in np.argwhere(ends) if normalization.agents else ():
+            own = infos[row][AGENTS][self.agents[index]]
+            own[_LAST] = normalization.agents[self.agents[index]](own[_LAST])
+        for ending in infos.endings():
+            info, ended = infos[ending.position], ends[ending.position] if normalization.agents else None
+            ending.last_state = info[_LAST] = normalization.states(ending.last_state, ended)
+            if normalization.globals:
+                info[_LAST_GLOBAL] = normalization.globals(info[_LAST_GLOBAL])
 
     def _goal_space(self) -> Any:
         try:

@@ -1,25 +1,16 @@
 """A choice of normalisers, fitted to the rewards of one task or pool."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from deeprl_tasks.normalizers.agents import Present, among_zeros
 from deeprl_tasks.normalizers.base import Array
 from deeprl_tasks.normalizers.returns import ReturnNormalizer
-from deeprl_tasks.normalizers.transform import Mapper, bind
+from deeprl_tasks.normalizers.transform import Present, bind
 
 ALL = slice(None)
-
-
-class _Stage(NamedTuple):
-    """One normaliser, bound. Only a ``ReturnNormalizer`` has ``returns``, laid out as a step's rewards."""
-
-    normalizer: Any
-    mapper: Mapper
-    returns: Array | None
 
 
 class Rewards:
@@ -34,15 +25,16 @@ class Rewards:
             raise ValueError(f"Normalisers were given for the keys {list(choice)}, but a reward has no keys.")
         self._axes, self._parts, shape = axes, parts, (parts,) if parts else ()
         space: Any = spaces.Box(-np.inf, np.inf, shape, np.float64)
+        #: Each normaliser, bound. A `ReturnNormalizer` also has its returns, laid out as a step's rewards.
         self._stages = []
         for normalizer in choice:
             returns = np.zeros(axes + space.shape) if isinstance(normalizer, ReturnNormalizer) else None
-            mapper, space = bind(space, [normalizer])
-            self._stages.append(_Stage(normalizer, mapper, returns))
+            self._stages.append((normalizer, bound := bind(space, [normalizer]), returns))
+            space = bound.space
         if space.shape != shape:
             kept = f"{parts} numbers" if parts else "one number"
             raise ValueError(f"A reward must stay {kept}, but its normaliser gives the shape {space.shape}.")
-        self._returns = [stage.returns for stage in self._stages if stage.returns is not None]
+        self._returns = [returns for *_, returns in self._stages if returns is not None]
 
     def __call__(
         self, rewards: Array, ends: Array | None, tasks: Any = ALL, present: Present = None
@@ -54,17 +46,17 @@ class Rewards:
         if self._parts and rewards.ndim == 1 + len(self._axes):
             # A wrapper has turned the declared vectors into numbers, which only a step can show.
             return self(np.repeat(rewards[..., None], self._parts, -1), ends, tasks, present)[..., 0]
-        for stage in self._stages:
-            if stage.returns is None or ends is None:
-                rewards = _where(present, stage.mapper, rewards)
+        for normalizer, bound, all_returns in self._stages:
+            if all_returns is None or ends is None:
+                rewards = bound(rewards, present)
                 continue
-            returns, scaled = stage.returns[tasks], np.empty(rewards.shape)
+            returns, scaled = all_returns[tasks], np.empty(rewards.shape)
             for step, (its_rewards, its_ends) in enumerate(zip(rewards, ends, strict=True)):
                 rows = ALL if present is None else present[step]
-                returns[rows] = stage.normalizer.advance(returns[rows], its_rewards[rows])
+                returns[rows] = normalizer.advance(returns[rows], its_rewards[rows])
                 returns[its_ends] = 0
-                scaled[step] = stage.mapper(its_rewards)  # which keeps zeros
-            stage.returns[tasks], rewards = returns, scaled
+                scaled[step] = bound.map(its_rewards)  # which keeps zeros
+            all_returns[tasks], rewards = returns, scaled
         return np.asarray(rewards, np.float64)
 
     def begin(self, tasks: Any = ALL) -> None:
@@ -84,5 +76,6 @@ class Rewards:
             returns[:] = its["returns"]
 
 
-def _where(present: Present, mapper: Mapper, rewards: Array) -> Any:
-    return mapper(rewards) if present is None else among_zeros(mapper(rewards[present]), present)
+def rewarded_agents(present: Any, ended: Any, dones: Any) -> Any:
+    """The agents that a step has rewards for. After a done, ``present`` is of the next episode."""
+    return ended | (present & ~dones[..., None])

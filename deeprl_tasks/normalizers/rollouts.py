@@ -1,12 +1,12 @@
 """Normalisers in a rollout: around its policy in the workers, and on its arrays in the caller."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from deeprl_tasks.normalizers.agents import rewarded_agents
 from deeprl_tasks.normalizers.normalization import Normalization
+from deeprl_tasks.normalizers.rewards import rewarded_agents
 from deeprl_tasks.pool.caller.rollout.result import Rollout
 from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.pool.protocol.rollout.actors import Actor, Seen
@@ -16,49 +16,42 @@ from deeprl_tasks.pool.protocol.rollout.policies import Policy, on_arrays
 def normalized_policy(policy: Policy, normalization: Normalization) -> Policy:
     """A policy to send to the workers, which shows ``policy`` the raw pool's states normalised."""
     # Only an actor is told which agents are present.
-    needs_actor = isinstance(policy, Actor) or normalization.agents is not None
+    needs_actor = isinstance(policy, Actor) or normalization.agents
     return (_NormalizedActor if needs_actor else _NormalizedPolicy)(policy, normalization)
 
 
-def normalized_rollout(
-    raw: Rollout, statistics: Any, normalization: Normalization, layout: Layout
-) -> Rollout:
+def normalized_rollout(raw: Any, statistics: Any, normalization: Normalization, layout: Layout) -> Rollout:
     """Map the states with the ``statistics`` that the policy had, and then learn from them.
 
     ``layout`` is that of the raw states.
     """
-    states, ends = normalization.states, raw.dones
-    seen, later, last, rewarded = {}, None, None, None
+    states, seen = normalization.states, {}
+    # Who ends in each step, is in the states after the first, is in the last states, and is rewarded.
+    ends, later, last, rewarded = raw.dones, None, None, None
     with normalization.as_of(statistics):
-        if agents := normalization.agents:
-            ends, later, last, rewarded = _masks_of_agents(raw)
-            seen["agent_terminal_observations"] = agents.of_ended(raw.agent_terminal_observations)
+        if normalization.agents:
+            ends, later = raw.agent_terminated | raw.agent_truncated, raw.present[1:]
+            present_after = np.concatenate([later, raw.next_present[None]])
+            last, rewarded = ends[raw.dones], rewarded_agents(present_after, ends, raw.dones)
+            seen["agent_terminal_observations"] = states(raw.agent_terminal_observations)
         seen["states"] = states(raw.states, raw.present)
         seen["next_states"] = states(raw.next_states, raw.next_present)
         seen["terminal_observations"] = states(raw.terminal_observations, last)
         if normalization.globals:
             names = ("global_states", "next_global_states", "terminal_global_states")
-            seen |= {name: normalization.globals[0](getattr(raw, name)) for name in names}
+            seen |= {name: normalization.globals(getattr(raw, name)) for name in names}
     if normalization.learns_from_states:
         # Skip the first states: they were learnt from when the previous call returned them.
         states(layout.join([part[1:] for part in layout.split(raw.states, "the states")]), later)
         states(raw.next_states, raw.next_present)
         normalization.learn_globals(raw.global_states, slice(1, None))
         normalization.learn_globals(raw.next_global_states, slice(None))
-    return replace(
-        raw, rewards=normalization.rewards(raw.rewards, ends, present=rewarded), made_from=None, **seen
-    )
+    rewards = normalization.rewards(raw.rewards, ends, present=rewarded)
+    return replace(cast(Rollout, raw), rewards=rewards, made_from=None, **seen)
 
 
-def _masks_of_agents(raw: Any) -> tuple[Any, Any, Any, Any]:
-    """Who ends in each step, is in the states after the first, is in the last states, and is rewarded."""
-    ended, later = raw.agent_terminated | raw.agent_truncated, raw.present[1:]
-    present_after = np.concatenate([later, raw.next_present[None]])
-    return ended, later, ended[raw.dones], rewarded_agents(present_after, ended, raw.dones)
-
-
-class _Normalized:
-    """A policy with its normalisers. In a worker's copy they are read-only, and the policy takes arrays."""
+class _NormalizedPolicy:
+    """Shows a policy normalised states. In a worker's copy nothing is learnt, and the policy takes arrays."""
 
     def __init__(self, policy: Any, normalization: Normalization) -> None:
         self._policy, self._normalization = policy, normalization
@@ -68,15 +61,11 @@ class _Normalized:
         self._policy = on_arrays(self._policy)
         self._normalization.hold(True)
 
-
-class _NormalizedPolicy(_Normalized):
-    """Shows a plain policy normalised states."""
-
     def __call__(self, states: Any) -> Any:
         return self._policy(self._normalization.states(states))
 
 
-class _NormalizedActor(_Normalized, Actor):
+class _NormalizedActor(_NormalizedPolicy, Actor):
     """Shows an actor normalised states and rewards, or a plain policy the states."""
 
     def start(self, observation_space: Any, action_space: Any) -> Any:

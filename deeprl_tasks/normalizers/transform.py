@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from deeprl_tasks.normalizers.base import Normalizer, Stage
+from deeprl_tasks.pool.protocol.layout import Layout
 from deeprl_tasks.tasks.gym import masks
 from deeprl_tasks.tasks.gym.spaces import Space
 
@@ -16,8 +17,39 @@ from deeprl_tasks.tasks.gym.spaces import Space
 Choice: TypeAlias = Callable[[Any], Any] | Sequence[Any] | Mapping[Any, Any] | None
 
 Mapper: TypeAlias = Callable[[Any], Any]
+#: Which values are there, along the axes in front of them. None means all.
+Present: TypeAlias = NDArray[np.bool_] | None
 
 DESIRED_GOAL, ACHIEVED_GOAL = "desired_goal", "achieved_goal"
+
+
+class Bound(NamedTuple):
+    """A function on values of the space ``raw``, with any axes in front, and the ``space`` of its results."""
+
+    map: Mapper
+    raw: Space
+    space: Space
+
+    def __call__(self, values: Any, present: Present = None) -> Any:
+        """Values that are not ``present`` are not learnt from, and stay zeros."""
+        if present is None or present.all():
+            return self.map(values)
+        layout = Layout(self.raw)
+        leaves = list(zip(layout.leaves, layout.split(values, "the states"), strict=True))
+        # A task that awaits its reset has no agent present, and still shows their last states.
+        for leaf, part in leaves:
+            if not leaf.loose:
+                present = present | np.any(part, tuple(range(np.ndim(present), np.ndim(part))))
+        # Values of no fixed size pass through every mapper unchanged.
+        chosen = [part if leaf.loose else np.asarray(part)[present] for leaf, part in leaves]
+        mapped = zip(layout.leaves, layout.split(self.map(layout.join(chosen)), "the states"), strict=True)
+        return layout.join([rows if leaf.loose else _among_zeros(rows, present) for leaf, rows in mapped])
+
+
+def _among_zeros(rows: NDArray[Any], present: NDArray[np.bool_]) -> NDArray[Any]:
+    whole = np.zeros(np.shape(present) + rows.shape[1:], rows.dtype)
+    whole[present] = rows
+    return whole[()]
 
 
 class _Function(Normalizer):
@@ -68,42 +100,12 @@ def frozen(normalizers: Sequence[Normalizer]) -> Iterator[None]:
         raise
 
 
-def bind_states(space: Space, states: Any, goals: Any, path: str = "") -> tuple[Mapper, Space]:
-    """Like ``bind``, but the goals in a Dict are left to ``goals``, which keeps both on one scale."""
-    if not (isinstance(space, spaces.Dict) and DESIRED_GOAL in space.spaces):
-        return bind(space, states, path)
-    keys = [key for key in (DESIRED_GOAL, ACHIEVED_GOAL) if key in space.spaces]
-    chosen = by_key(space, states, spared=keys)
-    if goals and any(chosen.get(key) for key in keys):
-        raise ValueError(f"Both states= and goals= have a normaliser for {keys}. Keep one of them.")
-    bound = {key: bind(part, chosen.get(key), f"{path}[{key!r}]") for key, part in space.items()}
-    if not goals:
-        return _joined(space, bound)
-    map_goal, goal_space = bind(space[DESIRED_GOAL], goals, path)
-    keys = [key for key in keys if space[key].shape == space[DESIRED_GOAL].shape]
-    map_rest, result = _joined(space, bound | dict.fromkeys(keys, (_unchanged, goal_space)))
-    normalizers = normalizers_in(goals)
-
-    def apply(values: Any) -> Any:
-        # Both are learnt from before either is mapped, so that equal goals stay equal.
-        for key in keys:
-            map_goal(values[key])
-        with frozen(normalizers):
-            return map_rest(values) | {key: map_goal(values[key]) for key in keys}
-
-    return apply, result
-
-
-def bind(space: Space, choice: Any, path: str = "") -> tuple[Mapper, Space]:
-    """A function on values of ``space``, with any axes in front, and the space of its results."""
+def bind(space: Space, choice: Any, path: str = "") -> Bound:
+    """Fit a checked ``choice`` to ``space``. ``path`` tells the normalisers which part of a state that is."""
     if not choice:
-        return _unchanged, space
+        return Bound(_unchanged, space, space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        chosen = by_key(space, choice)
-        return _joined(
-            space,
-            {key: bind(part, chosen.get(key), f"{path}[{key!r}]") for key, part in _parts(space).items()},
-        )
+        return _joined(space, bind_parts(space, by_key(space, choice), path))
     if isinstance(choice, dict):
         raise ValueError(f"Normalisers were given for the keys {list(choice)}, but {space} has no keys.")
     stages: list[Stage] = []
@@ -122,7 +124,38 @@ def bind(space: Space, choice: Any, path: str = "") -> tuple[Mapper, Space]:
         array = np.asarray(batch).reshape(array.shape[: array.ndim - len(shape)] + new_shape)
         return array[()] if is_discrete else array
 
-    return apply, result
+    return Bound(apply, space, result)
+
+
+def bind_parts(
+    space: Space, chosen: Mapping[Any, Any], path: str = "", bind: Callable[..., Bound] = bind
+) -> dict[Any, Bound]:
+    return {key: bind(part, chosen.get(key), f"{path}[{key!r}]") for key, part in _parts(space).items()}
+
+
+def bind_states(space: Space, states: Any, path: str = "", *, goals: Any) -> Bound:
+    """Like ``bind``, but the goals in a Dict are left to ``goals``, which keeps both on one scale."""
+    if not (isinstance(space, spaces.Dict) and DESIRED_GOAL in space.spaces):
+        return bind(space, states, path)
+    keys = [key for key in (DESIRED_GOAL, ACHIEVED_GOAL) if key in space.spaces]
+    chosen = by_key(space, states, spared=keys)
+    if goals and any(chosen.get(key) for key in keys):
+        raise ValueError(f"Both states= and goals= have a normaliser for {keys}. Keep one of them.")
+    parts = bind_parts(space, chosen, path)
+    if not goals:
+        return _joined(space, parts)
+    goal, normalizers = bind(space[DESIRED_GOAL], goals, path), normalizers_in(goals)
+    keys = [key for key in keys if space[key].shape == goal.raw.shape]
+    rest = _joined(space, parts | dict.fromkeys(keys, goal._replace(map=_unchanged)))
+
+    def apply(values: Any) -> Any:
+        # Both are learnt from before either is mapped, so that equal goals stay equal.
+        for key in keys:
+            goal(values[key])
+        with frozen(normalizers):
+            return rest(values) | {key: goal(values[key]) for key in keys}
+
+    return rest._replace(map=apply)
 
 
 def _unchanged(values: Any) -> Any:
@@ -156,10 +189,10 @@ def _has_box(space: Space) -> bool:
     return isinstance(space, spaces.Box)
 
 
-def _joined(space: Space, bound: dict[Any, tuple[Mapper, Space]]) -> tuple[Mapper, Space]:
-    mappers = [(key, mapper) for key, (mapper, _) in bound.items()]
+def _joined(space: Space, parts: dict[Any, Bound]) -> Bound:
+    mappers = [(key, part.map) for key, part in parts.items()]
     if isinstance(space, spaces.Tuple):
-        joined: Space = spaces.Tuple([part for _, part in bound.values()])
-        return lambda values: tuple(mapper(values[key]) for key, mapper in mappers), joined
-    joined = spaces.Dict([(key, part) for key, (_, part) in bound.items()])
-    return lambda values: {key: mapper(values[key]) for key, mapper in mappers}, joined
+        joined: Space = spaces.Tuple([part.space for part in parts.values()])
+        return Bound(lambda values: tuple(mapper(values[key]) for key, mapper in mappers), space, joined)
+    joined = spaces.Dict([(key, part.space) for key, part in parts.items()])
+    return Bound(lambda values: {key: mapper(values[key]) for key, mapper in mappers}, space, joined)
