@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from deeprl_tasks.pool.protocol.actions import ActionChecker, one_per_task
 from deeprl_tasks.pool.protocol.agents.actions import AgentsActionChecker
@@ -12,10 +12,25 @@ from deeprl_tasks.pool.protocol.layout import Layout, space_like
 from deeprl_tasks.pool.protocol.rollout.policies import Policy
 from deeprl_tasks.pool.worker.rollout.driver import Driver
 from deeprl_tasks.tasks.gym.masks import legal_action, mask_in
+from deeprl_tasks.tasks.gym.spaces import Space
 from deeprl_tasks.testing.alarms import AlarmTimeout, alarm
 from deeprl_tasks.testing.reports import traced
-from deeprl_tasks.testing.subjects import Specs
 from deeprl_tasks.testing.time_steps import CheckError, TimeStep
+
+
+class Specs(NamedTuple):
+    """What the checks need to know of a built task."""
+
+    name: str
+    observation_space: Space | None
+    action_space: Space | None
+    time_limit: Any
+    waits: bool
+    #: Whether it has a ``sample_action`` of its own, which may know the legal moves.
+    samples_itself: bool
+    #: The length of a reward, or 0 if it is one number.
+    reward_parts: int
+    agents: Agents | None = None
 
 
 class RandomChooser:
@@ -45,16 +60,14 @@ class RandomChooser:
         return _legal(space, time_step.mask)
 
     def _for_agents(self, agents: Agents, time_step: TimeStep) -> Any:
-        masks = [None] * len(agents.names)
-        for index in time_step.roles.acting.nonzero()[0].tolist() if time_step.roles else ():
-            masks[index] = _mask_of_agent(agents, time_step, index)
+        acting, joined = time_step.roles.acting if time_step.roles else (), agents.actions
+        masks = [
+            _mask_of_agent(agents, time_step, index) if acts else None for index, acts in enumerate(acting)
+        ]
         actions = list(map(_legal, self.spaces, masks))
-        joined = agents.actions
-        return (
-            stacked(joined.layouts[0], actions)
-            if joined.has_axis
-            else dict(zip(agents.names, actions, strict=True))
-        )
+        if joined.has_axis:
+            return stacked(joined.layouts[0], actions)
+        return dict(zip(agents.names, actions, strict=True))
 
 
 def _legal(space: Any, mask: Any) -> Any:
@@ -77,9 +90,7 @@ class PolicyChooser:
     _driver: Driver
 
     def __init__(self, specs: Specs, policy: Policy, timeout: float) -> None:
-        self._specs = specs
-        self._policy = policy
-        self._timeout = timeout
+        self._specs, self._policy, self._timeout = specs, policy, timeout
         self._mask: Any = None
 
     def choose(self, time_step: TimeStep, _sample_action: Callable[[], Any]) -> Any:

@@ -1,6 +1,6 @@
 """The checks. One run of the lone task makes a trajectory, which the later checks play again elsewhere.
 
-checks -> trajectories -> runners -> probe -> subjects -> the task alone, in a worker or in the caller
+checks -> trajectories -> runners -> probe -> the task alone, in a worker or in the caller
    |           |             +-----> the task in an ordinary pool
    |           +-> actions: the policy's, or random legal ones
    +-> inspections: the faults that only give a warning
@@ -22,14 +22,12 @@ from deeprl_tasks.pool.parallelized import TaskFn
 from deeprl_tasks.pool.protocol.rollout.policies import Policy, check_policy
 from deeprl_tasks.pool.settings import checked_task_fns
 from deeprl_tasks.testing import runners
-from deeprl_tasks.testing.actions import Chooser, PolicyChooser, RandomChooser
+from deeprl_tasks.testing.actions import Chooser, PolicyChooser, RandomChooser, Specs
 from deeprl_tasks.testing.inspections import KINDS, Finding
 from deeprl_tasks.testing.inspections.seeding import ignored_seed, unlike_a_new_task
 from deeprl_tasks.testing.inspections.trials import Trials
-from deeprl_tasks.testing.runners import LoneRunner, PoolRunner, Runner
-from deeprl_tasks.testing.subjects import Specs
 from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep
-from deeprl_tasks.testing.trajectories import Trajectory, first_difference, located, play, skim, start, when
+from deeprl_tasks.testing.trajectories import Runner, Trajectory, located, when
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_MAX_STEPS = 50_000
@@ -71,7 +69,7 @@ class Outcome:
 class TaskChecker:
     """Runs the checks on one task. The arguments are those of ``check_task``."""
 
-    _lone: LoneRunner
+    _lone: Runner
     _specs: Specs
 
     def __init__(
@@ -151,7 +149,7 @@ class TaskChecker:
     def _check_step(self) -> str:
         started, size, recording = time.monotonic(), 0, True
         deadline, chooser = started + self._play_seconds, self._chooser()
-        for step, action, time_step in play(self._lone, chooser, self._seed):
+        for step, action, time_step in self._lone.play(chooser, self._seed):
             self._note(step, time_step.ended, time_step.violation, f"At {when(step)}")
             if recording:
                 self._trajectory[step] = action, time_step
@@ -172,8 +170,7 @@ class TaskChecker:
         self._lone.ask("close")
         worker = partial(runners.in_a_worker, self._task_fn, self._timeout)
         trials = Trials(worker, self._chooser(), self._seed, self._play_seconds)
-        trials.run(self._skip)
-        self._findings += trials.findings
+        self._findings += trials.findings(self._skip)
         self._later_violation = trials.violation
         actions = "random actions" if self._policy is None else "the policy"
         return "; ".join([f"{self._steps:,} steps, with {actions}", *trials.remarks])
@@ -228,7 +225,7 @@ class TaskChecker:
         steps = len(self._trajectory) - 1
         if not self._repeats:
             with self._pool(1) as pooled:
-                list(islice(play(pooled, self._chooser(), self._seed), steps + 1))
+                list(islice(pooled.play(self._chooser(), self._seed), steps + 1))
             return f"{steps:,} steps in a pool; not compared, as that takes the check of seeds"
         try:
             self._compare_in_pool(2)
@@ -252,8 +249,8 @@ class TaskChecker:
             # Load the latest first: an earlier one could set up module state that a later one lacks.
             for step in reversed(snapshots):
                 with located(f"With a snapshot from {when(step)}"):
-                    time_step = trajectory[step][1]._replace(state=pooled.load(snapshots[step]).state)
-                    if differs := first_difference(pooled, trajectory, step, time_step):
+                    time_step = trajectory[step][1]._replace(state=pooled.ask("load", snapshots[step]))
+                    if differs := pooled.first_difference(trajectory, time_step, step):
                         raise CheckError(f"It loads, but goes another way. {differs} {_SAVE_ALL}")
         verified = f"snapshots from steps {', '.join(map(str, snapshots))} go on exactly in a new process"
         if end is None:
@@ -267,12 +264,12 @@ class TaskChecker:
         if self._first_end is not None:
             planned.add(max(self._first_end - _STEPS_FROM_AN_END, 0))
         with self._pool(1) as pooled:
-            for step, action, time_step in play(pooled, self._chooser(), self._seed):
+            for step, action, time_step in pooled.play(self._chooser(), self._seed):
                 if time_step.ended and end is None:
                     end = step
                     planned.add(end + _STEPS_FROM_AN_END)
                 if step in planned:
-                    snapshots[step], record_until = pooled.save(), step + _STEPS_AFTER_A_SNAPSHOT
+                    snapshots[step], record_until = pooled.ask("save"), step + _STEPS_AFTER_A_SNAPSHOT
                 if step <= record_until:
                     trajectory[step] = action, time_step
                 awaits_an_end = end is None and self._first_end is not None and step < self._max_steps
@@ -283,7 +280,7 @@ class TaskChecker:
     def _wait_for_an_end(self, chooser: RandomChooser, time_step: TimeStep, deadline: float) -> None:
         """Play on without recording."""
         before = self._steps
-        played = skim(self._lone, chooser, time_step, self._max_steps - before)
+        played = self._lone.skim(chooser, time_step, self._max_steps - before)
         while self._awaits_an_end() and time.monotonic() < deadline:
             place = f"Some time after {when(self._steps)}"
             with located(place):
@@ -311,11 +308,13 @@ class TaskChecker:
             if differs := self._replay(pooled):
                 raise CheckError(f"It goes another way than it does alone. {differs} {_SAME_EVERYWHERE}")
 
-    def _pool(self, count: int) -> AbstractContextManager[PoolRunner]:
-        return runners.in_a_pool(self._task_fn, self._specs, count, self._seed, self._timeout)
+    def _pool(self, count: int) -> AbstractContextManager[Runner]:
+        """The tasks share a process if they would in a large pool."""
+        processes = count if self._specs.waits else 1
+        return runners.in_a_pool(self._task_fn, count, processes, self._seed, self._timeout)
 
     def _replay(self, runner: Runner) -> str | None:
-        return first_difference(runner, self._trajectory, 0, start(runner, self._seed))
+        return runner.first_difference(self._trajectory, runner.start(self._seed))
 
 
 def _brief(space: Any) -> str:

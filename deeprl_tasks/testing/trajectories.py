@@ -1,17 +1,72 @@
 """Recording a task's trajectory in one place, and comparing it with the same actions in another."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any, TypeAlias
 
 from deeprl_tasks.testing.actions import Chooser, RandomChooser
-from deeprl_tasks.testing.runners import LoneRunner, Runner
-from deeprl_tasks.testing.time_steps import CheckError, TimeStep, difference
+from deeprl_tasks.testing.time_steps import CheckError, Inconclusive, TimeStep, difference
 
 #: By step, the action and what followed. Step 0 is the reset, and has no action.
 Trajectory: TypeAlias = dict[int, tuple[Any, TimeStep]]
+
+
+class Runner:
+    """Plays a task. ``do`` carries out a command where the task is, and may return an error to raise."""
+
+    def __init__(self, do: Callable[..., Any]) -> None:
+        self._do = do
+
+    def ask(self, command: str, *args: Any) -> Any:
+        answer = self._do(command, *args)
+        if isinstance(answer, CheckError | Inconclusive):
+            raise answer
+        return answer
+
+    def start(self, seed: int | None) -> TimeStep:
+        with located("At a reset" if seed is None else f"At {when(0)}"):
+            return TimeStep(*self.ask("reset", seed))
+
+    def play(self, chooser: Chooser, seed: int | None) -> Iterator[tuple[int, Any, TimeStep]]:
+        """Reset the task and play without end. Yields each step's number, its action and what followed."""
+        yield 0, None, (time_step := self.start(seed))
+        for step in count(1):
+            with located(f"At {when(step)}"):
+                action = chooser.choose(time_step, lambda: self.ask("sample_action"))
+            yield step, action, (time_step := self._step(action, step))
+
+    def skim(self, chooser: RandomChooser, time_step: TimeStep, most: int) -> Iterator[tuple[int, TimeStep]]:
+        """Play ``most`` steps after ``time_step`` inside the worker, which saves a round trip for each.
+
+        Yields the steps so far and the latest time step, at each episode's end and many times a second.
+        """
+        played = 0
+        while played < most:
+            chooser.spaces, time_step, steps = self.ask("skim", chooser, time_step, most - played)
+            yield (played := played + steps), time_step
+
+    def replay(
+        self, trajectory: Trajectory, first: TimeStep, step: int = 0
+    ) -> Iterator[tuple[int, TimeStep]]:
+        """Follow ``trajectory`` up to its next gap. The task has given ``first`` as that ``step``."""
+        yield step, first
+        while (step := step + 1) in trajectory:
+            yield step, self._step(trajectory[step][0], step)
+
+    def first_difference(self, trajectory: Trajectory, first: TimeStep, step: int = 0) -> str | None:
+        """Where such a replay leaves ``trajectory``; or None."""
+        for number, time_step in self.replay(trajectory, first, step):
+            if found := difference(trajectory[number][1], time_step):
+                return f"At {when(number)}, {found}."
+        return None
+
+    def _step(self, action: Any, step: int) -> TimeStep:
+        try:
+            return TimeStep(*self.ask("step", copy.deepcopy(action)))  # envs are known to write into actions
+        except CheckError as error:
+            raise CheckError(f"At {when(step)}, with the action {action!s:.60}: {error}") from None
 
 
 def when(step: int) -> str:
@@ -28,57 +83,3 @@ def located(place: str) -> Iterator[None]:
         raise CheckError(
             f"{place}, a{cause[1:]}" if cause.startswith("At ") else f"{place}: {cause}"
         ) from None
-
-
-def start(runner: Runner, seed: int | None) -> TimeStep:
-    with located("At a reset" if seed is None else f"At {when(0)}"):
-        return runner.reset(seed)
-
-
-def play(runner: Runner, chooser: Chooser, seed: int | None) -> Iterator[tuple[int, Any, TimeStep]]:
-    """Reset the task and play without end. Yields each step's number, its action and what followed."""
-    time_step = start(runner, seed)
-    yield 0, None, time_step
-    for step in count(1):
-        with located(f"At {when(step)}"):
-            action = chooser.choose(time_step, runner.sample_action)
-        time_step = _step(runner, action, step)
-        yield step, action, time_step
-
-
-def skim(
-    runner: LoneRunner, chooser: RandomChooser, time_step: TimeStep, most: int
-) -> Iterator[tuple[int, TimeStep]]:
-    """Play ``most`` steps after ``time_step`` inside the worker, which saves a round trip for each.
-
-    Yields the steps so far and the latest time step, at each episode's end and many times a second.
-    """
-    played = 0
-    while played < most:
-        moved, time_step, steps = runner.ask("play_towards_an_end", chooser, time_step, most - played)
-        chooser.spaces, played = moved.spaces, played + steps
-        yield played, time_step
-
-
-def replayed(
-    runner: Runner, trajectory: Trajectory, step: int, time_step: TimeStep
-) -> Iterator[tuple[int, TimeStep]]:
-    """Follow ``trajectory`` from ``time_step`` at ``step`` up to its next gap."""
-    yield step, time_step
-    while (step := step + 1) in trajectory:
-        yield step, _step(runner, trajectory[step][0], step)
-
-
-def first_difference(runner: Runner, trajectory: Trajectory, first: int, time_step: TimeStep) -> str | None:
-    """Where a replay from ``time_step``, at the step ``first``, leaves ``trajectory``; or None."""
-    for step, each in replayed(runner, trajectory, first, time_step):
-        if found := difference(trajectory[step][1], each):
-            return f"At {when(step)}, {found}."
-    return None
-
-
-def _step(runner: Runner, action: Any, step: int) -> TimeStep:
-    try:
-        return runner.step(copy.deepcopy(action))  # envs are known to write into their actions
-    except CheckError as error:
-        raise CheckError(f"At {when(step)}, with the action {action!s:.60}: {error}") from None

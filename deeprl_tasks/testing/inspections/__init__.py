@@ -9,6 +9,11 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 Kind: TypeAlias = Literal["interface", "aliasing", "leaks", "render", "ignored-seed", "kept-state", "infos"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
+#: The pickled states of the random generators that a task may draw from, by their names.
+Generators: TypeAlias = dict[str, bytes | None]
+#: The name of the one that ``gymnasium.Env.reset`` seeds.
+MAIN_GENERATOR = "self.np_random"
+
 
 class Finding(NamedTuple):
     """One warning. A user who has accepted a fault can skip its kind."""

@@ -62,24 +62,18 @@ def step_faults(env: gymnasium.Env[Any, Any], result: Any) -> Iterator[str]:
         yield f"Expected a dict as the info of a step, but found {_kinds(info)}."
     if _is_converted(env):
         return
-    yield from flag_faults(terminated=terminated, truncated=truncated)
+    yield from flag_faults("terminated", terminated)
+    yield from flag_faults("truncated", truncated)
     is_number = isinstance(reward, float | int | np.floating | np.integer) and not isinstance(reward, bool)
     if not is_number and not any(hasattr(layer, "reward_space") for layer in envs.layers(env)):
         yield f"Expected a float or an int as the reward, but found {_kinds(reward)}. Return float(reward)."
     yield from _state_faults(env, state)
 
 
-def flag_faults(**flags: Any) -> Iterator[str]:
-    for name, flag in flags.items():
+def flag_faults(name: str, *flags: Any) -> Iterator[str]:
+    for flag in flags:
         if not isinstance(flag, bool | np.bool_):
             yield f"Expected a bool as {name}, but found {_kinds(flag)}. Return bool({name})."
-
-
-def agents_flag_faults(*flags_by_agent: Mapping[Any, Any]) -> Iterator[str]:
-    """For the terminations and the truncations of a PettingZoo env's step."""
-    for name, flags in zip(("terminated", "truncated"), flags_by_agent, strict=False):
-        for flag in flags.values():
-            yield from flag_faults(**{name: flag})
 
 
 def _is_converted(env: gymnasium.Env[Any, Any]) -> bool:

@@ -36,20 +36,10 @@ class Usage(NamedTuple):
     place: str
 
 
-class _Resource(NamedTuple):
-    """One field of ``Usage``, and how much growth counts."""
-
-    field: str
-    least_per_round: float
-    #: With this much growth the play ends early, before it harms the machine.
-    enough: int
-
-
-_MEMORY = (
-    _Resource("traced", 20 * STEPS_PER_ROUND, 256 << 20),
-    _Resource("resident", 2048 * STEPS_PER_ROUND, 256 << 20),
-)
-_DESCRIPTORS = _Resource("descriptors", 0.1, 100)
+# For these fields of `Usage`, the least growth that counts in a round; and the growth that ends the play
+# early, before it harms the machine.
+_LEAST = {"traced": 20 * STEPS_PER_ROUND, "resident": 2048 * STEPS_PER_ROUND, "descriptors": 0.1}
+_ENOUGH = {"traced": 256 << 20, "resident": 256 << 20, "descriptors": 100}
 
 
 def usage() -> Usage:
@@ -71,31 +61,28 @@ def usage() -> Usage:
 def leak_findings(play_rounds: Callable[[int], None], measure: Callable[[], Usage]) -> Iterator[Finding]:
     play_rounds(_WARM_UP_ROUNDS)
     first = last = measure()
-    suspects, played = [*_MEMORY, _DESCRIPTORS], 0
+    suspects, played = list(_LEAST), 0
     for rounds in _STRETCHES:
         play_rounds(rounds)
         before, last, played = last, measure(), played + rounds
-        growing = [each for each in suspects if _growth(each, before, last) >= each.least_per_round * rounds]
+        grown = {each: getattr(last, each) - getattr(first, each) for each in suspects}
+        growing = [
+            each for each in suspects if getattr(last, each) - getattr(before, each) >= _LEAST[each] * rounds
+        ]
         if rounds >= _ROUNDS_TO_CLEAR:
             suspects = growing
         if not suspects:
             return
-        if rounds > _STRETCHES[0] and any(_growth(each, first, last) > each.enough for each in growing):
-            suspects = [each for each in growing if _growth(each, first, last) > each.enough / 4]
+        if rounds > _STRETCHES[0] and any(grown[each] > _ENOUGH[each] for each in growing):
+            suspects = [each for each in growing if grown[each] > _ENOUGH[each] / 4]
             break
     during = f"in {played * STEPS_PER_ROUND:,} steps and {played:,} resets, and still growing"
-    if memory := next((each for each in _MEMORY if each in suspects), None):
-        source = (
-            f"Most of it comes from {last.place}." if memory.field == "traced" else "Native code holds it."
-        )
-        size = f"{_growth(memory, first, last) / 2**20:,.1f} MiB"
+    if memory := next((each for each in suspects if each != "descriptors"), None):
+        source = f"Most of it comes from {last.place}." if memory == "traced" else "Native code holds it."
+        size = f"{grown[memory] / 2**20:,.1f} MiB"
         yield Finding("leaks", f"Its memory is up by {size} {during}. {source} Free it, or bound it.")
-    if _DESCRIPTORS in suspects:
-        count = _growth(_DESCRIPTORS, first, last)
+    if "descriptors" in suspects:
+        count = f"{grown['descriptors']:,}"
         yield Finding(
-            "leaks", f"Its open descriptors are up by {count:,} {during}. Close its files and sockets."
+            "leaks", f"Its open descriptors are up by {count} {during}. Close its files and sockets."
         )
-
-
-def _growth(resource: _Resource, before: Usage, after: Usage) -> int:
-    return int(getattr(after, resource.field) - getattr(before, resource.field))

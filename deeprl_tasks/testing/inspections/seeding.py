@@ -1,21 +1,21 @@
 """Whether a used task obeys its seed: the same one must give the same play, and another one another."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from deeprl_tasks.testing.inspections import Finding
-from deeprl_tasks.testing.inspections.generators import MAIN, States
+from deeprl_tasks.testing.inspections import MAIN_GENERATOR as MAIN
+from deeprl_tasks.testing.inspections import Finding, Generators
 from deeprl_tasks.testing.inspections.parts import summaries_differ
-from deeprl_tasks.testing.runners import LoneRunner
 from deeprl_tasks.testing.time_steps import CheckError, difference
-from deeprl_tasks.testing.trajectories import Trajectory, first_difference, replayed, start, when
+from deeprl_tasks.testing.trajectories import Runner, Trajectory, when
 
 _PASS_IT_ON = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
 
 
-def unlike_a_new_task(runner: LoneRunner, trajectory: Trajectory, seed: int) -> Iterator[Finding]:
+def unlike_a_new_task(runner: Runner, trajectory: Trajectory, seed: int) -> Iterator[Finding]:
     """``runner``'s task has played ``trajectory`` once, and now plays it again."""
     other_info = None
-    for step, time_step in replayed(runner, trajectory, 0, start(runner, seed)):
+    for step, time_step in runner.replay(trajectory, runner.start(seed)):
         expected = trajectory[step][1]
         if found := difference(expected, time_step):
             yield Finding(
@@ -33,7 +33,7 @@ def unlike_a_new_task(runner: LoneRunner, trajectory: Trajectory, seed: int) -> 
 
 
 def ignored_seed(
-    runner: LoneRunner, trajectory: Trajectory, seed: int, as_built: States
+    runner: Runner, trajectory: Trajectory, seed: int, as_built: Generators
 ) -> Iterator[Finding]:
     """``runner``'s task had the generators ``as_built``, and has played ``trajectory`` since."""
     try:
@@ -43,9 +43,13 @@ def ignored_seed(
         yield Finding("interface", f"It fails when it is seeded again. {error}")
 
 
-def _seed_fault(runner: LoneRunner, trajectory: Trajectory, seed: int, as_built: States) -> str | None:
+def _seed_fault(runner: Runner, trajectory: Trajectory, seed: int, as_built: Generators) -> str | None:
+    def after_a_reset(seed: int) -> Any:
+        runner.start(seed)
+        return runner.ask("generators")
+
     other_seed, played = seed ^ 1, runner.ask("generators")
-    first, again, other = (_generators_after_a_reset(runner, each) for each in (seed, seed, other_seed))
+    first, again, other = map(after_a_reset, (seed, seed, other_seed))
     if MAIN in first and (first[MAIN] is None or first[MAIN] != again[MAIN]):
         return f"Its reset does not seed {MAIN}."
     if MAIN in first and first[MAIN] == other[MAIN]:
@@ -53,12 +57,6 @@ def _seed_fault(runner: LoneRunner, trajectory: Trajectory, seed: int, as_built:
     # A task that draws nothing also plays alike with every seed, and is not at fault.
     drawn_from = [name for name, state in played.items() if state != as_built.get(name)]
     fixed = " and ".join(name for name in drawn_from if first.get(name) == other.get(name))
-    if fixed and not first_difference(runner, trajectory, 0, start(runner, other_seed)):
+    if fixed and not runner.first_difference(trajectory, runner.start(other_seed)):
         return f"It plays alike with the seeds {seed} and {other_seed}, though it draws from {fixed}."
     return None
-
-
-def _generators_after_a_reset(runner: LoneRunner, seed: int) -> States:
-    start(runner, seed)
-    states: States = runner.ask("generators")
-    return states

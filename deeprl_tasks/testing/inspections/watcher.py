@@ -1,7 +1,6 @@
 """Looks at what a task and its env return, before ``BaseTask`` copies and converts it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -38,15 +37,25 @@ class Watcher:
         """Call ``function``, which runs the task's ``method`` ("reset" or "step"), and inspect that."""
         task, env = self._task, self._task.env
         is_parallel = isinstance(task, PettingZooTask) and not task.turn_based
-        with first_result(
-            env if is_parallel or isinstance(env, gymnasium.Env) else None, method
-        ) as env_results:
+        env_results: list[Any] = []
+
+        def once(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            hooks.remove()  # so that an env that calls or copies itself meets no trace of this
+            env_results.append(original(*args, **kwargs))
+            return env_results[0]
+
+        is_watched = is_parallel or isinstance(env, gymnasium.Env)
+        hooks = MethodHooks(env, **{method: once}) if is_watched else MethodHooks(task)
+        try:
             result = function(*arguments)
+        finally:
+            hooks.remove()
         self._steps += method == "step"
         for each in env_results:
             if is_parallel:
                 # PettingZoo's envs keep their dicts by agent from step to step, so only the states count.
-                self._note("interface", interface.agents_flag_faults(*each[2:4]))
+                for name, flags in zip(("terminated", "truncated"), each[2:4], strict=False):
+                    self._note("interface", interface.flag_faults(name, *flags.values()))
                 self._note_aliases(self._env_aliases, method, MappingProxyType(each[0]), None)
             else:
                 self._note("interface", self._env_faults(env, method, each))
@@ -60,7 +69,7 @@ class Watcher:
         if method == "reset":
             self._note_aliases(self._task_aliases, method, result, None)
         elif isinstance(result, tuple | list) and len(result) == 4:
-            self._note("interface", interface.flag_faults(done=result[2]))
+            self._note("interface", interface.flag_faults("done", result[2]))
             # The task's info is a shallow copy of its env's, whose faults are already noted.
             self._note_aliases(self._task_aliases, method, result[0], None if has_env else result[3])
 
@@ -82,26 +91,3 @@ class Watcher:
                 self._findings[Finding(kind, fault)] = None
         except Exception as error:
             self._findings[Finding(kind, f"Inspecting it raised {traced(error)}")] = None
-
-
-@contextmanager
-def first_result(owner: Any, method: str) -> Iterator[list[Any]]:
-    """A list that gets the result of the first call of ``owner``'s method in the block.
-
-    The method is put back before it runs, so an env that calls or copies itself meets no trace of this.
-    """
-    results: list[Any] = []
-    if owner is None:
-        yield results
-        return
-
-    def once(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        hooks.remove()
-        results.append(original(*args, **kwargs))
-        return results[0]
-
-    hooks = MethodHooks(owner, **{method: once})
-    try:
-        yield results
-    finally:
-        hooks.remove()
