@@ -274,6 +274,22 @@ def test_the_drop_in_classes_go_on_too(kind, env_fn):
     assert_equal(trained(True), trained(False))
 
 
+@pytest.mark.parametrize("name", ["LunarLander-v3", "BipedalWalker-v3", "ale_py:ALE/Pong-v5"])
+def test_a_simulator_in_this_process_waits_while_a_spare_one_plays(name):
+    def trained(evaluates):
+        envs = SyncVectorEnv([lambda: gymnasium.make(name, max_episode_steps=20)])
+        envs.action_space.seed(0)
+        seen = [envs.reset(seed=0)]
+        for step in range(45):
+            actions = envs.action_space.sample()
+            if evaluates and step in (5, 30):
+                assert len(evaluate(envs, lambda _: actions, 1, seed=1)) == 1  # noqa: B023
+            seen.append(envs.step(actions))
+        return seen
+
+    assert_equal(trained(True), trained(False))
+
+
 @pytest.mark.parametrize("kind", [SyncVectorEnv, DummyVecEnv])
 def test_an_env_in_this_process_that_cannot_be_saved_is_truncated(kind):
     envs, starts = kind([Unsaved]), set()
@@ -406,6 +422,34 @@ def test_the_policy_sees_what_sb3_s_wrappers_show_and_they_go_on_too(build):
     expected = [copy.deepcopy(frozen.reset()), *(states for states, _, _ in played(frozen, 13))]
     assert_equal(watcher.states, expected)
     assert watcher.space == envs.observation_space and results.lengths.tolist() == [7] * 4
+
+
+def test_the_policy_plays_through_gymnasium_s_vector_wrappers_and_they_go_on_too():
+    class Pushing(Actor):
+        def start(self, observation_space, action_space):
+            self.highest, self.states = action_space.high, []
+
+        def act(self, seen, memory):
+            self.states.append(seen.states)
+            return push, None
+
+    def build():
+        envs = SyncVectorEnv([lambda: gymnasium.make("Pendulum-v1", max_episode_steps=6)] * 2)
+        envs = vector.RescaleAction(vector.RecordEpisodeStatistics(envs), np.float32(0), np.float32(10))
+        envs = vector.ClipReward(vector.NormalizeReward(vector.NormalizeObservation(envs)), -1, 1)
+        envs.reset(seed=0), played(envs, 3)
+        return envs
+
+    def played(envs, steps):
+        return [envs.step(push)[:4] for _ in range(steps)]
+
+    vector, push, actor = wrappers.vector, np.float32([[3], [9]]), Pushing()
+    envs, plain, frozen = build(), build(), build()
+    evaluate(envs, actor, 2, seed=[5, 6])
+    assert_equal(played(envs, 9), played(plain, 9))
+    frozen.env.env.update_running_mean = False
+    assert_equal(actor.states, [frozen.reset(seed=5)[0], *(step[0] for step in played(frozen, 5))])
+    assert actor.highest == 10
 
 
 def test_another_wrapper_is_refused_since_the_policy_would_miss_it():

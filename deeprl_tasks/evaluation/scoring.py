@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.arguments import whole_number
 from deeprl_tasks.evaluation.lending import borrowed_pool
 from deeprl_tasks.evaluation.policy import evaluation_mode, seed_for_evaluation
-from deeprl_tasks.evaluation.wrapped import View, unchanged, unwrap
+from deeprl_tasks.evaluation.wrapped import View, unwrap
 from deeprl_tasks.monitor.recorder import is_episode_sum, reported_episode
 from deeprl_tasks.monitor.results import Results
 from deeprl_tasks.pool.caller.episode_log import keyword_columns
@@ -49,7 +50,7 @@ def evaluate(
 ) -> Results:
     """Play ``episodes`` whole episodes with ``policy``, and then put ``tasks`` back where they were.
 
-    ``tasks`` is a pool, one task, or a drop-in class, also under Stable-Baselines3's wrappers. Each task gets
+    ``tasks`` is a pool, one task, or a drop-in class, also under its library's own wrappers. Each task gets
     its share of the episodes beforehand, so that short ones are not favoured. ``policy`` always sees a row
     for every task, and an actor gets a memory of its own. Normalisers and torch modules learn nothing
     meanwhile, and the episodes are logged to a file marked as evaluation.
@@ -60,14 +61,15 @@ def evaluate(
     episodes = whole_number("episodes", episodes, minimum=1)
     check_policy(policy)
     asked, started, rows = checked_keywords(info_keywords), time.monotonic(), []
-    (inner, view), afterwards = unwrap(tasks), ExitStack()
+    afterwards = ExitStack()
     try:
         with afterwards:
             afterwards.callback(set_global_states, global_states())
+            inner, view = unwrap(tasks, afterwards)
             pool, seeds = afterwards.enter_context(borrowed_pool(inner, seed))
             seed_for_evaluation(seeds)
             keywords, states = [*pool.info_keywords, *asked], pool.reset()
-            driver = Driver.for_pool(policy, pool, None if inner is tasks else tasks.observation_space)
+            driver = Driver.for_pool(policy, pool, None if inner is tasks else _spaces_of(tasks))
             driver.ask = afterwards.enter_context(evaluation_mode(policy, driver.ask))
             for step in play(pool, states, driver, shares(episodes, len(pool)), view=view):
                 for task, total, length in step.episodes:
@@ -98,7 +100,7 @@ def play(
     driver: Driver,
     left: NDArray[np.int64],
     in_episodes: bool = True,
-    view: View = unchanged,
+    view: View = View(),  # noqa: B008 (it is a tuple)
 ) -> Iterator[PlayedStep]:
     """Go on from ``states`` for as many episodes, or else steps, as each task has ``left``.
 
@@ -109,7 +111,7 @@ def play(
     checked_for_agents = pool.action_spaces and AgentsActionChecker(JoinedSpace(pool.action_spaces))
     starts = np.ones(count, bool)
     while (playing := left.nonzero()[0]).size:
-        given = driver.actions(view(states, starts), pool.acting, pool.present)
+        given = view.actions(driver.actions(view.states(states, starts), pool.acting, pool.present))
         actions = checked_for_agents(given, pool.acting) if checked_for_agents else checked(given, count)
         ids = None if playing.size == count else playing.tolist()
         moved, rewards, dones, infos = pool.step(actions if ids is None else take(actions, ids), ids)
@@ -124,6 +126,13 @@ def play(
         if episodes or not in_episodes:
             left[[task for task, _, _ in episodes] if in_episodes else playing] -= 1
         yield PlayedStep(playing, dones, infos, episodes)
+
+
+def _spaces_of(envs: Any) -> tuple[Any, Any]:
+    """Of one env's states and actions."""
+    if isinstance(envs, VectorEnv):
+        return envs.single_observation_space, envs.single_action_space
+    return envs.observation_space, envs.action_space
 
 
 def _values_in(info: Info, keywords: Sequence[str]) -> Info:

@@ -1,7 +1,8 @@
 """Saves a task outside a pool, and later puts the same objects back as they were.
 
 No record of its episode exists, so it cannot be replayed. Instead, a layer whose state is not known has the
-contents of its attributes copied. That is its whole state if they hold only plain data.
+contents of its attributes copied. That is its whole state if they hold only plain data. A Box2D world or
+an Atari console cannot be copied, so the env plays on a spare one meanwhile.
 """
 
 import copy
@@ -15,10 +16,11 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
+from deeprl_tasks.common.layers import derives
 from deeprl_tasks.monitor.recorder import EpisodeCounter
 from deeprl_tasks.tasks.base import BaseTask
 from deeprl_tasks.tasks.recording import all_layers
-from deeprl_tasks.tasks.state import generators
+from deeprl_tasks.tasks.state import generators, simulators
 from deeprl_tasks.tasks.state.multi import state_keeper
 
 # These never change, or `TaskState` saves them.
@@ -50,7 +52,7 @@ class SavedInPlace:
         self._seen = set(map(id, parts))
         #: Each container with a shallow copy of it.
         self._copies: list[tuple[Any, Any]] = []
-        covered = [self._copy(getattr(part, "__dict__", NotImplemented)) for part in keeper.unknown_parts()]
+        covered = list(map(self._cover, keeper.unknown_parts()))
         self.is_whole = all(covered) and self._native is not None
         for each in parts:
             if isinstance(each, BaseTask):
@@ -67,6 +69,20 @@ class SavedInPlace:
         self._keeper.set(self.origin)
         if self._native is not None:
             self._keeper.set(self._native)
+
+    def _cover(self, part: Any) -> bool:
+        """Copy the attributes of ``part``. Returns whether those are its whole state."""
+        if not (
+            derives(type(part), "gymnasium.Env", "gymnasium.envs.box2d.") or simulators.has_console(part)
+        ):
+            return self._copy(getattr(part, "__dict__", NotImplemented))
+        own, spare = vars(part), vars(copy.copy(part))  # these envs are copied by being built again
+        self._copies.append((own, dict(own)))
+        for name in [name for name, value in own.items() if not self._copy(value)]:
+            del own[name]
+            if name in spare:
+                own[name] = spare[name]
+        return True
 
     def _copy(self, value: Any) -> bool:
         """Copy each container within ``value``. Returns whether it has nothing else that could change."""

@@ -57,10 +57,10 @@ class Driver:
         return cls(asker(policy), range(count), actor, method_masks)
 
     @classmethod
-    def for_pool(cls, policy: Policy, pool: Any, shown_space: Any = None) -> Self:
-        """``after_reset`` for all tasks of a pool. A wrapper may show its states in another space."""
+    def for_pool(cls, policy: Policy, pool: Any, shown_spaces: tuple[Any, Any] | None = None) -> Self:
+        """``after_reset`` for all tasks of a pool. A wrapper may show other spaces of states and actions."""
         method_masks = partial(pool.apply, mask_from_method)
-        spaces = pool.observation_space if shown_space is None else shown_space, pool.action_space
+        spaces = shown_spaces or (pool.observation_space, pool.action_space)
         shape = (pool.reward_parts,) if pool.reward_parts else ()
         return cls.after_reset(policy, *spaces, pool.reset_infos, method_masks, shape)
 
