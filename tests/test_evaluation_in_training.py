@@ -26,6 +26,7 @@ from stable_baselines3.common.vec_env import (
 
 from deeprl_tasks import (
     Actor,
+    Box2D,
     GymTask,
     MultiTask,
     NotReady,
@@ -311,6 +312,7 @@ def test_an_env_in_this_process_that_cannot_be_saved_is_truncated(kind):
 
 LONE = {
     "known": lambda log_dir: make("Pendulum-v1", log_dir, max_episode_steps=7),
+    "Box2D": lambda log_dir: Box2D("BipedalWalker-v3", log_dir, max_episode_steps=7),
     "plain attributes": lambda log_dir: GymTask(Drift(), log_dir),
     "normalised": lambda log_dir: normalize(
         GymTask(Drift(), log_dir), RunningStatsNormalizer(), rewards=ReturnNormalizer()

@@ -60,7 +60,7 @@ def in_a_pool(task_fn: TaskFn, count: int, processes: int, seed: int, timeout: f
 
 
 class _Copies:
-    """The commands on tasks in an ordinary pool. All get the same seed and actions, and so must agree."""
+    """One or two tasks in an ordinary pool. Both get the same seed and actions, and so must agree."""
 
     def __init__(self, pool: ParallelizedTask) -> None:
         self._pool, self._asks_for_masks, self.save = pool, pool.agents is None, pool.state_dict
@@ -93,7 +93,7 @@ class _Copies:
             roles = map(Roles, self._pool.acting, self._pool.present)
             time_steps = [each._replace(roles=role) for each, role in zip(time_steps, roles, strict=True)]
         first, *others = time_steps
-        for found in filter(None, (difference(first, other) for other in others)):
+        if others and (found := difference(first, *others)):
             raise CheckError(f"Two tasks with the same seed and actions disagree: in the second, {found}.")
         mask = self._pool.apply(mask_from_method, 0)[0] if self._asks_for_masks else None
         self._asks_for_masks = mask is not None
