@@ -26,6 +26,12 @@ TESTS = [
     "tests/tasks/atari/test_frames.py",
     "tests/tasks/classic/test_engine.py",
 ]
+NEED_TORCH = "torch or log_of_a_resumed_run"
+# Box2D has no wheel for Linux on ARM.
+CHOICES = {
+    "win-amd64": [*TESTS, "tests/kernels/test_box2d.py", "-k", f"not ({NEED_TORCH})"],
+    "linux-aarch64": [*TESTS, "-k", f"not ({NEED_TORCH} or Lunar)"],
+}
 
 
 def under_wine(home):
@@ -62,7 +68,7 @@ def install(name, folder, *packages):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("platform", choices=["win-amd64", "linux-aarch64"])
+    parser.add_argument("platform", choices=CHOICES)
     options, chosen = parser.parse_known_args()
     home, is_windows = WORK / f"test-{options.platform}", options.platform == "win-amd64"
     fetch_python(
@@ -74,7 +80,8 @@ def main():
     shutil.copytree(ROOT / "tests", home / "work" / "tests")
     shutil.copy(ROOT / "pyproject.toml", home / "work")
     os.environ.pop("PYTHONPATH", None)
-    command = [*python, "-m", "pytest", "-q", "--timeout=900", "-m", "not (slow or ray)", *(chosen or TESTS)]
+    chosen = chosen or CHOICES[options.platform]
+    command = [*python, "-m", "pytest", "-q", "--timeout=900", "-m", "not (slow or ray)", *chosen]
     # Under Wine, Python can use only pipes and terminals as its standard streams.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=home / "work", **pipes) as pytest:

@@ -179,6 +179,7 @@ def test_the_listeners_class_may_be_patched(name, module, is_early, monkeypatch)
 
 
 @each_env
+@pytest.mark.skipif(sys.platform == "win32", reason="there Box2D hides the methods that the kernels call")
 def test_no_callback_runs_in_python(name):
     pair, called = pair_of(name), set()
     actions = [pair.action() for _ in range(130)]

@@ -11,7 +11,8 @@ tag of one byte, and then:
     s e     a count of bytes, and text in UTF-8; or the pickle of an enum's member
     { [ (   a count of entries, and the packed keys and items of a dict, a list or a tuple
 
-A count is a uint16. A dtype is three bytes: its number, its kind and its size. An empty dict is no bytes.
+A count is a uint16. An empty dict is no bytes. A dtype is three bytes: its number, its kind and its size. The
+last two decide if the number means another size on the reader's system, as that of a C long can.
 """
 
 import io
@@ -33,6 +34,7 @@ COLUMN_PLAN = (((), np.int32), ((8192 + 64,), np.uint8), ((), object))
 _LONG = -1
 _PICKLE = 0x80
 _CONSTANTS = {b"N": None, b"T": True, b"F": False}
+_DTYPES = {dtype.num: dtype for dtype in map(np.dtype, np.typecodes["All"])}
 _extension = compiled.extension()
 _dump_cached = lru_cache(1024, typed=True)(pickling.dump_data)
 _load_cached = lru_cache(1024)(pickling.load)
@@ -85,9 +87,10 @@ def _read(read: Callable[[int], bytes]) -> Any:
     if tag in b"dq":
         return struct.unpack(tag, read(8))[0]
     if tag in b"na":
-        _, kind, size = read(3)
+        number, kind, size = read(3)
+        dtype = _DTYPES[number] if _DTYPES[number].itemsize == size else np.dtype(f"{kind:c}{size}")
         shape = [count() for _ in range(count())] if tag == b"a" else []
-        array = np.frombuffer(read(size * math.prod(shape)), f"{kind:c}{size}").reshape(shape).copy()
+        array = np.frombuffer(read(size * math.prod(shape)), dtype).reshape(shape).copy()
         return array if tag == b"a" else array[()]
     if tag in b"se":
         return read(count()).decode() if tag == b"s" else _load_cached(read(count()))

@@ -133,7 +133,13 @@ static Py_ssize_t read_count(Reader *reader) {
 
 static PyArray_Descr *read_dtype(Reader *reader) {
     const char *fields = read_bytes(reader, 3);
-    return fields ? PyArray_DescrFromType(PyTypeNum_ISNUMBER(fields[0]) ? fields[0] : NPY_BOOL) : NULL;
+    PyArray_Descr *dtype = fields ? PyArray_DescrFromType(PyTypeNum_ISNUMBER(fields[0]) ? fields[0] : NPY_BOOL) : NULL;
+    if (!dtype || PyDataType_ELSIZE(dtype) == fields[2]) return dtype;
+    Py_DECREF(dtype);
+    PyObject *text = PyUnicode_FromFormat("%c%d", fields[1], fields[2]);
+    int is_known = text && PyArray_DescrConverter(text, &dtype);
+    Py_XDECREF(text);
+    return is_known ? dtype : NULL;
 }
 
 static PyObject *read_scalar(Reader *reader) {
