@@ -1,6 +1,6 @@
 """What restoring a task costs, counted in steps of the same task on the plain path.
 
-    python benchmarks/restore_costs.py
+    python benchmarks/restore_costs.py [--only TEXT...] [--rounds N]
 
 Steps and restores take turns. Each restore goes back to captures from 50 steps before.
 """
@@ -8,9 +8,12 @@ Steps and restores take turns. Each restore goes back to captures from 50 steps 
 import time
 from statistics import median
 
+from rows import chosen, print_table, row_parser
+
 from deeprl_tasks import ParallelizedTask
 
-STEPS, ROUNDS = 50, 45
+STEPS = 50
+NAMES = ("CartPole-v1", "Hopper-v5", "Pong", "dmc:cheetah-run", "dmc:walker-walk")
 
 
 def seconds(call, *arguments):
@@ -19,11 +22,11 @@ def seconds(call, *arguments):
     return time.perf_counter() - began
 
 
-def cost_in_steps(name, count, restore):
+def cost_in_steps(name, count, restore, rounds):
     with ParallelizedTask(name, count, seed=0, processes=0, kernels=False) as pool:
         pool.reset()
         costs = []
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             saved = pool.capture()
             step = median(seconds(pool.step, pool.sample_actions()) for _ in range(STEPS))
             costs.append(seconds(restore, pool, saved) / step)
@@ -32,12 +35,17 @@ def cost_in_steps(name, count, restore):
         return median(costs)
 
 
+def measure(name, rounds):
+    costs = [cost_in_steps(name, count, lambda pool, saved: pool.restore(saved), rounds) for count in (1, 8)]
+    costs.append(cost_in_steps(name, 8, lambda pool, saved: pool.restore(saved[0]), rounds))
+    return [name, *(f"{cost:.1f}" for cost in costs)]
+
+
 def main():
-    print(f"{'':18}{'1 task':>10}{'8 tasks':>10}{'8 clones':>10}")
-    for name in ("CartPole-v1", "Hopper-v5", "Pong", "dmc:cheetah-run", "dmc:walker-walk"):
-        costs = [cost_in_steps(name, count, lambda pool, saved: pool.restore(saved)) for count in (1, 8)]
-        costs.append(cost_in_steps(name, 8, lambda pool, saved: pool.restore(saved[0])))
-        print(f"{name:18}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
+    parser = row_parser(__doc__, rounds=45)
+    options = parser.parse_args()
+    rows = (measure(name, options.rounds) for name in chosen(parser, options, NAMES))
+    print_table(["Task", "1 task", "8 tasks, each with a capture", "8 tasks from one capture"], rows)
 
 
 if __name__ == "__main__":
