@@ -22,7 +22,7 @@ GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity t
 PEER_TESTS = tests/test_examples.py tests/test_benchmarks.py tests/cli/test_bench.py
 
 # These fork thousands of workers, each of which costs twice as much in a process that has imported torch.
-LIGHT_TESTS = $(sort $(shell grep -rLE --include='test_*.py' '(import|from) (torch|sb3|stable_baselines3)' tests/pool)) \
+LIGHT_TESTS = $(sort $(shell grep -rLE --include='test_*.py' 'torch|stable_baselines3' tests/pool)) \
 	tests/adapters/test_async_vector_env.py
 OTHER_TESTS = $(addprefix --ignore=,$(GRPC_TESTS) $(PEER_TESTS) $(LIGHT_TESTS))
 LOCAL = not ray and not containers
@@ -79,7 +79,7 @@ docs: .venv/.test-ready
 test-local: .venv/.test-ready procgen
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(LIGHT_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/light
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/local
-	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS) --list-skips=build/skipped/grpc
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile $(GRPC_TESTS) -m "$(LOCAL) and not slow" --list-skips=build/skipped/grpc
 
 # The tests that the last `make test` skipped.
 test-skipped: build/skipped/light build/skipped/local build/skipped/grpc
@@ -91,6 +91,7 @@ build/skipped/%:
 test-slow: .venv/.peers-ready procgen
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(LIGHT_TESTS) -m "$(LOCAL) and slow"
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(OTHER_TESTS) -m "$(LOCAL) and slow"
+	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(GRPC_TESTS) -m "$(LOCAL) and slow"
 	$(BIN)/$(PYTEST) $(ON_TWO_CORES) $(PEER_TESTS)
 
 test-containers: .venv/.test-ready

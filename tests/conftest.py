@@ -16,6 +16,7 @@ from tests.needs import (  # noqa: F401
     pytest_terminal_summary,
 )
 from tests.pool.ray_fixtures import ray_cluster, ray_only_in_isolation, ray_sessions, two_nodes  # noqa: F401
+from tests.sweeps import pytest_collection_modifyitems  # noqa: F401
 
 
 def pytest_configure():

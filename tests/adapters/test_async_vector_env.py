@@ -63,6 +63,7 @@ def random_call(chance, envs):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("seed", range(len(SPACES)))
+@pytest.mark.sweep
 def test_any_calls_give_what_gymnasium_gives(opened, mode, seed):
     chance, names = random.Random(f"{mode} {seed}"), list(SPACES)
     build = partial(Witness, chance.choice(names), names[seed])

@@ -65,6 +65,7 @@ def sync(env_fn, mode):
 
 @every_mode
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "Taxi-v4", "Hopper-v5"])
+@pytest.mark.sweep
 def test_real_envs_equal_sync_vector_env(adapted, name, mode):
     name = name if name in gymnasium.registry else "Taxi-v3"
     ours, theirs = adapted(name, mode), sync(lambda: gymnasium.make(name), mode)

@@ -41,6 +41,7 @@ def random_call(chance, envs):
 
 
 @pytest.mark.parametrize("seed", range(len(SPACES)))
+@pytest.mark.sweep(at_most=3)
 def test_any_calls_give_what_sb3_gives(seed):
     chance, names = random.Random(seed), list(SPACES)
     build = partial(Witness, names[seed - 1], names[seed])

@@ -214,6 +214,7 @@ def test_a_policy_that_cannot_be_saved_fails_before_the_first_step(run):
     assert result.exit_code == 1 and "Cannot save the policy's state" in result.stderr
 
 
+@pytest.mark.slow
 def test_sigkill_before_every_file_operation(tmp_path, caplog):
     games = (WALK, "tests.faulty:Doubles", "length=2", "-n", 2, "--steps", 9, "--seed", 0)
     arguments = ("run", *games, "--policy", f"{POLICIES}:Remembers", *INLINE)

@@ -153,6 +153,7 @@ def test_the_frame_skip_reads_two_screens_until_someone_may_look_at_the_others(m
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep(at_most=4)
 def test_random_stacks_on_a_game(seed):
     def build():
         generator, env = np.random.default_rng(seed), game(("Pong", "Breakout", "Carnival")[seed % 3])

@@ -170,6 +170,7 @@ def test_a_walkers_callbacks_may_be_replaced(change):
 
 @pytest.mark.parametrize("is_early", [False, True])
 @pytest.mark.parametrize(("name", "module"), [(LANDER, lunar_lander), (WALKER, bipedal_walker)])
+@pytest.mark.sweep
 def test_the_listeners_class_may_be_patched(name, module, is_early, monkeypatch):
     pair = pair_of(name)
     monkeypatch.setattr(module.ContactDetector, "BeginContact", lambda self, contact: None)

@@ -59,6 +59,7 @@ def refused_load(tasks):
 
 @pytest.mark.parametrize("event", [kill, load, refused_load])
 @pytest.mark.parametrize("path", ["from log_dir", "fixed", "fixed inside log_dir", "shared"])
+@pytest.mark.sweep
 def test_every_episode_is_there_once_and_nothing_is_overwritten(tmp_path, caplog, event, path):
     task_fn = {"from log_dir": lake, "shared": partial(lake_at, tmp_path, rank=0)}.get(path)
     log_dir = None if path == "fixed" else tmp_path
@@ -95,6 +96,7 @@ class FailsOnce(gymnasium.Wrapper):
 @pytest.mark.parametrize("on_failure", ["resume", "restart"])
 @pytest.mark.parametrize("crashes", [True, False])
 @pytest.mark.parametrize("in_rollout", [True, False])
+@pytest.mark.sweep
 def test_a_request_that_fails_and_is_sent_again_doubles_no_row(tmp_path, on_failure, crashes, in_rollout):
     def task_fn(rank):
         env = Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), str(tmp_path / str(rank)))

@@ -66,6 +66,7 @@ def zeros(states):
 
 @on_transports("inline", "pipes", "python", "ray")
 @pytest.mark.parametrize("ahead", [0, 1, 3])
+@pytest.mark.sweep
 def test_each_rollout_is_played_with_the_policy_of_ahead_calls_before(make_pool, ahead):
     pool, runs = make_pool(Walk, 4), []
     for pause in (0, 0.03):
@@ -115,6 +116,7 @@ def test_the_workers_play_ahead_rollouts_while_the_caller_is_away(make_pool, tmp
 
 @on_transports("inline", "pipes", "ray")
 @pytest.mark.parametrize(("ahead", "copy"), [(1, True), (2, False)])
+@pytest.mark.sweep
 def test_a_checkpoint_resumes_to_the_same_stream(make_pool, tmp_path, ahead, copy):
     def opened():
         return make_pool(Walk, 4, tmp_path, seed=0, copy=copy, info_keywords=["steps"])

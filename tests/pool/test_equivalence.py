@@ -142,6 +142,7 @@ def check_any_mix(pool, env_fn=Walk, options_of=lambda level: {"offset": level},
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.sweep
 def test_any_mix_of_commands_equals_plain_envs(make_pool, autoreset):
     check_any_mix(make_pool(Walk, TASKS, autoreset=autoreset))
 
@@ -153,6 +154,7 @@ def test_any_mix_of_commands_over_other_systems_channels(make_pool):
 
 @on_transports("fork")
 @pytest.mark.parametrize("processes", [1, 2, 4, 5])
+@pytest.mark.sweep(at_most=2)
 def test_any_mix_of_commands_on_any_process_count(make_pool, processes):
     pool = make_pool(Walk, TASKS, processes=processes)
     assert len(set(pool.pids)) == processes
@@ -165,12 +167,14 @@ def test_any_mix_of_commands_on_any_process_count(make_pool, processes):
     [{"copy": False}, {"on_failure": "restart"}, {"on_failure": "resume"}, {"check_finite": True}],
     ids=str,
 )
+@pytest.mark.sweep
 def test_no_setting_changes_the_episodes(make_pool, arguments):
     check_any_mix(make_pool(Walk, TASKS, **arguments), examples=15)
 
 
 @on_transports("inline", "fork")
 @pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.sweep
 def test_any_mix_of_commands_on_cartpole(make_pool, kernels):
     pool = make_pool(partial(make, "CartPole-v1", max_episode_steps=12), TASKS, kernels=kernels)
     env_fn = partial(gymnasium.make, "CartPole-v1", max_episode_steps=12)
@@ -179,6 +183,7 @@ def test_any_mix_of_commands_on_cartpole(make_pool, kernels):
 
 @on_transports("inline", "fork")
 @pytest.mark.parametrize("name", ["Pendulum-v1", "LunarLander-v3", "Hopper-v5", "Blackjack-v1", "Taxi"])
+@pytest.mark.sweep
 def test_real_envs_play_as_they_do_alone(make_pool, name):
     pool = make_pool(name, 3, kernels=False)
     assert assert_plays_like(pool, partial(gymnasium.make, pool.name), steps=205) >= 3

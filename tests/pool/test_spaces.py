@@ -46,6 +46,7 @@ def received(result):
 
 @on_transports("inline", "fork")
 @pytest.mark.parametrize("name", SPACES)
+@pytest.mark.sweep
 def test_each_space_carries_states_and_actions(make_pool, name):
     env_fn = partial(Sampler, SPACES[name], SPACES[name])
     pool = make_pool(env_fn, 3)

@@ -122,6 +122,7 @@ def test_each_shape_plays_like_its_env(shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["inline", "fork"])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.sweep
 def test_each_shape_plays_and_logs_in_a_pool(shape, layout, tmp_path):
     with ParallelizedTask(shape, 3, tmp_path, **layout) as pool:
         episodes = assert_plays_like(pool, cartpole, steps=40)

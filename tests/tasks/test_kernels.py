@@ -24,6 +24,7 @@ def task_fn(name):
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.sweep(at_most=2)
 def test_any_mix_of_commands_equals_the_plain_path(name, tmp_path):
     with Twins(task_fn(name), 3, folder=tmp_path) as twins:
         twins.mix_commands(rounds=2, steps=15)
@@ -39,6 +40,7 @@ def test_without_autoreset(name):
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.sweep(at_most=2)
 def test_a_killed_worker_resumes_where_it_was(name):
     with Twins(task_fn(name), 2, processes=1, on_failure="resume") as twins:
         twins.play(100)

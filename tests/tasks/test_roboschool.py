@@ -59,6 +59,7 @@ def test_every_episode_is_that_of_a_new_env_with_the_same_generator(robot):
 
 
 @pytest.mark.parametrize("robot", ["Ant", "Humanoid", "HumanoidFlagrunHarder"])
+@pytest.mark.sweep(at_most=1)
 def test_long_episodes_do_not_depend_on_earlier_ones(robot):
     with Roboschool(bullet_id(robot)) as used:
         used.reset(seed=9)

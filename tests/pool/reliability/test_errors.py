@@ -35,6 +35,7 @@ def fail_at(place, walks, traps, fault, **settings):
     ("place", "activity"),
     [("build", "constructor"), ("reset", "reset"), ("step", "step"), ("call", "poke"), ("close", "close")],
 )
+@pytest.mark.sweep
 def test_an_exception_names_the_task_and_shows_its_traceback(walks, traps, place, activity):
     error = fail_at(place, walks, traps, "raise")
     assert type(error) is TaskError
@@ -50,6 +51,7 @@ def test_an_exception_names_the_task_and_shows_its_traceback(walks, traps, place
     ("fault", "text"),
     [("unpicklable", "Unpicklable: it holds a lock"), ("unloadable", "Unloadable: this and")],
 )
+@pytest.mark.sweep
 def test_an_exception_that_cannot_cross_the_pipe_has_a_stand_in(walks, traps, place, fault, text):
     error = fail_at(place, walks, traps, fault)
     assert text in str(error)
@@ -99,6 +101,7 @@ def test_a_failed_start_leaves_no_process(walks, traps, fault):
 @pytest.mark.parametrize(
     ("fault", "text"), [("exit", "code 7"), ("kill", "SIGKILL"), ("segfault", "SIGSEGV")]
 )
+@pytest.mark.sweep
 def test_a_death_names_the_running_task_and_how_it_came(walks, traps, place, fault, text):
     error = fail_at(place, walks, traps, fault)
     assert isinstance(error, WorkerDied)

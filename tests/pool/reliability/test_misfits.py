@@ -57,6 +57,7 @@ def echoes(open_pool, workers):
         (spaces.Dict(arm=FLOATS), {"leg": GOOD}, "arm", "leg"),
     ],
 )
+@pytest.mark.sweep
 def test_a_state_that_does_not_fit_is_refused_wherever_it_comes(echoes, space, state, expected, found):
     pool = echoes(space, state=state)
 
@@ -93,6 +94,7 @@ def test_harmless_looseness_is_accepted(echoes, state, reward):
 @on_workers("inline", "fork")
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("where", ["state", "reward"])
+@pytest.mark.sweep
 def test_only_check_finite_refuses_nan_and_infinity(echoes, where, number):
     value = np.float32([0, number, 0]) if where == "state" else number
     states, rewards, _, _ = echoes(FLOATS, **{where: value}).step([0, 0])

@@ -73,6 +73,7 @@ def test_a_sigkill_every_few_hundred_steps_leaves_no_trace(open_pool, tmp_path, 
         ("step", "native", "fork"),
     ],
 )
+@pytest.mark.sweep
 def test_the_step_completes_with_every_change_in_place(twins, traps, caplog, env, place, fault):
     pool, twin = twins(env, timeout=1 if fault == "native" else None)
     for step in range(60):

@@ -132,6 +132,7 @@ def test_a_resumed_torch_policy_draws_the_same_actions(walks, traps):
 
 @pytest.mark.parametrize("mode", ["raise", "restart", "resume"])
 @pytest.mark.parametrize("policy", [lambda states: 1 // 0, lambda states: [9] * len(states)])
+@pytest.mark.sweep
 def test_a_policy_that_fails_is_raised_in_every_mode(walks, traps, mode, policy):
     pool = walks(on_failure=mode)
     for dead in (False, mode != "raise"):

@@ -45,6 +45,7 @@ def identities(pool):
 
 @on_transports("inline", "pipes", "ray")
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3"])
+@pytest.mark.sweep
 def test_clones_play_as_their_source_does_past_the_ends_of_episodes(make_pool, name):
     pool, untouched = (warmed_up(make_pool(name, 4, seed=0)) for _ in range(2))
     states = pool.clone(2)

@@ -35,6 +35,7 @@ def test_a_new_interpreter_with_another_layout_goes_on_bit_for_bit(kind, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["CartPole", "own env", "structured"])
+@pytest.mark.sweep
 def test_every_transport_saves_and_loads(kind, make_pool):
     with inline(TASK_FNS[kind], 3, seed=1, kernels=False) as first:
         first.reset()

@@ -39,6 +39,7 @@ def compare(task, oracle, steps, seed=3):
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.sweep(at_most=4)
 def test_frames_rewards_and_dones_are_the_same(game):
     oracle = sb3.AtariWrapper(plain_env(game), clip_reward=False)
     differences, events = compare(PixelAtari(game), oracle, 600)

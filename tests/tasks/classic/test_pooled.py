@@ -99,6 +99,7 @@ class Mirror:
 
 @pytest.mark.parametrize("processes", [0, 1, 2])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_any_mix_of_commands_equals_gymnasium(name, processes, tmp_path):
     # A forked worker need not import Gymnasium again.
     start_method = "fork" if processes and name != "CartPole-v1" else None

@@ -46,6 +46,7 @@ def test_the_usual_env_gives_gymnasiums_own_steps(name):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_random_options_for_each_task(name, seed):
     with Twins(lambda rank: make(name, **random_options(name, seed, rank))) as twins:
         for _ in range(60):

@@ -6,6 +6,7 @@ import random
 import tracemalloc
 import zlib
 from collections import OrderedDict
+from itertools import islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -89,7 +90,8 @@ def spoilt(tree):
         yield from map(codec.encode, spoilt(codec.decode(tree)))
 
 
-def test_a_well_formed_foreign_file_loads_or_leaves_the_pool_as_it_was(tmp_path):
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_well_formed_foreign_file_loads_or_leaves_the_pool_as_it_was(tmp_path, stride):
     with inline(Drift, 2, log_dir=tmp_path, seed=0) as pool:
         pool.reset()
         change_before_and_during_an_episode(pool)
@@ -97,14 +99,14 @@ def test_a_well_formed_foreign_file_loads_or_leaves_the_pool_as_it_was(tmp_path)
         play_pool(pool, 3)
         present = pool.state_dict()
         expected, refusals = play_pool(pool, 2), 0
-        for tree in spoilt(saved):
+        for tree in islice(spoilt(saved), 0, None, stride):
             pool.load_state_dict(present)
             try:
                 pool.load_state_dict(files.seal(tree))
             except SnapshotError:
                 refusals += 1
                 assert play_pool(pool, 2) == expected
-    assert refusals > 100
+    assert refusals > 100 / stride
 
 
 def state_dict_of(text, contents=b""):
