@@ -39,10 +39,8 @@ def record_paths(folder: Path) -> list[Path]:
 
 def _games_in(record: Any) -> Iterator[GameRecord]:
     status, settings = _entry(record, "status", ""), _entry(record, "settings", {})
-    unit, options = (
-        "episodes" if _entry(settings, "episodes", 0) else "steps",
-        _entry(settings, "options", {}),
-    )
+    unit = "episodes" if _entry(settings, "episodes", 0) else "steps"
+    options = _entry(settings, "options", {})
     games = _entry(record, "games", []) or [record]
     for game in games if status else ():
         # Games are played in turn, so an early one may be complete although the run stopped later.

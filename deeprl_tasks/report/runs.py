@@ -122,9 +122,12 @@ def _runs_in(folder: Path, labels: Labels, reruns: str | None, evaluation: bool)
         )
         own_logs = [log for log in counted if log.game == game]
         own_records = [record for record in records if record.game in (game, None)]
-        kept = _chosen_among_reruns(f"{game} in {folder}", own_logs, own_records, reruns)
-        evaluations = [log for log in logs if log.evaluation and log.game == game] if evaluation else None
-        yield _run(folder, {**labels, "game": label}, *kept, evaluations)
+        kept, own_records = _chosen_among_reruns(f"{game} in {folder}", own_logs, own_records, reruns)
+        evaluations = [log for log in logs if log.evaluation and log.game == game and log.episodes]
+        if any(log.has_played and log.start < kept[0].start for log in own_logs):
+            # An earlier run was left out, and so are its evaluations.
+            evaluations = [log for log in evaluations if log.episodes.times[-1] >= kept[0].start]
+        yield _run(folder, {**labels, "game": label}, kept, own_records, evaluations if evaluation else None)
 
 
 def _chosen_among_reruns(
@@ -160,17 +163,15 @@ def _chosen_among_reruns(
 def _run(
     folder: Path, labels: Labels, logs: list[Log], records: list[GameRecord], evaluations: list[Log] | None
 ) -> Run:
+    results = merged([*logs, *(evaluations or ())])
     # The clock starts with this game, and not with whatever the folder held before.
-    start = logs[0].start if logs else 0.0
-    later = [log for log in evaluations or () if log.episodes and log.episodes.times[-1] >= start]
-    results = merged([*logs, *later])
-    results.times -= start
+    results.times -= logs[0].start if logs else 0.0
     first = min((log.first_step for log in logs), default=0)
     steps = max(
         sum(log.last_step - log.first_step for log in logs) + first, sum(record.steps for record in records)
     )
     if evaluations is not None:
-        results = _evaluations_in(results) if later else results[:0]
+        results = _evaluations_in(results) if evaluations else results[:0]
     elif any(log.evaluation for log in logs):  # they stand in for training, and so have steps of their own
         results, steps = changed(results, global_steps=None), 0
     steps = int(results.global_steps.max(initial=steps))

@@ -131,9 +131,11 @@ def column_of(run: Run, name: str) -> NDArray[Any]:
 
 def column_title(runs: list[Run], column: str) -> str:
     """What a table or an axis calls ``column``."""
-    title = {"r": "Return", "l": "Episode length", "success": "Success rate"}.get(column, column)
-    if column.startswith("r/"):
-        title = f"Return ({column})"
-    if all(run.normalized == column for run in runs):
-        title = f"Normalised {title.replace('R', 'r', 1) if is_return(column) else column}"
+    is_normalized = all(run.normalized == column for run in runs)
+    if is_return(column):
+        title = ("Normalised return" if is_normalized else "Return") + f" ({column})" * (column != "r")
+    elif is_normalized:
+        title = f"Normalised {column}"
+    else:
+        title = {"l": "Episode length", "success": "Success rate"}.get(column, column)
     return title + " in evaluation" * runs[0].evaluation

@@ -80,6 +80,7 @@ def test_one_column_is_normalised_once_and_in_a_copy(tmp_path):
     [
         ("game,low,high\nPong,-20.7,14.6\nCafé,0,1234.5", "utf-8"),
         ('Human, Game, Random, Note\r\n14.6, Pong, -20.7, x\r\n\r\n"1,234.5", Café, 0\r\n', "utf-8-sig"),
+        ('game,low,high\nPong, -20.7, 14.6\nCafé, 0, "1,234.5"\n', "utf-8"),
         ("My scores;;\n\ntask;min;max\nPong;-20,7;14,6\nCafé;0;1.234,5\n;;\n", "cp1252"),
         ("env\tlow\thigh\rPong\t\N{MINUS SIGN}20.7\t14.6\rCafé\t0\t1 234.5\r", "utf-16"),
     ],

@@ -227,6 +227,21 @@ def test_a_joined_rerun_adds_its_steps(tmp_path):
     assert evaluations(tmp_path, reruns="latest") == [(8, 3)]
 
 
+def test_an_evaluation_before_the_training_pool_counts_unless_its_run_is_left_out(tmp_path):
+    write_log(tmp_path / "before.monitor.csv", [(5, 7, 1)], t_start=1000, evaluation=True)
+    write_log(tmp_path / "first.monitor.csv", [(0, 10, 1)], t_start=2000)
+    assert [score for _, score in evaluations(tmp_path)] == [5]
+    write_log(tmp_path / "second.monitor.csv", [(0, 20, 1)], t_start=3000)
+    write_log(
+        tmp_path / "after.monitor.csv",
+        [(6, 7, 2)],
+        t_start=3000,
+        evaluation=True,
+        beside="second.monitor.csv",
+    )
+    assert evaluations(tmp_path, reruns="latest") == [(20, 6)]
+
+
 def test_files_without_steps_place_evaluations_by_time(tmp_path):
     write_log(tmp_path / "a.monitor.csv", [(0, 10, 1), (0, 10, 4)])
     write_log(tmp_path / "b.monitor.csv", [(5, 7, 2), (6, 7, 5)], evaluation=True, beside="a.monitor.csv")

@@ -92,7 +92,7 @@ def read_ranges(path: Path) -> Ranges:
     with spreadsheets.reading(path) as data:
         for line in spreadsheets.top_lines(data):
             if table := spreadsheets.table_at(*line, lambda names: all(map(names.intersection, _COLUMNS))):
-                return _ranges_in(table)
+                return _ranges_in(table._replace(spaced=True))  # its rows may be typed, whatever its names
         first = data.decode().strip().partition("\n")[0].strip()[:60]
         raise ValueError(
             f"expected a line with the column names game, low and high, but it starts {first!r}."
