@@ -5,6 +5,7 @@ import random
 import time
 import tracemalloc
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -75,7 +76,12 @@ class Probe(BaseTask):
         self.close()
         self._subject, before = None, _global_generators()
         task = build_first(self._task_fn)
-        self._subject = (AgentsSubject if isinstance(task, MultiAgentTask) else Subject)(task, before)
+        try:
+            self._subject = (AgentsSubject if isinstance(task, MultiAgentTask) else Subject)(task, before)
+        except Exception:
+            with suppress(Exception):  # the first error is the one to report
+                task.close()
+            raise
         return self._subject.specs
 
 

@@ -18,7 +18,7 @@ from deeprl_tasks.testing.reports import with_frames
 from deeprl_tasks.testing.time_steps import CheckError, Roles, TimeStep, difference
 from deeprl_tasks.testing.trajectories import Runner
 
-# For a worker's imports and a kernel's compilation, which are not the task's own time.
+# For a worker's start and its imports, which are not the task's own time.
 _START_SECONDS = 60.0
 
 

@@ -54,6 +54,21 @@ def test_a_fault_names_the_agent_or_the_part_of_the_reward():
 
 
 @pytest.mark.usefixtures("without_workers")
+def test_a_task_that_is_built_but_cannot_be_inspected_is_closed():
+    class Unfinished(faulty.Walk):
+        @property
+        def reward_space(self):
+            raise NotImplementedError("no rewards yet")
+
+        def close(self):
+            closed.append(self)
+
+    closed = []
+    assert "no rewards yet" in failures(Unfinished)["build"]
+    assert len(closed) == 1
+
+
+@pytest.mark.usefixtures("without_workers")
 def test_a_parallel_env_gets_warnings():
     flags, aliasing = warnings_of(Careless, skip=["seed", "leaks"])
     assert "a bool as terminated" in flags
