@@ -196,7 +196,9 @@ class NormalizedPool(ParallelizedTask):
 
     def _normalized(self, result: StepResult, ids: Ids) -> StepResult:
         raw, rewards, dones, infos = result
-        normalization, rows = self._fitted(), self._rows(ids)
+        normalization = self._fitted()
+        # Checking the ids again takes time, so only those who need the rows do it.
+        rows = self._rows(ids) if normalization.agents or normalization.changes_rewards else None
         # Who has ended, who has a state, and who has a reward: each task, or each of its agents.
         ends, shown, rewarded = dones, None, None
         if normalization.agents:
@@ -207,7 +209,7 @@ class NormalizedPool(ParallelizedTask):
         elif normalization.changes_rewards and self.autoreset_mode is AutoresetMode.NEXT_STEP:
             rewarded = ~infos.began[None]
         states = successors = normalization.states(raw, shown)
-        if ends.any():
+        if np.count_nonzero(ends):
             with normalization.frozen():
                 if shown is not None and (left := ends & ~dones[:, None]).any():
                     successors = normalization.states(infos.states, present | left)  # `raw` has zeros there

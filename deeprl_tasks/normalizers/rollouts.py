@@ -80,7 +80,7 @@ class _NormalizedActor(_NormalizedPolicy, Actor):
             return self._policy(states), None
         rewards = seen.rewards
         if normalization.changes_rewards:
-            rewarded = None if seen.present is None else (seen.present | (rewards != 0))[None]
+            rewarded = None if seen.present is None else seen.present[None]
             rewards = normalization.rewards(rewards[None], None, present=rewarded)[0]
             rewards[seen.starts] = 0
         return self._policy.act(seen._replace(states=states, rewards=rewards), memory)

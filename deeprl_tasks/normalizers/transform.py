@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -23,7 +25,8 @@ Present: TypeAlias = NDArray[np.bool_] | None
 DESIRED_GOAL, ACHIEVED_GOAL = "desired_goal", "achieved_goal"
 
 
-class Bound(NamedTuple):
+@dataclass(frozen=True)
+class Bound:
     """A function on values of the space ``raw``, with any axes in front, and the ``space`` of its results."""
 
     map: Mapper
@@ -31,19 +34,23 @@ class Bound(NamedTuple):
     space: Space
 
     def __call__(self, values: Any, present: Present = None) -> Any:
-        """Values that are not ``present`` are not learnt from, and stay zeros."""
-        if present is None or present.all():
+        """Zeros that are not ``present`` are not learnt from, and stay zeros."""
+        if present is None or np.count_nonzero(present) == present.size:  # which is faster than `all`
             return self.map(values)
-        layout = Layout(self.raw)
+        layout = self._layout
         leaves = list(zip(layout.leaves, layout.split(values, "the states"), strict=True))
-        # A task that awaits its reset has no agent present, and still shows their last states.
+        # An env may pay an absent agent, and a task that awaits its reset still shows the last states.
         for leaf, part in leaves:
             if not leaf.loose:
-                present = present | np.any(part, tuple(range(np.ndim(present), np.ndim(part))))
+                present = present | np.asarray(part).any(tuple(range(present.ndim, np.ndim(part))))
         # Values of no fixed size pass through every mapper unchanged.
         chosen = [part if leaf.loose else np.asarray(part)[present] for leaf, part in leaves]
         mapped = zip(layout.leaves, layout.split(self.map(layout.join(chosen)), "the states"), strict=True)
         return layout.join([rows if leaf.loose else _among_zeros(rows, present) for leaf, rows in mapped])
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.raw)
 
 
 def _among_zeros(rows: NDArray[Any], present: NDArray[np.bool_]) -> NDArray[Any]:
@@ -146,7 +153,7 @@ def bind_states(space: Space, states: Any, path: str = "", *, goals: Any) -> Bou
         return _joined(space, parts)
     goal, normalizers = bind(space[DESIRED_GOAL], goals, path), normalizers_in(goals)
     keys = [key for key in keys if space[key].shape == goal.raw.shape]
-    rest = _joined(space, parts | dict.fromkeys(keys, goal._replace(map=_unchanged)))
+    rest = _joined(space, parts | dict.fromkeys(keys, replace(goal, map=_unchanged)))
 
     def apply(values: Any) -> Any:
         # Both are learnt from before either is mapped, so that equal goals stay equal.
@@ -155,7 +162,7 @@ def bind_states(space: Space, states: Any, path: str = "", *, goals: Any) -> Bou
         with frozen(normalizers):
             return rest(values) | {key: goal(values[key]) for key in keys}
 
-    return rest._replace(map=apply)
+    return replace(rest, map=apply)
 
 
 def _unchanged(values: Any) -> Any:

@@ -56,6 +56,18 @@ def test_statistics_are_of_the_agents_that_are_present_and_the_others_stay_zeros
     assert ends == 6
 
 
+class Pensions(Relay):
+    def step(self, actions):
+        states, rewards, *rest = super().step(actions)
+        return states, {"a": 7.0} | rewards, *rest
+
+
+def test_what_the_env_pays_an_absent_agent_is_normalised_and_not_lost(pool):
+    tasks = normalize(pool(Pensions), rewards=plus_one)
+    tasks.reset()
+    assert [tasks.step(ONES)[1][0, 0] for _ in range(4)][2:] == [8, 8]
+
+
 def test_each_agent_has_its_own_discounted_return(pool):
     normalizer = ReturnNormalizer(gamma=1)
     tasks = normalize(pool(Relay), rewards=normalizer)
