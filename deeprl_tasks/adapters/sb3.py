@@ -19,7 +19,7 @@ from deeprl_tasks.pool.protocol.infos import Infos
 from deeprl_tasks.pool.worker.rollout.driver import mask_from_method
 from deeprl_tasks.tasks.base import TRUNCATED, Info, derived
 from deeprl_tasks.tasks.gym import masks
-from deeprl_tasks.tasks.gym.spaces import copy_of
+from deeprl_tasks.tasks.gym.spaces import Space, copy_of
 
 VecEnv: Any = require("stable_baselines3.common.vec_env", "sb3").VecEnv
 Monitor = require("stable_baselines3.common.monitor", "sb3").Monitor
@@ -180,10 +180,8 @@ class _AgentsVecEnv(_TasksVecEnv):
 
     def __init__(self, rows: AgentRows, render_mode: str | None) -> None:
         super().__init__(rows, render_mode)
-        self._has_mask_method, space = super().has_attr(masks.METHOD), self.action_space
-        is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-        # sb3-contrib has two flags for each binary choice.
-        self._mask_size = is_discrete and spaces.flatdim(space) * (1 + isinstance(space, spaces.MultiBinary))
+        self._has_mask_method = super().has_attr(masks.METHOD)
+        self._mask_size = _mask_size(self.action_space)
 
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Task ``i`` gets the seed ``seed + i`` at the next reset."""
@@ -221,3 +219,10 @@ class _AgentsVecEnv(_TasksVecEnv):
                 row = task * rows.width + rows.agents.index(agent)
                 own[row]["episode"] = {"r": mean, "l": info["episode"]["l"]}
         return rows.states(states), rewards.astype(np.float32).ravel(), dones, own
+
+
+def _mask_size(space: Space) -> int:
+    """The length of sb3-contrib's mask for ``space``, or 0 if it has none."""
+    if isinstance(space, spaces.MultiBinary):
+        return 2 * spaces.flatdim(space)
+    return spaces.flatdim(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0

@@ -28,6 +28,7 @@ from deeprl_tasks.tasks.gym.spaces import equal_spaces
 
 _SAME_STEP, _DISABLED = AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 _CONTAINERS = (dict, np.ndarray)
+# What `SyncVectorEnv` takes. Any other keyword is for a pool.
 _SYNC_KEYWORDS = {"copy", "observation_mode", "autoreset_mode"}
 
 

@@ -187,7 +187,7 @@ class Game:
             raise click.ClickException(f"The policy must return an action for each task. {error}") from error
 
     def get_state(self) -> dict[str, Any]:
-        # A task may draw from torch's global generator, which a snapshot leaves out.
+        # A task may draw from torch's generator of a GPU, which a snapshot leaves out.
         pids = self._pool.pids
         firsts = [pids.index(pid) for pid in set(pids)]
         return {

@@ -86,7 +86,7 @@ def _video_episodes(_context: click.Context, _option: click.Parameter, text: str
 @click.option("--timeout", type=float, metavar="SECONDS", callback=time_limit, help="For a step or a reset.")
 @click.option("--start-timeout", type=float, metavar="SECONDS", callback=time_limit, help="To build a task.")
 @json_option
-def command(arguments: Sequence[str], video: bool, as_json: bool, **given: Any) -> None:
+def command(arguments: Sequence[str], seed: int | None, video: bool, as_json: bool, **given: Any) -> None:
     """Play each NAME in turn, in a pool of its own, for --steps or --episodes.
 
     This plays a policy as it is, and does not train it. KEY=VALUE arguments are options of the tasks.
@@ -97,7 +97,7 @@ def command(arguments: Sequence[str], video: bool, as_json: bool, **given: Any) 
       deeprl-tasks run Pong Breakout frame_skip=4 --steps 1M --seed 0 \\
           --policy agent:act --log-dir runs/0 --resume
     """
-    seed, given["video"] = given.pop("seed"), given.pop("video_episodes") or ("cubic" if video else None)
+    given["video"] = given.pop("video_episodes") or ("cubic" if video else None)
     settings = Settings(
         *some_tasks(arguments), seed=secrets.randbelow(_SEEDS) if seed is None else seed, **given
     )
