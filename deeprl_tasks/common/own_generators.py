@@ -297,6 +297,14 @@ class GeneratorsWithTorch(OwnGenerators):
 
     #: The seed that it last got from here. Any other is a task's doing.
     _given: ClassVar[int | None] = None
+    #: The state that it last got from here, if that was more than a seed.
+    _restored: ClassVar[bytes | None] = None
+
+    @classmethod
+    def drawn_state(cls, torch: Any) -> bytes | None:
+        """The state of torch's generator, unless it has only been seeded or restored."""
+        state: bytes = torch.get_rng_state().numpy().tobytes()
+        return None if state in (cls._restored, _unused_torch_state(torch.initial_seed())) else state
 
     def seed(self, seed: int, unless_seeded: bool = False) -> None:
         super().seed(seed, unless_seeded)
@@ -323,6 +331,7 @@ class GeneratorsWithTorch(OwnGenerators):
             if state:
                 torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
             GeneratorsWithTorch._given = given if was_seeded else torch.initial_seed()
+            GeneratorsWithTorch._restored = state
 
 
 @lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from contextlib import closing
 from functools import partial
 
 import gymnasium
@@ -127,6 +128,33 @@ def test_a_world_that_is_out_of_sight_gets_a_process_too(open_pool, kind):
     assert len(set(pool.pids)) == 2
 
 
+@pytest.fixture
+def processes_for(open_pool, tmp_path, monkeypatch):
+    """How many processes two tasks get whose module has a ``WORLD``, and whose step runs this statement."""
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def count(library, world, statement):
+        pytest.importorskip(library)
+        source = f"""
+            import random, {library}
+            from tests.pool.habits import Plain
+            WORLD = {world}
+            class Env(Plain):
+                def reward(self, action):
+                    {statement}
+                    return 0.0
+        """
+        (tmp_path / "hidden_world.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+        pool = open_pool("hidden_world:Env", 2, start_method="fork")
+        pool.reset(), pool.step([0, 0])
+        return len(set(pool.pids))
+
+    return count
+
+
 @pytest.mark.parametrize(
     ("library", "world", "move", "sign"),
     [
@@ -135,32 +163,30 @@ def test_a_world_that_is_out_of_sight_gets_a_process_too(open_pool, kind):
         ("os", "os.environ.update(LEVEL='1')", "os.environ.pop('LEVEL', None)", "LEVEL"),
         ("Box2D", "Box2D.b2World()", "WORLD.Step(1, 1, 1)", "WORLD, with a native"),
         ("pygame", "pygame.display.set_mode((8, 8))", "pygame.display.get_surface().fill(99)", "display"),
+        ("pygame", "[pygame.Surface((8, 8))]", "WORLD[0].fill(99)", "change hidden_world.WORLD"),
+        ("networkx", "networkx.path_graph(3)", "WORLD.nodes[0]['visited'] = True", "WORLD"),
         ("matplotlib.pyplot", "None", "matplotlib.pyplot.plot([action])", "current figure"),
         pytest.param(
             "numba", "numba.njit(lambda: random.random())", "WORLD()", "numba's", marks=pytest.mark.slow
         ),
     ],
 )
-def test_a_world_in_a_library_or_a_large_value_is_noticed(
-    open_pool, tmp_path, monkeypatch, caplog, library, world, move, sign
-):
-    pytest.importorskip(library)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    source = f"""
-        import random, {library}
-        from tests.pool.habits import Plain
-        WORLD = {world}
-        class Env(Plain):
-            def reward(self, action):
-                {move}
-                return 0.0
-    """
-    (tmp_path / "hidden_world.py").write_text(textwrap.dedent(source))
-    monkeypatch.syspath_prepend(tmp_path)
-    pool = open_pool("hidden_world:Env", 2, start_method="fork")
-    pool.reset(), pool.step([0, 0])
-    assert len(set(pool.pids)) == 2 and sign in caplog.text
+def test_a_world_in_a_library_or_a_large_value_is_noticed(processes_for, caplog, library, world, move, sign):
+    assert processes_for(library, world, move) == 2 and sign in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("library", "world", "use"),
+    [
+        ("pygame", "{'wall': pygame.Surface((4, 4))}", "pygame.Surface((8, 8)).blit(WORLD['wall'], (0, 0))"),
+        ("pygame", "pygame.font.init() or pygame.font.Font(None, 9)", "WORLD.render('score', True, 'red')"),
+        ("pygame", "pygame.time.Clock()", "WORLD.tick()"),
+        ("networkx", "networkx.path_graph(3)", "list(WORLD.nodes), list(WORLD.edges)"),
+        ("jinja2", "None", "jinja2.Template('{{ action }}').render(action=action)"),
+    ],
+)
+def test_tasks_that_only_read_what_they_have_in_common_share_a_process(processes_for, library, world, use):
+    assert processes_for(library, world, use) == 1
 
 
 def test_a_move_in_a_rollout_changes_nothing(open_pool, cores, tmp_path):
@@ -382,6 +408,21 @@ def test_envs_that_draw_from_torch_give_the_same_on_every_layout(open_pool):
         rollout = pools[0].rollout(lambda states: torch.randint(3, (len(states),)).numpy(), 2)
         assert_same(rollout.rewards, np.array([pools[1].step([0, 0])[1] for _ in range(2)]))
         assert len(set(pools[0].pids)) == 1 + draws_later
+
+
+def test_a_restore_is_no_draw_from_torch():
+    torch = pytest.importorskip("torch")
+
+    def build():
+        env = habits.Plain()
+        env.network = torch.nn.Linear(1, 1)
+        return env
+
+    with closing(AsyncVectorEnv([build] * 2, context="fork")) as envs:
+        envs.reset()
+        envs.tasks.restore(envs.tasks.capture(0), 0)
+        envs.step([0, 0])
+        assert len(set(envs.tasks.pids)) == 1
 
 
 @on_transports("ray")

@@ -7,15 +7,7 @@ from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.agents.layout import GLOBAL
 from deeprl_tasks.pool.protocol.failures import Failure
 from deeprl_tasks.pool.protocol.layout import Layout
-from deeprl_tasks.pool.protocol.messages import (
-    Attach,
-    Build,
-    Mismatch,
-    Operation,
-    Reapply,
-    Reply,
-    Resume,
-)
+from deeprl_tasks.pool.protocol.messages import Attach, Build, Mismatch, Operation, Reapply, Reply, Resume
 from deeprl_tasks.pool.protocol.timing import Time
 from deeprl_tasks.pool.transports.base import Transport
 from deeprl_tasks.tasks.gym.spaces import Space

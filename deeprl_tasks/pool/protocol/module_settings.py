@@ -122,12 +122,13 @@ def _settings_of(module: str, pack: Callable[[Any], Any], same_machine: bool) ->
         root = os.path.dirname(root)
     for owners, holder in module_state.holders(sys.modules[module], own).items():
         for name, value in module_state.data_in(variables_of(holder)):
-            is_data, is_private = (
-                _is_data(value, module),
-                name.startswith("_") or type(holder) is FunctionType,
-            )
-            # A private flag says what its process has done, such as starting a simulator.
-            if not (own and is_data and type(value) is not bool if is_private else own or is_data):
+            is_data = _is_data(value, module)
+            if name.startswith("_") or type(holder) is FunctionType:
+                # A private flag says what its process has done, such as starting a simulator.
+                is_setting = own and is_data and type(value) is not bool
+            else:
+                is_setting = own or is_data
+            if not is_setting:
                 continue
             found, packed = _digest(value, module), None
             with suppress(Exception):

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from enum import Enum
+from functools import cache, cached_property
 from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
@@ -30,11 +31,15 @@ KNOWN = sys.stdlib_module_names | {
     *("google", "grpc", "zmq", "msgpack", "orjson", "yaml", "lxml", "pydantic", "psutil"),
     *("absl", "anthropic", "httpx", "imageio", "loguru", "networkx", "nltk", "openai", "requests", "rich"),
     *("sympy", "tqdm", "transformers", "typing_extensions", "urllib3", "wandb"),
+    *("attr", "attrs", "cloudpickle", "dateutil", "einops", "jinja2", "joblib", "jsonschema", "mpmath"),
+    *("omegaconf", "packaging", "pint", "plotly", "pytz", "regex", "seaborn", "tensordict", "tyro", "xarray"),
 }
 _MOST_ARRAY_BYTES, _MOST_OTHER_BYTES = 64 * 2**20, 4 * 2**20
 #: How many bytes of a larger array count.
 _SAMPLES = 4096
 _CODE = (type, FunctionType, BuiltinFunctionType)
+#: The native objects of these modules are read by games, and hold no world.
+_ASSETS = {"pygame.font", "pygame._freetype", "pygame.mixer", "pygame.time"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -208,7 +213,7 @@ class _DigestPickler(pickle.Pickler):
             try:
                 reduce = copyreg.dispatch_table.get(kind)
                 if not isinstance(parts := reduce(value) if reduce else value.__reduce_ex__(5), str):
-                    return parts
+                    return _without_caches(kind, parts) if package_of(name) in KNOWN else parts
             except Exception:
                 name, state = name + kind.__name__, self._inside(value) if self._watching else None
         return str, (name,), state
@@ -219,7 +224,22 @@ class _DigestPickler(pickle.Pickler):
         if kind is GeneratorType or home == "itertools":
             position = value.gi_frame and value.gi_frame.f_lasti if kind is GeneratorType else repr(value)
             return position, [each for each in gc.get_referents(value) if type(each) is not FrameType]
+        if home == "pygame.surface":
+            return zlib.crc32(value.get_buffer())
         is_pythons = kind is CodeType or (home != "builtins" and package_of(home) in sys.stdlib_module_names)
-        if not (is_pythons or gc.is_tracked(value)):
+        if not (is_pythons or home in _ASSETS or gc.is_tracked(value)):
             self._opaque = kind.__name__
         return None
+
+
+def _without_caches(kind: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Merely reading a library's object, such as a graph of networkx, fills its cached properties."""
+    if len(reduced) < 3 or type(reduced[2]) is not dict:
+        return reduced
+    cached = _cached_properties(kind)
+    return *reduced[:2], {name: it for name, it in reduced[2].items() if name not in cached}, *reduced[3:]
+
+
+@cache
+def _cached_properties(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ for name, it in vars(base).items() if type(it) is cached_property}

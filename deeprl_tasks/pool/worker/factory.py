@@ -73,6 +73,7 @@ class TaskFactory:
 
     def discard(self, pooled: PooledTask, neighbours: int) -> None:
         """Close a task that another replaces."""
+        self.watch.has_just_built = False
         self._discarded, period = self._discarded + 1, 8 + neighbours
         # Tasks and classes lie in cycles, and Python counts objects, not their memory or their files.
         if self._own_process and self._discarded % period == 0:

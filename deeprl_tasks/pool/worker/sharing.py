@@ -19,6 +19,7 @@ from typing import Any
 from gymnasium import Space
 
 from deeprl_tasks.common.layers import layers
+from deeprl_tasks.common.own_generators import GeneratorsWithTorch
 from deeprl_tasks.pool.protocol import captured
 from deeprl_tasks.pool.protocol.module_state import data_in, digest, function_in, holders, modules_with
 from deeprl_tasks.pool.worker.reach import reach_of
@@ -44,6 +45,8 @@ class SharingWatch:
         self.seconds = 0.0
         #: In a clean interpreter, the last module before any of the user's.
         self.last_clean_module = ""
+        #: Whether no task has run since the look after a constructor, which can then serve the next one too.
+        self.has_just_built = False
         self._packages: set[str] = set()
         self._modules: tuple[Any, list[str]] = None, []
         self._script_classes: list[type] = []
@@ -87,11 +90,13 @@ class SharingWatch:
     @contextmanager
     def constructor(self) -> Iterator[None]:
         """Build one task in this block."""
-        self.look(counts=self.has_unknown_code)
-        self._building = True
+        if not (self.has_just_built and self.has_unknown_code):
+            self.look(counts=self.has_unknown_code)
+        self._building, self.has_just_built = True, False
         try:
             yield
             self.look()
+            self.has_just_built = True
         finally:
             self._building = False
 
@@ -177,12 +182,6 @@ def _process_settings() -> dict[str, Any]:
     return settings
 
 
-def _torch_generator(torch: Any) -> int | None:
-    """None if it has only been seeded, as the pool itself does."""
-    state, fresh = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed())
-    return None if state.equal(fresh.get_state()) else zlib.crc32(state.numpy())
-
-
 def _numba_generators(helpers: Any) -> list[Any]:
     return list(map(helpers.rnd_get_state, (helpers.rnd_get_np_state_ptr(), helpers.rnd_get_py_state_ptr())))
 
@@ -190,7 +189,7 @@ def _numba_generators(helpers: Any) -> list[Any]:
 #: What a process has only once, outside its modules' globals: the module that knows it, and how to read it.
 _STATES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "the working directory": ("os", lambda os: os.getcwd()),
-    _TORCH: ("torch", _torch_generator),
+    _TORCH: ("torch", GeneratorsWithTorch.drawn_state),
     "numba's generator": ("numba._helperlib", _numba_generators),
     "pygame's display": ("pygame.display", lambda display: zlib.crc32(display.get_surface().get_buffer())),
     "matplotlib's current figure": ("matplotlib.pyplot", lambda pyplot: pyplot.get_fignums()),

@@ -138,6 +138,7 @@ class ProcessWrapper:
         # In the caller's process, notices can go straight to its log.
         holding: AbstractContextManager[list[str]]
         holding = holding_notices() if self._surroundings.own_process else nullcontext([])
+        self.factory.watch.has_just_built = False
         if self._has_batch:
             self._batch.out.unsent = None  # an interrupt may have left part of a step's reply
         with holding as notices:
@@ -302,10 +303,8 @@ class ProcessWrapper:
         # The log's handler keeps this object to the very end, when ale-py would report the tasks as leaked.
         vars(self).pop("_batch", None)
         if self._tasks and self._has_process_to_itself():
-            limit, ask_for_time = (
-                self.factory.recipe.close_timeout or math.inf,
-                self._surroundings.ask_for_time,
-            )
+            limit = self.factory.recipe.close_timeout or math.inf
+            ask_for_time = self._surroundings.ask_for_time
             close_in_turn(deque(self._tasks), self._close, self._progress, limit, ask_for_time)
         for task in list(self._tasks):
             self._close(task)

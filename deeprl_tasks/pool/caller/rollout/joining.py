@@ -160,9 +160,8 @@ def _joined_infos(parts: Sequence[Trajectory], key: str, as_objects: bool) -> ND
         is_numbers = not as_objects and np.array(present[:1]).dtype.kind in "biuf"
         if is_numbers and (numbers := np.array(present)).dtype.kind in "biuf":
             array = np.full((len(values), *numbers.shape[1:]), np.nan)
-            array[slice(None) if len(present) == len(values) else [each is not None for each in values]] = (
-                numbers
-            )
+            has_all = len(present) == len(values)
+            array[slice(None) if has_all else [value is not None for value in values]] = numbers
     return array.reshape(len(steps), len(values) // len(steps), *array.shape[1:])
 
 
