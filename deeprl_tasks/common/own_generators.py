@@ -13,6 +13,7 @@ import ctypes
 import random
 import struct
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -36,6 +37,8 @@ _OFFSET, _PRIME = 0x9E3779B9, 2**32 - 5
 _WORDS = struct.Struct("<625I")
 #: The two generators that the present thread draws from, after `follow_threads`; then the earlier value.
 _in_use = ContextVar[Any]("generators", default=SHARED)
+_active: "_CopyingSwitch | None" = None
+_lock = threading.RLock()
 
 
 class _Redirect(_Compiled):  # type: ignore[misc]
@@ -88,18 +91,18 @@ class _CopyingSwitch:
 
     def __init__(self, python: random.Random, bits: MT19937) -> None:
         self._held: Any = python.getstate(), False, bits, None
-        self._depth = 0
+        self.depth = 0
         self._seen: Any = None, None
 
     def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._exchange()
+        self.depth += 1
+        if self.depth == 1:
+            self._outer = _activate(self)
 
     def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._exchange()
+        self.depth -= 1
+        if not self.depth:  # the outer one may be another thread's, and have been left since
+            _activate(self._outer if self._outer and self._outer.depth else None)
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self._call, function)
@@ -113,7 +116,7 @@ class _CopyingSwitch:
         with self:
             return function(*arguments)
 
-    def _exchange(self) -> None:
+    def exchange(self) -> None:
         python, was_seeded, bits, with_gauss = self._held
         numpy = np.random.get_state(legacy=False)
         self._held = (
@@ -133,12 +136,12 @@ class _PointerSwitch(_CopyingSwitch):
     """The twin of ``switch.c``. It swaps pointers with objects of its own, so all reference counts hold."""
 
     def __init__(self, python: random.Random, numpy: np.random.RandomState) -> None:
-        self._depth, self._seen = 0, (None, None)
+        self.depth, self._seen = 0, (None, None)
         self._owners = python.random, python.getrandbits, numpy
         shared = _words_of(_DRAW, _Following.getrandbits, SHARED[1])
         self._words = _words_of(*self._owners), shared, memoryview(bytearray(72)).cast("Q")
 
-    def _exchange(self) -> None:
+    def exchange(self) -> None:
         # With no call and no loop in it, neither a signal handler nor another thread can come in between.
         (draw, bits, source), (its_draw, its_bits, its_source), held = self._words
         draw[0], bits[0], its_draw[0], its_bits[0] = its_draw[0], its_bits[0], draw[0], bits[0]
@@ -146,6 +149,18 @@ class _PointerSwitch(_CopyingSwitch):
         source[:] = its_source
         its_source[:] = held
         source[6], its_source[6] = its_source[6], source[6]  # each points into its own source
+
+
+def _activate(switch: _CopyingSwitch | None) -> _CopyingSwitch | None:
+    """Returns the switch that was on."""
+    global _active
+    with _lock:
+        if before := _active:
+            before.exchange()
+        _active = switch
+        if switch:
+            switch.exchange()
+    return before
 
 
 def _words_of(*owners: Any) -> list[memoryview]:

@@ -174,3 +174,13 @@ def test_the_action_space_of_a_seeded_pool_repeats(open_pool):
         return [space.sample() for _ in range(40)]
 
     assert samples(0) == samples(0) != samples(1)
+
+
+def test_two_that_are_left_in_another_order_as_by_threads_give_the_process_its_own_back(switch):
+    before = random.getstate(), np.random.get_bit_generator()
+    first, second = OwnGenerators(1).in_use, OwnGenerators(2).in_use
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert (random.getstate(), np.random.get_bit_generator()) == before

@@ -133,10 +133,10 @@ def test_a_new_pool_gives_the_members_of_an_enum_that_was_defined_anew(monkeypat
             assert tasks.step([0])[3][0]["phase"] is kind.EARLY
 
 
-@pytest.mark.parametrize("read", [unpack, unpack_in_python])
+@pytest.mark.parametrize("read", [packed.unpack, packed.unpack_in_python])
 @pytest.mark.parametrize("kind", [np.int32, np.int64, np.longlong, np.uint32])
 def test_a_number_keeps_its_size_if_it_was_a_c_long_on_another_system(read, kind):
-    data = bytearray(pack(kind(7)))
+    data = bytearray(packed.pack(kind(7)))
     assert type(read(bytes(data))) is kind
     data[1] = np.dtype("l" if np.issubdtype(kind, np.signedinteger) else "L").num
     assert (read(bytes(data)), read(bytes(data)).dtype) == (7, np.dtype(kind))

@@ -34,7 +34,7 @@ COLUMN_PLAN = (((), np.int32), ((8192 + 64,), np.uint8), ((), object))
 _LONG = -1
 _PICKLE = 0x80
 _CONSTANTS = {b"N": None, b"T": True, b"F": False}
-_DTYPES = {dtype.num: dtype for dtype in map(np.dtype, np.typecodes["All"])}
+_DTYPES = {int(np.dtype(code).num): np.dtype(code) for code in np.typecodes["All"]}
 _extension = compiled.extension()
 _dump_cached = lru_cache(1024, typed=True)(pickling.dump_data)
 _load_cached = lru_cache(1024)(pickling.load)

@@ -14,11 +14,13 @@ from typing import Any
 USE_SOCKETS = sys.platform == "win32"
 #: A message of up to this size is written at once, whether or not the other end reads.
 SHORT_BYTES = 4000
+#: How long a wait may poll before it sleeps.
+POLL_SECONDS = 0.002
 
 _HEADER = struct.Struct("<Q")
 _FIRST_READ_BYTES = 1 << 14
 _PIPE_BYTES = 1 << 20
-_POLL_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
+_LONGEST_PAUSE_SECONDS = 0.25
 _yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))
 _paused_until = 0.0
 
@@ -67,12 +69,12 @@ def _wait(is_ready: Callable[[float | None], Any], seconds: float | None, polls:
     """With ``polls``, look for a while before sleeping, since waking takes longer than a cheap step."""
     global _paused_until
     now = began = time.perf_counter()
-    while polls and _paused_until <= now < began + _POLL_SECONDS:
+    while polls and _paused_until <= now < began + POLL_SECONDS:
         if is_ready(0):
             return True
         _yield_core()
         before, now = now, time.perf_counter()
-        if now - before > _POLL_SECONDS:  # a busy program has had its whole turn, where a sleeper goes first
+        if now - before > POLL_SECONDS:  # a busy program has had its whole turn, where a sleeper goes first
             _paused_until = now + min(20 * (now - before), _LONGEST_PAUSE_SECONDS)
     return is_ready(seconds and 1000 * seconds)
 

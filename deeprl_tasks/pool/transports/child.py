@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -173,9 +174,11 @@ def _flush_open_files() -> None:
 
 
 def _answer_plain(link: channel.Channel, worker: ProcessWrapper) -> None:
-    request = None
+    request, is_caller_quick = None, False
     while not isinstance(request, Exit):
-        request = wire.decode_request(link.receive(None, polls=True) or b"")
+        idle_since = time.perf_counter()
+        request = wire.decode_request(link.receive(None, polls=is_caller_quick) or b"")
+        is_caller_quick = time.perf_counter() - idle_since < channel.POLL_SECONDS
         link.send(wire.encode_reply(worker.handle(request)))
 
 
