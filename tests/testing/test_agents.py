@@ -75,6 +75,7 @@ def test_a_parallel_env_gets_warnings():
     assert "the state['c'] shares" in aliasing
 
 
+@pytest.mark.slow
 def test_an_actor_sees_whose_turn_it_is():
     class FirstFreeColumn(Actor):
         def act(self, seen, memory):

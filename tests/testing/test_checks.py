@@ -37,27 +37,28 @@ def statuses(task_fn, **arguments):
     ("task_fn", "check", "words"),
     [
         (faulty.NoMap, "build", ["constructor", "FileNotFoundError: the map is missing", "faulty.py"]),
-        (lambda: 3, "build", ["returned 3"]),
         (faulty.Raises, "step", ["step 5", "ZeroDivisionError", "in reward"]),
         (faulty.Crashes, "step", ["step 5", "SIGKILL"]),
+        (faulty.LeavesBounds, "spaces", ["step 12", "terminal state[1]", "7.0"]),
+        (faulty.Unseeded, "seed", ["step 1", "the reward"]),
+        (faulty.Endless, "episodes", ["400 steps"]),
+        (faulty.SharesItsClock, "worker", ["beside a second task", "the reward is 2.0 instead of 1.0"]),
+        (lambda: 3, "build", ["returned 3"]),
         (faulty.CannotClose, "step", ["close", "the window is stuck"]),
         (faulty.FiveValues, "step", ["5 values"]),
         (faulty.AllowsNothing, "step", ["step 3", "allows no action"]),
         (faulty.Masked, "step", ["illegal move"]),
         (faulty.Handmade, "step", ["no action space", "policy"]),
-        (faulty.LeavesBounds, "spaces", ["step 12", "terminal state[1]", "7.0"]),
         (faulty.Doubles, "spaces", ["float32", "float64"]),
         (faulty.NanState, "spaces", ["step 3", "['arm'][0] is nan"]),
         (faulty.InfiniteState, "spaces", ["step 3", "state[1] is -inf"]),
         (faulty.NanReward, "spaces", ["step 4", "finite reward"]),
         (partial(faulty.SamplesItself, state_dim=5), "spaces", ["state_dim is 5"]),
-        (faulty.Unseeded, "seed", ["step 1", "the reward"]),
         (faulty.GlobalNoise, "seed", ["first reset", "the state[0]", "draws from np.random,"]),
-        (faulty.Endless, "episodes", ["400 steps"]),
         (faulty.LockInInfo, "worker", ["info['lock'] cannot be pickled"]),
-        (faulty.SharesItsClock, "worker", ["beside a second task", "the reward is 2.0 instead of 1.0"]),
     ],
 )
+@pytest.mark.sweep(at_most=7)  # these come first, and have a fault for each check
 def test_a_fault_fails_its_own_check_and_no_other(task_fn, check, words):
     found = failures(task_fn, max_steps=400, skip=() if check in ("seed", "worker") else "worker")
     assert list(found) == [check]
@@ -76,6 +77,7 @@ def test_a_global_that_only_the_caller_has(monkeypatch):
 
 
 @pytest.mark.parametrize("task_fn", [faulty.Curriculum, faulty.SavesTooLittle])
+@pytest.mark.sweep(at_most=1)
 def test_only_resume_finds_what_a_snapshot_misses(task_fn):
     found = failures(task_fn, resume=True)
     assert list(found) == ["resume"]
@@ -114,9 +116,9 @@ def test_resume_reaches_the_second_episode_at_any_speed(pause):
 
 
 def test_resume_says_whether_it_crossed_an_episodes_end():
-    crossed = check_task(faulty.Walk, resume=True, skip=BEYOND_STEPS)["resume"]
+    crossed = check_task(faulty.Walk, resume=True, skip=BEYOND_STEPS + TRIALS)["resume"]
     assert (crossed.status, "end at step 12" in crossed.detail) == ("passed", True)
-    endless = check_task(faulty.Endless, resume=True, skip=BEYOND_STEPS, max_steps=50)["resume"]
+    endless = check_task(faulty.Endless, resume=True, skip=BEYOND_STEPS + TRIALS, max_steps=50)["resume"]
     assert (endless.status, "could not cross" in endless.detail) == ("skipped", True)
 
 
@@ -181,6 +183,7 @@ def test_a_limit_that_is_not_enforced():
         (faulty.LockInInfo, "worker"),
     ],
 )
+@pytest.mark.sweep(at_most=2)
 def test_a_check_can_be_skipped(task_fn, check):
     found = statuses(task_fn, skip=[check, *TRIALS])
     assert found == dict.fromkeys(["build", "step", *BEYOND_STEPS], "passed") | {check: "skipped"}
@@ -217,6 +220,7 @@ def test_no_false_alarm_with_running_statistics():
 
 
 @pytest.mark.parametrize("task_fn", [faulty.ReusesItsArrays, faulty.SamplesItself])
+@pytest.mark.sweep(at_most=1)
 def test_no_false_alarm_with_generators_of_its_own(task_fn):
     assert set(statuses(task_fn).values()) == {"passed"}
 

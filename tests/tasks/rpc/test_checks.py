@@ -18,6 +18,7 @@ def test_no_false_alarm_on_a_remote_task():
         }
 
 
+@pytest.mark.slow
 def test_no_false_alarm_on_unity(tmp_path):
     build = Build(tmp_path / "build", ["--proper"])
     assert set(statuses(partial(Unity, build.path), strict=True).values()) == {"passed"}
