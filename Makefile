@@ -13,7 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A test that needs something which the system lacks is listed as skipped. `make test-all` runs it later.
 SKIPS = -rfEs
 PYTEST = pytest -q $(SKIPS)
-ON_TWO_CORES = -n 2 --dist worksteal
+# Tests wait for time limits and for processes to end, so a third worker keeps both cores busy.
+ON_TWO_CORES = -n 3 --dist worksteal
 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py

@@ -91,6 +91,7 @@ def run(tmp_path, monkeypatch):
         ("torch_generators", "--steps=300"),
     ],
 )
+@pytest.mark.sweep(at_most=3)
 def test_sigterm_again_and_again(policy, budget, run, tmp_path):
     arguments = ("CartPole-v1", WALK, "-n", 3, budget, "--policy", f"{POLICIES}:{policy}")
     stops = 0

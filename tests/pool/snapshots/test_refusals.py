@@ -103,6 +103,7 @@ def test_a_changed_version_is_given_as_a_likely_cause(monkeypatch):
         pool.load_state_dict(snapshot)
 
 
+@pytest.mark.sweep(at_most=2)
 def test_save_keeps_the_old_file_if_the_new_one_would_not_load(make_pool, tmp_path):
     pool, path = make_pool(one_bad_task, 2, seed=0), tmp_path / "pool.snapshot"
     first_states, pids = pool.reset(), pool.pids

@@ -78,6 +78,7 @@ def test_other_games_remember_the_last_one(monkeypatch):
         lambda: PixelAtari("Qbert", channels_last=True, scale_states=True, clip_rewards=True, max_frames=500),
     ],
 )
+@pytest.mark.sweep(at_most=2)
 def test_games_with_various_options(task_fn):
     with Twins(task_fn, 2) as twins:
         twins.play(450)

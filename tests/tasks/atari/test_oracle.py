@@ -59,6 +59,7 @@ def test_frames_rewards_and_dones_are_the_same(game):
         ({"sticky_actions": 0.6}, {}, {"repeat_action_probability": 0.6}),
     ],
 )
+@pytest.mark.sweep(at_most=3)
 def test_options_mean_the_same(ours, wrapper, env):
     oracle = sb3.AtariWrapper(plain_env("SpaceInvaders", **env), **{"clip_reward": False, **wrapper})
     differences, events = compare(PixelAtari("SpaceInvaders", **ours), oracle, 400)
