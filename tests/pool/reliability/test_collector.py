@@ -51,6 +51,7 @@ def train(pool, ahead, between=lambda place: None):
         (3, SavedWalk, "raise", "fork"),
     ],
 )
+@pytest.mark.sweep(at_most=3)
 def test_a_resumed_stream_is_the_undisturbed_one(walks, traps, tmp_path, ahead, env, fault, workers):
     settings = {"length": None, "info_keywords": ["key"]}
     expected = train(walks(env, log_dir=tmp_path / "calm", **settings), ahead)

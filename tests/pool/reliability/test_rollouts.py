@@ -95,6 +95,7 @@ def test_a_task_that_keeps_failing_is_given_up(walks, traps):
 @pytest.mark.parametrize(
     ("fault", "workers"), [("raise", "inline"), ("raise", "fork"), ("kill", "fork"), ("sleep", "fork")]
 )
+@pytest.mark.sweep(at_most=3)
 def test_a_resumed_rollout_is_the_undisturbed_one(walks, open_pool, traps, tmp_path, workers, fault):
     limit = 1 if fault == "sleep" else None
     pool = walks(length=None, on_failure="resume", log_dir=tmp_path / "pool", timeout=limit)
@@ -153,6 +154,7 @@ def test_a_policy_that_fails_is_raised_in_every_mode(walks, traps, mode, policy)
         ("resume", segfault, WorkerDied),
     ],
 )
+@pytest.mark.sweep(at_most=2)
 def test_a_policy_that_hangs_or_crashes_spares_the_caller(walks, mode, fault, error):
     caller = os.getpid()
 
