@@ -15,6 +15,8 @@ SKIPS = -rfEs
 PYTEST = pytest -q $(SKIPS)
 # Tests wait for time limits and for processes to end, so a third worker keeps both cores busy.
 ON_TWO_CORES = -n 3 --dist worksteal
+# These seldom wait.
+test-slow test-metaworld: ON_TWO_CORES = -n 2 --dist worksteal
 
 # These run apart, since other tests fork, and a process that has used gRPC does not survive that reliably.
 GRPC_TESTS = tests/server tests/tasks/remote tests/tasks/rpc tests/tasks/unity tests/adapters/test_dm_env.py
