@@ -2,19 +2,23 @@
 
     python benchmarks/step_path.py [--only TEXT...] [--rounds N] [--window SECONDS]
 
-"Limit" is one independent loop on each core, and "Python path" the pool without the C extension.
+"Limit" is one independent loop on each core, and "Python path" the pool without the C extensions.
 """
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from programs import Program
 from rows import TIMES, chosen, print_table, ratio_text, row_parser, speed_text
 
+import deeprl_tasks
 from deeprl_tasks.cli.bench.race import race, ratio
 
 RESUME = {"on_failure": "resume", "timeout": 60}
@@ -50,6 +54,14 @@ def keep_cores_busy(stack):
         stack.callback(program.kill)
 
 
+def copy_without_extensions(stack):
+    """A folder with the package as an install without a compiler has it."""
+    folder, left_out = stack.enter_context(tempfile.TemporaryDirectory()), ("*.so", "*.pyd")
+    package = Path(deeprl_tasks.__file__).parent
+    shutil.copytree(package, Path(folder, package.name), ignore=shutil.ignore_patterns(*left_out))
+    return folder
+
+
 def measure(name, count, arguments, others, options):
     arguments, cores = dict(arguments), os.cpu_count()
     busy, as_loop = arguments.pop("busy", False), {"rollout": arguments.get("rollout", False)}
@@ -60,7 +72,7 @@ def measure(name, count, arguments, others, options):
             "limit": lambda: loop(max(count // cores, 1), as_loop, copies=min(cores, count)),
             "loop": lambda: loop(count, as_loop),
             "resume": lambda: pool(arguments | RESUME),
-            "python": lambda: pool(arguments, DEEPRL_TASKS_COMPILED="0"),
+            "python": lambda: pool(arguments, PYTHONPATH=copy_without_extensions(stack)),
         }
         field = {key: builders[key]() for key in ["pool", *others]}
         if busy:
