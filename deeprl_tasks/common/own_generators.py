@@ -13,7 +13,6 @@ import ctypes
 import random
 import struct
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -38,7 +37,6 @@ _WORDS = struct.Struct("<625I")
 #: The two generators that the present thread draws from, after `follow_threads`; then the earlier value.
 _in_use = ContextVar[Any]("generators", default=SHARED)
 _active: "_CopyingSwitch | None" = None
-_lock = threading.RLock()
 
 
 class _Redirect(_Compiled):  # type: ignore[misc]
@@ -91,18 +89,17 @@ class _CopyingSwitch:
 
     def __init__(self, python: random.Random, bits: MT19937) -> None:
         self._held: Any = python.getstate(), False, bits, None
-        self.depth = 0
+        #: For each time that it has been entered and not left, the switch that was on before.
+        self.outers: list[_CopyingSwitch | None] = []
         self._seen: Any = None, None
 
     def __enter__(self) -> None:
-        self.depth += 1
-        if self.depth == 1:
-            self._outer = _activate(self)
+        self.outers.append(_active)
+        _activate(self)
 
     def __exit__(self, *error: object) -> None:
-        self.depth -= 1
-        if not self.depth:  # the outer one may be another thread's, and have been left since
-            _activate(self._outer if self._outer and self._outer.depth else None)
+        outer = self.outers.pop()  # it may be another thread's, and have been left since
+        _activate(outer if outer and outer.outers else None)
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self._call, function)
@@ -116,7 +113,12 @@ class _CopyingSwitch:
         with self:
             return function(*arguments)
 
-    def exchange(self) -> None:
+    def turn(self, before: "_CopyingSwitch | None", after: "_CopyingSwitch | None") -> bool:
+        """Turn it on or off, unless another switch than ``before`` is on."""
+        global _active
+        if _active is not before:
+            return False
+        _active = after
         python, was_seeded, bits, with_gauss = self._held
         numpy = np.random.get_state(legacy=False)
         self._held = (
@@ -130,37 +132,61 @@ class _CopyingSwitch:
         _numpy.set_bit_generator(bits)
         if with_gauss:  # this is slow, and only a normal number that is left over needs it
             np.random.set_state(with_gauss)
+        return True
 
 
 class _PointerSwitch(_CopyingSwitch):
     """The twin of ``switch.c``. It swaps pointers with objects of its own, so all reference counts hold."""
 
     def __init__(self, python: random.Random, numpy: np.random.RandomState) -> None:
-        self.depth, self._seen = 0, (None, None)
+        self.outers, self._seen = [], (None, None)
         self._owners = python.random, python.getrandbits, numpy
         shared = _words_of(_DRAW, _Following.getrandbits, SHARED[1])
         self._words = _words_of(*self._owners), shared, memoryview(bytearray(72)).cast("Q")
 
-    def exchange(self) -> None:
+    def moved(self) -> tuple[Any, bool]:
+        with self:
+            seen, self._seen = self._seen, tuple(map(_bytes_of, (_DRAW.__self__, _numpy.get_bit_generator())))
+        return seen[0] != self._seen[0] and self._seen[0], seen[1] != self._seen[1]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A shorter way for when no other switch is on, since every step comes through here."""
+        if not self.turn(None, self):
+            return super()._call(function, *arguments)
+        try:
+            self.outers.append(None)
+            return function(*arguments)
+        finally:
+            del self.outers[-1]
+            self.turn(self, None)
+
+    def turn(self, before: _CopyingSwitch | None, after: _CopyingSwitch | None) -> bool:
         # With no call and no loop in it, neither a signal handler nor another thread can come in between.
+        global _active
+        if _active is not before:
+            return False
+        _active = after
         (draw, bits, source), (its_draw, its_bits, its_source), held = self._words
         draw[0], bits[0], its_draw[0], its_bits[0] = its_draw[0], its_bits[0], draw[0], bits[0]
         held[:] = source
         source[:] = its_source
         its_source[:] = held
         source[6], its_source[6] = its_source[6], source[6]  # each points into its own source
+        return True
 
 
-def _activate(switch: _CopyingSwitch | None) -> _CopyingSwitch | None:
-    """Returns the switch that was on."""
-    global _active
-    with _lock:
-        if before := _active:
-            before.exchange()
-        _active = switch
-        if switch:
-            switch.exchange()
-    return before
+def _activate(switch: _CopyingSwitch | None) -> None:
+    while (present := _active) is not switch:
+        if present:
+            present.turn(present, None)
+        elif switch:
+            switch.turn(None, switch)
+
+
+def _bytes_of(generator: Any) -> bytes:
+    """Both generators have their states inline."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(generator) + header, type(generator).__basicsize__ - header)
 
 
 def _words_of(*owners: Any) -> list[memoryview]:

@@ -68,8 +68,11 @@ class ActionChecker:
 def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
     """An ``ActionChecker``, behind a compiled check that passes the usual arrays by itself."""
     checker, module = ActionChecker(space), compiled.extension()
-    if module and isinstance(space, spaces.Discrete):
-        return partial(module.copy_actions, checker, (), int(space.start), int(space.n))
+    if isinstance(space, spaces.Discrete):
+        start, choices = int(space.start), int(space.n)
+        if not module:
+            return partial(_copy_choices, checker, start, start + choices)
+        return partial(module.copy_actions, checker, (), start, choices)
     if module and isinstance(space, spaces.MultiDiscrete) and space.dtype == _INT64:
         starts, choices = np.unique(space.start), np.unique(space.nvec)
         if len(starts) == len(choices) == 1:  # as for several agents with one Discrete space
@@ -77,6 +80,14 @@ def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
     if module and checker.layout.flat and checker.layout.leaves[0].dtype.kind == "f":
         return partial(module.copy_actions, checker, checker.layout.leaves[0].shape, 0, 0)
     return checker
+
+
+def _copy_choices(checker: ActionChecker, start: int, stop: int, actions: Any, count: int) -> Actions:
+    """A few numbers are checked sooner in a list than in an array."""
+    is_usual = type(actions) is np.ndarray and actions.dtype == _INT64 and actions.shape == (count,)
+    if is_usual and 0 < count <= 64 and start <= min(listed := actions.tolist()) and max(listed) < stop:
+        return actions.copy()  # type: ignore[no-any-return]
+    return checker(actions, count)
 
 
 def actions_as_given(space: Space | None, actions: Any, count: int) -> Actions:

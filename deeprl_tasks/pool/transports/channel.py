@@ -68,7 +68,7 @@ def _watcher(handles: Sequence[int], writing: bool = False) -> Callable[[float |
 def _wait(is_ready: Callable[[float | None], Any], seconds: float | None, polls: bool) -> Any:
     """With ``polls``, look for a while before sleeping, since waking takes longer than a cheap step."""
     global _paused_until
-    now = began = time.perf_counter()
+    now = began = time.perf_counter() if polls else 0
     while polls and _paused_until <= now < began + POLL_SECONDS:
         if is_ready(0):
             return True
@@ -166,16 +166,16 @@ class Channel:
         return unread
 
     def _write_all(self, data: bytes, keep_trying: Callable[[], bool]) -> None:
-        rest, writable = memoryview(data), None
+        rest: bytes | memoryview = data
         while True:
-            with suppress(BlockingIOError):
+            try:
                 sent = self._write(rest)
-                self.traffic += sent
-                if not (rest := rest[sent:]):
-                    return
-            writable = writable or _watcher(self.handles[1:], writing=True)
-            if not writable(50) and not keep_trying():
+            except BlockingIOError:
+                sent = 0
+            self.traffic += sent
+            if sent == len(rest) or not (_watcher(self.handles[1:], writing=True)(50) or keep_trying()):
                 return
+            rest = memoryview(rest)[sent:]
 
 
 def wait_for_any(channels: Sequence[Channel], seconds: float, polls: bool = False) -> None:

@@ -1,8 +1,8 @@
 """Workers as local subprocesses: commands go through pipes, and results through shared memory.
 
-With the compiled exchange, steps go through shared memory too. A step of all tasks is then posted to all
-workers in one call and awaited in another, so it costs no Python per worker. Only if it takes long, or a
-worker has more to say than the buffers hold, is it divided and handed to the workers' connections.
+With the compiled exchange, steps go through shared memory too. A step of all tasks is a broadcast: it is
+posted to all workers in one call and awaited in another, or without the exchange in two short loops. Only if
+it takes long, or a worker has more to say than the buffers hold, is it divided among their connections.
 """
 
 import mmap
@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from deeprl_tasks.common.children import kill_together
 from deeprl_tasks.common.interrupts import interrupts_deferred
@@ -21,12 +23,14 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Request, Step
 from deeprl_tasks.pool.protocol.shipping import TaskRecipe
 from deeprl_tasks.pool.settings import Settings
 from deeprl_tasks.pool.transports.base import CLOSED, Finished, Transport
-from deeprl_tasks.pool.transports.channel import wait_for_any
+from deeprl_tasks.pool.transports.channel import SHORT_BYTES, wait_for_any
 from deeprl_tasks.pool.transports.connection import CHECK_SECONDS, Connection
 from deeprl_tasks.pool.transports.local_connection import LocalConnection, Site
 from deeprl_tasks.pool.transports.process import signals_held
 
 _FORK_SECONDS, _FORK_ATTEMPTS = 10.0, 3
+# With their header, these fit a pipe whether or not the worker reads.
+_SHORT_ACTIONS = SHORT_BYTES - 500
 # Elsewhere, shared memory is a temporary file, and this much of it would be written to disk.
 _SHARES_ROLLOUTS = sys.platform == "linux"
 
@@ -41,6 +45,8 @@ class LocalTransport(Transport):
         self._broadcast: Step | None = None
         #: The number of tasks in each share.
         self._sizes: list[int] = []
+        #: Each share's connection, if a broadcast goes through their pipes.
+        self._piped: list[LocalConnection] = []
         self.site = Site(recipe, forks)
         self._exchange = self.site.exchange
 
@@ -50,13 +56,21 @@ class LocalTransport(Transport):
             if self.site.slots and self._exchange.post_all(self.site.slots, self._sizes, request.actions):
                 return
             self._broadcast, self.in_flight = None, []
+            if (
+                self._piped
+                and type(request.actions) is np.ndarray
+                and request.actions.nbytes < _SHORT_ACTIONS
+            ):
+                return self._post_by_pipes(request)
         super().submit(request)
 
     def collect(self, block: bool, among: Sequence[range] | None = None) -> Finished:
         if (step := self._broadcast) is not None:
-            quiet = self._exchange.wait_for_slots(
-                self.site.slots, True, CHECK_SECONDS if block else 0, self.site.caller_polls
-            )
+            seconds = CHECK_SECONDS if block else 0
+            if self._exchange:
+                quiet = self._exchange.wait_for_slots(self.site.slots, True, seconds, self.site.caller_polls)
+            else:
+                quiet = self._wait_by_pipes(seconds)
             if quiet and not self._closed:
                 self._broadcast, self.in_flight = None, []
                 return [(step, QUIET)]
@@ -72,8 +86,10 @@ class LocalTransport(Transport):
 
     def arrange(self, shares: list[range]) -> None:
         super().arrange(shares)
-        # With many more workers than cores, polling would only take the core from them.
-        self.site.caller_polls = len(shares) <= 2 * self.cores() and not self.site.recipe.threads
+        # With many more workers than cores, polling would only take the core from them. Without the exchange,
+        # the caller cannot tell when it keeps two workers on one core, so it needs a core of its own.
+        most = 2 * self.cores() if self._exchange else self.cores() - 1
+        self.site.caller_polls = len(shares) <= most and not self.site.recipe.threads
         self._list_slots()
 
     def replace(self, share: range) -> None:
@@ -120,6 +136,19 @@ class LocalTransport(Transport):
                 return range(start, start + size), self.site.weights.reserve(start + size)
         return None
 
+    def _post_by_pipes(self, step: Step) -> None:
+        for connection in self._piped:
+            connection.torn = True
+        self._broadcast, self.in_flight = step, self._piped
+        for connection in self._piped:
+            connection.post(step.actions)
+
+    def _wait_by_pipes(self, seconds: float) -> bool:
+        if quiet := all(each.answers_quietly(seconds) for each in self._piped):
+            for connection in self._piped:
+                connection.early_reply = None
+        return quiet
+
     def _divide_broadcast(self) -> None:
         if (step := self._broadcast) is not None:
             self.in_flight = []
@@ -131,7 +160,9 @@ class LocalTransport(Transport):
             self._broadcast = None
 
     def _list_slots(self) -> None:
-        slots = [each.slot for each in self._local(map(self.connection, self.shares))]
+        connections = self._local(map(self.connection, self.shares))
+        self._piped = [] if self._exchange or self.site.recipe.threads else connections
+        slots = [each.slot for each in connections]
         self.site.slots, self._sizes = slots if all(slots) else [], list(map(len, self.shares))
 
     def _launch(self, share: range) -> Connection:

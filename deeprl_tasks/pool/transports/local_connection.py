@@ -103,6 +103,8 @@ class LocalConnection(Connection):
         #: Whether the caller polls for the reply before it sleeps.
         self.polls = False
         self._loss: Reply[Any] | None = None
+        #: A reply that `answers_quietly` has taken from the pipe, until `receive` or the transport uses it.
+        self.early_reply: bytearray | None = None
         # A clean interpreter gets the recipe along with the first tasks that it builds.
         self._unsent_recipe = None if site.forks else site.recipe
         with ExitStack() as on_failure, ExitStack() as always:
@@ -150,6 +152,8 @@ class LocalConnection(Connection):
         return True
 
     def send(self, request: Request[Any], limit: float | None) -> None:
+        # Without a slot, nothing would tell whether an interrupt came before the request or after it.
+        self.torn = not self.slot
         self.expect_reply(limit)
         self.polls &= not isinstance(request, Play)  # it would only take time from a worker
         if self.slot and type(request) is Step and self.slot.post(request.tasks, request.actions):
@@ -170,8 +174,24 @@ class LocalConnection(Connection):
 
     def expect_reply(self, limit: float | None) -> None:
         self.limit, self._clock, self.polls = limit, Stopwatch(), self._site.caller_polls
-        # Without a slot, nothing would tell whether an interrupt came before the request or after it.
-        self.torn, self.busy = not self.slot, True
+        self.torn |= not self.slot and self.channel.taking and self.early_reply is None
+        self.busy = True
+
+    def post(self, actions: Any) -> None:
+        """Without a slot: send this worker's rows of a short array, and leave the rest to the transport."""
+        try:
+            self.channel.send(wire.encode_step(self.tasks, actions[self.tasks.start : self.tasks.stop]))
+        except OSError:
+            self._died()
+        self.torn = False
+
+    def answers_quietly(self, seconds: float) -> bool:
+        """After ``post``: whether the reply comes within this time, and says nothing."""
+        try:
+            self.early_reply = self.channel.receive(seconds, self._site.caller_polls)
+        except EOFError:
+            return False
+        return self.early_reply == wire.QUIET_MESSAGE
 
     def receive(self, block: bool) -> Reply[Any] | None:
         try:
@@ -224,7 +244,8 @@ class LocalConnection(Connection):
             answered = slot.answered  # read first: the worker may answer between this line and the next
             if not slot.has_message:
                 return QUIET if answered else None
-        if (message := self.channel.receive(seconds, self.polls)) is None:
+        message, self.early_reply = self.early_reply or self.channel.receive(seconds, self.polls), None
+        if message is None:
             return None
         if slot:
             slot.message_read()

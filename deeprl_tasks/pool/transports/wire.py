@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deeprl_tasks.pool.protocol import pickling
 from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
@@ -13,14 +14,17 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 # the offset of the actions' bytes, a pickle of its tasks and the actions' dtype and shape, and those bytes.
 _STEP_HEADER = struct.Struct("<xxxxI")
 _PICKLE = 0x80
-_QUIET = b"\0"
+QUIET_MESSAGE = b"\0"
 
 
 def encode_request(request: Request[Any]) -> bytes:
     if type(request) is Step and isinstance(actions := request.actions, np.ndarray):
-        tasks = request.tasks if type(request.tasks) is range else tuple(request.tasks)
-        return _step_header(tasks, actions.dtype, actions.shape) + actions.tobytes()
+        return encode_step(request.tasks if type(request.tasks) is range else tuple(request.tasks), actions)
     return pickling.dump_code(request)
+
+
+def encode_step(tasks: range | tuple[int, ...], actions: NDArray[Any]) -> bytes:
+    return _step_header(tasks, actions.dtype, actions.shape) + actions.tobytes()
 
 
 def decode_request(message: bytes | bytearray) -> Request[Any]:
@@ -34,11 +38,11 @@ def decode_request(message: bytes | bytearray) -> Request[Any]:
 
 
 def encode_reply(reply: Reply[Any]) -> bytes:
-    return _QUIET if reply is QUIET else pickling.dump_data(reply)
+    return QUIET_MESSAGE if reply is QUIET else pickling.dump_data(reply)
 
 
 def decode_reply(message: bytes | bytearray) -> Reply[Any]:
-    return QUIET if message == _QUIET else pickling.load(message)
+    return QUIET if message == QUIET_MESSAGE else pickling.load(message)
 
 
 @lru_cache(maxsize=256)

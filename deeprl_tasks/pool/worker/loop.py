@@ -40,6 +40,9 @@ class TaskLoop(Engine):
         self._progress = progress
         self._check_finite = check_finite
         self._as_given = tasks[0].hooks.as_given
+        # One number is written much sooner through a memoryview.
+        numbers = buffers.rewards, buffers.returns, buffers.lengths, buffers.ends, buffers.infos.sizes
+        self._numbers: list[Any] = [each.data for each in numbers]
         self._steps = list(map(self._step_of, range(len(tasks))))
         # A state of exactly this form is copied with no further check.
         leaf = buffers.layout.leaves[0] if buffers.layout.flat and not check_finite else None
@@ -194,22 +197,22 @@ class TaskLoop(Engine):
         if len(result) != 5:
             result = five_values(self._tasks[row].task, result)
         state, reward, terminated, truncated, info = result
-        if type(reward) is not float:
-            reward = as_reward(reward)
+        reward = float(reward) if isinstance(reward, float) else as_reward(reward)
         if self._check_finite and not math.isfinite(reward):
             raise ValueError(f"Expected a finite reward, but found {reward}.")
-        out.rewards[row] = reward
-        out.returns[row] += reward
-        out.lengths[row] += 1
+        rewards, returns, lengths, ends, info_sizes = self._numbers
+        rewards[row] = reward
+        returns[row] += reward
+        lengths[row] += 1
         # The state and the info are copied before any reset, which may reuse the env's arrays.
-        buffers.infos.sizes[row] = 0
+        info_sizes[row] = 0
         if info:
             out.set_info(row, info)
         end = (_TERMINATED if terminated else 0) | (_TRUNCATED if truncated else 0)
         if not (end and out.autoreset):
             self.write(buffers.states, row, state)
         if not end:
-            out.ends[row] = 0
+            ends[row] = 0
             return
         self.write(buffers.terminal_states, row, state)
         if self._as_given and out.autoreset:

@@ -54,7 +54,7 @@ def view_rows(arrays: Sequence[NDArray[Any]], rows: Any) -> list[NDArray[Any]]:
 def read_ends(ends: NDArray[np.uint8], rows: Any) -> tuple[NDArray[np.bool_], Any, Any]:
     """Whether each of these rows has ended, the rows that have, and those that began (None if none)."""
     ends = ends if rows is None else ends.take(rows)
-    if not np.count_nonzero(ends):
+    if ends.tobytes().count(0) == len(ends):
         return np.zeros(len(ends), bool), None, None
     dones = (ends & _ENDED).astype(bool)
     positions = dones.nonzero()[0], (ends & _BEGAN).nonzero()[0]
