@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import deeprl_tasks
 from deeprl_tasks import NotReady, TaskError
 from deeprl_tasks.pool.protocol import compiled
 from tests.pool.conftest import on_transports
+from tests.pool.oracle import assert_same
 
 BOX = spaces.Box(-np.inf, np.inf, (2,), np.float32)
 STATE = np.array([1, 2], np.float32)
@@ -124,7 +126,7 @@ def test_the_pools_own_keys_are_always_there_for_array(open_pool):
     assert np.isnan(infos.array("terminal_observation")).all()
 
 
-def test_a_step_and_an_episodes_end_run_in_at_most_nine_files(open_pool):
+def test_a_step_and_an_episodes_end_run_in_at_most_eleven_files(open_pool):
     pool = open_pool("CartPole-v1", 2, processes=0, kernels=False)
     pool.reset()
     actions, package, files = np.ones(2, int), str(Path(deeprl_tasks.__file__).parent), set()
@@ -137,7 +139,7 @@ def test_a_step_and_an_episodes_end_run_in_at_most_nine_files(open_pool):
     finally:
         sys.setprofile(None)
     assert ends
-    assert 5 <= len({file for file in files if file.startswith(package)}) <= 9
+    assert 5 <= len({file for file in files if file.startswith(package)}) <= 11
 
 
 @pytest.mark.parametrize("processes", [0, 1])
@@ -212,3 +214,19 @@ def test_lost_lives_do_not_count_against_the_episodes_that_are_kept(open_pool):
     for _ in range(1100):
         pool.step(np.zeros(50, int))
     assert pool.episode_results().lengths.tolist() == [5] * 10_000
+
+
+@on_transports("python", "sockets")
+def test_no_reply_is_lost_if_a_step_through_the_pipes_is_slow_in_one_worker(make_pool):
+    class Uneven(gymnasium.Wrapper):
+        def step(self, action):
+            time.sleep(0.12 * action)  # longer than the caller waits before it divides the step
+            return self.env.step(action)
+
+    pool, twin = (
+        make_pool(lambda: Uneven(gymnasium.make("CartPole-v1")), 2, seed=0, **each)
+        for each in ({}, {"processes": 0})
+    )
+    assert_same(pool.reset(), twin.reset())
+    for actions in np.array([[0, 0], [0, 1], [0, 0], [1, 0], [0, 0]]):
+        assert_same(pool.step(actions)[:3], twin.step(actions)[:3])

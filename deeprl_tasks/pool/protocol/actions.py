@@ -69,10 +69,9 @@ def action_checker(space: Space | None) -> Callable[[Any, int], Actions]:
     """An ``ActionChecker``, behind a compiled check that passes the usual arrays by itself."""
     checker, module = ActionChecker(space), compiled.extension()
     if isinstance(space, spaces.Discrete):
-        start, choices = int(space.start), int(space.n)
         if not module:
-            return partial(_copy_choices, checker, start, start + choices)
-        return partial(module.copy_actions, checker, (), start, choices)
+            return partial(_copy_choices, checker, int(space.start), int(space.start) + int(space.n))
+        return partial(module.copy_actions, checker, (), int(space.start), int(space.n))
     if module and isinstance(space, spaces.MultiDiscrete) and space.dtype == _INT64:
         starts, choices = np.unique(space.start), np.unique(space.nvec)
         if len(starts) == len(choices) == 1:  # as for several agents with one Discrete space

@@ -191,7 +191,7 @@ class LocalConnection(Connection):
             self.early_reply = self.channel.receive(seconds, self._site.caller_polls)
         except EOFError:
             return False
-        return self.early_reply == wire.QUIET_MESSAGE
+        return wire.is_quiet(self.early_reply)
 
     def receive(self, block: bool) -> Reply[Any] | None:
         try:

@@ -14,7 +14,7 @@ from deeprl_tasks.pool.protocol.messages import QUIET, Reply, Request, Step
 # the offset of the actions' bytes, a pickle of its tasks and the actions' dtype and shape, and those bytes.
 _STEP_HEADER = struct.Struct("<xxxxI")
 _PICKLE = 0x80
-QUIET_MESSAGE = b"\0"
+_QUIET = b"\0"
 
 
 def encode_request(request: Request[Any]) -> bytes:
@@ -38,11 +38,15 @@ def decode_request(message: bytes | bytearray) -> Request[Any]:
 
 
 def encode_reply(reply: Reply[Any]) -> bytes:
-    return QUIET_MESSAGE if reply is QUIET else pickling.dump_data(reply)
+    return _QUIET if reply is QUIET else pickling.dump_data(reply)
+
+
+def is_quiet(message: object) -> bool:
+    return message == _QUIET
 
 
 def decode_reply(message: bytes | bytearray) -> Reply[Any]:
-    return QUIET if message == QUIET_MESSAGE else pickling.load(message)
+    return QUIET if is_quiet(message) else pickling.load(message)
 
 
 @lru_cache(maxsize=256)
