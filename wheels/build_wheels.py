@@ -19,13 +19,13 @@ def tool(name, *arguments, **options):
     run(sys.executable, "-m", name, *arguments, **options)
 
 
-def windows_math(name, folder):
-    """An import library, which makes the linker take these functions from Windows' own C runtime."""
-    names = sorted(set.union(*SYSTEM_FUNCTIONS.values()))
-    (folder / "math.def").write_text("\n".join(["LIBRARY api-ms-win-crt-math-l1-1-0.dll", "EXPORTS", *names]))
+def import_library(name, folder, dll, symbols):
+    """What makes the linker take these symbols from this DLL, on a Windows platform."""
+    listing, library = folder / f"{dll}.def", folder / f"{dll}.lib"
+    listing.write_text("\n".join([f"LIBRARY {dll}.dll", "EXPORTS", *symbols]))
     machine = "arm64" if name.endswith("arm64") else "i386:x86-64"
-    tool("ziglang", "dlltool", "-m", machine, "-d", folder / "math.def", "-l", folder / "math.lib")
-    return folder / "math.lib"
+    tool("ziglang", "dlltool", "-m", machine, "-d", listing, "-l", library)
+    return library
 
 
 def compiler_settings(name, python):
@@ -40,7 +40,12 @@ def compiler_settings(name, python):
     link = "-undefined dynamic_lookup" if name.startswith("macos") else ""
     if name.startswith("win"):  # Python's headers leave these to MSVC's build
         flags += " -DMS_WIN64" + " -DPy_GIL_DISABLED" * python.endswith("t")
-        link = f"{home}/libs/python{short}.lib {windows_math(name, home)}"
+        exports = [each.name for each in lief.parse(home / f"python{short}.dll").exported_functions]
+        dlls = {
+            f"python{short}": exports,
+            "api-ms-win-crt-math-l1-1-0": set.union(*SYSTEM_FUNCTIONS.values()),
+        }
+        link = " ".join(str(import_library(name, home, *each)) for each in dlls.items())
     return {
         "CC": zig,
         "CFLAGS": flags,
@@ -91,7 +96,7 @@ def main():
     sdist = max(WHEELS.glob("*.tar.gz"), key=os.path.getmtime)
     for name in options.platforms:
         for python in options.pythons:
-            if python in PLATFORMS[name].pythons:
+            if (name, python) != ("win-arm64", "3.14t"):  # its headers need an intrinsic that Zig lacks
                 build(sdist, name, python)
 
 

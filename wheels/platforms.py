@@ -18,7 +18,6 @@ class Platform(NamedTuple):
     tag: str
     #: The end of an extension's file name. {} stands for the Python, as in 311 or 314t.
     suffix: str
-    pythons: tuple[str, ...] = PYTHONS
 
 
 PLATFORMS = {
@@ -34,10 +33,8 @@ PLATFORMS = {
     "macos-arm64": Platform("osx-arm64", "aarch64-macos.11.0", "macosx_11_0_arm64", ".cpython-{}-darwin.so"),
     "macos-x86_64": Platform("osx-64", "x86_64-macos.11.0", "macosx_11_0_x86_64", ".cpython-{}-darwin.so"),
     "win-amd64": Platform("win-64", "x86_64-windows-gnu", "win_amd64", ".cp{}-win_amd64.pyd"),
-    # conda-forge has no earlier Python for it.
-    "win-arm64": Platform(
-        "win-arm64", "aarch64-windows-gnu", "win_arm64", ".cp{}-win_arm64.pyd", PYTHONS[-2:]
-    ),
+    # Windows has the same headers on both processors, and conda-forge has few Pythons for this one.
+    "win-arm64": Platform("win-64", "aarch64-windows-gnu", "win_arm64", ".cp{}-win_arm64.pyd"),
 }
 
 

@@ -209,6 +209,7 @@ def test_steps_leak_nothing(name):
             env.step(action)
         assert list(map(sys.getrefcount, held)) == before
         gc.collect()
+        sys._clear_type_cache()  # it keeps some of the names that the binding makes for each call
         return sys.getallocatedblocks()
 
     counts = [blocks() for _ in range(3)]
