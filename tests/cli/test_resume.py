@@ -229,7 +229,11 @@ def test_sigkill_before_every_file_operation(tmp_path, caplog):
 
 
 def logged_bytes(folder):
-    return sum(path.stat().st_size for path in folder.glob("*.csv"))
+    total = 0
+    for path in folder.glob("*.csv"):
+        with suppress(FileNotFoundError):  # a resume removes a file that has only rows to take back
+            total += path.stat().st_size
+    return total
 
 
 def stop(command, folder, number, delay=0.0, meanwhile=lambda: None, **popen):

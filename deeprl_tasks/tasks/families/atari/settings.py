@@ -1,7 +1,7 @@
 """The options that decide how a game's frames become an agent's steps, episodes and rewards."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -26,11 +26,14 @@ REFERENCE_RETURNS: Mapping[str, int] = MappingProxyType(
 )
 _USUAL_STICKINESS = 0.25
 _FLAGS = ("episode_life", "fire_on_reset", "grayscale", "full_action_space", "scale_states", "clip_rewards")
+# Snapshots hold the fields under these names, whatever the fields come to be called.
+_COUNTS = ("max_frames", "mode", "difficulty", "frame_skip", "noop_max")
+_STORED_NAMES = ("game", "sticky_actions", *_COUNTS, *_FLAGS, "reward_scale")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Snapshots store the names of these fields, so they must not change."""
+    """The checked options of one task."""
 
     game: str
     sticky_actions: float
@@ -46,6 +49,9 @@ class Settings:
     scale_states: bool
     clip_rewards: bool
     reward_scale: float
+
+    def stored(self) -> dict[str, Any]:
+        return dict(zip(_STORED_NAMES, astuple(self), strict=True))
 
     @classmethod
     def of(cls, game: Game, given: Mapping[str, Any]) -> "Settings":

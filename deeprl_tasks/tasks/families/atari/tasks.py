@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from deeprl_tasks.common.arguments import whole_number
@@ -52,7 +51,7 @@ class _Atari(BaseTask):
         view, dataset = self._views(emulator, given)
         recorder = EpisodeRecorder(self.name, given["log_dir"])
         self.env = self._game = AtariEnv(emulator, view, settings, recorder, dataset)
-        self._settings = {"game": game.title, "state shape": str(view.shape), **asdict(settings)}
+        self._settings = {"game": game.title, "state shape": str(view.shape), **settings.stored()}
         self._settings |= {"mode": emulator.mode, "difficulty": emulator.difficulty}
         if seed is not None:
             self.seed(seed)
