@@ -1,5 +1,5 @@
 /* Points `random` and `np.random` at other generators. It copies no state, so it takes a few nanoseconds.
-   own_generators.py explains the design, and has the twin in Python. */
+   switches.py explains the design, and has the twin in Python. */
 #define IMPORTS_NUMPY
 #include "../kernels/kernel.h"
 

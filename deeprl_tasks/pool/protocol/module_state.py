@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from deeprl_tasks.common.own_generators import SHARED
+from deeprl_tasks.common.switches import SHARED
 from deeprl_tasks.pool.protocol.libraries import is_installed
 from deeprl_tasks.tasks.gym.ids import old_gym_ids
 

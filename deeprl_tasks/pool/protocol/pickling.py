@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from deeprl_tasks.common.own_generators import SHARED
+from deeprl_tasks.common.switches import SHARED
 from deeprl_tasks.pool.protocol import handles
 
 # Numpy pickles a scalar with its whole dtype, which is several times slower. Infos are full of them.

@@ -52,15 +52,13 @@ class LocalTransport(Transport):
 
     def submit(self, request: Request[Any]) -> None:
         if type(request) is Step and type(request.tasks) is range and len(request.tasks) == self._count:
-            self._broadcast, self.in_flight = request, self.site.slots
-            if self.site.slots and self._exchange.post_all(self.site.slots, self._sizes, request.actions):
-                return
-            self._broadcast, self.in_flight = None, []
-            if (
-                self._piped
-                and type(request.actions) is np.ndarray
-                and request.actions.nbytes < _SHORT_ACTIONS
-            ):
+            actions = request.actions
+            if self.site.slots:
+                self._broadcast, self.in_flight = request, self.site.slots
+                if self._exchange.post_all(self.site.slots, self._sizes, actions):
+                    return
+                self._broadcast, self.in_flight = None, []
+            elif self._piped and type(actions) is np.ndarray and actions.nbytes < _SHORT_ACTIONS:
                 return self._post_by_pipes(request)
         super().submit(request)
 

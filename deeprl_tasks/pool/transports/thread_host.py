@@ -23,7 +23,7 @@ from operator import itemgetter
 from queue import SimpleQueue
 from typing import Any
 
-from deeprl_tasks.common import own_generators
+from deeprl_tasks.common import own_generators, switches
 from deeprl_tasks.common.notices import notice
 from deeprl_tasks.common.stopwatch import Stopwatch
 from deeprl_tasks.pool.protocol import captured
@@ -112,7 +112,7 @@ class ThreadHost:
         # Every thread that waits for the GIL wakes up once an interval, and hundreds would do little else.
         sys.setswitchinterval(max(sys.getswitchinterval(), len(first.tasks) * _SWITCH_SECONDS_PER_THREAD))
         captured.allow_more_files(len(first.tasks) * _FILES_PER_THREAD)
-        has_moved = own_generators.follow_threads()
+        has_moved = switches.follow_threads()
         with suppress(Exception):  # each thread tries again, and reports the error as its own
             self._factory.prepare(first)
         captured.keep_classes_by_thread()

@@ -21,7 +21,7 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from deeprl_tasks.common.notices import notice
-from deeprl_tasks.common.own_generators import SHARED
+from deeprl_tasks.common.switches import SHARED
 from deeprl_tasks.pool.protocol.module_state import is_own, module_name_of
 from deeprl_tasks.pool.protocol.pickling import ArrayPickler, ArrayStore, Packed
 from deeprl_tasks.pool.protocol.rollout.torch_pickling import reduce_torch
