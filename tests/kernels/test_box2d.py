@@ -1,6 +1,5 @@
 """The kernels of LunarLander and BipedalWalker, with whatever may happen between two steps."""
 
-import gc
 import math
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 from gymnasium.envs.box2d import bipedal_walker, lunar_lander
 
 from deeprl_tasks.kernels import box2d
+from tests.kernels.leaks import live_blocks
 from tests.kernels.pairs import Pair
 
 LANDER, CONTINUOUS, WALKER = "LunarLander-v3", "LunarLanderContinuous-v3", "BipedalWalker-v3"
@@ -208,9 +208,7 @@ def test_steps_leak_nothing(name):
         for action in actions:
             env.step(action)
         assert list(map(sys.getrefcount, held)) == before
-        gc.collect()
-        sys._clear_type_cache()  # it keeps some of the names that the binding makes for each call
-        return sys.getallocatedblocks()
+        return live_blocks()
 
     counts = [blocks() for _ in range(3)]
     assert counts[2] - counts[1] < 100

@@ -14,6 +14,7 @@ from gymnasium.envs.classic_control import acrobot, pendulum
 
 from deeprl_tasks.kernels import accelerate, classic, has_kernel, missing_kernels, trial
 from deeprl_tasks.kernels.trial import fingerprint
+from tests.kernels.leaks import live_blocks
 from tests.kernels.pairs import Pair
 from tests.tasks.classic.oracle import ATTRIBUTES, WIDE_STARTS, require_kernel
 
@@ -143,7 +144,7 @@ def test_steps_and_resets_leak_nothing(name):
             env.step(action)
             env.reset()
         held = action, env, env.action_space, env.np_random, env.np_random.bit_generator
-        return sys.getallocatedblocks(), [sys.getrefcount(each) for each in held if type(each) is not int]
+        return live_blocks(), [sys.getrefcount(each) for each in held if type(each) is not int]
 
     (blocks, references), (later_blocks, later_references) = counts(), counts()
     assert later_blocks - blocks < 150 and later_references == references

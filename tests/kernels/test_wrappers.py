@@ -1,8 +1,6 @@
 """The kernels of the common wrappers, at the edges of their usual case."""
 
-import gc
 import sys
-import tracemalloc
 from functools import partial
 
 import gymnasium
@@ -18,6 +16,7 @@ from deeprl_tasks.common.layers import layers
 from deeprl_tasks.kernels import has_kernel, missing_kernels, trial
 from deeprl_tasks.monitor.recorder import EpisodeCounter
 from deeprl_tasks.monitor.wrapper import Monitor
+from tests.kernels.leaks import live_blocks
 from tests.kernels.twins import Twins, called_by, names_called_by
 
 ODD_NUMBERS = (0.0, -0.0, 1.0, -1.0, 1e-30, 1e-42, 1e25, 3e38, 1e300, np.inf, -np.inf, np.nan)
@@ -326,16 +325,9 @@ def test_steps_and_their_errors_leak_nothing():
         for layer in layers(env):
             for name in vars(layer).keys() & {"time_queue", "return_queue", "length_queue"}:
                 getattr(layer, name).clear()
-        gc.collect()
-        return [sys.getrefcount(each) for layer in layers(env) for each in (layer, vars(layer), layer.step)]
+        held = [each for layer in layers(env) for each in (layer, vars(layer), layer.step)]
+        return live_blocks(), list(map(sys.getrefcount, held))
 
-    counts = play()
-    tracemalloc.start()
-    try:
-        play()
-        before = tracemalloc.get_traced_memory()[0]
-        assert play() == counts
-        # Keeping one float in each step would take 7,200 bytes.
-        assert tracemalloc.get_traced_memory()[0] - before < 4000
-    finally:
-        tracemalloc.stop()
+    play()
+    (blocks, references), (later_blocks, later_references) = play(), play()
+    assert later_blocks - blocks < 30 and later_references == references  # 42 of the steps raise
