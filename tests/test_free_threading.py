@@ -7,7 +7,7 @@ from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from sysconfig import get_config_var
 
-import gymnasium
+import gymnasium.envs.classic_control  # threads that import its modules at once can deadlock
 import pytest
 from gymnasium import wrappers
 
