@@ -76,6 +76,7 @@ def test_real_envs_equal_sync_vector_env(adapted, name, mode):
 
 @every_mode
 @pytest.mark.parametrize("settings", [{"processes": 2}, {"copy": False}], ids=str)
+@pytest.mark.sweep(at_most=2)
 def test_nested_spaces_and_infos_equal_sync_vector_env(adapted, mode, settings, tmp_path):
     ours = adapted(Chatty, mode, log_dir=tmp_path, **settings)
     ends = play_both(ours, sync(Chatty, mode), mode, 100, options={"start": 9})
@@ -95,6 +96,7 @@ def test_a_game_goes_on_after_a_lost_life(adapted, mode):
 
 
 @every_mode
+@pytest.mark.sweep(at_most=1)
 def test_atari_lives_equal_sync_vector_env_over_single_tasks(adapted, mode):
     ours = adapted(lambda: PixelAtari("Breakout"), mode)
     play_both(ours, sync(lambda: to_gymnasium(PixelAtari("Breakout")), mode), mode, 170)

@@ -36,6 +36,7 @@ def play(envs, steps, ended):
 
 @pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.sweep(at_most=2)
 def test_gymnasium_from_every_step_of_an_episode(mode, normalized):
     envs = to_gymnasium(pool(normalized), mode)
     envs.reset(seed=0)

@@ -9,6 +9,7 @@ def statuses(task):
     return {check["check"]: check["status"] for check in task["checks"]}
 
 
+@pytest.mark.slow
 def test_a_users_task_and_policy_in_the_working_directory_may_print(tmp_path):
     report = script_report(tmp_path, "check", "mine:Maze", "size=7", "--policy", "mine:act", "--resume")
     [task] = report["tasks"]
@@ -31,6 +32,7 @@ def test_plain_lines_name_the_cause():
     assert result.stdout.endswith("Failed: tests.faulty:Endless.\n")
 
 
+@pytest.mark.slow
 def test_warnings_fail_only_a_strict_check():
     line = ("check", "tests.testing.flawed:OneArray", *QUICK)
     plain = invoke(*line)

@@ -71,6 +71,7 @@ def python(code, **environment):
 
 
 @pytest.mark.needs("glib")
+@pytest.mark.slow
 def test_several_installs_at_once_give_one_engine_that_plays(real, cache, tmp_path):
     files = {
         f"data/assets/{path.relative_to(real.assets)}": path.read_bytes()

@@ -118,6 +118,7 @@ def test_sigterm_again_and_again(policy, budget, run, tmp_path):
         (f"{__name__}:SavedButGlobal --processes 1 --steps", [50, 100]),
     ],
 )
+@pytest.mark.sweep(at_most=3)
 def test_a_larger_budget_extends_a_run(arguments, budgets, run, tmp_path):
     common = ("-n", 3, "--seed", 5, *arguments.split())
     for budget in budgets:
@@ -255,6 +256,7 @@ def stop(command, folder, number, delay=0.0, meanwhile=lambda: None, **popen):
     assert process.returncode == (-number if number == signal.SIGKILL else 1), stderr
 
 
+@pytest.mark.slow
 def test_real_signals_at_any_moment(tmp_path):
     broken, moments = tmp_path / "broken", random.Random(0)
     arguments = ("run", WALK, "-n", 4, "--policy", f"{POLICIES}:Remembers")

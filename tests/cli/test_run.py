@@ -144,6 +144,7 @@ def test_a_tasks_own_episode_key():
 
 
 @pytest.mark.parametrize("policy", [(), ("--policy", f"{__name__}:noisy")])
+@pytest.mark.sweep(at_most=1)
 def test_the_drawn_seed_repeats_a_game_in_any_layout_and_company(policy):
     def last_game(*arguments):
         report = reported("run", *arguments, "--steps", "2k", *policy)
@@ -262,6 +263,7 @@ def test_on_ray(tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "restarts"), [("restart", 1), ("resume", 0)])
+@pytest.mark.sweep(at_most=1)
 def test_on_failure(mode, restarts, tmp_path):
     flag = tmp_path / "crashed"
     arguments = ("-n", 1, "--episodes", 2, "--on-failure", mode)
@@ -358,6 +360,7 @@ def assert_interrupted(report, number, logs):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.sweep(at_most=1)
 def test_a_signal_keeps_what_was_logged(number, tmp_path):
     logs = tmp_path / "logs"
     arguments = ("-n", 1, "--steps", "1b", "--processes", 1, "--log-dir", logs, "--json")

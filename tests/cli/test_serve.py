@@ -68,6 +68,7 @@ def test_wrong_usage(refused, arguments, message):
         (["tests.pool.agents.envs:Relay"], "has several agents"),
     ],
 )
+@pytest.mark.sweep(at_most=1)
 def test_a_task_that_cannot_be_built_stops_the_start(arguments, message):
     result = serve(*arguments, "--port", 0)
     assert (result.returncode, result.stdout) == (2, "")

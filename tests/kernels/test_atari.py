@@ -94,6 +94,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.sweep(at_most=2)
 def test_known_stacks_have_kernels_throughout(stack):
     pair = Pair(STACKS[stack])
     assert missing_kernels(pair.fast) == []

@@ -81,6 +81,7 @@ def test_rollouts_between_steps_give_the_bits_of_steps(hoppers, expected):
 
 
 @pytest.mark.parametrize(("processes", "ahead"), [(0, 0), (0, 2), (2, 1)])
+@pytest.mark.sweep(at_most=1)
 def test_a_collector_through_a_checkpoint(hoppers, expected, processes, ahead):
     first, second = hoppers(processes=processes), hoppers()
     first.reset()

@@ -39,6 +39,7 @@ def fields(rollout):
 
 @on_transports("inline", "pipes", "python", "ray")
 @pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.sweep(at_most=2)
 def test_an_actor_plays_as_it_would_in_a_loop_over_step(make_pool, open_pool, kernels):
     pool = make_pool("CartPole-v1", 5, seed=0, kernels=kernels)
     twin = open_pool("CartPole-v1", 5, seed=0, processes=0, kernels=False)
@@ -175,6 +176,7 @@ class Lawful(Actor):
 
 @on_transports("inline", "fork", "ray")
 @pytest.mark.parametrize("way", ["state", "info", "numeric info", "method"])
+@pytest.mark.sweep(at_most=2)
 def test_an_actor_sees_the_mask_whatever_came_before(make_pool, way):
     pool = make_pool(lambda: Masked(way), 6, seed=0)
     for before in (
@@ -217,6 +219,7 @@ def test_the_driver_plays_subsets_and_goes_on_from_its_saved_state(open_pool, wa
 
 @on_transports("inline", "one-pipe")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sweep(at_most=1)
 def test_an_actor_that_is_a_torch_module_gets_tensors(make_pool, dtype):
     import torch
 

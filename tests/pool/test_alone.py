@@ -85,6 +85,7 @@ def test_random_envs_give_the_same_on_every_layout_and_under_gymnasium(untouched
     check_layouts(list(generator.permutation(env_fns)), seed, cores, (1, 2, 3))
 
 
+@pytest.mark.slow
 def test_envs_that_only_draw_give_the_same_on_every_layout(cores):
     env_fns = [habits.Drawing, habits.SeedsInReset, habits.Drawing, habits.SeedsInConstructor]
     pool = partial(AsyncVectorEnv, env_fns, context="fork", seed=0)
@@ -97,6 +98,7 @@ def test_envs_that_only_draw_give_the_same_on_every_layout(cores):
 
 
 @pytest.mark.parametrize("kind", [*SHARING, *APART])
+@pytest.mark.sweep(at_most=3)
 def test_each_habit_gives_gymnasiums_results_and_only_some_cost_processes(untouched, caplog, kind):
     envs = AsyncVectorEnv([kind] * 2, context="fork")
     close, envs.close = envs.close, lambda: None
@@ -119,6 +121,7 @@ def pair(open_pool, kind, count=3, **arguments):
         habits.InLaterLibrary,
     ],
 )
+@pytest.mark.sweep(at_most=2)
 def test_a_world_that_is_out_of_sight_gets_a_process_too(open_pool, kind):
     pool = open_pool(kind, 2, start_method="fork")
     pool.reset()

@@ -107,6 +107,7 @@ def test_returned_episodes_outlive_a_killed_parent(tmp_path):
     assert rows(tmp_path / "logs") == [(3, 3)] * 12
 
 
+@pytest.mark.slow
 def test_1024_monitored_tasks_need_few_descriptors(tmp_path):
     source = """
         import resource

@@ -72,6 +72,7 @@ def twins(make_pool, open_pool):
 
 
 @on_transports("inline", "one-pipe", "pipes", "fork", "sockets", "ray")
+@pytest.mark.sweep(at_most=2)
 def test_rollouts_equal_the_step_loop_and_mix_with_it(twins, tmp_path):
     pool, twin, states = twins(Walk, 5, log_dir=tmp_path)
     for steps in (20, 1, 3):
@@ -88,6 +89,7 @@ def test_rollouts_equal_the_step_loop_and_mix_with_it(twins, tmp_path):
     np.testing.assert_allclose(load_results(tmp_path).returns, expected.returns, atol=1e-6)
 
 
+@pytest.mark.sweep(at_most=2)
 def test_a_rollout_is_the_callers_to_keep_while_longer_and_shorter_ones_follow(twins):
     pool, twin, _ = twins(Walk, 4)
     lengths = (2, 300, 5, 700)
@@ -131,6 +133,7 @@ def test_a_lost_life_is_done_but_no_episode(twins):
     assert pool.episode_results().lengths.tolist() == [6] * 6
 
 
+@pytest.mark.sweep(at_most=2)
 def test_nested_states_and_tuple_actions(twins):
     pair = spaces.Tuple([spaces.Discrete(4), spaces.Box(0, 1, (2,), np.float32)])
     space = spaces.Dict(pair=pair, word=spaces.Text(4), image=spaces.Box(0, 255, (2, 2), np.uint8))
@@ -164,6 +167,7 @@ def test_extras_and_new_weights(make_pool):
 
 
 @on_transports("inline", "one-pipe", "fork", "ray")
+@pytest.mark.sweep(at_most=1)
 def test_a_torch_module_is_a_policy(twins):
     import torch
 

@@ -77,6 +77,7 @@ def test_sampled_actions_differ_between_tasks_and_seeds(inline):
     assert len({tuple(column) for column in (*actions.T, *others.T)}) == 8
 
 
+@pytest.mark.sweep(at_most=2)
 def test_global_generators_are_seeded_for_each_task(make_pool):
     first = make_pool(GlobalNoise, 4, seed=0).reset()
     assert len(set(first.flat)) == 8

@@ -64,6 +64,7 @@ FORMS = [
 
 
 @on_transports("one-pipe", "ray")
+@pytest.mark.slow
 def test_modules_of_every_form_are_sent_with_their_latest_weights(make_pool):
     pool = make_pool("Pendulum-v1", 2)
     pool.reset()
@@ -79,6 +80,7 @@ def test_modules_of_every_form_are_sent_with_their_latest_weights(make_pool):
 
 
 @on_transports("inline", "one-pipe")
+@pytest.mark.sweep(at_most=1)
 def test_traced_and_compiled_functions_and_compiled_actors(make_pool):
     class Doubling(nn.Module, Actor):
         def act(self, seen, memory):

@@ -55,6 +55,7 @@ def test_each_space_carries_states_and_actions(make_pool, name):
 
 
 @on_transports("inline", "one-pipe", "pipes", "fork", "sockets", "ray")
+@pytest.mark.sweep(at_most=2)
 def test_all_spaces_nested_in_one(make_pool):
     env_fn = partial(Sampler, EVERYTHING, EVERYTHING)
     pool = make_pool(env_fn, 4)
@@ -70,6 +71,7 @@ def test_all_spaces_nested_in_one(make_pool):
 
 
 @on_transports("pipes", "sockets", "python")
+@pytest.mark.sweep(at_most=1)
 def test_states_and_actions_larger_than_a_pipe(make_pool):
     large = spaces.Box(0, 1, (300_000,), np.float32)
     env_fn = partial(Sampler, spaces.Tuple([large, spaces.OneOf([large])]), large)

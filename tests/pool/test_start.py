@@ -31,6 +31,7 @@ def plays(pool):
 
 
 @pytest.mark.parametrize("how", ["file", "module", "stdin", "repl"])
+@pytest.mark.sweep(at_most=1)
 def test_a_program_without_a_main_guard_runs_once(tmp_path, how):
     source = """
         import dataclasses, gymnasium

@@ -120,6 +120,7 @@ def test_a_task_without_an_action_space_gets_tensors_without_gradients():
         assert tasks.step(learnt(FLOATS, torch.bfloat16))[0].tolist() == FLOATS
 
 
+@pytest.mark.slow
 def test_jax_arrays():
     # In a process of its own, because JAX starts threads, and later tests fork.
     script = f"""

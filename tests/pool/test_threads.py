@@ -129,6 +129,7 @@ def test_a_timeout_names_the_task_and_ends_its_endless_loop(chats, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "spacing"), [("die once", 0), ("hold once", 1e9)])
+@pytest.mark.sweep(at_most=1)
 def test_threads_that_are_lost_with_their_process_are_resumed_side_by_side(
     chats, tmp_path, fault, spacing, monkeypatch
 ):

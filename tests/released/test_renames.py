@@ -37,6 +37,7 @@ def rename_in(path):
 
 
 @pytest.mark.needs("glib")
+@pytest.mark.slow
 def test_released_snapshots_load_into_a_renamed_copy_of_the_package(tmp_path):
     shutil.copytree(Path(deeprl_tasks.__file__).parent, tmp_path / "deeprl_tasks")
     (tmp_path / "tests").symlink_to(Path(__file__).parents[1])

@@ -80,6 +80,7 @@ def test_dict_states_and_stacks():
 
 
 @draws
+@pytest.mark.slow
 def test_pixels_in_workers_are_dm_controls_frames_and_are_filmed(tmp_path):
     options = {"pixels": True, "size": (24, 32), "camera": "back", "frame_stack": 2, "action_repeat": 2}
     with ParallelizedTask(partial(DMControl, "walker-walk", **options), 3, processes=2) as tasks:

@@ -92,6 +92,7 @@ def output_without(libraries, script):
 
 
 @pytest.mark.needs("OSMesa or EGL")
+@pytest.mark.slow
 def test_mujoco_and_dm_control_draw_side_by_side_on_each_library_that_is_there(no_display):
     pytest.importorskip("dm_control")
     for library, other in (("EGL", "OSMesa"), ("OSMesa", "EGL")):

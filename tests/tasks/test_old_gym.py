@@ -162,6 +162,7 @@ def test_make_finds_ids_that_only_old_gym_has(monkeypatch):
 
 
 @pytest.mark.parametrize("task_fn", ["'Mine-v0'", "lambda: gym.make('Mine-v0')", "importing_late"])
+@pytest.mark.sweep(at_most=1)
 def test_an_id_that_the_script_registered_reaches_the_workers(tmp_path, task_fn):
     source = f"""
         import gym

@@ -115,6 +115,7 @@ def test_resume_reaches_the_second_episode_at_any_speed(pause):
     assert "step 707" in found["resume"]
 
 
+@pytest.mark.slow
 def test_resume_says_whether_it_crossed_an_episodes_end():
     crossed = check_task(faulty.Walk, resume=True, skip=BEYOND_STEPS + TRIALS)["resume"]
     assert (crossed.status, "end at step 12" in crossed.detail) == ("passed", True)
@@ -214,6 +215,7 @@ def test_no_false_alarm(task_fn):
     assert set(statuses(task_fn, resume=True, strict=True, timeout=100).values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_no_false_alarm_with_running_statistics():
     found = statuses(lambda: gymnasium.wrappers.NormalizeReward(faulty.Walk()), resume=True)
     assert set(found.values()) == {"passed"}
@@ -225,11 +227,13 @@ def test_no_false_alarm_with_generators_of_its_own(task_fn):
     assert set(statuses(task_fn).values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_no_false_alarm_on_beogym(monkeypatch):
     monkeypatch.syspath_prepend(stand_ins.FOLDER)
     assert set(statuses(partial(BeoGym, "CMU", stand_ins.FOLDER), strict=True).values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_the_policy_gets_batches_and_its_actions_are_played():
     seen = []
 
@@ -243,6 +247,7 @@ def test_the_policy_gets_batches_and_its_actions_are_played():
 
 
 @pytest.mark.usefixtures("without_workers")
+@pytest.mark.slow
 def test_an_actor_sees_starts_rewards_and_masks_and_keeps_its_memory_in_every_play():
     class Counts(Actor):
         def start(self, observation_space, action_space):
@@ -267,6 +272,7 @@ def test_an_actor_sees_starts_rewards_and_masks_and_keeps_its_memory_in_every_pl
         (lambda states: time.sleep(1000), "policy did not return"),
     ],
 )
+@pytest.mark.sweep(at_most=1)
 def test_a_faulty_policy_gets_the_blame(policy, words):
     assert words in failures(faulty.Walk, policy=policy, timeout=2)["step"]
 

@@ -90,6 +90,7 @@ def test_what_only_a_worker_of_its_own_can_show(task_fn, start, words, monkeypat
     assert warning.startswith(start) and words in warning, warning
 
 
+@pytest.mark.slow
 def test_a_history_with_a_bound_is_no_leak():
     assert warnings_of(partial(flawed.KeepsEveryState, 500), skip=["seed"], strict=True) == []
 
@@ -105,10 +106,12 @@ def test_a_history_with_a_bound_is_no_leak():
         pytest.param(lambda: gymnasium.wrappers.RecordEpisodeStatistics(faulty.Walk()), id="timed episodes"),
     ],
 )
+@pytest.mark.sweep(at_most=2)
 def test_no_false_warning(task_fn):
     assert warnings_of(task_fn, skip=["leaks"], strict=True) == []
 
 
+@pytest.mark.slow
 def test_a_strict_check_fails_on_a_warning_and_goes_on():
     with pytest.raises(CheckFailed, match=r"(?s)checks: step\..*aliasing: In what step returns") as caught:
         check_task(flawed.OneArray, strict=True, skip="worker")

@@ -44,6 +44,7 @@ def test_real_envs_play_as_they_do_by_hand(name):
 
 @on_transports("inline", "pipes", "python", "ray")
 @pytest.mark.parametrize("env", [Relay, NestedRelay, UnevenRelay])
+@pytest.mark.sweep(at_most=2)
 def test_agents_leave_and_join(make_pool, env):
     with make_pool(env, 3, global_state=True) as tasks:
         assert play_beside(tasks, env, 9) == (6, 6)

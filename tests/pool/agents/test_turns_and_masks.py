@@ -119,6 +119,7 @@ FORMS = ["info", "state", "method", "list", "tuple", "None for b", "no key for b
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep(at_most=2)
 def test_maskable_ppo_learns_and_is_evaluated_with_each_rows_mask(form):
     with ParallelizedTask(partial(Team, form), 2, processes=0) as tasks:
         envs, policy = to_sb3(tasks), "MultiInputPolicy" if form == "state" else "MlpPolicy"

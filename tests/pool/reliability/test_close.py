@@ -141,6 +141,7 @@ def test_a_stuck_step_is_given_up_and_all_tasks_are_closed(walks, traps, monkeyp
 
 
 @on_workers("fork", "spawn")
+@pytest.mark.sweep(at_most=1)
 def test_what_tasks_started_ends_with_their_worker_and_no_sooner(walks, traps):
     pool = walks(Prolific, on_failure="restart")
     pool.reset()

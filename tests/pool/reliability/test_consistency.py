@@ -51,6 +51,7 @@ def signalled_when(condition, handler=signal.default_int_handler):
     ("fault", "workers"),
     [("raise", "inline"), ("raise", "fork"), ("kill", "fork"), ("kill", "spawn"), ("sleep", "fork")],
 )
+@pytest.mark.sweep(at_most=2)
 def test_after_a_failure_only_reset_goes_on(walks, traps, fault):
     pool = walks(timeout=1 if fault == "sleep" else None)
     pool.reset()

@@ -184,6 +184,7 @@ class OncePerProcess(gymnasium.Wrapper):
 
 
 @on_transports("pipes", "ray")
+@pytest.mark.slow
 def test_a_simulator_that_opens_once_per_process_loads_in_new_workers(make_pool, open_pool):
     pool = warmed_up(make_pool(OncePerProcess, 2, seed=0))
     saved, first_pids = pool.state_dict(), pool.pids

@@ -113,6 +113,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("kind", STACKS)
+@pytest.mark.sweep(at_most=2)
 def test_a_users_stack_comes_back_in_its_first_episode_and_in_later_ones(kind):
     with inline(STACKS[kind], seed=1) as pool, inline(STACKS[kind]) as other:
         pool.reset()

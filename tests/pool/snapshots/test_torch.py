@@ -28,6 +28,7 @@ class Saved(Draws, SavesItself):
 
 
 @pytest.mark.parametrize("kind", [Replayed, Saved])
+@pytest.mark.sweep(at_most=1)
 def test_they_go_on_exactly_after_a_load_and_a_restore(kind):
     with (
         ParallelizedTask(kind, 1, seed=0, start_method="fork") as pool,

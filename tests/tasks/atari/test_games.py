@@ -51,6 +51,7 @@ def test_no_ops_are_from_one_to_the_maximum():
 
 @pytest.mark.parametrize("logged", [True, False])
 @pytest.mark.parametrize("max_frames", [108_000, 900])
+@pytest.mark.sweep(at_most=1)
 def test_episodes_are_whole_unclipped_games(tmp_path, logged, max_frames):
     env = plain_env("Qbert", max_num_frames_per_episode=max_frames)
     monitor = Monitor(sb3.MaxAndSkipEnv(sb3.NoopResetEnv(env)))

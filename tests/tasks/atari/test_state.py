@@ -21,6 +21,7 @@ pickle.dump(futures, sys.stdout.buffer)
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_task_in_another_process_goes_on_exactly():
     jobs, expected = [], []
     for name in ("ALE/Breakout-v5", "ALE/Breakout-ram-v5", "ALE/Qbert-v5"):

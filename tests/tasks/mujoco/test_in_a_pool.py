@@ -70,6 +70,7 @@ def other_model(task):
 
 
 @pytest.mark.parametrize(("name", "processes"), [("Hopper-v5", 2), ("Humanoid-v5", 2), ("Ant-v4", 0)])
+@pytest.mark.sweep(at_most=1)
 def test_any_mix_of_commands(name, processes, tmp_path):
     folders = (tmp_path / "fast", tmp_path / "plain")
     with Twins(partial(make, name, max_episode_steps=15), processes, folders) as twins:
@@ -183,6 +184,7 @@ def test_on_ray(ray_cluster):
 
 
 @pytest.mark.needs("OSMesa or EGL")
+@pytest.mark.slow
 def test_a_video_has_the_same_frames(tmp_path):
     with Twins(partial(hopper, width=48, height=48), processes=1) as twins:
         twins.fast.record_video(tmp_path, ids=[0])

@@ -18,6 +18,7 @@ def shorten(task):
     task.env.engine.set_state(with_time_limit(task.env.engine.get_state(), task.env.time_limit))
 
 
+@pytest.mark.slow
 def test_all_games_with_random_options_in_one_batch(monkeypatch):
     def task_fn(rank):
         generator, game = np.random.default_rng(rank), list(GAMES)[rank]
