@@ -33,6 +33,9 @@ LOCAL = not ray and not containers
 # 3.14t is free-threaded. "lowest" has the oldest Python and the oldest libraries that setup.cfg allows.
 VERSIONS = 3.12 3.13 3.14 3.14t lowest
 ON_VERSIONS = $(addprefix test-on-,$(VERSIONS))
+READY_VERSIONS = $(VERSIONS:%=.venvs/%/.ready)
+COPIED = deeprl_tasks tests setup.cfg setup.py pyproject.toml README.rst LICENSE
+COPIED_FILES = $(shell find $(COPIED) -type f ! -name '*.pyc' ! -name '*.so')
 OLDEST_PYTHON = $(shell sed -n 's/^python_requires = >=//p' setup.cfg)
 UV = .venvs/uv/bin/uv
 
@@ -119,19 +122,22 @@ bench-metaworld: | .venv-bench/bin/python
 
 test-versions: $(ON_VERSIONS)
 
+$(ON_VERSIONS): test-on-%: .venvs/%/.ready
+	cd .venvs/$*/source && ../bin/$(PYTEST) $(ON_TWO_CORES) -m "$(LOCAL) and not slow" $(WITHOUT_SIMULATORS) \
+		$(CORE_TESTS)
+
 # Each version builds the extensions in a copy of the sources.
-$(ON_VERSIONS): test-on-%: $(UV) .venvs/%/bin/python
+$(READY_VERSIONS): .venvs/%/.ready: $(COPIED_FILES) $(UV) .venvs/%/bin/python
 	rm -rf .venvs/$*/source && mkdir .venvs/$*/source
-	cp -r deeprl_tasks tests setup.cfg setup.py pyproject.toml README.rst LICENSE .venvs/$*/source
+	cp -r $(COPIED) .venvs/$*/source
 	find .venvs/$*/source -name '*.so' -delete
 	DEEPRL_TASKS_COMPILED=1 $(UV) pip install -q -p .venvs/$* --reinstall-package deeprl_tasks $(LIBRARIES) \
 		-e ".venvs/$*/source[plot]"
 	$(UV) pip install -q -p .venvs/$* -c tests/constraints.txt pytest pytest-timeout pytest-xdist
-	cd .venvs/$*/source && ../bin/$(PYTEST) $(ON_TWO_CORES) -m "$(LOCAL) and not slow" $(WITHOUT_SIMULATORS) \
-		$(CORE_TESTS)
+	touch $@
 
 LIBRARIES = -c tests/constraints.txt
-test-on-lowest: LIBRARIES = --upgrade --resolution lowest-direct
+.venvs/lowest/.ready: LIBRARIES = --upgrade --resolution lowest-direct
 # With numpy 1 on some processors, Pendulum has no kernel.
 test-on-lowest: override SKIPS = -rfEs
 test-on-3.14t: CORE_TESTS = tests/test_free_threading.py tests/pool/test_every_system.py
@@ -205,7 +211,7 @@ $(BIN)/python:
 	.venv-bench/bin/python -m pip install -q --no-deps pufferlib-core==3.0.23
 	touch $@
 
-pythons: $(UV) $(VERSIONS:%=.venvs/%/bin/python)
+pythons: $(READY_VERSIONS)
 
 # pip cannot install the lowest versions.
 $(UV):
