@@ -1,12 +1,9 @@
-import gc
 import sys
+
+from deeprl_tasks.testing.inspections.leaks import free_unused_memory
 
 
 def live_blocks():
-    """The number of small allocations, without those that only the interpreter's caches keep.
-
-    The cache of methods keeps a varying number of the names that numpy and Box2D make for each call.
-    """
-    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
-    gc.collect()
+    """The number of allocations, without the names that numpy and Box2D leave in the interpreter's cache."""
+    free_unused_memory()
     return sys.getallocatedblocks()

@@ -42,12 +42,16 @@ _LEAST = {"traced": 20 * STEPS_PER_ROUND, "resident": 2048 * STEPS_PER_ROUND, "d
 _ENOUGH = {"traced": 256 << 20, "resident": 256 << 20, "descriptors": 100}
 
 
-def usage() -> Usage:
-    """Measure this process. Python's allocations are traced from the first call on."""
-    tracemalloc.start()
+def free_unused_memory() -> None:
     gc.collect()
     # The interpreter's cache of attribute names takes thousands of steps to fill.
     getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
+
+
+def usage() -> Usage:
+    """Measure this process. Python's allocations are traced from the first call on."""
+    tracemalloc.start()
+    free_unused_memory()
     # A task remembers its latest 10,000 episodes, which would pass for a leak where episodes are short.
     left_out = (f"{Path(monitor.__file__).parent}{os.sep}", tracemalloc.__file__)
     lines = tracemalloc.take_snapshot().statistics("lineno")
